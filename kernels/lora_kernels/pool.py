@@ -1,0 +1,105 @@
+"""The page pool, and how an adapter lies in it.
+
+A page holds either the KV of BLOCK_TOKENS positions for every layer, or a part of one adapter. An adapter is
+an *image*: a run of equal tiles, cut into pages that may lie anywhere. It starts with its descriptor, in
+int32 words, all within its first page:
+
+    for each site:  RANK, SCALE (float32 bits), A_TILE, B_TILE, AFFINE_TILE        all zero where it is absent
+    then:           the numbers of the adapter's pages, in order
+
+Tile t is tile `t % tiles_per_page` of page `pages[t // tiles_per_page]`, so none straddles a page.
+
+A matrix [rows, columns] is padded with zeros to whole tiles of TILE_ROWS x TILE_COLUMNS, stored one strip of
+rows after another. A is [rank, inputs] and B is stored transposed, as [rank, outputs]. An affine tile holds,
+in float32, AFFINE_COLUMNS gains and then as many biases.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BLOCK_TOKENS = 16
+TILE_ROWS = 8
+TILE_COLUMNS = 64
+TILE_ELEMENTS = TILE_ROWS * TILE_COLUMNS
+AFFINE_COLUMNS = 128
+RANK, SCALE, A_TILE, B_TILE, AFFINE_TILE = range(5)
+SITE_WORDS = 5
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+@dataclass(frozen=True)
+class PoolLayout:
+    sites: int
+    kv_elements: int
+    """In one block: layers * 2 * KV heads * BLOCK_TOKENS * head size."""
+    weight_dtype: torch.dtype
+    kv_dtype: torch.dtype
+
+    @property
+    def tile_bytes(self) -> int:
+        return TILE_ELEMENTS * self.weight_dtype.itemsize
+
+    @property
+    def page_list_word(self) -> int:
+        return self.sites * SITE_WORDS
+
+    @property
+    def max_adapter_pages(self) -> int:
+        """The room in a descriptor's page list: enough for an adapter as large as the model's shard."""
+        return max(1024, self.kv_elements // 32)
+
+    @property
+    def descriptor_bytes(self) -> int:
+        return 4 * (self.page_list_word + self.max_adapter_pages)
+
+    @property
+    def tiles_per_page(self) -> int:
+        block_bytes = self.kv_elements * self.kv_dtype.itemsize
+        return ceil_div(max(block_bytes, self.descriptor_bytes), self.tile_bytes)
+
+    @property
+    def page_bytes(self) -> int:
+        return self.tiles_per_page * self.tile_bytes
+
+
+class PagedMatrix(NamedTuple):
+    """Where a matrix lies in an adapter's image."""
+
+    first_tile: int
+    rows: int
+    columns: int
+
+
+class Pool:
+    """One allocation, seen as [pages, elements] in each type that it holds."""
+
+    def __init__(self, layout: PoolLayout, pages: int, device: torch.device) -> None:
+        self.layout = layout
+        self.spare_page = pages
+        """One page more than was asked for: it takes padding rows' writes and vector loads past the end."""
+        self.bytes = torch.empty((pages + 1, layout.page_bytes), dtype=torch.uint8, device=device)
+        self.words = self.bytes.view(torch.int32)
+        self.floats = self.bytes.view(torch.float32)
+        self.weights = self.bytes.view(layout.weight_dtype)
+        self.kv = self.bytes.view(layout.kv_dtype)
+
+    def locate(self, descriptors: Tensor | int, tiles: Tensor) -> Tensor:
+        """The place in the whole pool, counted in tiles, of tiles of the adapters at `descriptors`."""
+        per_page = self.layout.tiles_per_page
+        words = descriptors * self.words.shape[1] + self.layout.page_list_word + tiles.long() // per_page
+        return self.words.view(-1)[words].long() * per_page + tiles % per_page
+
+    def gather(self, descriptor: int, matrix: PagedMatrix, rows: Tensor, columns: Tensor) -> Tensor:
+        """matrix[rows, columns], with the two index tensors broadcast together."""
+        strip = ceil_div(matrix.columns, TILE_COLUMNS)
+        tiles = self.locate(
+            descriptor, matrix.first_tile + rows // TILE_ROWS * strip + columns // TILE_COLUMNS
+        )
+        within = rows % TILE_ROWS * TILE_COLUMNS + columns % TILE_COLUMNS
+        return self.weights.view(-1)[tiles * TILE_ELEMENTS + within]

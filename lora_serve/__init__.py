@@ -1,0 +1,1 @@
+"""One base model, any number of LoRA adapters."""

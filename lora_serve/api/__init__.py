@@ -1,0 +1,1 @@
+"""HTTP to `Request` and back. Imports neither torch nor Ray."""

@@ -1,0 +1,1 @@
+"""The base model as it lies on disk: its shape, its module names and its tensors."""

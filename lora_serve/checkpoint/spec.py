@@ -1,0 +1,104 @@
+"""The shape of a base model, in terms that every family shares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal, NamedTuple
+
+
+class Role(StrEnum):
+    """What a weight does in the decoder."""
+
+    EMBEDDING = "embedding"
+    POSITIONS = "positions"
+    ATTENTION_NORM = "attention_norm"
+    Q = "q"
+    K = "k"
+    V = "v"
+    Q_NORM = "q_norm"
+    K_NORM = "k_norm"
+    O = "o"  # noqa: E741
+    MLP_NORM = "mlp_norm"
+    ROUTER = "router"
+    GATE = "gate"
+    UP = "up"
+    DOWN = "down"
+    FINAL_NORM = "final_norm"
+    HEAD = "head"
+
+    @property
+    def is_norm(self) -> bool:
+        return self.endswith("norm")
+
+    @property
+    def is_lookup(self) -> bool:
+        return self in (Role.EMBEDDING, Role.POSITIONS)
+
+
+class Site(NamedTuple):
+    """One weight of the model, and so one place where an adapter can act."""
+
+    role: Role
+    layer: int | None = None
+    expert: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Module:
+    """A module as checkpoints and adapters name it.
+
+    A linear's weight is [outputs, inputs], a lookup table's [inputs, outputs] and a norm's [outputs].
+    """
+
+    sites: tuple[Site, ...]
+    """Several when the module is fused, as GPT-2's `c_attn` is. They share its outputs equally."""
+    inputs: int
+    outputs: int
+    has_bias: bool = False
+    transposed: bool = False
+    """A linear that the checkpoint stores as [inputs, outputs]."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    theta: float
+    kind: Literal["default", "linear", "llama3"] = "default"
+    factor: float = 1.0
+    low_frequency_factor: float = 1.0
+    high_frequency_factor: float = 4.0
+    original_length: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    count: int
+    per_token: int
+    width: int
+    renormalise: bool
+    """Whether the chosen experts' weights are scaled to sum to one."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSpec:
+    family: str
+    """The `model_type` of its config."""
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    max_length: int
+    norm_epsilon: float
+    centred_norm: bool
+    """LayerNorm, where False is RMSNorm."""
+    activation: Literal["swiglu", "gelu_tanh"]
+    rotary: Rotary | None
+    windows: tuple[int | None, ...]
+    """How many positions each layer attends to, its own included."""
+    experts: Experts | None
+    tied_head: bool
+    dtype: str
+    end_tokens: frozenset[int]
+    modules: Mapping[str, Module]
+    """By path, as in `model.layers.0.self_attn.q_proj`. Experts are listed one by one."""

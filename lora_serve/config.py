@@ -1,0 +1,107 @@
+"""The settings behind the command line, the Serve YAML `args` and `LLM`."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from lora_serve.errors import ConfigError
+
+Key = Annotated[SecretStr, Field(min_length=1)]
+
+
+class EngineConfig(BaseModel):
+    """What one replica needs to know."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    model: str
+    """The base model: a folder, or a Hub repository as org/name or org/name@revision."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """How weights and adapters are stored. The CPU always computes in float32."""
+    kernel_backend: Literal["auto", "triton", "cpu", "portable"] = "auto"
+    """The default is triton on a GPU and cpu otherwise."""
+    max_model_len: Annotated[int, Field(ge=2)] | None = None
+    """The most tokens in a prompt and its reply. The default is the model's own limit."""
+    max_num_seqs: PositiveInt = 256
+    """The most sequences that a replica runs at once."""
+    max_num_batched_tokens: PositiveInt | None = None
+    """The most tokens in one step. The default is 512 on the CPU and 4096 on a GPU."""
+    pool_memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    """Memory for KV and adapters on each shard, as in 2GiB. The default suits the device."""
+    max_loras: PositiveInt | None = None
+    """An optional cap on the adapters resident on a replica."""
+
+    @classmethod
+    def parse(cls, settings: dict[str, Any]) -> Self:
+        """Validate, and name each bad setting without repeating its value, which may be a key."""
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            problems = (": ".join([*map(str, e["loc"][:1]), e["msg"]]) for e in error.errors())
+            raise ConfigError("; ".join(problems).replace("Value error, ", "")) from None
+
+
+def _key_from_environment(variable: str) -> SecretStr | None:
+    return SecretStr(key) if (key := os.environ.get(variable)) else None
+
+
+class ServerConfig(EngineConfig):
+    """What the whole cluster needs to know."""
+
+    served_model_name: Annotated[str, Field(min_length=1)] | None = None
+    """The base model's name in the API. The default is the model as given."""
+    adapter_dir: str | None = None
+    """A folder whose subfolders are served under their names, each read on first use."""
+    lora_modules: dict[str, str] = {}
+    """Adapters to load at start, as NAME=PATH. A path is a folder, a Hub repository or a URL."""
+    allow_hub: list[str] = []
+    """Hub repositories that a request may name as its model, as patterns like my-org/*."""
+    state_dir: str | None = None
+    """A folder or fsspec URL for the registry and the store. The default is a temporary folder."""
+    replicas: PositiveInt = 1
+    """Copies of the model."""
+    tensor_parallel_size: PositiveInt = 1
+    """Shards in each replica, with one GPU each."""
+    max_queued_requests: PositiveInt = 1024
+    """The most requests that may wait on a replica. Further ones get 429."""
+    api_key: Key | None = Field(default_factory=lambda: _key_from_environment("LORA_SERVE_API_KEY"))
+    """The key that clients must send. The default is $LORA_SERVE_API_KEY."""
+    admin_key: Key | None = Field(default_factory=lambda: _key_from_environment("LORA_SERVE_ADMIN_KEY"))
+    """The key for the admin routes. The default is $LORA_SERVE_ADMIN_KEY."""
+    keyless_admin: bool = False
+    """Open the admin routes when no admin key is set. YAML only."""
+
+    @property
+    def base_name(self) -> str:
+        return self.served_model_name or self.model
+
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _split_pairs(cls, modules: object) -> object:
+        if not isinstance(modules, list):
+            return modules
+        paths: dict[str, str] = {}
+        for pair in modules:
+            name, _, path = str(pair).partition("=")
+            if not name or not path:
+                raise ValueError(f"expected NAME=PATH, got {pair!r}")
+            if paths.setdefault(name, path) != path:
+                raise ValueError(f"{name!r} is given twice")
+        return paths
+
+    @model_validator(mode="after")
+    def _keep_base_name_free(self) -> Self:
+        if self.base_name in self.lora_modules:
+            raise ValueError(f"lora_modules: {self.base_name!r} is the base model's name")
+        return self

@@ -1,0 +1,1 @@
+"""Scheduler, page accounts and prefix cache. Plain data in and out: no torch, no Ray."""

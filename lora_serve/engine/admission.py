@@ -1,0 +1,58 @@
+"""The checks between a caller's tokens and a `Request`."""
+
+import secrets
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lora_serve.engine.request import Request, SamplingParams
+from lora_serve.errors import RequestError
+from lora_serve.identity import AdapterInfo
+
+
+@dataclass(frozen=True, slots=True)
+class ModelLimits:
+    """What a request must fit."""
+
+    max_model_len: int
+    vocab_size: int
+    end_tokens: frozenset[int]
+
+
+def admit(
+    prompt: Sequence[int],
+    params: SamplingParams,
+    adapter: AdapterInfo | None,
+    limits: ModelLimits,
+    *,
+    request_id: str | None = None,
+    choice: int = 0,
+    cache_salt: str = "",
+) -> Request:
+    """Fix all that was left open, so that the request gives the same tokens wherever it runs."""
+    vocab_size = adapter.vocab_size if adapter else limits.vocab_size
+    if not prompt:
+        raise RequestError("prompt must hold at least one token", "prompt")
+    for name, tokens in (("prompt", prompt), ("logit_bias", params.logit_bias)):
+        if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
+            raise RequestError(f"{name} holds a token id outside the vocabulary of {vocab_size}", name)
+
+    room = limits.max_model_len - len(prompt)
+    max_tokens = max(room, 1) if params.max_tokens is None else params.max_tokens
+    if max_tokens > room:
+        raise RequestError(
+            f"the context holds {limits.max_model_len} tokens, "
+            f"but the prompt has {len(prompt)} and max_tokens adds {max_tokens}",
+            "max_tokens" if room > 0 else "prompt",
+        )
+    return Request(
+        id=request_id or uuid.uuid4().hex,
+        prompt=tuple(prompt),
+        params=params,
+        adapter=adapter,
+        seed=secrets.randbits(64) if params.seed is None else params.seed,
+        max_tokens=max_tokens,
+        end_tokens=limits.end_tokens.union(adapter.end_tokens if adapter else ()),
+        choice=choice,
+        cache_salt=cache_salt,
+    )

@@ -1,0 +1,37 @@
+"""A replica's account of itself, for placement, metrics and the status page."""
+
+from dataclasses import dataclass, field
+
+from lora_serve.identity import Digest
+
+
+@dataclass(slots=True)
+class Counters:
+    """Totals since the replica started. Warm-up adds nothing to them."""
+
+    requests: int = 0
+    steps: int = 0
+    preemptions: int = 0
+    adapter_hits: int = 0
+    """Requests whose adapter was resident when they arrived."""
+    loads: int = 0
+    """Copies of an adapter into the pool."""
+    load_seconds: float = 0.0
+    evictions: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class EngineStats:
+    waiting: int = 0
+    running: int = 0
+    pool_bytes: int = 0
+    """This and the other sizes are per shard."""
+    kv_bytes: int = 0
+    """Held by running sequences. Idle prefix blocks do not count."""
+    adapter_bytes: int = 0
+    adapter_budget_bytes: int = 0
+    resident: frozenset[Digest] = frozenset()
+    pinned: frozenset[Digest] = frozenset()
+    awaited: frozenset[Digest] = frozenset()
+    """Adapters of the waiting requests."""
+    counters: Counters = field(default_factory=Counters)

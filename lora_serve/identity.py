@@ -1,0 +1,28 @@
+"""What an adapter is called, what it is, and what can be said of it without reading its tensors."""
+
+from dataclasses import dataclass
+from typing import NewType
+
+AdapterName = NewType("AdapterName", str)
+"""What a request asks for. It resolves to a digest once, at admission."""
+
+Digest = NewType("Digest", str)
+"""The SHA-256, in hex, of an adapter's tensors and of the settings that change its result."""
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterInfo:
+    """Travels with requests and placement tables in place of the adapter itself."""
+
+    digest: Digest
+    parameters: int
+    """Numbers in the canonical form, before sharding."""
+    vocab_size: int
+    has_tokenizer: bool = False
+    """Whether the store holds a tokenizer or chat template that differs from the base model's."""
+    end_tokens: tuple[int, ...] = ()
+    """Tokens that end a reply, besides the base model's."""
+    unsummable: str | None = None
+    """What keeps it out of a weighted sum, as in "DoRA"."""
+    parts: tuple[tuple[Digest, float], ...] = ()
+    """For a weighted sum, the stored adapters and their scales. The sum itself is never stored."""

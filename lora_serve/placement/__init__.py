@@ -1,0 +1,1 @@
+"""Where adapters live and which replica gets a request. Pure: no I/O, no clock, no torch, no Ray."""
