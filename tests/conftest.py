@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+# Object-store clients would otherwise ask the cloud metadata addresses for credentials.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run whole matrices, not samples of them")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--exhaustive"):
+        left_out = [item for item in items if item.get_closest_marker("exhaustive")]
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+        config.hook.pytest_deselected(items=left_out)
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of the example model, downloaded if it is missing."""
+    from lora_serve.checkpoint.locate import BaseModel
+
+    return BaseModel.find("HuggingFaceTB/SmolLM2-135M-Instruct").folder(weights=True)
