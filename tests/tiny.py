@@ -1,0 +1,349 @@
+"""Tiny random models and adapters, saved by transformers and PEFT, and what those libraries make of them."""
+
+import json
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+# Token ids 0 to 255 are the bytes. These three follow.
+START_TOKEN, END_TOKEN, PAD_TOKEN = 256, 257, 258
+VOCAB_SIZE = 259
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+# No two sizes are equal and none fills a kernel tile, so a swapped axis or a missing mask shows.
+_LLAMA = {
+    "model_type": "llama",
+    "hidden_size": 42,
+    "intermediate_size": 76,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 10,
+    "max_position_embeddings": 512,
+    "tie_word_embeddings": False,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+FAMILIES = {
+    "llama": _LLAMA,
+    "llama3": _LLAMA | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True},
+    "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 7},
+    "qwen2": _LLAMA | {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen3": _LLAMA | {"model_type": "qwen3"},
+    "gpt2": {
+        "model_type": "gpt2",
+        "n_embd": 60,
+        "n_inner": 76,
+        "n_layer": 2,
+        "n_head": 6,
+        "n_positions": 512,
+    },
+    "mixtral": _LLAMA | {"model_type": "mixtral", "num_local_experts": 5, "num_experts_per_tok": 2},
+    "qwen3_moe": _LLAMA
+    | {"model_type": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 26},
+}
+
+
+def make_model(folder, family="llama", *, seed=0, dtype=torch.float32, **config_overrides) -> Path:
+    """Save a random model of one of `FAMILIES` with its tokenizer. llama3, qwen2 and gpt2 have tied heads."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": START_TOKEN, "eos_token_id": END_TOKEN}
+    config = AutoConfig.for_model(**tokens | FAMILIES[family] | config_overrides)
+    model = AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if name.endswith("bias"):
+            parameter.data = 0.2 * noise
+        elif parameter.dim() == 1:
+            parameter.data = 1 + 0.2 * noise
+        else:
+            is_table = any(table in name for table in ("embed_tokens", "wte", "lm_head"))
+            parameter.data = noise * (2 if is_table else 1) / config.hidden_size**0.5
+    _quieten()
+    model.to(dtype).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def make_tokenizer():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    # Byte-level BPE spells each byte as a printable character.
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    stand_ins = iter(range(256, 512))
+    vocabulary = {chr(byte if byte in printable else next(stand_ins)): byte for byte in range(256)}
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|start|>", "<|end|>", "<|pad|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<|start|>",
+        eos_token="<|end|>",
+        pad_token="<|pad|>",
+        unk_token=None,
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def make_adapter(folder, model_folder, seed=0, *, vocab_size=None, **lora_config) -> Path:
+    """Save an adapter with PEFT, every trainable tensor moved off its initial value.
+
+    The default is rank 4 on all linear layers. `vocab_size` resizes the embedding and the head first.
+    """
+    from peft import LoraConfig, get_peft_model
+
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    with torch.random.fork_rng(), warnings.catch_warnings(action="ignore"):
+        torch.manual_seed(seed)
+        model = get_peft_model(_load_base(model_folder, vocab_size), LoraConfig(**settings | lora_config))
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.data += 0.05 * torch.randn_like(parameter)
+        model.save_pretrained(folder, save_embedding_layers=True if vocab_size else "auto")
+    return Path(folder)
+
+
+def make_medusa(folder, model_folder, version=2, heads=3, *, blocks=1, seed=0, noise=0.02) -> Path:
+    """Save Medusa heads, into a LoRA's folder if wanted. With little `noise` they draft the last token again."""
+    base = _load_base(model_folder)
+    head = base.get_output_embeddings().weight.data
+    hidden = head.shape[1]
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {}
+    for i in range(heads):
+        for j in range(blocks):
+            tensors[f"{i}.{j}.linear.weight"] = noise * torch.randn(hidden, hidden, generator=generator)
+            tensors[f"{i}.{j}.linear.bias"] = noise * torch.randn(hidden, generator=generator)
+        if version == 1:
+            tensors[f"{i}.{blocks}.weight"] = head + noise * torch.randn(head.shape, generator=generator)
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "medusa_lm_head.safetensors")
+    config = {"medusa_num_heads": heads, "medusa_num_layers": blocks, "version": version}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def reference_model(model_folder, adapter_folder=None):
+    """The model as transformers and PEFT run it in float32. Medusa heads change nothing."""
+    from peft import PeftModel
+
+    if adapter_folder is None or not (Path(adapter_folder) / "adapter_config.json").exists():
+        return _load_base(model_folder)
+    saved = load_file(Path(adapter_folder) / "adapter_model.safetensors")
+    tables = ("embed_tokens.weight", "wte.weight", "lm_head.weight")
+    sizes = [len(saved[key]) for key in saved if key.replace(".base_layer", "").endswith(tables)]
+    with warnings.catch_warnings(action="ignore"):
+        base = _load_base(model_folder, sizes[0] if sizes else None)
+        return PeftModel.from_pretrained(base, adapter_folder).eval()
+
+
+def reference_logprobs(model_folder, adapter_folder, token_ids) -> torch.Tensor:
+    """[len(token_ids), vocabulary]: row t is the distribution of the token after `token_ids[t]`."""
+    return logprobs_of(reference_model(model_folder, adapter_folder), token_ids)
+
+
+@torch.no_grad()
+def logprobs_of(model, token_ids) -> torch.Tensor:
+    return model(input_ids=torch.tensor([list(token_ids)])).logits[0].float().log_softmax(-1)
+
+
+def _load_base(model_folder, vocab_size=None):
+    from transformers import AutoModelForCausalLM
+
+    _quieten()
+    # The grouped implementation of experts needs aligned sizes.
+    model = AutoModelForCausalLM.from_pretrained(
+        model_folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    if vocab_size not in (None, model.config.vocab_size):
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return model.eval()
+
+
+def _quieten():
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+
+
+@dataclass(frozen=True)
+class Names:
+    """What a model calls its modules, and the facts that decide which variants fit it."""
+
+    embedding: str
+    attention: list[str]
+    norms: list[str]
+    vocab_size: int
+    tied: bool
+    biased: bool
+    experts: bool
+
+    @classmethod
+    def of(cls, model_folder):
+        config = json.loads((Path(model_folder) / "config.json").read_text())
+        family, vocab_size = config["model_type"], config["vocab_size"]
+        if family == "gpt2":
+            return cls("wte", ["c_attn", "attn.c_proj"], ["ln_1", "ln_f"], vocab_size, True, True, False)
+        return cls(
+            "embed_tokens",
+            ["q_proj", "v_proj", "o_proj"],
+            ["input_layernorm", "post_attention_layernorm", "norm", "q_norm", "k_norm"],
+            vocab_size,
+            tied=config["tie_word_embeddings"],
+            biased=family == "qwen2" or config.get("attention_bias", False),
+            experts=family in ("mixtral", "qwen3_moe"),
+        )
+
+    @property
+    def linears(self):
+        """All that PEFT wraps as modules: fused experts take neither DoRA nor a bias."""
+        return self.attention if self.experts else "all-linear"
+
+    @property
+    def tables(self):
+        return [self.embedding, "lm_head"]
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Call it as `variant(folder, model_folder, seed=0)` to save an adapter of this kind."""
+
+    lora: Callable[[Names], dict] | None
+    needs: Callable[[Names], bool] = lambda names: True
+    then: Callable[[Path, Path], object] = lambda folder, model_folder: None
+
+    def fits(self, model_folder) -> bool:
+        return self.needs(Names.of(model_folder))
+
+    def __call__(self, folder, model_folder, seed=0) -> Path:
+        if self.lora:
+            make_adapter(folder, model_folder, seed, **self.lora(Names.of(model_folder)))
+        self.then(Path(folder), Path(model_folder))
+        return Path(folder)
+
+
+def _on_attention(names, *more_targets, **settings):
+    return {"target_modules": [*names.attention, *more_targets], **settings}
+
+
+def _add_tokenizer(folder, model_folder):
+    """Four new tokens, a template that uses one and an end token that is another."""
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<|stop|>"})
+    tokenizer.add_tokens(["<|turn|>", "<|think|>", "<|tool|>"], special_tokens=True)
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("<|start|>", "<|turn|>").replace("<|end|>", "<|stop|>")
+    tokenizer.save_pretrained(folder)
+
+
+def split_experts(folder, model_folder):
+    """Save an adapter for the experts and the router again, as transformers 4 named them."""
+    model = json.loads((model_folder / "config.json").read_text())
+    is_mixtral = model["model_type"] == "mixtral"
+    block = "block_sparse_moe" if is_mixtral else "mlp"
+    gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
+    hidden, width = model["hidden_size"], model.get("moe_intermediate_size", model["intermediate_size"])
+    count = model.get("num_local_experts") or model["num_experts"]
+    config = json.loads((folder / "adapter_config.json").read_text())
+    tensors = load_file(folder / "adapter_model.safetensors")
+    generator = torch.Generator().manual_seed(int(sum(t.sum() for t in tensors.values()).abs() * 1e3))
+    for layer in range(model["num_hidden_layers"]):
+        modules = {"gate": (hidden, count)}
+        for expert in range(count):
+            for name, shape in (gate, (hidden, width)), (up, (hidden, width)), (down, (width, hidden)):
+                modules[f"experts.{expert}.{name}"] = shape
+        for name, (inputs, outputs) in modules.items():
+            path = f"base_model.model.model.layers.{layer}.{block}.{name}"
+            tensors[f"{path}.lora_A.weight"] = 0.1 * torch.randn(config["r"], inputs, generator=generator)
+            tensors[f"{path}.lora_B.weight"] = 0.1 * torch.randn(outputs, config["r"], generator=generator)
+    config["target_modules"] += ["gate", gate, up, down]
+    config["peft_version"] = "0.17.1"
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+
+def _block_diagonal(names):
+    from peft.tuners.lora.config import BdLoraConfig
+
+    blocks = BdLoraConfig(target_modules_bd_a=["o_proj"], target_modules_bd_b=["q_proj", "v_proj"], nblocks=2)
+    return _on_attention(names, use_bdlora=blocks)
+
+
+def _patterns(names):
+    first, *_, last = names.attention
+    return _on_attention(
+        names, rank_pattern={rf"1\..*{first}": 9, first: 1, last: 5}, alpha_pattern={last: 2.5, first: 3}
+    )
+
+
+_GATE_UP, _DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
+
+VARIANTS = {
+    "plain": Variant(lambda n: {}),
+    "rslora": Variant(lambda n: {"target_modules": n.linears, "use_rslora": True, "r": 5, "lora_alpha": 3}),
+    "patterns": Variant(_patterns),
+    "one_layer": Variant(lambda n: _on_attention(n, layers_to_transform=0)),
+    "dora": Variant(lambda n: {"target_modules": n.linears, "use_dora": True}),
+    "dora_tables": Variant(lambda n: {"target_modules": n.tables, "use_dora": True}),
+    "dora_bias": Variant(lambda n: _on_attention(n, use_dora=True, bias="all"), lambda n: n.biased),
+    "lora_bias": Variant(lambda n: _on_attention(n, "lm_head", lora_bias=True)),
+    "bias_lora_only": Variant(lambda n: _on_attention(n, bias="lora_only"), lambda n: n.biased),
+    "bias_all": Variant(lambda n: _on_attention(n, bias="all"), lambda n: n.biased),
+    "embedding": Variant(lambda n: {"target_modules": [n.embedding]}),
+    "positions": Variant(lambda n: {"target_modules": ["wpe"]}, lambda n: n.embedding == "wte"),
+    "head": Variant(lambda n: {"target_modules": ["lm_head"]}),
+    "embedding_and_head": Variant(lambda n: _on_attention(n, *n.tables)),
+    "tied_lora": Variant(lambda n: _on_attention(n, n.embedding, ensure_weight_tying=True), lambda n: n.tied),
+    "saved_embedding": Variant(lambda n: _on_attention(n, modules_to_save=[n.embedding])),
+    "saved_head": Variant(lambda n: _on_attention(n, modules_to_save=["lm_head"])),
+    "saved_tied": Variant(
+        lambda n: _on_attention(n, modules_to_save=[n.embedding], ensure_weight_tying=True), lambda n: n.tied
+    ),
+    "saved_norms": Variant(lambda n: _on_attention(n, modules_to_save=n.norms)),
+    "trainable_tokens": Variant(lambda n: _on_attention(n, trainable_token_indices=[101, 3, 32])),
+    "trainable_tokens_by_module": Variant(
+        lambda n: _on_attention(n, trainable_token_indices={n.embedding: [101, 3], "lm_head": [7, 32, 5]}),
+        lambda n: not n.tied,
+    ),
+    "larger_vocabulary": Variant(
+        lambda n: _on_attention(n, modules_to_save=n.tables, vocab_size=n.vocab_size + 4), then=_add_tokenizer
+    ),
+    "larger_vocabulary_lora": Variant(lambda n: _on_attention(n, *n.tables, vocab_size=n.vocab_size + 6)),
+    "larger_vocabulary_dora": Variant(
+        lambda n: {"target_modules": n.tables, "use_dora": True, "vocab_size": n.vocab_size + 3}
+    ),
+    "larger_vocabulary_tokens": Variant(
+        lambda n: _on_attention(n, trainable_token_indices=[3, n.vocab_size + 1], vocab_size=n.vocab_size + 2)
+    ),
+    "smaller_vocabulary": Variant(lambda n: _on_attention(n, *n.tables, vocab_size=n.vocab_size - 1)),
+    "block_diagonal": Variant(_block_diagonal, lambda n: n.embedding != "wte"),
+    "router": Variant(
+        lambda n: {"target_modules": [], "target_parameters": ["mlp.gate.weight"]}, lambda n: n.experts
+    ),
+    "experts_fused": Variant(
+        lambda n: {"target_modules": [], "target_parameters": [_DOWN, _GATE_UP]}, lambda n: n.experts
+    ),
+    "experts_gate_up": Variant(
+        lambda n: {"target_modules": [], "target_parameters": [_GATE_UP]}, lambda n: n.experts
+    ),
+    "experts_split": Variant(_on_attention, lambda n: n.experts, then=split_experts),
+    "medusa_v1": Variant(None, then=lambda folder, model: make_medusa(folder, model, 1, 2, blocks=2)),
+    "medusa_v2": Variant(None, then=lambda folder, model: make_medusa(folder, model, 2, 3)),
+    "medusa_with_lora": Variant(lambda n: {}, then=lambda folder, model: make_medusa(folder, model, 2, 2)),
+}
