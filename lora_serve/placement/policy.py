@@ -1,0 +1,130 @@
+"""Demand in, placements out.
+
+One round is `log.place(plan(log.table, demand.estimate(), size_of, capacity, operator_pins))`.
+The result depends on the last table only through its names and seats, never on earlier rounds.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+from lora_serve.identity import AdapterInfo, Digest
+from lora_serve.placement.demand import Estimate
+from lora_serve.placement.seats import ReplicaId
+from lora_serve.placement.table import Placement, PlacementTable
+
+PIN_FRACTION = 0.5
+"""The part of a replica's capacity that pins may take. The rest is for cold adapters."""
+COPY_LOAD = 0.2
+"""The part of a replica's fair load that one pinned copy should carry."""
+MIN_ARRIVALS = 3
+"""Fewer say nothing about an adapter."""
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What one replica can hold. Where replicas differ, give the smallest."""
+
+    budget_bytes: int
+    """The adapter budget, per shard."""
+    max_loras: int | None = None
+
+    @property
+    def for_pins(self) -> "Capacity":
+        max_loras = None if self.max_loras is None else int(self.max_loras * PIN_FRACTION)
+        return Capacity(int(self.budget_bytes * PIN_FRACTION), max_loras)
+
+    def holds(self, size: int, count: int) -> bool:
+        return size <= self.budget_bytes and (self.max_loras is None or count <= self.max_loras)
+
+
+def pins_fit(sizes: Iterable[int], capacity: Capacity) -> bool:
+    """Whether an operator may pin adapters of these sizes: the ones pinned so far, and the new one."""
+    sizes = list(sizes)
+    return capacity.for_pins.holds(sum(sizes), len(sizes))
+
+
+def plan(
+    table: PlacementTable,
+    demand: Estimate,
+    size_of: Callable[[AdapterInfo], int],
+    capacity: Capacity,
+    operator_pins: Iterable[Digest] = (),
+) -> dict[Digest, Placement]:
+    """All placements for the table's replicas. `size_of` gives an adapter's bytes per shard.
+
+    Digests that have no name in the table, such as weighted sums, are never placed.
+    """
+    if not table.replicas:
+        return {}
+    layout = _Layout(table, capacity)
+    for digest in sorted(set(operator_pins)):
+        if info := table.info(digest):
+            layout.put(digest, size_of(info), len(table.replicas), pinned=True)
+
+    sizes = {digest: size_of(info) for digest in demand.shares if (info := table.info(digest))}
+    known = (d for d in sizes if demand.shares[d] * demand.arrivals > MIN_ARRIVALS - 0.5)
+    wanted = sorted(known, key=lambda digest: (-demand.shares[digest], digest))
+    # A few early arrivals must not look like the whole cluster's load.
+    fair_share = (1 + 2 * len(table.replicas) / max(demand.arrivals, 1)) / len(table.replicas)
+    busy = {d: load for d in wanted if (load := demand.shares[d] / fair_share) > COPY_LOAD}
+
+    for digest, load in busy.items():
+        layout.put(digest, sizes[digest], math.ceil(load / COPY_LOAD), pinned=True)
+    # Where pins ran out, copies compete with each other for room, so there are only as many as must be.
+    for digest, load in busy.items():
+        layout.put(digest, sizes[digest], max(math.ceil(load - 0.3), 1), pinned=False)
+    # Replicas evict by recency, which lets a stream of one-off adapters push out steady ones.
+    if not capacity.holds(sum(sizes.values()), len(sizes)):
+        for digest in wanted:
+            layout.pin_at_home(digest, sizes[digest])
+    return layout.placements
+
+
+class _Room:
+    """What has been put on each replica, against one capacity."""
+
+    def __init__(self, replicas: Iterable[ReplicaId], capacity: Capacity) -> None:
+        self._capacity = capacity
+        self._used = dict.fromkeys(replicas, (0, 0))
+
+    def fits(self, replica: ReplicaId, size: int) -> bool:
+        used, count = self._used[replica]
+        return self._capacity.holds(used + size, count + 1)
+
+    def take(self, replica: ReplicaId, size: int) -> None:
+        used, count = self._used[replica]
+        self._used[replica] = (used + size, count + 1)
+
+
+class _Layout:
+    """Placements in the making. An adapter keeps the first one that fits."""
+
+    def __init__(self, table: PlacementTable, capacity: Capacity) -> None:
+        self.placements: dict[Digest, Placement] = {}
+        self._table = table
+        self._room = _Room(table.replicas, capacity)
+        self._pin_room = _Room(table.replicas, capacity.for_pins)
+
+    def put(self, digest: Digest, size: int, copies: int, *, pinned: bool) -> None:
+        """Take the adapter's favourite replicas that have room: as many as asked for, or none."""
+        ranked = self._table.affinity.ranked(digest)
+        self._put_among(ranked, digest, size, min(copies, len(ranked)), pinned)
+
+    def pin_at_home(self, digest: Digest, size: int) -> None:
+        """It is there already. Pinning it anywhere else would cost a load."""
+        home = max(self._table.replicas, key=self._table.affinity.scorer(digest))
+        self._put_among([home], digest, size, 1, pinned=True)
+
+    def _put_among(
+        self, ranked: list[ReplicaId], digest: Digest, size: int, copies: int, pinned: bool
+    ) -> None:
+        rooms = (self._room, self._pin_room) if pinned else (self._room,)
+        roomy = (replica for replica in ranked if all(room.fits(replica, size) for room in rooms))
+        if digest in self.placements or len(chosen := tuple(islice(roomy, copies))) < copies:
+            return
+        self.placements[digest] = Placement(chosen, pinned)
+        for room in rooms:
+            for replica in chosen:
+                room.take(replica, size)

@@ -1,0 +1,181 @@
+"""The table that the controller broadcasts: name -> adapter -> replicas and pins.
+
+The controller publishes through a `TableLog` and answers each poll with `log.since(version)`. A receiver
+starts from `PlacementTable()` and applies those updates in order.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from immutables import Map
+
+from lora_serve.identity import AdapterInfo, AdapterName, Digest
+from lora_serve.placement.seats import Affinity, ReplicaId, Seats, reseat
+
+
+class Version(NamedTuple):
+    epoch: int
+    """Grows each time a controller starts."""
+    n: int
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """Where an adapter's requests go. A cold adapter has none, and goes to its home."""
+
+    replicas: tuple[ReplicaId, ...]
+    pinned: bool
+    """Whether those replicas must not evict it."""
+
+
+@dataclass(frozen=True, slots=True)
+class TableUpdate:
+    """What changed between two versions. Plain data, to be pickled."""
+
+    base: Version | None
+    """The version that it applies to. None means that it holds a whole table, and applies to any."""
+    version: Version
+    seats: Seats | None = None
+    bound: Mapping[AdapterName, AdapterInfo | None] = field(default_factory=dict)
+    unbound: tuple[AdapterName, ...] = ()
+    placed: Mapping[Digest, Placement] = field(default_factory=dict)
+    unplaced: tuple[Digest, ...] = ()
+
+
+@dataclass(frozen=True)
+class PlacementTable:
+    """Immutable. Its maps are persistent, so the next table shares all that did not change."""
+
+    version: Version = Version(0, 0)  # noqa: RUF009
+    """The default precedes every published version."""
+    seats: Seats = field(default_factory=dict)
+    names: Map[AdapterName, AdapterInfo | None] = field(default_factory=Map)
+    """None stands for a folder that is listed but not read yet."""
+    placements: Map[Digest, Placement] = field(default_factory=Map)
+    """Only of adapters that have a name, and only on live replicas."""
+    _aliases: Map[Digest, Map[AdapterName, AdapterInfo]] = field(default_factory=Map, repr=False)
+
+    @cached_property
+    def replicas(self) -> tuple[ReplicaId, ...]:
+        return tuple(self.seats)
+
+    @cached_property
+    def affinity(self) -> Affinity:
+        return Affinity(self.seats)
+
+    def info(self, digest: Digest) -> AdapterInfo | None:
+        """None once no name is bound to the digest, which is when replicas may free it."""
+        aliases = self._aliases.get(digest)
+        return next(iter(aliases.values())) if aliases else None
+
+    def names_of(self, digest: Digest) -> list[AdapterName]:
+        return sorted(self._aliases.get(digest, ()))
+
+    def pins(self, replica: ReplicaId) -> list[AdapterInfo]:
+        """What the replica must not evict once it holds it."""
+        return [info for info in self.prefetches(replica) if self.placements[info.digest].pinned]
+
+    def prefetches(self, replica: ReplicaId) -> list[AdapterInfo]:
+        """What the replica should load, into free room only: its pins first, the widest spread first."""
+        here = sorted(
+            (not placement.pinned, -len(placement.replicas), digest)
+            for digest, placement in self.placements.items()
+            if replica in placement.replicas
+        )
+        return [info for *_, digest in here if (info := self.info(digest))]
+
+    def whole(self) -> TableUpdate:
+        """The update that turns any table into this one."""
+        names, placements = dict(self.names.items()), dict(self.placements.items())
+        return TableUpdate(None, self.version, self.seats, bound=names, placed=placements)
+
+    def apply(self, update: TableUpdate) -> "PlacementTable":
+        """The next table, in time that grows with the update. Raises ValueError if one was skipped."""
+        if update.base not in (None, self.version):
+            raise ValueError(f"an update to {update.base} cannot apply to {self.version}")
+        old = PlacementTable() if update.base is None else self
+        names, aliases, placements = old.names.mutate(), old._aliases.mutate(), old.placements.mutate()
+
+        released = set()
+        for name in (*update.unbound, *update.bound):
+            if info := names.pop(name, None):
+                aliases[info.digest] = aliases[info.digest].delete(name)
+                released.add(info.digest)
+        for name, info in update.bound.items():
+            names[name] = info
+            if info:
+                aliases[info.digest] = aliases.get(info.digest, Map()).set(name, info)
+        nameless = [digest for digest in released if not aliases[digest]]
+        for digest in nameless:
+            del aliases[digest]
+
+        for digest in (*nameless, *update.unplaced):
+            placements.pop(digest, None)
+        placements.update({d: placement for d, placement in update.placed.items() if d in aliases})
+        seats = old.seats if update.seats is None else update.seats
+        return PlacementTable(update.version, seats, names.finish(), placements.finish(), aliases.finish())
+
+
+class TableLog:
+    """The controller's side: the current table, and the last updates for receivers that are behind.
+
+    Each change returns the current table. One that changes nothing makes no new version.
+    """
+
+    def __init__(self, epoch: int, keep: int = 256) -> None:
+        self.table = PlacementTable(Version(epoch, 1))
+        self._updates: deque[TableUpdate] = deque(maxlen=keep)
+
+    def bind(
+        self, names: Mapping[AdapterName, AdapterInfo | None], unbind: Iterable[AdapterName] = ()
+    ) -> PlacementTable:
+        """Bind some names and drop others. An adapter that loses its last name loses its placement."""
+        known = self.table.names
+        bound = {name: info for name, info in names.items() if name not in known or known[name] != info}
+        unbound = tuple(name for name in unbind if name in known and name not in names)
+        if bound or unbound:
+            self._publish(TableUpdate(*self._versions(), bound=bound, unbound=unbound))
+        return self.table
+
+    def unbind(self, *names: AdapterName) -> PlacementTable:
+        return self.bind({}, names)
+
+    def set_replicas(self, live: Iterable[ReplicaId]) -> PlacementTable:
+        """Set the live replicas. A newcomer has no pins until the next `place`."""
+        return self._arrange(reseat(self.table.seats, live), self.table.placements)
+
+    def place(self, placements: Mapping[Digest, Placement]) -> PlacementTable:
+        """Replace all placements. Adapters and replicas that went while they were planned are left out."""
+        return self._arrange(self.table.seats, placements)
+
+    def since(self, version: Version) -> list[TableUpdate]:
+        """What brings a receiver up to date: nothing, the updates that it missed, or the whole table."""
+        missed = self.table.version.n - version.n
+        if version.epoch != self.table.version.epoch or not 0 <= missed <= len(self._updates):
+            return [self.table.whole()]
+        return [self._updates[index] for index in range(-missed, 0)]
+
+    def _arrange(self, seats: Seats, placements: Mapping[Digest, Placement]) -> PlacementTable:
+        old = self.table
+        new = {
+            digest: Placement(live, placement.pinned)
+            for digest, placement in placements.items()
+            if old.info(digest) and (live := tuple(r for r in placement.replicas if r in seats))
+        }
+        placed = {digest: now for digest, now in new.items() if old.placements.get(digest) != now}
+        unplaced = tuple(digest for digest in old.placements if digest not in new)
+        moved = None if seats == old.seats else seats
+        if placed or unplaced or moved is not None:
+            self._publish(TableUpdate(*self._versions(), moved, placed=placed, unplaced=unplaced))
+        return self.table
+
+    def _versions(self) -> tuple[Version, Version]:
+        current = self.table.version
+        return current, Version(current.epoch, current.n + 1)
+
+    def _publish(self, update: TableUpdate) -> None:
+        self.table = self.table.apply(update)
+        self._updates.append(update)
