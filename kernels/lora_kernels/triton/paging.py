@@ -1,0 +1,92 @@
+"""Reading the index table and the adapters that it points to. `lora_kernels.pool` describes the format."""
+
+import triton
+import triton.language as tl
+
+from lora_kernels import batch, pool
+
+# A kernel may refer to a global only if it is a constexpr.
+KEY, START, COUNT = map(tl.constexpr, (batch.KEY, batch.START, batch.COUNT))
+RANK, SCALE, A_TILE, B_TILE = map(tl.constexpr, (pool.RANK, pool.SCALE, pool.A_TILE, pool.B_TILE))
+AFFINE_TILE, AFFINE_COLUMNS = map(tl.constexpr, (pool.AFFINE_TILE, pool.AFFINE_COLUMNS))
+TILE_ROWS, TILE_COLUMNS = map(tl.constexpr, (pool.TILE_ROWS, pool.TILE_COLUMNS))
+SITE_WORDS, BLOCK_TOKENS = map(tl.constexpr, (pool.SITE_WORDS, pool.BLOCK_TOKENS))
+
+
+def pool_constants(layout: pool.PoolLayout) -> dict[str, int]:
+    return {
+        "PAGE_TILES": layout.tiles_per_page,
+        "PAGE_WORDS": layout.page_bytes // 4,
+        "LIST_WORD": layout.page_list_word,
+    }
+
+
+@triton.jit
+def read_span(spans: tl.tensor, segment: tl.tensor) -> tuple:
+    span = spans + 3 * segment
+    return tl.load(span + KEY), tl.load(span + START), tl.load(span + COUNT)
+
+
+@triton.jit
+def find_site(
+    words: tl.tensor,
+    entries: tl.tensor,
+    entry: tl.tensor,
+    site: tl.tensor,
+    PAGE_WORDS: tl.constexpr,
+    LIST_WORD: tl.constexpr,
+) -> tuple:
+    """Pointers to an entry's words for `site`, and to its page list."""
+    descriptor = words + tl.load(entries + 2 * entry).to(tl.int64) * PAGE_WORDS
+    shift = tl.load(entries + 2 * entry + 1)
+    return descriptor + (site + shift) * SITE_WORDS, descriptor + LIST_WORD
+
+
+@triton.jit
+def find_columns(block: tl.tensor, WIDTHS: tl.constexpr, SITES: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
+    """Where a block of a projection's columns lies, when each site is cut into blocks of its own.
+
+    Returns the site's place in the projection, its offset and width, and the block's first column within it.
+    """
+    part, offset, width, column = block * 0, block * 0, block * 0 + WIDTHS[0], block * COLUMNS
+    for following in tl.static_range(1, SITES):
+        beyond = (part == following - 1) & (column >= width)
+        part = tl.where(beyond, following, part)
+        offset = tl.where(beyond, offset + width, offset)
+        column = tl.where(beyond, column - (WIDTHS[following - 1] + COLUMNS - 1) // COLUMNS * COLUMNS, column)
+        width = tl.where(beyond, WIDTHS[following], width)
+    return part, offset, width, column
+
+
+@triton.jit
+def locate(page_list: tl.tensor, tiles: tl.tensor, present: tl.tensor, PAGE_TILES: tl.constexpr) -> tl.tensor:
+    """The place in the whole pool, counted in tiles, of an adapter's `tiles`."""
+    pages = tl.load(page_list + tiles // PAGE_TILES, mask=present, other=0)
+    return pages.to(tl.int64) * PAGE_TILES + tiles % PAGE_TILES
+
+
+@triton.jit
+def load_block(
+    weights: tl.tensor,
+    page_list: tl.tensor,
+    first_tile: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PAGE_TILES: tl.constexpr,
+) -> tl.tensor:
+    """matrix[row : row + ROWS, column : column + COLUMNS], with zeros beyond its `height` and `width`.
+
+    Pages are looked up per tile row and not per element, and a tile row is read in 128-bit pieces.
+    """
+    across = (width + TILE_COLUMNS - 1) // TILE_COLUMNS
+    rows = row + tl.arange(0, ROWS)[:, None, None]
+    along = column // TILE_COLUMNS + tl.arange(0, COLUMNS // TILE_COLUMNS)[None, :, None]
+    present = (rows < height) & (along < across)
+    places = locate(page_list, first_tile + rows // TILE_ROWS * across + along, present, PAGE_TILES)
+    starts = (places * TILE_ROWS + rows % TILE_ROWS) * TILE_COLUMNS
+    block = tl.load(weights + starts + tl.arange(0, TILE_COLUMNS)[None, None, :], mask=present, other=0.0)
+    return tl.reshape(block, (ROWS, COLUMNS))

@@ -1,0 +1,116 @@
+"""Runs Triton kernels on the CPU, with the checks that Triton's interpreter leaves out.
+
+    with checked_interpreter() as launches:
+        ...  # anything that uses the triton backend
+
+Every load and store must stay inside one of its launch's tensors. Memory that torch hands out uninitialised,
+the page pool included, is filled with NaN, so a kernel that reads a free page or unwritten scratch shows it.
+On a GPU, where nothing is interpreted, only the filling and the list of launches remain.
+"""
+
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton
+from triton.runtime import interpreter
+
+DEVICE = torch.device("cpu" if triton.knobs.runtime.interpret or not torch.cuda.is_available() else "cuda")
+
+
+class Launch(NamedTuple):
+    kernel: str
+    grid: tuple[int, ...]
+
+
+class OutOfBounds(AssertionError):
+    pass
+
+
+@contextmanager
+def checked_interpreter():
+    """Yields the launches made so far. The interpreter is global, so use it from one thread at a time."""
+    launches, bounds = [], _Bounds()
+
+    def recorded(run):
+        def record(kernel, *args, grid, **kwargs):
+            launches.append(Launch(kernel.fn.__name__, tuple(grid)))
+            bounds.begin(kernel.fn.__name__, [*args, *kwargs.values()])
+            try:
+                return run(kernel, *args, grid=grid, **kwargs)
+            except interpreter.InterpreterError:
+                if bounds.fault:
+                    raise OutOfBounds(bounds.fault) from None
+                raise
+
+        return record
+
+    def checked(access, verb, mask_place):
+        def check(builder, pointers, *args, **kwargs):
+            bounds.check(verb, pointers, args[mask_place])
+            return access(builder, pointers, *args, **kwargs)
+
+        return check
+
+    builder, function = interpreter.InterpreterBuilder, interpreter.InterpretedFunction
+    with ExitStack() as stack:
+        for owner, name, replacement in [
+            (function, "run", recorded(function.run)),
+            (triton.JITFunction, "run", recorded(triton.JITFunction.run)),
+            (builder, "create_masked_load", checked(builder.create_masked_load, "load", 0)),
+            (builder, "create_masked_store", checked(builder.create_masked_store, "store", 1)),
+            (function, "__call__", _call_without_patching_again(function.__call__)),
+        ]:
+            stack.enter_context(patch.object(owner, name, replacement))
+        stack.enter_context(_nan_in_empty_memory())
+        yield launches
+
+
+class _Bounds:
+    def begin(self, kernel, arguments):
+        self.kernel, self.fault = kernel, None
+        self.extents = [_extent(tensor) for tensor in arguments if isinstance(tensor, torch.Tensor)]
+
+    def check(self, verb, pointers, mask):
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if not addresses.size:
+            return
+        low = int(addresses.min())
+        high = int(addresses.max()) + pointers.get_element_ty().primitive_bitwidth // 8
+        if not any(start <= low and high <= end for start, end in self.extents):
+            program = interpreter.interpreter_builder.grid_idx
+            self.fault = f"program {program} of {self.kernel} would {verb} outside its tensors"
+            raise OutOfBounds(self.fault)
+
+
+def _extent(tensor):
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(tensor.numel())
+
+
+def _call_without_patching_again(call):
+    """The interpreter patches all of `triton.language` anew at each call of a helper: most of its time."""
+    patched = set()
+
+    def call_helper(function, *args, **kwargs):
+        module = function.fn.__module__
+        if module in patched or not module.startswith("triton."):
+            return function.rewrite()(*args, **kwargs)
+        patched.add(module)
+        return call(function, *args, **kwargs)
+
+    return call_helper
+
+
+@contextmanager
+def _nan_in_empty_memory():
+    """Deterministic mode fills floats with NaN and bytes with 255, which is NaN in every float type."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.set_deterministic_debug_mode("warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode((2 - warn_only) * enabled)
