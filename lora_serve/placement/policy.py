@@ -5,9 +5,9 @@ The result depends on the last table only through its names and seats, never on 
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 
 from lora_serve.identity import AdapterInfo, Digest
 from lora_serve.placement.demand import Estimate
@@ -18,8 +18,10 @@ PIN_FRACTION = 0.5
 """The part of a replica's capacity that pins may take. The rest is for cold adapters."""
 COPY_LOAD = 0.2
 """The part of a replica's fair load that one pinned copy should carry."""
-MIN_ARRIVALS = 3
-"""Fewer say nothing about an adapter."""
+EXCESS_LOAD = 0.3
+"""The part of a replica's fair load that an unpinned adapter may bring beyond what its copies cover."""
+FEW_ARRIVALS = 2.5
+"""Counts up to this say nothing about an adapter."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +40,13 @@ class Capacity:
     def holds(self, size: int, count: int) -> bool:
         return size <= self.budget_bytes and (self.max_loras is None or count <= self.max_loras)
 
+    def holds_all(self, sizes: Iterable[int]) -> bool:
+        return all(self.holds(size, count) for count, size in enumerate(accumulate(sizes), start=1))
+
 
 def pins_fit(sizes: Iterable[int], capacity: Capacity) -> bool:
     """Whether an operator may pin adapters of these sizes: the ones pinned so far, and the new one."""
-    sizes = list(sizes)
-    return capacity.for_pins.holds(sum(sizes), len(sizes))
+    return capacity.for_pins.holds_all(sizes)
 
 
 def plan(
@@ -63,23 +67,35 @@ def plan(
         if info := table.info(digest):
             layout.put(digest, size_of(info), len(table.replicas), pinned=True)
 
-    sizes = {digest: size_of(info) for digest in demand.shares if (info := table.info(digest))}
-    known = (d for d in sizes if demand.shares[d] * demand.arrivals > MIN_ARRIVALS - 0.5)
-    wanted = sorted(known, key=lambda digest: (-demand.shares[digest], digest))
-    # A few early arrivals must not look like the whole cluster's load.
-    fair_share = (1 + 2 * len(table.replicas) / max(demand.arrivals, 1)) / len(table.replicas)
-    busy = {d: load for d in wanted if (load := demand.shares[d] / fair_share) > COPY_LOAD}
-
-    for digest, load in busy.items():
-        layout.put(digest, sizes[digest], math.ceil(load / COPY_LOAD), pinned=True)
+    wanted = _most_wanted(table, demand)
+    busy = list(_busy(wanted, demand, len(table.replicas)))
+    for info, load in busy:
+        layout.put(info.digest, size_of(info), math.ceil(load / COPY_LOAD), pinned=True)
     # Where pins ran out, copies compete with each other for room, so there are only as many as must be.
-    for digest, load in busy.items():
-        layout.put(digest, sizes[digest], max(math.ceil(load - 0.3), 1), pinned=False)
+    for info, load in busy:
+        layout.put(info.digest, size_of(info), max(math.ceil(load - EXCESS_LOAD), 1), pinned=False)
     # Replicas evict by recency, which lets a stream of one-off adapters push out steady ones.
-    if not capacity.holds(sum(sizes.values()), len(sizes)):
-        for digest in wanted:
-            layout.pin_at_home(digest, sizes[digest])
+    if not capacity.holds_all(size_of(info) for digest in demand.shares if (info := table.info(digest))):
+        for info in wanted:
+            layout.pin_at_home(info.digest, size_of(info))
     return layout.placements
+
+
+def _most_wanted(table: PlacementTable, demand: Estimate) -> list[AdapterInfo]:
+    """Ties go by digest, so that the order of arrival has no say."""
+    ranked = sorted(
+        (-share, d) for d, share in demand.shares.items() if share * demand.arrivals > FEW_ARRIVALS
+    )
+    return [info for _, digest in ranked if (info := table.info(digest))]
+
+
+def _busy(wanted: list[AdapterInfo], demand: Estimate, replicas: int) -> Iterator[tuple[AdapterInfo, float]]:
+    """Adapters that are too much for one copy, each with its load in replicas' worth."""
+    # The added arrivals keep a large cluster's first few requests from looking like all of its load.
+    scale = replicas * demand.arrivals / (demand.arrivals + 2 * replicas)
+    for info in wanted:
+        if (load := demand.shares[info.digest] * scale) > COPY_LOAD:
+            yield info, load
 
 
 class _Room:
@@ -114,7 +130,7 @@ class _Layout:
 
     def pin_at_home(self, digest: Digest, size: int) -> None:
         """It is there already. Pinning it anywhere else would cost a load."""
-        home = max(self._table.replicas, key=self._table.affinity.scorer(digest))
+        home = self._table.affinity.ranked(digest)[0]
         self._put_among([home], digest, size, 1, pinned=True)
 
     def _put_among(

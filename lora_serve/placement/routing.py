@@ -1,15 +1,16 @@
 """Which replica gets a request."""
 
 import random
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 from lora_serve.identity import Digest
 from lora_serve.placement.seats import ReplicaId
 from lora_serve.placement.table import PlacementTable
 
-OVERLOAD_FACTOR = 1.25
-OVERLOAD_MARGIN = 4
-"""A replica is passed over once its load exceeds the mean by that factor and this many requests."""
+OVERLOAD = 1.5
+"""How many times the mean load a replica may carry before it is worth loading its adapter elsewhere."""
+MARGIN = 4
+"""Requests added to every limit, so that a nearly idle cluster never pays a load for balance."""
 
 
 class Router:
@@ -36,20 +37,25 @@ class Router:
         if not loads:
             return None
         if digest is None:
-            return self._least_loaded(loads)
+            return self._least_loaded(loads, loads, limit=float("inf"))
 
-        limit = OVERLOAD_FACTOR * sum(loads.values()) / len(loads) + OVERLOAD_MARGIN
-        if placement := table.placements.get(digest):
-            placed = {r: loads[r] for r in placement.replicas if r in loads and loads[r] <= limit}
-            if placed:
-                return self._least_loaded(placed)
+        mean = sum(loads.values()) / len(loads)
+        overload = OVERLOAD * mean + MARGIN
+        placement = table.placements.get(digest)
+        placed = placement.replicas if placement else ()
+        holders = (replica for replica, digests in resident.items() if digest in digests)
+        for candidates in (placed, holders):
+            if (chosen := self._least_loaded(candidates, loads, overload)) is not None:
+                return chosen
+        # It must be loaded wherever it goes, so avoiding a busy home costs nothing.
+        return next(r for r in table.affinity.ranked(digest) if r in loads and loads[r] <= mean + MARGIN)
 
-        # Always in the adapter's own order, so that all ingresses agree however stale their reports are.
-        calm = [replica for replica, requests in loads.items() if requests <= limit]
-        holders = [replica for replica in calm if digest in resident.get(replica, ())]
-        return max(holders or calm, key=table.affinity.scorer(digest))
-
-    def _least_loaded(self, loads: Mapping[ReplicaId, float]) -> ReplicaId:
+    def _least_loaded(
+        self, candidates: Iterable[ReplicaId], loads: Mapping[ReplicaId, float], limit: float
+    ) -> ReplicaId | None:
         """Ties are broken at random, which spreads requests that come one at a time."""
-        least = min(loads.values())
-        return self._random.choice([replica for replica, requests in loads.items() if requests == least])
+        calm = [replica for replica in candidates if replica in loads and loads[replica] <= limit]
+        if not calm:
+            return None
+        least = min(loads[replica] for replica in calm)
+        return self._random.choice([replica for replica in calm if loads[replica] == least])

@@ -5,8 +5,10 @@ that it replaces, and two clusters of one size lay the same adapters out in the 
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
+
+import numpy as np
 
 from lora_serve.identity import Digest
 
@@ -14,8 +16,6 @@ ReplicaId: TypeAlias = str
 
 Seats: TypeAlias = Mapping[ReplicaId, int]
 """The live replicas, each with a small number that it keeps for life."""
-
-_WORD = 2**64 - 1
 
 
 def reseat(seats: Seats, live: Iterable[ReplicaId]) -> Seats:
@@ -28,17 +28,16 @@ def reseat(seats: Seats, live: Iterable[ReplicaId]) -> Seats:
 
 
 class Affinity:
-    """Scores replicas for an adapter, alike in every process. The best one is the adapter's home."""
+    """Ranks the replicas for an adapter, alike in every process."""
 
     def __init__(self, seats: Seats) -> None:
-        self._salts = {replica: _hash(f"seat {seat}") | 1 for replica, seat in seats.items()}
-
-    def scorer(self, digest: Digest) -> Callable[[ReplicaId], int]:
-        key, salts = _hash(digest), self._salts
-        return lambda replica: salts[replica] * key & _WORD
+        self._replicas = np.array(list(seats), dtype=object)
+        self._salts = np.array([_hash(f"seat {seat}") | 1 for seat in seats.values()], dtype=np.uint64)
 
     def ranked(self, digest: Digest) -> list[ReplicaId]:
-        return sorted(self._salts, key=self.scorer(digest), reverse=True)
+        """The adapter's home, then the replicas that stand in for it, in turn."""
+        scores = self._salts * np.uint64(_hash(digest))  # Wraps around, which is what mixes the two.
+        return self._replicas[scores.argsort()].tolist()
 
 
 def _hash(text: str) -> int:

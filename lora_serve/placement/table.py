@@ -80,12 +80,17 @@ class PlacementTable:
 
     def prefetches(self, replica: ReplicaId) -> list[AdapterInfo]:
         """What the replica should load, into free room only: its pins first, the widest spread first."""
-        here = sorted(
-            (not placement.pinned, -len(placement.replicas), digest)
-            for digest, placement in self.placements.items()
-            if replica in placement.replicas
-        )
-        return [info for *_, digest in here if (info := self.info(digest))]
+        return list(self._by_replica.get(replica, ()))
+
+    @cached_property
+    def _by_replica(self) -> dict[ReplicaId, list[AdapterInfo]]:
+        adapters: dict[ReplicaId, list[AdapterInfo]] = {}
+        by_urgency = sorted((not p.pinned, -len(p.replicas), digest) for digest, p in self.placements.items())
+        for *_, digest in by_urgency:
+            info = next(iter(self._aliases[digest].values()))
+            for replica in self.placements[digest].replicas:
+                adapters.setdefault(replica, []).append(info)
+        return adapters
 
     def whole(self) -> TableUpdate:
         """The update that turns any table into this one."""
