@@ -1,6 +1,7 @@
 """Tiny random models and adapters, saved by transformers and PEFT, and what those libraries make of them."""
 
 import json
+import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -121,7 +122,7 @@ def make_adapter(folder, model_folder, seed=0, *, vocab_size=None, **lora_config
 
 
 def make_medusa(folder, model_folder, version=2, heads=3, *, blocks=1, seed=0, noise=0.02) -> Path:
-    """Save Medusa heads, into a LoRA's folder if wanted. With little `noise` they draft the last token again."""
+    """Save Medusa heads, also into a LoRA's folder. With little `noise` they draft the last token again."""
     base = _load_base(model_folder)
     head = base.get_output_embeddings().weight.data
     hidden = head.shape[1]
@@ -148,7 +149,9 @@ def reference_model(model_folder, adapter_folder=None):
         return _load_base(model_folder)
     saved = load_file(Path(adapter_folder) / "adapter_model.safetensors")
     tables = ("embed_tokens.weight", "wte.weight", "lm_head.weight")
-    sizes = [len(saved[key]) for key in saved if key.replace(".base_layer", "").endswith(tables)]
+    sizes = [
+        len(saved[key]) for key in saved if re.sub(r"\.(token_adapter|base_layer)", "", key).endswith(tables)
+    ]
     with warnings.catch_warnings(action="ignore"):
         base = _load_base(model_folder, sizes[0] if sizes else None)
         return PeftModel.from_pretrained(base, adapter_folder).eval()

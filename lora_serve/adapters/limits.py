@@ -1,0 +1,14 @@
+"""How much an adapter may ask of the server."""
+
+WEIGHT_BYTES = 8 << 30
+"""All the weight files of one adapter."""
+CONFIG_BYTES = 4 << 20
+TOKENIZER_BYTES = 64 << 20
+"""Each tokenizer file."""
+RANK = 1024
+PATTERN_SECONDS = 1.0
+"""Matching all the regular expressions in one config."""
+PATTERN_LENGTH = 1 << 16
+"""One regular expression, with its counted repeats written out."""
+SUM_PARTS = 16
+SUM_SCALE = 1000.0

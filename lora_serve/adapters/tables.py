@@ -1,0 +1,164 @@
+"""The updates of the modules that have a row for each token or position: the embeddings and the head."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lora_serve.adapters.canonical import Factors, ReplacedRows, Update
+from lora_serve.adapters.keys import Part, Parts
+from lora_serve.adapters.linear import dora_gain, merged, row_blocks, take_copy, take_factors
+from lora_serve.adapters.source import Source, allow_only, take
+from lora_serve.checkpoint.spec import ModelSpec, Role, Site
+from lora_serve.checkpoint.weights import Weights
+from lora_serve.errors import AdapterError
+
+EMBEDDING, POSITIONS, HEAD = Site(Role.EMBEDDING), Site(Role.POSITIONS), Site(Role.HEAD)
+_LOOKUP = frozenset((Part.A, Part.B, Part.MAGNITUDE, Part.WEIGHT, Part.BASE_WEIGHT, Part.TOKENS))
+
+
+class _Side(NamedTuple):
+    path: str
+    parts: Parts
+    scale: float
+    token_ids: list[int]
+
+
+def table_paths(spec: ModelSpec) -> dict[Site, str]:
+    tables = EMBEDDING, POSITIONS, HEAD
+    return {module.sites[0]: path for path, module in spec.modules.items() if module.sites[0] in tables}
+
+
+def table_updates(source: Source, base: Weights) -> tuple[dict[Site, Update], int]:
+    """The updates, and the size of the adapter's vocabulary."""
+    sides = {
+        site: _Side(
+            path, source.modules.get(path, {}), source.scales.get(path, 0), source.token_ids.get(path, [])
+        )
+        for site, path in table_paths(base.spec).items()
+    }
+    vocab_size = _vocab_size(sides, base.spec)
+    if base.spec.tied_head:
+        sides[EMBEDDING], sides[HEAD] = _tie(sides[EMBEDDING], sides[HEAD])
+    updates = {}
+    for site, side in sides.items():
+        weight = base.weight(site)
+        length = len(weight) if site == POSITIONS else vocab_size
+        update = (_head_update if site == HEAD else _lookup_update)(side, weight, length)
+        if any(value is not None for value in (update.factors, update.rows)):
+            updates[site] = update
+    return updates, vocab_size
+
+
+def _vocab_size(sides: dict[Site, _Side], spec: ModelSpec) -> int:
+    """Resizing leaves no trace in the config, so the tensors decide."""
+    sizes = dict(_vocabulary_axes(sides))
+    if len(set(sizes.values())) > 1:
+        listed = ", ".join(f"{key} has {size}" for key, size in sizes.items())
+        raise AdapterError(f"the tensors disagree on the number of tokens: {listed}")
+    size = next(iter(sizes.values()), spec.vocab_size)
+    # Trimming drops the padding rows. Losing more means another model's tokens.
+    if size < 0.9 * spec.vocab_size:
+        raise AdapterError(
+            f"{min(sizes)} has {size} tokens and the base model {spec.vocab_size}; "
+            "was it trained on another model?"
+        )
+    return size
+
+
+def _vocabulary_axes(sides: dict[Site, _Side]) -> Iterator[tuple[str, int]]:
+    for site, factor, axis in (EMBEDDING, Part.A, 1), (HEAD, Part.B, 0):
+        for part, along in (factor, axis), (Part.WEIGHT, 0), (Part.BASE_WEIGHT, 0):
+            if (raw := sides[site].parts.get(part)) and len(raw.shape) == 2:
+                yield f"{sides[site].path}.{part}", raw.shape[along]
+
+
+def _tie(embedding: _Side, head: _Side) -> tuple[_Side, _Side]:
+    """The two sides are adapted separately, but for what is written into the weight that they share."""
+    copies = [side.parts[Part.BASE_WEIGHT] for side in (embedding, head) if Part.BASE_WEIGHT in side.parts]
+    if len(copies) == 2 and copies[0] != copies[1]:
+        raise AdapterError(
+            f"{embedding.path} and {head.path} are saved with different weights, but the base model ties "
+            "them; list both in modules_to_save if they were trained apart"
+        )
+    shared: Parts = {Part.BASE_WEIGHT: copies[0]} if copies else {}
+    if Part.TOKENS in embedding.parts and Part.TOKENS not in head.parts:
+        if head.parts.keys() - {Part.BASE_WEIGHT}:
+            raise AdapterError(
+                f"trainable_token_indices reach the tied {head.path}, which is adapted as well"
+            )
+        head = head._replace(parts={Part.TOKENS: embedding.parts[Part.TOKENS]}, token_ids=embedding.token_ids)
+    return embedding._replace(parts=embedding.parts | shared), head._replace(parts=head.parts | shared)
+
+
+def _lookup_update(side: _Side, weight: Tensor, length: int) -> Update:
+    allow_only(side.path, side.parts, _LOOKUP)
+    table, rows = _replace_rows(side, weight, length)
+    factors = take_factors(side.path, side.parts, side.scale, length, weight.shape[1])
+    return Update(factors, _gain(side, table.t(), factors), rows=rows)
+
+
+def _head_update(side: _Side, weight: Tensor, length: int) -> Update:
+    allow_only(side.path, side.parts, _LOOKUP | {Part.LORA_BIAS})
+    table, rows = _replace_rows(side, weight, length)
+    factors = take_factors(side.path, side.parts, side.scale, weight.shape[1], length)
+    if not factors:
+        return Update(rows=rows)
+    gain, bias, added = _gain(side, table, factors), None, length - len(weight)
+    if Part.LORA_BIAS in side.parts:
+        if added > 0:
+            raise AdapterError(f"lora_bias on {side.path} cannot be served together with added tokens")
+        bias = pad(side.scale * take(side.path, side.parts, Part.LORA_BIAS, length).float(), (0, -added))
+    if rows and added > 0:
+        new = slice(len(weight), length)
+        final = merged(table, factors, new) * (1 if gain is None else gain[new, None])
+        rows = ReplacedRows(rows.ids, torch.cat([rows.values[:-added].float(), final]))
+    if added:  # a negative width crops
+        factors = Factors(factors.a, pad(factors.b, (0, 0, 0, -added)), factors.scale)
+        gain = None if gain is None else pad(gain, (0, -added), value=1.0)
+    return Update(factors, gain, bias, rows)
+
+
+def _gain(side: _Side, weight: Tensor, factors: Factors | None) -> Tensor | None:
+    if not factors or Part.MAGNITUDE not in side.parts:
+        return None
+    return dora_gain(side.path, take(side.path, side.parts, Part.MAGNITUDE, len(weight)), weight, factors)
+
+
+def _replace_rows(side: _Side, weight: Tensor, length: int) -> tuple[Tensor, ReplacedRows | None]:
+    """The table that any factors act on, and the rows in which the adapter differs from the base."""
+    table = take_copy(side.path, side.parts, length, weight.shape[1])
+    if table is not None:
+        kept = min(length, len(weight))
+        ids = torch.cat([changed_rows(table[:kept], weight[:kept]), torch.arange(kept, length)])
+        rows = ReplacedRows(ids, table if len(ids) == length else table[ids])
+    elif length > len(weight):
+        raise AdapterError(
+            f"the adapter has {length} tokens and the base model {len(weight)}, but the new rows of "
+            f"{side.path} were not saved; save it with save_embedding_layers=True"
+        )
+    else:
+        table, rows = weight[:length], ReplacedRows(torch.arange(0), weight[:0])
+    if Part.TOKENS in side.parts:
+        rows = _with_trainable_tokens(side, rows, length)
+    return table, rows if len(rows.ids) else None
+
+
+def _with_trainable_tokens(side: _Side, rows: ReplacedRows, length: int) -> ReplacedRows:
+    if Part.A in side.parts:
+        raise AdapterError(f"{side.path} has both LoRA and trainable_token_indices")
+    if max(side.token_ids) >= length or len(set(side.token_ids)) < len(side.token_ids):
+        raise AdapterError(f"trainable_token_indices must be distinct and below the vocabulary's {length}")
+    ids = torch.tensor(side.token_ids)
+    values = take(side.path, side.parts, Part.TOKENS, len(ids), rows.values.shape[1])
+    others = ~torch.isin(rows.ids, ids)
+    all_ids, order = torch.cat([rows.ids[others], ids]).sort()
+    return ReplacedRows(all_ids, torch.cat([rows.values[others], values])[order])
+
+
+def changed_rows(saved: Tensor, weight: Tensor) -> Tensor:
+    return torch.cat([(saved[rows] != weight[rows]).any(dim=1) for rows in row_blocks(weight)]).nonzero()[
+        :, 0
+    ]

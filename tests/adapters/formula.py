@@ -1,0 +1,69 @@
+"""The canonical form's formulas, applied to a transformers model. It checks conversion without the engine."""
+
+import torch
+
+from lora_serve.checkpoint.spec import Role, Site
+from tests import tiny
+
+
+@torch.no_grad()
+def canonical_logprobs(model_folder, base, adapter, token_ids):
+    model = tiny.reference_model(model_folder)
+    for path, module in base.spec.modules.items():
+        site = module.sites[0]
+        if site.role.is_lookup or site.role is Role.HEAD:
+            _set_table(model.get_submodule(path), base, adapter, site)
+        elif not any(site in adapter.updates for site in module.sites):
+            continue
+        elif site.role.is_norm:
+            update, norm = adapter.updates[site], model.get_submodule(path)
+            norm.weight.copy_(update.gain)
+            if update.bias is not None:
+                norm.bias.copy_(update.bias)
+        elif site.role is Role.ROUTER or site.expert is not None:
+            _expert_weight(model, site).copy_(_linear(base.weight(site), None, adapter.updates[site])[0])
+        else:
+            pairs = [_linear(base.weight(s), base.bias(s), adapter.updates[s]) for s in module.sites]
+            weight, bias = (torch.cat(parts) for parts in zip(*pairs, strict=True))
+            _set(model.get_submodule(path), weight.t() if module.transposed else weight, bias)
+    return tiny.logprobs_of(model, token_ids)
+
+
+def _linear(weight, bias, update):
+    weight, bias = weight.float(), torch.zeros(len(weight)) if bias is None else bias.float()
+    if update is None:
+        return weight, bias
+    if factors := update.factors:
+        weight = weight + factors.scale * factors.b.float() @ factors.a.float()
+    if update.gain is not None:
+        weight, bias = update.gain[:, None] * weight, update.gain * bias
+    return weight, bias if update.bias is None else bias + update.bias
+
+
+def _set_table(layer, base, adapter, site):
+    update, weight = adapter.updates.get(site), base.weight(site).float()
+    known = len(weight)
+    length = known if site.role is Role.POSITIONS else adapter.vocab_size
+    table = torch.cat([weight, torch.full((max(length - known, 0), weight.shape[1]), torch.nan)])
+    if update and update.rows:
+        assert update.rows.ids.tolist() == sorted(set(update.rows.ids.tolist()))
+        table[update.rows.ids] = update.rows.values.float()
+    if site == Site(Role.HEAD):
+        weight, bias = _linear(table[:known], None, update)
+        bias = torch.cat([bias, torch.zeros(len(table) - known)])
+        _set(layer, torch.cat([weight, table[known:]])[:length], bias[:length])
+    else:
+        layer.weight = torch.nn.Parameter(_linear(table[:length].t(), None, update)[0].t())
+
+
+def _expert_weight(model, site):
+    block = model.model.layers[site.layer].mlp
+    if site.role is Role.ROUTER:
+        return block.gate.weight
+    if site.role is Role.DOWN:
+        return block.experts.down_proj[site.expert]
+    return block.experts.gate_up_proj[site.expert].chunk(2)[site.role is Role.UP]
+
+
+def _set(layer, weight, bias):
+    layer.weight, layer.bias = torch.nn.Parameter(weight.contiguous()), torch.nn.Parameter(bias)
