@@ -20,56 +20,75 @@ from lora_kernels.triton.paging import BLOCK_TOKENS
 
 _DECODE_ROWS = 8
 """A sequence that checks drafts has a few rows, and is still decoding."""
-_BLOCK_BYTES = 16384
+_STEP_BYTES = 16384
 _BUSY_PROGRAMS = 512
-_MAX_SPLITS = 32
+_MAX_SPLITS = tl.constexpr(32)
 _SPLIT_TOKENS = tl.constexpr(128)
-"""A split takes a multiple of this."""
+"""A split takes a multiple of this, and so a whole number of steps."""
 _FLOOR = tl.constexpr(-1e30)
 """Below every score, but finite: a lane that has seen nothing yet must not compute inf - inf."""
 
 
 def attend(qkv: Tensor, layer: AttentionLayer, batch: Sequences) -> Tensor:
-    count, sequences = len(qkv), len(batch.page_starts)
-    group, columns = layer.heads // layer.kv_heads, max(16, power_of_two(layer.head_size))
-    tokens = min(max(_BLOCK_BYTES // (columns * qkv.element_size()), 16), 64)
-    decoding = batch.max_rows <= _DECODE_ROWS
-    lanes = max(16 if decoding else tokens, power_of_two(group))
-    rows = lanes // group
-    blocks = sequences + (ceil_div(count, rows) if batch.max_rows > rows else 0)
-    context = min(batch.max_length, layer.window or batch.max_length)
-    wanted = _BUSY_PROGRAMS // (blocks * layer.kv_heads) if decoding else 1
-    splits = max(1, min(wanted, ceil_div(context, _SPLIT_TOKENS.value), _MAX_SPLITS))
+    y = qkv.new_empty(len(qkv), layer.heads * layer.head_size)
+    group = layer.heads // layer.kv_heads
+    narrow = max(16, power_of_two(group))
+    if batch.max_rows <= _DECODE_ROWS:
+        _launch(y, qkv, layer, batch, narrow, range(1, batch.max_rows + 1), may_split=True)
+        return y
+    # The wide blocks that suit prefill would waste most of their lanes on the batch's decoding sequences.
+    short = narrow // group if len(batch.page_starts) > 1 else 0
+    if short:
+        _launch(y, qkv, layer, batch, narrow, range(1, short + 1))
+    _launch(y, qkv, layer, batch, max(narrow, 2 * _step_tokens(qkv, layer)), range(short + 1, len(qkv) + 1))
+    return y
 
-    y = qkv.new_empty(count, layer.heads * layer.head_size)
-    results = count * layer.heads * splits if splits > 1 else 1
+
+def _launch(
+    y: Tensor,
+    qkv: Tensor,
+    layer: AttentionLayer,
+    batch: Sequences,
+    lanes: int,
+    row_counts: range,
+    may_split: bool = False,
+) -> None:
+    """Attend for the sequences whose number of rows is in `row_counts`."""
+    sequences, rows = len(batch.page_starts), lanes // (layer.heads // layer.kv_heads)
+    blocks = sequences + (ceil_div(len(qkv), rows) if row_counts.stop > rows + 1 else 0)
+    context = min(batch.max_length, layer.window or batch.max_length)
+    wanted = ceil_div(_BUSY_PROGRAMS, blocks * layer.kv_heads) if may_split else 1
+    splits = min(wanted, ceil_div(context, _SPLIT_TOKENS.value), _MAX_SPLITS.value)
+
+    results = len(qkv) * layer.heads * splits if splits > 1 else 1
     partials = qkv.new_empty((results, layer.head_size), dtype=torch.float32)
     log_totals = qkv.new_empty(results, dtype=torch.float32)
+    tables = (batch.positions, batch.row_sequences, batch.row_starts, batch.pages, batch.page_starts)
+    counts = (sequences, row_counts.start, row_counts.stop, layer.number)
     attend_to_pages[blocks, layer.kv_heads, splits](
-        *(
-            y,
-            partials,
-            log_totals,
-            qkv,
-            batch.pool.kv,
-            batch.positions,
-            batch.row_sequences,
-            batch.row_starts,
-        ),
-        *(batch.pages, batch.page_starts, sequences, layer.number),
+        *(y, partials, log_totals, qkv, batch.pool.kv, *tables, *counts),
         WINDOW=layer.window,
         SCALE=math.log2(math.e) / math.sqrt(layer.head_size),
         LANES=lanes,
-        TOKENS=tokens,
-        COLUMNS=columns,
+        TOKENS=_step_tokens(qkv, layer),
+        COLUMNS=_columns(layer),
+        num_warps=4 if lanes < 64 else 8,
         num_stages=3,
         **layer_constants(layer, batch),
     )
     if splits > 1:
-        merge_splits[count * layer.heads,](
-            y, partials, log_totals, splits, HEAD_SIZE=layer.head_size, SPLITS=_MAX_SPLITS, COLUMNS=columns
+        merge_splits[len(qkv) * layer.heads,](
+            y, partials, log_totals, splits, HEAD_SIZE=layer.head_size, COLUMNS=_columns(layer)
         )
-    return y
+
+
+def _columns(layer: AttentionLayer) -> int:
+    return max(16, power_of_two(layer.head_size))
+
+
+def _step_tokens(qkv: Tensor, layer: AttentionLayer) -> int:
+    """As many as keep a step's keys and values within the smallest chip's shared memory."""
+    return min(max(_STEP_BYTES // (_columns(layer) * qkv.element_size()), 16), 64)
 
 
 @kernel("y", "partials", "qkv", "kv")
@@ -85,6 +104,8 @@ def attend_to_pages(
     pages: tl.tensor,
     page_starts: tl.tensor,
     sequences: tl.int32,
+    least_rows: tl.int32,
+    too_many_rows: tl.int32,
     layer: tl.int32,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -98,8 +119,8 @@ def attend_to_pages(
 ) -> None:
     """softmax(q @ k.T / sqrt(head_size)) @ v into `y`, or over a split of the context into `partials`."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    sequence, first_row, count = _find_rows(row_sequences, row_starts, sequences, LANES // GROUP)
-    if count <= 0:
+    sequence, length, first_row, count = _find_rows(row_sequences, row_starts, sequences, LANES // GROUP)
+    if (count <= 0) | (length < least_rows) | (length >= too_many_rows):
         return
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     position = tl.load(positions + first_row)
@@ -111,6 +132,7 @@ def attend_to_pages(
     rows, heads = (first_row + lanes // GROUP).to(tl.int64), kv_head * GROUP + lanes % GROUP
     sources = qkv + (rows * (HEADS + 2 * KV_HEADS) + heads)[:, None] * HEAD_SIZE + columns
     queries = tl.load(sources, mask=inside, other=0.0)
+    own_positions = (position + lanes // GROUP)[:, None]
     page_table = pages + tl.load(page_starts + sequence)
     head_keys = kv + (layer * 2 * KV_HEADS + kv_head) * (BLOCK_TOKENS * HEAD_SIZE)
 
@@ -125,10 +147,9 @@ def attend_to_pages(
         keys = tl.load(slots, mask=stored, other=0.0)
         values = tl.load(slots + KV_HEADS * BLOCK_TOKENS * HEAD_SIZE, mask=stored, other=0.0)
 
-        distance = (position + lanes // GROUP)[:, None] - tokens[None, :]
-        visible = (distance >= 0) & (tokens < end)[None, :]
+        visible = tokens[None, :] <= own_positions
         if WINDOW is not None:
-            visible &= distance < WINDOW
+            visible &= tokens[None, :] > own_positions - WINDOW
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
@@ -154,12 +175,11 @@ def merge_splits(
     log_totals: tl.tensor,
     splits: tl.int32,
     HEAD_SIZE: tl.constexpr,
-    SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """y[row, head] = the mean of its splits' partials, weighted by their softmax totals."""
     head = tl.program_id(0).to(tl.int64)
-    split, columns = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
+    split, columns = tl.arange(0, _MAX_SPLITS), tl.arange(0, COLUMNS)
     results = head * splits + split
     logs = tl.load(log_totals + results, mask=split < splits, other=_FLOOR)
     shares = tl.exp2(logs - tl.max(logs, axis=0))
@@ -173,17 +193,17 @@ def merge_splits(
 def _find_rows(
     row_sequences: tl.tensor, row_starts: tl.tensor, sequences: tl.tensor, ROWS: tl.constexpr
 ) -> tuple:
-    """This program's sequence, first row and row count, without a search.
+    """This program's sequence and its number of rows, and the first and count of those that are its own.
 
     The first programs take the first block of each sequence. Each of the others looks at one multiple of ROWS
-    among the batch's rows, and takes the next block of that row's sequence, if there is one.
+    among the batch's rows, and takes the next block of that row's sequence. So none has to search.
     """
     later = tl.program_id(0) >= sequences
     probe = (tl.program_id(0) - sequences) * ROWS
     sequence = tl.where(later, tl.load(row_sequences + probe, mask=later, other=0), tl.program_id(0))
     start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
     first = tl.where(later, start + ((probe - start) // ROWS + 1) * ROWS, start)
-    return sequence, first, tl.minimum(end - first, ROWS)
+    return sequence, end - start, first, tl.minimum(end - first, ROWS)
 
 
 @triton.jit

@@ -1,5 +1,4 @@
 import torch
-import triton
 from torch import Tensor
 from torch.nn import functional
 
@@ -8,6 +7,8 @@ from lora_kernels.interface import Activation, Backend, Linear, Norm
 from lora_kernels.pool import PagedMatrix, Pool
 from lora_kernels.triton import affine, attention, kv, lora, pointwise
 from lora_kernels.triton.experts import grouped_linear
+from lora_kernels.triton.jit import INTERPRETED
+from lora_kernels.triton.paged_linear import paged_linear
 
 
 class TritonBackend(Backend):
@@ -16,7 +17,7 @@ class TritonBackend(Backend):
     segment_rows = lora.SEGMENT_ROWS
 
     def __init__(self, device: torch.device, weight_dtype: torch.dtype) -> None:
-        if device.type == "cpu" and isinstance(lora.shrink, triton.JITFunction):
+        if device.type == "cpu" and not INTERPRETED:
             raise ValueError(
                 "the triton backend needs a GPU; to run it in Triton's interpreter, which is slow, "
                 "start the process with TRITON_INTERPRET=1"
@@ -36,7 +37,7 @@ class TritonBackend(Backend):
         affine.affine(_dense(y), _dense(x), projection, table)
 
     def paged_linear(self, x: Tensor, pool: Pool, descriptor: int, matrix: PagedMatrix) -> Tensor:
-        return lora.paged_linear(_dense(x), pool, descriptor, matrix)
+        return paged_linear(_dense(x), pool, descriptor, matrix)
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         return pointwise.norm(_dense(x), norm, None if add is None else _dense(add))

@@ -2,28 +2,37 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import triton
 import triton.language as tl
 
+INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
+"""Triton reads TRITON_INTERPRET as each function is defined, its own first of all."""
 
-def kernel(*aligned: str) -> Callable[[Callable[..., None]], Any]:
-    """`triton.jit`, specialised only on constants and on the alignment of the named pointers.
+
+class Kernel:
+    """`triton.jit`, specialised only on constants and on the alignment of the `aligned` pointers.
 
     By default Triton compiles again whenever a count becomes 1 or a multiple of 16, or a table moves to an
     address of another alignment. All of those change from step to step.
     """
 
-    def declare(function: Callable[..., None]) -> Any:
+    def __init__(self, function: Callable[..., None], aligned: tuple[str, ...]) -> None:
         varying = [
             name
             for name, parameter in inspect.signature(function).parameters.items()
             if name not in aligned and parameter.annotation is not tl.constexpr
         ]
-        return triton.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=varying)
+        self._jit = triton.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=varying)
 
-    return declare
+    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+        # Whether multiplies and adds are fused by default depends on Triton's version.
+        return partial(self._jit[grid], enable_fp_fusion=True)
+
+
+def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
+    return partial(Kernel, aligned=aligned)
 
 
 def power_of_two(count: int) -> int:

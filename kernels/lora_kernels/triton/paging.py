@@ -1,5 +1,7 @@
 """Reading the index table and the adapters that it points to. `lora_kernels.pool` describes the format."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -11,6 +13,16 @@ RANK, SCALE, A_TILE, B_TILE = map(tl.constexpr, (pool.RANK, pool.SCALE, pool.A_T
 AFFINE_TILE, AFFINE_COLUMNS = map(tl.constexpr, (pool.AFFINE_TILE, pool.AFFINE_COLUMNS))
 TILE_ROWS, TILE_COLUMNS = map(tl.constexpr, (pool.TILE_ROWS, pool.TILE_COLUMNS))
 SITE_WORDS, BLOCK_TOKENS = map(tl.constexpr, (pool.SITE_WORDS, pool.BLOCK_TOKENS))
+
+
+class Matrix(NamedTuple):
+    """A matrix of an adapter, as a kernel sees it."""
+
+    weights: tl.tensor
+    page_list: tl.tensor
+    first_tile: tl.tensor
+    height: tl.tensor
+    width: tl.tensor
 
 
 def pool_constants(layout: pool.PoolLayout) -> dict[str, int]:
@@ -48,7 +60,8 @@ def find_columns(block: tl.tensor, WIDTHS: tl.constexpr, SITES: tl.constexpr, CO
 
     Returns the site's place in the projection, its offset and width, and the block's first column within it.
     """
-    part, offset, width, column = block * 0, block * 0, block * 0 + WIDTHS[0], block * COLUMNS
+    part, offset = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
+    width, column = tl.full((), WIDTHS[0], tl.int32), block * COLUMNS
     for following in tl.static_range(1, SITES):
         beyond = (part == following - 1) & (column >= width)
         part = tl.where(beyond, following, part)
@@ -67,26 +80,24 @@ def locate(page_list: tl.tensor, tiles: tl.tensor, present: tl.tensor, PAGE_TILE
 
 @triton.jit
 def load_block(
-    weights: tl.tensor,
-    page_list: tl.tensor,
-    first_tile: tl.tensor,
-    height: tl.tensor,
-    width: tl.tensor,
+    matrix: Matrix,
     row: tl.tensor,
     column: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PAGE_TILES: tl.constexpr,
 ) -> tl.tensor:
-    """matrix[row : row + ROWS, column : column + COLUMNS], with zeros beyond its `height` and `width`.
+    """matrix[row : row + ROWS, column : column + COLUMNS], with zeros beyond its edges.
 
     Pages are looked up per tile row and not per element, and a tile row is read in 128-bit pieces.
     """
-    across = (width + TILE_COLUMNS - 1) // TILE_COLUMNS
-    rows = row + tl.arange(0, ROWS)[:, None, None]
-    along = column // TILE_COLUMNS + tl.arange(0, COLUMNS // TILE_COLUMNS)[None, :, None]
-    present = (rows < height) & (along < across)
-    places = locate(page_list, first_tile + rows // TILE_ROWS * across + along, present, PAGE_TILES)
-    starts = (places * TILE_ROWS + rows % TILE_ROWS) * TILE_COLUMNS
-    block = tl.load(weights + starts + tl.arange(0, TILE_COLUMNS)[None, None, :], mask=present, other=0.0)
-    return tl.reshape(block, (ROWS, COLUMNS))
+    across = (matrix.width + TILE_COLUMNS - 1) // TILE_COLUMNS
+    rows = row + tl.arange(0, ROWS)[:, None]
+    along = column // TILE_COLUMNS + tl.arange(0, COLUMNS // TILE_COLUMNS)[None, :]
+    present = (rows < matrix.height) & (along < across)
+    places = locate(
+        matrix.page_list, matrix.first_tile + rows // TILE_ROWS * across + along, present, PAGE_TILES
+    )
+    starts = matrix.weights + (places * TILE_ROWS + rows % TILE_ROWS) * TILE_COLUMNS
+    block = starts[:, :, None] + tl.arange(0, TILE_COLUMNS)[None, None, :]
+    return tl.reshape(tl.load(block, mask=present[:, :, None], other=0.0), (ROWS, COLUMNS))

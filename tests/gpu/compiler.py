@@ -1,0 +1,60 @@
+"""Compiles launches for a GPU that is not there, and reads what the compiler made of them."""
+
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+
+class _AbsentGpu:
+    """All that Triton asks of a driver before it launches."""
+
+    def __init__(self, architecture):
+        self.architecture = architecture
+
+    def get_current_device(self):
+        return self.architecture
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.architecture, 32)
+
+
+@contextmanager
+def compiling(architecture):
+    """Launches are compiled, through Triton's own argument handling, and not run. Yields them by hash."""
+    kernels, run = {}, triton.JITFunction.run
+
+    def compile_only(function, *args, warmup, **kwargs):
+        kernel = run(function, *args, warmup=True, **kwargs)
+        kernels.setdefault(kernel.hash, (kernel, {k: v for k, v in kwargs.items() if k.isupper()}))
+
+    triton.runtime.driver.set_active(_AbsentGpu(architecture))
+    with patch.object(triton.JITFunction, "run", compile_only):
+        yield kernels
+
+
+def describe(kernel, constants):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "constants": constants,
+        "registers": int(usage["REG"]),
+        "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "shared_bytes": kernel.metadata.shared,
+        "wide_loads": len(re.findall(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg.*0x10", ptx)),
+        "narrow_loads": len(re.findall(r"ld\.global\S*\.b16", ptx)),
+        "matrix_instructions": len(re.findall(r"mma\.sync|wgmma\.mma_async", ptx)),
+        "atomics": len(re.findall(r"\b(atom|red)\.", ptx)),
+    }
