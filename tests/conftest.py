@@ -1,7 +1,10 @@
 import os
 
 import pytest
+import torch
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 # Object-store clients would otherwise ask the cloud metadata addresses for credentials.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 

@@ -15,6 +15,7 @@ in float32, AFFINE_COLUMNS gains and then as many biases.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -41,29 +42,29 @@ class PoolLayout:
     weight_dtype: torch.dtype
     kv_dtype: torch.dtype
 
-    @property
+    @cached_property
     def tile_bytes(self) -> int:
         return TILE_ELEMENTS * self.weight_dtype.itemsize
 
-    @property
+    @cached_property
     def page_list_word(self) -> int:
         return self.sites * SITE_WORDS
 
-    @property
+    @cached_property
     def max_adapter_pages(self) -> int:
         """The room in a descriptor's page list: enough for an adapter as large as the model's shard."""
         return max(1024, self.kv_elements // 32)
 
-    @property
+    @cached_property
     def descriptor_bytes(self) -> int:
         return 4 * (self.page_list_word + self.max_adapter_pages)
 
-    @property
+    @cached_property
     def tiles_per_page(self) -> int:
         block_bytes = self.kv_elements * self.kv_dtype.itemsize
         return ceil_div(max(block_bytes, self.descriptor_bytes), self.tile_bytes)
 
-    @property
+    @cached_property
     def page_bytes(self) -> int:
         return self.tiles_per_page * self.tile_bytes
 

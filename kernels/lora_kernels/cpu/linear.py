@@ -1,0 +1,74 @@
+"""Base linears and experts: y[row] = x[row] @ weight[the segment's key].T + bias."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lora_kernels.batch import COUNT, KEY, START
+from lora_kernels.cpu.jit import Thread, kernel, share
+from lora_kernels.cpu.memory import pointer
+from lora_kernels.cpu.product import MAX_ROWS, listed_rows, multiply
+from lora_kernels.pool import ceil_div
+
+PANEL = 32
+_CACHED_INPUTS = 64 * 1024
+"""How many floats of x a thread keeps in its cache while it streams the weights."""
+
+
+def pack_panels(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """[..., outputs, inputs] to [..., panels, inputs, PANEL], so that the kernel reads straight through."""
+    *experts, outputs, inputs = weight.shape
+    whole, rest = divmod(outputs, PANEL)
+    panels = torch.zeros((*experts, ceil_div(outputs, PANEL), inputs, PANEL), dtype=dtype)
+    panels[..., :whole, :, :] = weight[..., : whole * PANEL, :].unflatten(-2, (whole, PANEL)).mT
+    panels[..., -1, :, :rest] = weight[..., whole * PANEL :, :].mT
+    return panels
+
+
+@kernel
+def linear(
+    thread: Thread,
+    y_address: int,
+    x_address: int,
+    inputs: int,
+    outputs: int,
+    weight_address: int,
+    element: np.generic,
+    bias_address: int,
+    rows_address: int,
+    spans_address: int,
+    segments: int,
+) -> None:
+    y, x, bias = (
+        pointer(y_address, np.float32),
+        pointer(x_address, np.float32),
+        pointer(bias_address, np.float32),
+    )
+    rows, spans = pointer(rows_address, np.int32), pointer(spans_address, np.int32)
+    weight = pointer(weight_address, element)
+    panels, panel_size = -(-outputs // PANEL), inputs * PANEL
+    line_bytes = PANEL * (4 if isinstance(element, np.float32) else 2)
+    batches = -(-segments // max(8, _CACHED_INPUTS // (inputs * MAX_ROWS)))
+
+    for batch in range(batches):
+        first, last = segments * batch // batches, segments * (batch + 1) // batches
+        # While one panel is multiplied, the next is fetched, a portion of it by each segment.
+        portion = -(-panel_size // (last - first))
+        for panel in share(thread, panels):
+            column = panel * PANEL
+            columns = min(PANEL, outputs - column)
+            for segment in range(first, last):
+                span = spans + 3 * segment
+                listed, count = rows + span[START], np.int64(span[COUNT])
+                if count == 0:
+                    continue
+                out = listed_rows(y + column, outputs, listed, count)
+                right = weight + (span[KEY] * panels + panel) * panel_size
+                ahead = right + (panel_size + portion * (segment - first))
+                pace = -(-line_bytes // ((last - first) * (2 if count > 2 else 1)))
+                left = listed_rows(x, inputs, listed, count)
+                multiply(out, left, count, right, PANEL, inputs, columns, False, ahead, pace)
+                if bias_address:
+                    for i in range(count):
+                        for j in range(columns):
+                            out[i][j] += bias[column + j]
