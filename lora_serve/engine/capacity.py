@@ -1,0 +1,29 @@
+"""How much one replica can hold and do. The shards measure it; the scheduler keeps within it."""
+
+from dataclasses import dataclass
+
+BLOCK_TOKENS = 16
+"""Positions in a KV page."""
+MAX_SCORED_ROWS = 256
+"""Prompt positions that get logits in one step. Each costs a row as wide as the vocabulary."""
+ADAPTER_SHARE = 4
+"""One page in this many belongs to the adapter budget."""
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    pages: int
+    page_bytes: int
+    max_model_len: int
+    max_sequences: int
+    max_step_tokens: int
+    max_adapters: int | None = None
+
+    @property
+    def adapter_budget(self) -> int:
+        """Pages that adapters never give up to KV. They may use more while KV does not need them."""
+        return self.pages // ADAPTER_SHARE

@@ -1,0 +1,196 @@
+"""Who runs in the next step. No phases: each sequence's computed count chases its length under one budget."""
+
+from array import array
+from bisect import insort
+from dataclasses import replace
+from itertools import count
+
+from lora_serve.engine.capacity import BLOCK_TOKENS, MAX_SCORED_ROWS, Capacity, blocks_for
+from lora_serve.engine.loading import AdapterLoads, Loader
+from lora_serve.engine.pages import PageAccounts
+from lora_serve.engine.plan import Chunk
+from lora_serve.engine.request import Request
+from lora_serve.engine.residency import Residency, Resident
+from lora_serve.engine.sequence import Sequence
+from lora_serve.engine.stats import Counters, EngineStats
+from lora_serve.identity import Digest
+
+
+class Scheduler:
+    """First come, first served, except that a request whose adapter is on its way holds nobody up."""
+
+    def __init__(self, capacity: Capacity, loader: Loader) -> None:
+        self.capacity = capacity
+        self.counters = Counters()
+        self.accounts = PageAccounts(capacity.pages)
+        self.residency = Residency(self.accounts, capacity, self._on_evict)
+        self.loads = AdapterLoads(self.residency, loader, self.counters)
+        self.sequences: dict[str, Sequence] = {}
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self._loader = loader
+        self._arrivals = count()
+        self._tokens_left = self._scored_left = 0
+
+    def add(self, request: Request) -> Sequence:
+        sequence = self.sequences[request.id] = Sequence(request, next(self._arrivals))
+        self.waiting.append(sequence)
+        self.counters.requests += 1
+        if request.adapter:
+            self.counters.adapter_hits += request.adapter.digest in self.residency.residents
+            self.loads.want(request.adapter)
+        return sequence
+
+    def remove(self, sequence: Sequence) -> None:
+        """The one way out, whether it finished, failed or was cancelled."""
+        del self.sequences[sequence.request.id]
+        if sequence.pages:
+            self._stop_running(sequence)
+        else:
+            self.waiting.remove(sequence)
+        if sequence.digest:
+            self.loads.unwant(sequence.digest)
+
+    def schedule(self) -> list[Chunk]:
+        self._tokens_left, self._scored_left = self.capacity.max_step_tokens, MAX_SCORED_ROWS
+        preemptions = self.counters.preemptions
+        chunks = self._continue_running()
+        # After a pre-emption the pool is full, and whoever came in would be the next to go.
+        if self.counters.preemptions == preemptions or not self.running:
+            chunks += self._admit_waiting()
+        self.loads.prefetch()
+        return chunks
+
+    def stuck(self) -> Sequence | None:
+        """After `schedule`: a sequence that cannot start although it has the replica to itself."""
+        return self.waiting[0] if self.waiting and not self.running and not self.loads.is_busy else None
+
+    def advance(self, sequence: Sequence, tokens: int) -> None:
+        """Count accepted tokens as computed, and offer the blocks that they filled to the prefix cache."""
+        filled = range(sequence.computed // BLOCK_TOKENS, (sequence.computed + tokens) // BLOCK_TOKENS)
+        sequence.computed += tokens
+        for block in filled:
+            self.accounts.cache(sequence.pages[block], sequence.block_key(block), sequence.digest)
+
+    def retire(self, digest: Digest) -> None:
+        """Free all that an unloaded adapter holds. Does nothing while a sequence still wants it."""
+        resident = self.residency.residents.get(digest)
+        if digest not in self.loads.wanted and resident and resident.ready:
+            self.residency.remove(resident)
+            self.accounts.drop_prefixes(digest)
+            self._loader.drop(resident, True)
+
+    def stats(self) -> EngineStats:
+        page_bytes, residency = self.capacity.page_bytes, self.residency
+        resident = frozenset(digest for digest, r in residency.residents.items() if r.ready)
+        return EngineStats(
+            waiting=len(self.waiting),
+            running=len(self.running),
+            pool_bytes=self.capacity.pages * page_bytes,
+            kv_bytes=(self.accounts.held - residency.pages) * page_bytes,
+            adapter_bytes=residency.pages * page_bytes,
+            adapter_budget_bytes=self.capacity.adapter_budget * page_bytes,
+            resident=resident,
+            pinned=resident.intersection(residency.pinned),
+            awaited=frozenset(sequence.digest for sequence in self.waiting if sequence.digest),
+            counters=replace(self.counters),
+        )
+
+    def _continue_running(self) -> list[Chunk]:
+        chunks = []
+        for sequence in self.running:  # pre-emption shortens the list from its end
+            if len(sequence.tokens) > len(sequence.pages) * BLOCK_TOKENS and not self._grow(sequence):
+                break
+            if rows := self._spend_budget(sequence):
+                chunks.append((sequence, rows))
+        return chunks
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Pre-empt the latest sequences until there is room. False if that took this one too."""
+        while not self._reserve(sequence, len(sequence.tokens)):
+            victim = self.running[-1]
+            self._stop_running(victim)
+            insort(self.waiting, victim, key=lambda waiting: waiting.arrival)
+            self.counters.preemptions += 1
+            if victim is sequence:
+                return False
+        return True
+
+    def _spend_budget(self, sequence: Sequence) -> int:
+        length = len(sequence.tokens)
+        rows = length - sequence.computed
+        if sequence.masks is None:
+            rows -= 1  # its last token is sampled, which takes the grammar's mask
+        elif sequence.drafts and self._reserve(sequence, length + len(sequence.drafts)):
+            rows += len(sequence.drafts)
+        if rows > self._tokens_left:
+            rows = self._tokens_left
+        if sequence.unscored:
+            plain_rows = sequence.first_needed_logits - sequence.computed
+            rows = min(rows, plain_rows + self._scored_left)
+            self._scored_left -= max(0, rows - plain_rows)
+        self._tokens_left -= rows
+        return rows
+
+    def _admit_waiting(self) -> list[Chunk]:
+        chunks = []
+        draining: list[Resident] = []
+        for sequence in list(self.waiting):
+            if not self._tokens_left or len(self.running) >= self.capacity.max_sequences:
+                break
+            resident = None
+            if info := sequence.request.adapter:
+                resident = self.residency.residents.get(info.digest)
+                if resident is None and not draining:
+                    footprint = self.loads.footprint(info, urgent=sequence is self.waiting[0])
+                    if footprint is None:
+                        continue
+                    if (victims := self.residency.victims_for_adapter(footprint.pages)) is None:
+                        break
+                    if all(victim.is_idle for victim in victims):
+                        self.loads.begin_copy(info, victims)
+                    else:
+                        # They take no later request, or steady traffic would keep this one out for ever.
+                        draining = victims
+                if resident is None or not resident.ready or resident in draining:
+                    continue
+            if not self._start_running(sequence, resident):
+                break
+            if rows := self._spend_budget(sequence):
+                chunks.append((sequence, rows))
+        return chunks
+
+    def _start_running(self, sequence: Sequence, resident: Resident | None) -> bool:
+        self.running.append(sequence)
+        sequence.resident = resident
+        if resident:
+            self.residency.lease(resident)
+        sequence.pages = array("i", self.accounts.share_prefix(sequence.reusable_block_keys()))
+        sequence.computed = len(sequence.pages) * BLOCK_TOKENS
+        if not self._reserve(sequence, len(sequence.tokens)):
+            self._stop_running(sequence)
+            return False
+        self.waiting.remove(sequence)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
+        return True
+
+    def _stop_running(self, sequence: Sequence) -> None:
+        """The one place that gives back a lease."""
+        self.running.remove(sequence)
+        self.accounts.release(sequence.pages)
+        if sequence.resident:
+            self.residency.release(sequence.resident)
+        sequence.pages, sequence.computed, sequence.resident = array("i"), 0, None
+
+    def _reserve(self, sequence: Sequence, tokens: int) -> bool:
+        missing = blocks_for(tokens) - len(sequence.pages)
+        if missing > 0:
+            if not self.residency.make_room_for_kv(missing):
+                return False
+            sequence.pages.extend(self.accounts.take(missing))
+        return True
+
+    def _on_evict(self, resident: Resident) -> None:
+        self.counters.evictions += 1
+        self._loader.drop(resident, False)

@@ -1,0 +1,101 @@
+"""A request as the scheduler tracks it."""
+
+import hashlib
+import struct
+from array import array
+from collections.abc import Iterator
+
+from lora_serve.engine.capacity import BLOCK_TOKENS
+from lora_serve.engine.request import FinishReason, Request, Token
+from lora_serve.engine.residency import Resident
+
+
+class Sequence:
+    __slots__ = (
+        "_block_keys",
+        "arrival",
+        "cached_tokens",
+        "computed",
+        "digest",
+        "drafts",
+        "is_plain",
+        "masks",
+        "pages",
+        "prompt_logprobs",
+        "request",
+        "resident",
+        "sampling",
+        "tokens",
+        "unscored",
+    )
+
+    def __init__(self, request: Request, arrival: int = 0) -> None:
+        params = request.params
+        self.request = request
+        self.arrival = arrival
+        self.digest = request.adapter.digest if request.adapter else None
+        self.tokens = array("i", request.prompt + request.output)
+        self.computed = 0
+        """How many tokens have their KV in `pages`. It chases `len(tokens)`."""
+        self.pages = array("i")
+        self.resident: Resident | None = None
+        """The adapter on which it holds a lease, for as long as it runs."""
+        self.drafts: list[int] = []
+        self.masks: list[bytes] | None = None if params.grammar else []
+        """The grammar's token bitmasks for the next position and each draft's. None while they are computed."""
+        self.cached_tokens: int | None = None
+        self.prompt_logprobs: list[Token] = []
+        scores_prompt = params.prompt_logprobs is not None and not request.output
+        self.unscored = len(request.prompt) - 1 if scores_prompt else 0
+        """Prompt tokens that still need a log-probability."""
+        self.sampling = _pack_sampling(request)
+        penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
+        self.is_plain = penalties == (0, 0, 1) and not params.logit_bias and not params.grammar
+        """Whether its logits go to the sampler unchanged."""
+        self._block_keys = [hashlib.sha256(repr((self.digest, request.cache_salt)).encode()).digest()]
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def first_needed_logits(self) -> int:
+        """The earliest position whose logits are still needed. No cached block can stand in for it."""
+        return len(self.tokens) - 1 - self.unscored
+
+    def block_key(self, block: int) -> bytes:
+        """Names a full block by its adapter, its salt and every token up to its end."""
+        keys = self._block_keys
+        for start in range((len(keys) - 1) * BLOCK_TOKENS, (block + 1) * BLOCK_TOKENS, BLOCK_TOKENS):
+            keys.append(
+                hashlib.sha256(keys[-1] + self.tokens[start : start + BLOCK_TOKENS].tobytes()).digest()
+            )
+        return keys[block + 1]
+
+    def reusable_block_keys(self) -> Iterator[bytes]:
+        return map(self.block_key, range(self.first_needed_logits // BLOCK_TOKENS))
+
+    def append(self, token: int) -> FinishReason | None:
+        self.tokens.append(token)
+        if token in self.request.end_tokens and not self.request.params.ignore_eos:
+            return "stop"
+        return "length" if self.generated >= self.request.max_tokens else None
+
+
+SAMPLING_FIELDS = [
+    ("stream", "<u8"),
+    ("temperature", "<f4"),
+    ("top_p", "<f4"),
+    ("min_p", "<f4"),
+    ("top_k", "<i4"),
+    ("logprobs", "<i4"),
+]
+"""One record of `StepPlan.sampling`. `stream` seeds the random numbers; `logprobs` is -1 for none."""
+
+
+def _pack_sampling(request: Request) -> bytes:
+    params = request.params
+    stream = hashlib.sha256(f"{request.seed}/{request.choice}".encode()).digest()[:8]
+    logprobs = max((n for n in (params.logprobs, params.prompt_logprobs) if n is not None), default=-1)
+    top_k = min(max(params.top_k, 0), 2**31 - 1)
+    return stream + struct.pack("<fffii", params.temperature, params.top_p, params.min_p, top_k, logprobs)
