@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.errors import ConfigError
 
 Key = Annotated[SecretStr, Field(min_length=1)]
@@ -41,6 +42,13 @@ class EngineConfig(BaseModel):
     """Memory for KV and adapters on each shard, as in 2GiB. The default suits the device."""
     max_loras: PositiveInt | None = None
     """An optional cap on the adapters resident on a replica."""
+
+    def context_length(self, spec: ModelSpec) -> int:
+        if self.max_model_len and self.max_model_len > spec.max_length:
+            raise ConfigError(
+                f"max_model_len is {self.max_model_len}, but the model's limit is {spec.max_length}"
+            )
+        return self.max_model_len or spec.max_length
 
     @classmethod
     def parse(cls, settings: dict[str, Any]) -> Self:

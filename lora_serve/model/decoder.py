@@ -1,0 +1,126 @@
+"""The decoder layers of every supported family."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from lora_kernels.batch import AttentionLayer, Segments, Sequences
+from lora_serve.checkpoint.spec import Experts, Role, Rotary, Site
+from lora_serve.model.batch import Adapters
+from lora_serve.model.layers import AdaptedLinear, AdaptedNorm, Parts
+
+
+class Decoder:
+    """From embeddings to the last hidden state, after the final norm."""
+
+    def __init__(self, parts: Parts, max_length: int) -> None:
+        spec = parts.shard.spec
+        rotary = rotary_table(spec.rotary, spec.head_size, max_length) if spec.rotary else None
+        rotary = None if rotary is None else rotary.to(parts.backend.device)
+        self._collective = parts.collective
+        self._layers = [
+            (
+                AdaptedNorm(parts, Site(Role.ATTENTION_NORM, layer)),
+                Attention(parts, layer, rotary),
+                AdaptedNorm(parts, Site(Role.MLP_NORM, layer)),
+                Mixture(parts, layer, spec.experts)
+                if spec.experts and Site(Role.ROUTER, layer) in parts.shard.numbers
+                else Mlp(parts, layer),
+            )
+            for layer in range(spec.layers)
+        ]
+        self._final_norm = AdaptedNorm(parts, Site(Role.FINAL_NORM))
+
+    def __call__(self, residual: Tensor, sequences: Sequences, adapters: Adapters) -> Tensor:
+        """Each norm first adds the last block's update to `residual`, in place."""
+        update = None
+        for attention_norm, attention, mlp_norm, mlp in self._layers:
+            x = attention_norm(residual, adapters, update)
+            update = self._collective.all_reduce(attention(x, sequences, adapters))
+            x = mlp_norm(residual, adapters, update)
+            update = self._collective.all_reduce(mlp(x, adapters))
+        return self._final_norm(residual, adapters, update)
+
+
+class Attention:
+    def __init__(self, parts: Parts, layer: int, rotary: Tensor | None) -> None:
+        spec, heads, kv_heads = parts.shard.spec, len(parts.shard.heads), len(parts.shard.kv_heads)
+        self._backend = parts.backend
+        self._rotary = rotary
+        self._layer = AttentionLayer(layer, heads, kv_heads, spec.head_size, spec.windows[layer])
+        self._qkv = AdaptedLinear(parts, [Role.Q, Role.K, Role.V], layer)
+        self._out = AdaptedLinear(parts, [Role.O], layer)
+        self._head_norms = [
+            (AdaptedNorm(parts, Site(role, layer), count), first * spec.head_size, count * spec.head_size)
+            for role, first, count in ((Role.Q_NORM, 0, heads), (Role.K_NORM, heads, kv_heads))
+            if Site(role, layer) in parts.shard.numbers
+        ]
+
+    def __call__(self, x: Tensor, sequences: Sequences, adapters: Adapters) -> Tensor:
+        qkv = self._qkv(x, adapters)
+        for norm, start, width in self._head_norms:
+            part = qkv[:, start : start + width]
+            part.copy_(norm(part.contiguous(), adapters))
+        self._backend.store_kv(qkv, self._rotary, self._layer, sequences)
+        return self._out(self._backend.attend(qkv, self._layer, sequences), adapters)
+
+
+class Mlp:
+    def __init__(self, parts: Parts, layer: int) -> None:
+        self._backend = parts.backend
+        self._activation = parts.shard.spec.activation
+        self._up = AdaptedLinear(
+            parts, [Role.GATE, Role.UP] if self._activation == "swiglu" else [Role.UP], layer
+        )
+        self._down = AdaptedLinear(parts, [Role.DOWN], layer)
+
+    def __call__(self, x: Tensor, adapters: Adapters) -> Tensor:
+        return self._down(self._backend.activate(self._up(x, adapters), self._activation), adapters)
+
+
+class Mixture:
+    """Every shard holds a slice of every expert."""
+
+    _SITES_PER_EXPERT = 3
+
+    def __init__(self, parts: Parts, layer: int, experts: Experts) -> None:
+        self._backend = parts.backend
+        self._experts = experts
+        self._router = AdaptedLinear(parts, [Role.ROUTER], layer)
+        self._up = AdaptedLinear(parts, [Role.GATE, Role.UP], layer, experts.count)
+        self._down = AdaptedLinear(parts, [Role.DOWN], layer, experts.count)
+
+    def __call__(self, x: Tensor, adapters: Adapters) -> Tensor:
+        backend, count, per_token = self._backend, self._experts.count, self._experts.per_token
+        scores = self._router(x, adapters).float()
+        best, chosen = scores.topk(per_token)
+        shares = best.softmax(-1) if self._experts.renormalise else scores.softmax(-1).gather(1, chosen)
+
+        groups = Segments.group(chosen.flatten(), count, backend.segment_rows)
+        if adapters.table and (adapters.low_rank_sites | adapters.affine_sites) & (
+            self._up.sites | self._down.sites
+        ):
+            table = adapters.table.for_experts(chosen, count, self._SITES_PER_EXPERT, backend.segment_rows)
+            adapters = replace(adapters, table=table)
+        copies = x[:, None].expand(-1, per_token, -1).flatten(0, 1).contiguous()
+        inner = backend.activate(self._up.grouped(copies, groups, adapters), "swiglu")
+        outputs = self._down.grouped(inner, groups, adapters).unflatten(0, chosen.shape) * shares[:, :, None]
+        # One addition after another, since the order of `Tensor.sum` depends on the batch.
+        first, *others = outputs.unbind(1)
+        return sum(others, first).to(x.dtype).contiguous()
+
+
+def rotary_table(rotary: Rotary, head_size: int, length: int) -> Tensor:
+    frequencies = 1 / rotary.theta ** (torch.arange(0, head_size, 2).float() / head_size)
+    if rotary.kind == "linear":
+        frequencies = frequencies / rotary.factor
+    elif rotary.kind == "llama3":  # slow waves are stretched, fast ones kept, and those between blended
+        turns = rotary.original_length * frequencies / (2 * math.pi)
+        band = rotary.high_frequency_factor - rotary.low_frequency_factor
+        kept = ((turns - rotary.low_frequency_factor) / band).clamp(0, 1)
+        frequencies = (1 - kept) * frequencies / rotary.factor + kept * frequencies
+    # In float64, so that a value's bits do not depend on where in the table a vector loop meets it.
+    angles = torch.outer(torch.arange(length).float(), frequencies).double()
+    return torch.cat([angles.cos(), angles.sin()], dim=1).float()

@@ -1,0 +1,124 @@
+"""One shard's slice of an adapter, as a pool image and a map of what lies in it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lora_kernels.image import Image, ImageBuilder
+from lora_kernels.pool import PagedMatrix, PoolLayout
+from lora_serve.adapters.canonical import Adapter, MedusaHead, Update
+from lora_serve.checkpoint.spec import Role, Site
+from lora_serve.errors import AdapterError
+from lora_serve.model.sharding import ShardMap
+
+
+class PagedRows(NamedTuple):
+    ids: Tensor
+    """Ascending, on the host."""
+    values: PagedMatrix
+
+
+class PagedFactors(NamedTuple):
+    a: PagedMatrix
+    b: PagedMatrix
+    scale: float
+
+
+class PagedMedusaHead(NamedTuple):
+    blocks: tuple[tuple[PagedMatrix, PagedMatrix], ...]
+    output: PagedMatrix | None
+
+
+@dataclass
+class Contents:
+    """What the host must know of an image. The kernels find the rest through its descriptor."""
+
+    vocab_size: int
+    max_rank: int = 0
+    low_rank_sites: int = 0
+    """A bit for each site number. All of a layer's experts share the first one's bits."""
+    affine_sites: int = 0
+    replaced_rows: dict[Role, PagedRows] = field(default_factory=dict)
+    lookup_factors: dict[Role, PagedFactors] = field(default_factory=dict)
+    added_head_rows: PagedMatrix | None = None
+    """For tokens beyond the base's vocabulary. Every shard has them all."""
+    medusa_heads: list[PagedMedusaHead] = field(default_factory=list)
+
+
+class Packed(NamedTuple):
+    image: Image
+    contents: Contents
+
+
+def pack(adapter: Adapter, shard: ShardMap, layout: PoolLayout, *, pinned: bool = False) -> Packed:
+    packer = _Packer(adapter, shard, layout)
+    try:
+        # In the order that a step reads them.
+        for site in sorted(adapter.updates, key=shard.numbers.__getitem__):
+            packer.add_update(site, adapter.updates[site])
+        for head in adapter.medusa_heads:
+            packer.add_medusa_head(head)
+        return Packed(packer.builder.build(pinned=pinned), packer.contents)
+    except OverflowError as error:
+        raise AdapterError(f"the adapter cannot be served: {error}") from error
+
+
+class _Packer:
+    def __init__(self, adapter: Adapter, shard: ShardMap, layout: PoolLayout) -> None:
+        self.builder = ImageBuilder(layout)
+        self.contents = Contents(adapter.vocab_size)
+        self._shard = shard
+
+    def add_update(self, site: Site, update: Update) -> None:
+        builder, contents, shard = self.builder, self.contents, self._shard
+        cut, bit = shard.cuts[site], 1 << shard.numbers[site._replace(expert=0) if site.expert else site]
+        if (factors := update.factors) and site.role.is_lookup:
+            matrices = builder.add_matrix(factors.a), builder.add_matrix(factors.b)
+            contents.lookup_factors[site.role] = PagedFactors(*matrices, factors.scale)
+        elif factors:
+            a, b = (
+                (factors.a, factors.b)
+                if shard.size == 1
+                else (factors.a[:, cut.inputs], factors.b[cut.outputs])
+            )
+            builder.add_factors(shard.numbers[site], a, b, factors.scale)
+            contents.max_rank = max(contents.max_rank, a.shape[0])
+            contents.low_rank_sites |= bit
+        if update.gain is not None or update.bias is not None:
+            builder.add_affine(shard.numbers[site], *self._affine(site, update))
+            contents.affine_sites |= bit
+        if update.rows and site.role == Role.HEAD:
+            self._add_head_rows(update.rows.ids, update.rows.values)
+        elif update.rows:
+            contents.replaced_rows[site.role] = PagedRows(
+                update.rows.ids, builder.add_matrix(update.rows.values)
+            )
+
+    def add_medusa_head(self, head: MedusaHead) -> None:
+        add = self.builder.add_matrix
+        blocks = tuple((add(weight), add(bias[None])) for weight, bias in head.blocks)
+        output = None if head.output is None else add(head.output[self._shard.cuts[Site(Role.HEAD)].outputs])
+        self.contents.medusa_heads.append(PagedMedusaHead(blocks, output))
+
+    def _affine(self, site: Site, update: Update) -> tuple[Tensor, Tensor]:
+        cut = self._shard.cuts[site]
+        width = cut.outputs.stop - cut.outputs.start
+        gain = torch.ones(width) if update.gain is None else update.gain[cut.outputs]
+        bias = update.bias[cut.outputs] if update.bias is not None and cut.adds_bias else torch.zeros(width)
+        # The norms of q and k apply to each head in turn.
+        heads = {Role.Q_NORM: len(self._shard.heads), Role.K_NORM: len(self._shard.kv_heads)}.get(
+            site.role, 1
+        )
+        return gain.repeat(heads), bias.repeat(heads)
+
+    def _add_head_rows(self, ids: Tensor, values: Tensor) -> None:
+        own = self._shard.cuts[Site(Role.HEAD)].outputs
+        bounds = torch.tensor([own.start, own.stop, self._shard.spec.vocab_size])
+        start, stop, added = torch.searchsorted(ids, bounds).tolist()
+        if start < stop:
+            rows = PagedRows(ids[start:stop] - own.start, self.builder.add_matrix(values[start:stop]))
+            self.contents.replaced_rows[Role.HEAD] = rows
+        if added < len(ids):
+            self.contents.added_head_rows = self.builder.add_matrix(values[added:])

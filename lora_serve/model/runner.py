@@ -1,0 +1,91 @@
+"""One step on one shard: plan in, tokens out."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lora_kernels.pool import Pool
+from lora_serve.checkpoint.spec import Role, Site
+from lora_serve.engine.plan import InvalidPlanError, StepPlan, StepResult
+from lora_serve.model import medusa
+from lora_serve.model.batch import Installed, Rows, sequences_of, upload
+from lora_serve.model.decoder import Decoder
+from lora_serve.model.layers import Parts
+from lora_serve.model.sampler import Draws, sample
+from lora_serve.model.vocabulary import Head, Lookup
+
+
+class Runner:
+    """Holds the weights, and no state between steps."""
+
+    def __init__(self, parts: Parts, max_length: int) -> None:
+        self.backend = parts.backend
+        self._vocab_size = parts.shard.spec.vocab_size
+        self._embedding = Lookup(parts, Role.EMBEDDING)
+        self._positions = (
+            Lookup(parts, Role.POSITIONS) if Site(Role.POSITIONS) in parts.shard.numbers else None
+        )
+        self.decoder = Decoder(parts, max_length)
+        self._head = Head(parts)
+
+    @torch.inference_mode()
+    def run(self, plan: StepPlan, installed: list[Installed], pool: Pool) -> Tensor | None:
+        """Everything that `read_result` needs, in one tensor that is still on the device."""
+        vocab_sizes = np.array([*(adapter.contents.vocab_size for adapter in installed), self._vocab_size])
+        if plan.tokens.min() < 0 or (plan.tokens >= vocab_sizes[plan.row_entries]).any():
+            raise InvalidPlanError("the step plan has a token outside its row's vocabulary")
+
+        rows = Rows.of(plan.row_entries, installed, pool, self.backend)
+        x = self._embedding(plan.tokens, rows)
+        if self._positions:
+            x += self._positions(plan.positions, rows)
+        hidden = self.decoder(x, sequences_of(plan, pool, self.backend.device), rows.adapters)
+        if not len(plan.logit_rows):
+            return None
+
+        if len(plan.logit_rows) < len(plan.tokens):
+            hidden = hidden[upload(hidden.device, plan.logit_rows)[0]]
+            rows = Rows.of(plan.row_entries[plan.logit_rows], installed, pool, self.backend)
+        picks = self._sample(plan, self._head(hidden, rows), vocab_sizes[rows.entries])
+        if not plan.drafters:
+            return picks.flatten()
+        drafts = medusa.draft(plan, hidden, picks[:, 0], rows, self._head, self.backend)
+        return torch.cat([picks.flatten(), drafts.flatten()])
+
+    def _sample(self, plan: StepPlan, logits: Tensor, vocab_sizes: np.ndarray) -> Tensor:
+        draws = Draws(plan.sampling, plan.positions[plan.logit_rows], plan.targets, plan.adjustments)
+        top = _top_count(plan)
+        if (vocab_sizes == logits.shape[1]).all():
+            return sample(logits, draws, top, self.backend)
+        picks = logits.new_empty((len(logits), _pick_width(top)), dtype=torch.float64)
+        for size in np.unique(vocab_sizes):
+            (rows,) = upload(logits.device, own := np.flatnonzero(vocab_sizes == size))
+            picks[rows] = sample(logits[rows, :size], draws.select(own), top, self.backend)
+        return picks
+
+
+def read_result(plan: StepPlan, packed: Tensor | None) -> StepResult:
+    """The step's one transfer to the host."""
+    if packed is None:
+        return StepResult([], [], [], [], [])
+    top, values = _top_count(plan), packed.cpu().numpy()
+    picks, guesses = np.split(values, [len(plan.logit_rows) * _pick_width(top)])
+    picks = picks.reshape(len(plan.logit_rows), -1)
+    tokens = picks[:, 0].astype(int).tolist()
+    drafts = (
+        [row[row >= 0].astype(int).tolist() for row in guesses.reshape(len(plan.drafters), -1)]
+        if plan.drafters
+        else []
+    )
+    if top < 0:
+        return StepResult(tokens, [], [], [], drafts)
+    top_tokens, top_logprobs = picks[:, 2 : 2 + top].astype(int), picks[:, 2 + top :]
+    return StepResult(tokens, picks[:, 1].tolist(), top_tokens.tolist(), top_logprobs.tolist(), drafts)
+
+
+def _top_count(plan: StepPlan) -> int:
+    return int(plan.sampling["logprobs"].max())
+
+
+def _pick_width(top: int) -> int:
+    return 1 if top < 0 else 2 + 2 * top

@@ -1,0 +1,64 @@
+"""Which part of each weight a shard holds. Adapters are cut by the same map."""
+
+from typing import NamedTuple
+
+from lora_serve.checkpoint.spec import ModelSpec, Role, Site
+from lora_serve.errors import ConfigError
+
+_ROW_PARALLEL = (Role.O, Role.DOWN)
+
+
+class Cut(NamedTuple):
+    outputs: slice
+    inputs: slice
+    adds_bias: bool
+    """A row-parallel layer's shards are summed, so only one of them adds the bias."""
+
+
+def share(total: int, parts: int, part: int) -> range:
+    return range(total * part // parts, total * (part + 1) // parts)
+
+
+class ShardMap:
+    """Heads need not divide evenly. When shards outnumber KV heads, several hold a copy of the same one."""
+
+    def __init__(self, spec: ModelSpec, rank: int, size: int) -> None:
+        group = spec.heads // spec.kv_heads
+        if size > spec.heads:
+            raise ConfigError(f"tensor_parallel_size is {size}, but the model has only {spec.heads} heads")
+        self.spec, self.rank, self.size = spec, rank, size
+        if size <= spec.kv_heads:
+            self.kv_heads = share(spec.kv_heads, size, rank)
+            self.heads = range(self.kv_heads.start * group, self.kv_heads.stop * group)
+        else:
+            teams = [share(size, spec.kv_heads, head) for head in range(spec.kv_heads)]
+            head, team = next((head, team) for head, team in enumerate(teams) if rank in team)
+            members = share(group, len(team), team.index(rank))
+            self.kv_heads = range(head, head + 1)
+            self.heads = range(head * group + members.start, head * group + members.stop)
+        self._modules = {site: module for module in spec.modules.values() for site in module.sites}
+        self.numbers = {site: number for number, site in enumerate(self._modules)}
+        """Each site's place in a descriptor. Fused projections and a layer's experts are consecutive."""
+        self.cuts = {site: self._cut(site) for site in self._modules}
+
+    @property
+    def most_kv_heads(self) -> int:
+        """On any shard. All size their pages for it, so that page numbers mean the same everywhere."""
+        return -(-self.spec.kv_heads // self.size)
+
+    def _cut(self, site: Site) -> Cut:
+        module, head_size = self._modules[site], self.spec.head_size
+        outputs, inputs = slice(0, module.outputs // len(module.sites)), slice(0, module.inputs)
+        match site.role:
+            case Role.Q | Role.O:
+                own = slice(self.heads.start * head_size, self.heads.stop * head_size)
+            case Role.K | Role.V:
+                own = slice(self.kv_heads.start * head_size, self.kv_heads.stop * head_size)
+            case Role.GATE | Role.UP | Role.DOWN | Role.HEAD:
+                part = share(
+                    module.inputs if site.role == Role.DOWN else module.outputs, self.size, self.rank
+                )
+                own = slice(part.start, part.stop)
+            case _:
+                return Cut(outputs, inputs, adds_bias=True)
+        return Cut(outputs, own, self.rank == 0) if site.role in _ROW_PARALLEL else Cut(own, inputs, True)

@@ -1,0 +1,96 @@
+"""The engine in the test's own process, with any number of shards, each on a thread."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+
+from lora_serve import LLM, SamplingParams
+from lora_serve.checkpoint.weights import Checkpoint
+from lora_serve.engine.residency import Footprint
+from lora_serve.model.collective import Alone, Collective
+from lora_serve.model.shard import Shard
+
+
+class ThreadCollective(Collective):
+    rank = size = 0
+
+    def __init__(self, rank, slots, barrier):
+        self.rank, self.size, self.calls = rank, len(slots), 0
+        self._slots, self._barrier = slots, barrier
+
+    def all_gather(self, x):
+        self.calls += 1
+        self._slots[self.rank] = x.clone()
+        self._barrier.wait(120)
+        parts = list(self._slots)
+        self._barrier.wait(120)
+        return parts
+
+
+class Shards:
+    """An executor that records its plans, and checks that all shards give the same result."""
+
+    def __init__(self, shards):
+        self.shards, self.plans = shards, []
+        self._threads = ThreadPoolExecutor(len(shards))
+
+    def each(self, call):
+        return list(self._threads.map(call, self.shards))
+
+    def step(self, plan):
+        self.plans.append(plan)
+        first, *others = self.each(lambda shard: shard.step(plan))
+        assert all(other.tokens == first.tokens for other in others)
+        return first
+
+    def read_adapter(self, info):
+        return Footprint(*max(shard.read_adapter(info) for shard in self.shards))
+
+    def copy_adapter(self, *args):
+        for shard in self.shards:
+            shard.copy_adapter(*args)
+
+    def drop_adapter(self, *args):
+        for shard in self.shards:
+            shard.drop_adapter(*args)
+
+
+class LocalLLM(LLM):
+    """In float32 and with a small pool unless told otherwise. It skips the warm-up."""
+
+    def __init__(self, model, shards=1, **options):
+        self._size = shards
+        super().__init__(model, **{"dtype": "float32", "pool_memory": "32MiB"} | options)
+
+    def _start_shards(self, config):
+        slots, barrier = [None] * self._size, threading.Barrier(self._size)
+        self.collectives = [ThreadCollective(rank, slots, barrier) for rank in range(self._size)]
+        open_weights = partial(Checkpoint, self._folder, self._checkpoint.spec)
+        groups = self.collectives if self._size > 1 else [Alone()]
+        self.executor = Shards(
+            [Shard(config, open_weights, self._store, g, torch.device("cpu")) for g in groups]
+        )
+        return self.executor, self.executor.shards[0].capacity
+
+    def stats(self):
+        return self._engine.stats().result(60)
+
+
+def greedy(max_tokens=8, **params):
+    """With the log-probabilities that make a comparison sharp."""
+    return SamplingParams(
+        **{"temperature": 0, "ignore_eos": True, "logprobs": 3} | params, max_tokens=max_tokens
+    )
+
+
+def error_against(logprobs, completion):
+    """The largest gap to `logprobs` [prompt and reply, vocabulary], over all that a completion reports."""
+    first = len(completion.prompt_token_ids) - 1 - len(completion.prompt_logprobs)
+    tokens = [*completion.prompt_logprobs, *completion.tokens]
+    return max(
+        abs(logprob - logprobs[position, token_id].item())
+        for position, token in enumerate(tokens, first)
+        for token_id, logprob in [(token.id, token.logprob), *token.top]
+    )
