@@ -29,6 +29,8 @@ class Detokenizer:
         self._hidden = tokenizer.special_ids - shown if shown else tokenizer.special_ids
         self._opens_text = all(token_id in self._hidden for token_id in prompt)
         self._held = ""
+        self.length = 0
+        """Characters so far, those held back included."""
         self.stop_string: str | None = None
         """The one that ended the text. It is not part of it."""
 
@@ -51,6 +53,7 @@ class Detokenizer:
             if self._tokenizer.decode([token_id]) != self._tokenizer.token_text(token_id):
                 piece = piece.removeprefix(b" ")  # SentencePiece's mark for the start of a text
         text = self._utf8.decode(piece)
+        self.length += len(text)
         return self._release(self._held + text) if self._stop else text
 
     def flush(self) -> str:

@@ -1,8 +1,8 @@
 """A model's tokenizer and chat template. Safe to share between threads."""
 
+import inspect
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,11 +49,8 @@ class Tokenizer:
             raise ConfigError(f"{folder} holds no tokenizer vocabulary")
         self._anchor_length = len(self.decode(self._anchor))
         self._bytes: dict[int, bytes] = {}
-
-    @cached_property
-    def longest_token(self) -> int:
+        self.longest_token: int = max(map(len, self._backend.get_vocab()))
         """In characters. It bounds the text that can fit a context, without tokenising it."""
-        return max(map(len, self._backend.get_vocab()))
 
     @property
     def named_tokens(self) -> dict[str, str]:
@@ -75,16 +72,30 @@ class Tokenizer:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from None
 
     def render_chat(
-        self, messages: Sequence[Json], tools: Sequence[Json] | None = None, **options: Any
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: Json | None = None,
     ) -> str:
-        """`options` go to transformers' `apply_chat_template`, and on to the template."""
+        """`variables` are for the template to read, as Qwen's `enable_thinking`."""
         template = self.chat_template(tools=bool(tools))
         if template is None:
             raise RequestError("this model has no chat template; send it a plain prompt", "messages")
-        options = {"add_generation_prompt": True} | options
+        render = self._hf.apply_chat_template
+        if variables and (reserved := variables.keys() & inspect.signature(render).parameters):
+            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
         try:
-            return self._hf.apply_chat_template(
-                list(messages), tools=tools or None, chat_template=template, tokenize=False, **options
+            return render(
+                list(messages),
+                tools=tools or None,
+                chat_template=template,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                **(variables or {}),
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(f"the chat template refused the messages: {error}", "messages") from None
@@ -94,7 +105,7 @@ class Tokenizer:
         return self.encode(self.render_chat(messages, tools), add_special_tokens=False)
 
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        return self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
+        return self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
 
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)

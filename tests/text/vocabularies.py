@@ -46,3 +46,16 @@ def save_sentencepiece(folder):
     tokenizer.chat_template = CHATML
     tokenizer.save_pretrained(folder)
     return folder
+
+
+# Only what tells the formats apart is taken from the real templates: the tags, and the name of the tool role.
+HERMES = (
+    "{% if tools %}<s>system\n{{ tools | tojson }} Call in <tool_call></tool_call>.</s>\n{% endif %}"
+    "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>\n"
+    "{% endfor %}<s>assistant\n"
+)
+LLAMA_3 = (
+    "{{ tools | tojson }}{% for m in messages %}"
+    "<|start_header_id|>{{ 'ipython' if m.role == 'tool' else m.role }}\n{{ m.content }}</s>{% endfor %}"
+)

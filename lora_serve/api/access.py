@@ -1,0 +1,76 @@
+"""Who may call which routes."""
+
+import hashlib
+import hmac
+import ipaddress
+from urllib.parse import urlsplit
+
+from fastapi import Request
+from pydantic import SecretStr
+
+from lora_serve.api.errors import UnauthorizedError
+from lora_serve.config import ServerConfig
+from lora_serve.errors import ForbiddenError
+
+_PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc")
+
+
+class Access:
+    """Each check runs before the body is read."""
+
+    def __init__(self, config: ServerConfig) -> None:
+        self._api_key = config.api_key
+        self._admin_key = config.admin_key
+        self._keyless_admin = config.keyless_admin
+
+    async def require_client(self, request: Request) -> None:
+        if self._api_key and not (_carries(request, self._api_key) | _carries(request, self._admin_key)):
+            raise UnauthorizedError("send the API key as 'Authorization: Bearer KEY'")
+
+    async def require_admin(self, request: Request) -> None:
+        if self._admin_key:
+            if not _carries(request, self._admin_key):
+                raise UnauthorizedError("send the admin key as 'Authorization: Bearer KEY'")
+        elif self._keyless_admin:
+            await self.require_client(request)
+            _refuse_foreign_pages(request)
+        else:
+            raise ForbiddenError("the admin routes are off; start the server with --admin-key")
+
+
+def _carries(request: Request, key: SecretStr | None) -> bool:
+    if key is None:
+        return False
+    scheme, _, offered = request.headers.get("authorization", "").partition(" ")
+    # Hashes have one length, so the time does not tell the key's.
+    hashes = [hashlib.sha256(k).digest() for k in (offered.strip().encode("latin-1"), _bytes_of(key))]
+    return hmac.compare_digest(*hashes) and scheme.lower() == "bearer"
+
+
+def _bytes_of(key: SecretStr) -> bytes:
+    """Without the newline that ends a key read from a file, which no header could carry."""
+    value = key.get_secret_value()
+    return (value.strip() or value).encode()
+
+
+def _refuse_foreign_pages(request: Request) -> None:
+    """Any page may post to a local port, and may read the reply if its own name points there."""
+    host = request.headers.get("host", "")
+    if not _is_private(host):
+        raise ForbiddenError(
+            "without --admin-key, the admin routes answer only at an address or a local name"
+        )
+    origin = request.headers.get("origin")
+    if origin is not None and origin.partition("://")[2] != host:
+        raise ForbiddenError("a page from another origin cannot call the admin routes")
+
+
+def _is_private(host: str) -> bool:
+    """Whether no public DNS record can stand behind this Host header."""
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+        if "." in name and not name.endswith(_PRIVATE_SUFFIXES):
+            ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,65 @@
+"""The HTTP application."""
+
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
+from starlette.exceptions import HTTPException
+
+from lora_serve.api.access import Access
+from lora_serve.api.admin import add_admin
+from lora_serve.api.catalog import Catalog
+from lora_serve.api.chat import add_chat
+from lora_serve.api.completions import add_completions
+from lora_serve.api.context import Context
+from lora_serve.api.envelope import Envelope
+from lora_serve.api.errors import NoRouteError, WrongMethodError, error_response
+from lora_serve.api.lorax import add_lorax
+from lora_serve.api.models import add_models
+from lora_serve.api.public import add_public
+from lora_serve.api.routing import Routes, body_schemas
+from lora_serve.api.service import Service
+from lora_serve.api.tokens import add_tokens
+from lora_serve.api.traffic import Traffic
+from lora_serve.config import ServerConfig
+from lora_serve.text.tokenizer import Tokenizer
+
+
+def build_api(service: Service, tokenizer: Tokenizer, config: ServerConfig, traffic: Traffic) -> FastAPI:
+    context = Context(service, config, Catalog(service, tokenizer, config.base_name), traffic)
+    access = Access(config)
+    public = Routes()
+    clients = Routes(dependencies=[Depends(access.require_client)])
+    admins = Routes(dependencies=[Depends(access.require_admin)])
+    add_public(public, context)
+    for add in (add_completions, add_chat, add_models, add_lorax, add_tokens):
+        add(clients, context)
+    add_admin(admins, context)
+
+    # FastAPI's documentation pages load scripts from other hosts.
+    app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
+    for routes in (clients, public, admins):
+        app.include_router(routes)
+    app.add_middleware(Envelope, traffic=traffic)
+    app.add_exception_handler(HTTPException, _no_such_route)  # type: ignore[arg-type]
+
+    def openapi() -> dict[str, Any]:
+        document = get_openapi(title="lora-serve", version=version("lora-serve"), routes=app.routes)
+        document.setdefault("components", {}).setdefault("schemas", {}).update(
+            body_schemas([clients, admins])
+        )
+        return document
+
+    app.openapi = cache(openapi)  # type: ignore[method-assign]
+    return app
+
+
+async def _no_such_route(request: Request, refusal: HTTPException) -> Response:
+    kind = WrongMethodError if refusal.status_code == 405 else NoRouteError
+    response = error_response(
+        kind(f"nothing answers {request.method} {request.scope['path']}"), request.scope
+    )
+    response.headers.update(refusal.headers or {})
+    return response

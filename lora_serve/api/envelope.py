@@ -1,0 +1,57 @@
+"""What surrounds every request: its id, its log line, and the reply to a failure."""
+
+import logging
+import re
+import time
+import uuid
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from lora_serve.api.errors import error_response, logger
+from lora_serve.api.traffic import Traffic
+
+_USABLE_ID = re.compile(r"[A-Za-z0-9._-]{1,128}")
+_CLIENT_LEFT = 499
+
+
+class Envelope:
+    """Plain ASGI middleware: Starlette's own kind costs a queue and a task switch for each chunk."""
+
+    def __init__(self, app: ASGIApp, traffic: Traffic) -> None:
+        self._app = app
+        self._traffic = traffic
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        offered = Headers(scope=scope).get("x-request-id", "")
+        request_id = scope["request_id"] = offered if _USABLE_ID.fullmatch(offered) else uuid.uuid4().hex
+        began = time.monotonic()
+        status = _CLIENT_LEFT
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        except ClientDisconnect:
+            status = _CLIENT_LEFT
+        except Exception as error:
+            if status != _CLIENT_LEFT:
+                raise  # too late for another reply
+            await error_response(error, scope)(scope, receive, send_with_id)
+        finally:
+            self._traffic.count_reply(status)
+            is_poll = scope["method"] == "GET" and status == 200
+            level = logging.DEBUG if is_poll else logging.INFO
+            seconds = time.monotonic() - began
+            logger.log(
+                level, "%s %s %.200a %d %.3fs", request_id, scope["method"], scope["path"], status, seconds
+            )

@@ -1,0 +1,217 @@
+"""LoRAX's protocol: POST /, /generate and /generate_stream."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import partial
+from typing import Annotated, Any, Literal, Self
+
+from fastapi import Response
+from pydantic import Field, field_validator, model_validator
+
+from lora_serve.adapters.limits import SUM_PARTS
+from lora_serve.api import limits
+from lora_serve.api.bodies import Body, Name, Seed, Stops, off_loop_if_large, only
+from lora_serve.api.catalog import Catalog, Target
+from lora_serve.api.context import Context
+from lora_serve.api.generation import Choice, Delta, Generation, TextOptions
+from lora_serve.api.logprobs import finite
+from lora_serve.api.routing import EventStream, Routes, json_reply
+from lora_serve.engine.request import MAX_TOP_LOGPROBS, SamplingParams, Token
+from lora_serve.errors import RequestError
+from lora_serve.text.detokenizer import Detokenizer
+from lora_serve.text.grammar import json_grammar
+from lora_serve.text.tokenizer import Tokenizer
+
+
+class MergedAdapters(Body):
+    ids: list[Name] = Field(min_length=1, max_length=SUM_PARTS, fail_fast=True)
+    weights: list[float] = Field(fail_fast=True)
+    merge_strategy: Name = "linear"
+    density: Any = None
+    """Only the other strategies read this and the next."""
+    majority_sign_method: Any = None
+
+    @field_validator("merge_strategy")
+    @classmethod
+    def _refuse_others(cls, strategy: str) -> str:
+        if strategy != "linear":
+            raise ValueError(f"{strategy!r} is not supported; only 'linear' is")
+        return strategy
+
+    @model_validator(mode="after")
+    def _match_lengths(self) -> Self:
+        if len(self.ids) != len(self.weights):
+            raise ValueError("must have one weight for each id")
+        return self
+
+
+class LoraxFormat(Body):
+    type: Literal["json_object"]
+    definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class Parameters(Body):
+    adapter_id: str = Field("", max_length=limits.MAX_NAME_LENGTH)
+    adapter_source: Literal["local", "hub", "s3"] = "hub"
+    """The id alone says where the adapter is."""
+    merged_adapters: MergedAdapters | None = None
+    api_token: Any = None
+    """Not used: the server reads the Hub with its own token."""
+
+    max_new_tokens: int | None = Field(None, ge=1)
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = Field(0, lt=2**31)
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    seed: Seed | None = None
+    stop: Stops = Field([])
+    ignore_eos_token: bool = False
+    truncate: int | None = Field(None, ge=1)
+    response_format: LoraxFormat | None = None
+
+    return_full_text: bool = False
+    details: bool = False
+    decoder_input_details: bool = False
+    return_k_alternatives: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+
+    best_of: Annotated[int, only(1)] = 1
+    typical_p: Annotated[float, only(1.0)] = 1.0
+    watermark: Annotated[bool, only(False)] = False
+
+    async def target(self, catalog: Catalog) -> Target:
+        if (merged := self.merged_adapters) is None:
+            return await catalog.find(self.adapter_id)
+        if self.adapter_id:
+            raise RequestError("give adapter_id or merged_adapters, not both", "adapter_id")
+        return await catalog.find_sum(list(zip(merged.ids, merged.weights, strict=True)), "merged_adapters")
+
+    def sampling(self, *, stream: bool, grammar: str | None) -> SamplingParams:
+        """As in LoRAX, the default is greedy, and any setting that only sampling reads turns it on."""
+        samples = self.do_sample or (self.temperature, self.top_k, self.top_p) != (1.0, 0, 1.0)
+        return SamplingParams(
+            max_tokens=self.max_new_tokens,
+            temperature=self.temperature if samples else 0.0,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            repetition_penalty=self.repetition_penalty,
+            seed=self.seed,
+            stop=tuple(self.stop),
+            ignore_eos=self.ignore_eos_token,
+            logprobs=self.return_k_alternatives
+            if stream or self.details or self.decoder_input_details
+            else None,
+            prompt_logprobs=0 if self.decoder_input_details else None,
+            grammar=grammar,
+        )
+
+
+class LoraxBody(Body):
+    inputs: str = Field(min_length=1)
+    parameters: Parameters = Parameters()
+    stream: bool = False
+    """Read only by POST /."""
+
+
+def add_lorax(routes: Routes, context: Context) -> None:
+    async def start(body: LoraxBody, request_id: str, *, stream: bool) -> "_Reply":
+        given = body.parameters
+        if stream and given.decoder_input_details:
+            raise RequestError("decoder_input_details cannot be streamed", "decoder_input_details")
+        target = await given.target(context.catalog)
+        shape = given.response_format
+        grammar = await context.compile(partial(json_grammar, shape.definition)) if shape else None
+        encode = partial(target.encode, body.inputs, "inputs", add_special_tokens=True)
+        prompt = await off_loop_if_large(len(body.inputs), encode)
+        generation = context.generation(target, request_id)
+        params = given.sampling(stream=stream, grammar=grammar)
+        generation.add_prompt(prompt[-(given.truncate or len(prompt)) :], params, TextOptions())
+        return _Reply(body, generation, target.tokenizer)
+
+    async def generate(body: LoraxBody, request_id: str) -> Response:
+        """LoRAX's whole reply."""
+        reply = await start(body, request_id, stream=False)
+        return json_reply(await reply.whole())
+
+    async def generate_stream(body: LoraxBody, request_id: str) -> Response:
+        """LoRAX's stream, with an event for each token."""
+        reply = await start(body, request_id, stream=True)
+        return EventStream(reply.events())
+
+    async def generate_either(body: LoraxBody, request_id: str) -> Response:
+        """What lorax-client calls. A whole reply comes in an array."""
+        reply = await start(body, request_id, stream=body.stream)
+        return EventStream(reply.events()) if body.stream else json_reply([await reply.whole()])
+
+    routes.accept("/", LoraxBody, generate_either)
+    routes.accept("/generate", LoraxBody, generate)
+    routes.accept("/generate_stream", LoraxBody, generate_stream)
+
+
+class _Reply:
+    """LoRAX's text runs to the end of the token that completes a stop sequence, so it is decoded here."""
+
+    def __init__(self, body: LoraxBody, generation: Generation, tokenizer: Tokenizer) -> None:
+        self._given = body.parameters
+        self._generation = generation
+        self._choice: Choice = generation.choices[0]
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, self._choice.request.prompt)
+        self._pieces = [body.inputs] if self._given.return_full_text else []
+
+    async def whole(self) -> dict[str, Any]:
+        (delta,) = await self._generation.complete()
+        tokens = self._tokens(delta)
+        reply: dict[str, Any] = {"generated_text": "".join(self._pieces)}
+        if self._given.details or self._given.decoder_input_details:
+            reply["details"] = self._details(delta) | {"prefill": self._prefill(), "tokens": tokens}
+        return reply
+
+    async def events(self) -> AsyncGenerator[dict[str, Any], None]:
+        async with aclosing(self._generation.stream()) as deltas:
+            async for delta in deltas:
+                events = [{"token": t, "generated_text": None, "details": None} for t in self._tokens(delta)]
+                if delta.finish_reason:
+                    details = self._details(delta) if self._given.details else None
+                    events[-1] |= {"generated_text": "".join(self._pieces), "details": details}
+                for event in events:
+                    yield event
+
+    def _tokens(self, delta: Delta) -> list[Any]:
+        tokens = []
+        for position, token in enumerate(delta.tokens, 1):
+            is_last = delta.finish_reason is not None and position == len(delta.tokens)
+            is_end = is_last and self._finish_reason(delta) == "eos_token"
+            text = "" if is_end else self._detokenizer.add(token.id)
+            self._pieces.append(text + self._detokenizer.flush() if is_last else text)
+            fields = self._describe(token.id, token.logprob)
+            fields["special"] = is_end or token.id in self._tokenizer.special_ids
+            if not fields["special"]:
+                fields["text"] = self._pieces[-1]
+            if token.top:
+                fields["alternative_tokens"] = [self._describe(*other) for other in token.top]
+            tokens.append(fields)
+        return tokens
+
+    def _prefill(self) -> list[dict[str, Any]]:
+        if not self._given.decoder_input_details:
+            return []
+        tokens = [Token(self._choice.request.prompt[0]), *self._choice.prompt_logprobs]
+        return [self._describe(token.id, token.logprob) for token in tokens]
+
+    def _describe(self, token_id: int, logprob: float | None) -> dict[str, Any]:
+        return {"id": token_id, "text": self._tokenizer.token_text(token_id), "logprob": finite(logprob)}
+
+    def _details(self, delta: Delta) -> dict[str, Any]:
+        request = self._choice.request
+        return {
+            "finish_reason": self._finish_reason(delta),
+            "prompt_tokens": len(request.prompt),
+            "generated_tokens": self._choice.generated,
+            "seed": request.seed if request.params.temperature else None,
+        }
+
+    def _finish_reason(self, delta: Delta) -> str:
+        if delta.finish_reason == "length":
+            return "length"
+        return "stop_sequence" if self._choice.met_stop_string else "eos_token"

@@ -1,0 +1,35 @@
+"""Where adapters sit, by name."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from lora_serve.api.service import ClusterStatus, ReplicaStatus
+from lora_serve.identity import Digest
+
+
+def names_of(status: ClusterStatus, digests: Iterable[Digest]) -> list[str]:
+    return sorted(name for digest in digests for name in status.names.get(digest, ()))
+
+
+def describe_placement(status: ClusterStatus) -> dict[str, Any]:
+    return {
+        "version": status.version,
+        "replicas": [_describe(status, replica) for replica in status.replicas],
+    }
+
+
+def _describe(status: ClusterStatus, replica: ReplicaStatus) -> dict[str, Any]:
+    stats = replica.stats
+    return {
+        "id": replica.id,
+        "version": replica.version,
+        "resident": names_of(status, stats.resident),
+        "pinned": names_of(status, stats.pinned),
+        "loads": stats.counters.loads,
+        "evictions": stats.counters.evictions,
+        "requests": stats.counters.requests,
+        "shards": [{"node": node, "pid": pid} for node, pid in replica.shards],
+        "running": stats.running,
+        "waiting": stats.waiting,
+        "pool": {"bytes": stats.pool_bytes, "kv_bytes": stats.kv_bytes, "adapter_bytes": stats.adapter_bytes},
+    }

@@ -1,0 +1,61 @@
+"""One ingress's count of its own traffic, in a form that adds up across ingresses."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+
+BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+MAX_MODEL_LABELS = 256
+OTHER_MODELS = "(other)"
+
+
+@dataclass(slots=True)
+class Histogram:
+    counts: Counter[int] = field(default_factory=Counter)
+    """By position in `BUCKET_SECONDS`."""
+    total: float = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(BUCKET_SECONDS, seconds)] += 1
+        self.total += seconds
+
+    def update(self, other: "Histogram") -> None:
+        self.counts.update(other.counts)
+        self.total += other.total
+
+
+@dataclass(slots=True)
+class Traffic:
+    """A request with several choices counts once for each."""
+
+    replies: Counter[int] = field(default_factory=Counter)
+    requests: Counter[str] = field(default_factory=Counter)
+    """This and the token counts are by model."""
+    prompt_tokens: Counter[str] = field(default_factory=Counter)
+    cached_tokens: Counter[str] = field(default_factory=Counter)
+    generated_tokens: Counter[str] = field(default_factory=Counter)
+    drafts: Counter[str] = field(default_factory=Counter)
+    """Medusa's, as "accepted" or "rejected"."""
+    first_token: Histogram = field(default_factory=Histogram)
+    per_token: Histogram = field(default_factory=Histogram)
+
+    def count_reply(self, status: int) -> None:
+        self.replies[status] += 1
+
+    def count_request(self, model: str) -> str:
+        """The label to count its tokens under. Each one is a time series, so their number is bounded."""
+        label = model if model in self.requests or len(self.requests) < MAX_MODEL_LABELS else OTHER_MODELS
+        self.requests[label] += 1
+        return label
+
+    def snapshot(self) -> "Traffic":
+        """A copy, to send to the other ingresses."""
+        return self.plus(())
+
+    def plus(self, others: Iterable["Traffic"]) -> "Traffic":
+        total = Traffic()
+        for traffic in (self, *others):
+            for part in fields(self):
+                getattr(total, part.name).update(getattr(traffic, part.name))
+        return total

@@ -1,0 +1,119 @@
+import argparse
+
+import pytest
+
+from lora_serve import admin_client
+from tests.api.scripted import ScriptedService, adapter
+from tests.api.serving import serving
+
+ADMIN_ROUTES = {
+    "/v1/load_lora_adapter": {"lora_name": "new", "lora_path": "p", "load_inplace": True},
+    "/v1/pin_lora_adapter": {"lora_name": "new"},
+    "/v1/unload_lora_adapter": {"lora_name": "new"},
+    "/v1/placement": None,
+    "/v1/traffic": None,
+}
+OPEN_ROUTES = {("get", "/health"), ("get", "/metrics")}
+
+
+def admin_statuses(server, headers):
+    return {
+        server.http.request("POST" if body else "GET", path, json=body, headers=headers).status_code
+        for path, body in ADMIN_ROUTES.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("settings", "client", "admin"),
+    [
+        ({"keyless_admin": True}, [200, 200, 200], [200, 200, 200]),
+        ({}, [200, 200, 200], [403, 403, 403]),
+        ({"api_key": "api"}, [401, 200, 401], [403, 403, 403]),
+        ({"api_key": "api", "keyless_admin": True}, [401, 200, 401], [401, 200, 401]),
+        ({"admin_key": "admin", "keyless_admin": True}, [200, 200, 200], [401, 401, 200]),
+        ({"api_key": "api\n", "admin_key": "admin"}, [401, 200, 200], [401, 401, 200]),
+    ],
+)
+def test_the_key_rule(tokenizer, settings, client, admin):
+    """The lists are the statuses with no key, the API key and the admin key."""
+    offers = [{}, {"Authorization": "Bearer api"}, {"Authorization": "bearer admin"}]
+    with serving(ScriptedService(tokenizer), tokenizer, **{"keyless_admin": False} | settings) as server:
+        assert [server.http.get("/v1/models", headers=offer).status_code for offer in offers] == client
+        assert [admin_statuses(server, offer) for offer in offers] == [{status} for status in admin]
+
+
+def test_every_route_but_health_and_metrics_needs_a_key(tokenizer):
+    with serving(ScriptedService(tokenizer), tokenizer, api_key="api", admin_key="admin") as server:
+        paths = server.http.get("/openapi.json").json()["paths"]
+        routes = {(method, path) for path in paths for method in paths[path]}
+        for offer in (b"Bearer ap", b"Bearer apii", b"Basic api", b"Bearer", b"Bearer \xe9"):
+            statuses = {
+                r: server.http.request(*r, headers={"Authorization": offer}).status_code for r in routes
+            }
+            assert {route for route, status in statuses.items() if status != 401} == OPEN_ROUTES
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "https://other.example"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Host": "localhost:8000", "Origin": "http://localhost:3000"}, 403),
+        ({"Host": "rebound.example:8000", "Origin": "http://rebound.example:8000"}, 403),
+        ({"Host": "127.0.0.1.rebound.example"}, 403),
+        ({"Host": "localhost:8000", "Origin": "http://localhost:8000"}, 200),
+        ({"Host": "[::1]:8000"}, 200),
+        ({"Host": "lora-serve.models.svc.cluster.local"}, 200),
+    ],
+)
+def test_keyless_admin_routes_refuse_other_sites(scripted, headers, status):
+    assert admin_statuses(scripted, headers) == {status}
+
+
+def test_placement_and_models(scripted):
+    placement = scripted.http.get("/v1/placement").json()
+    assert placement["version"] == [1, 7]
+    expected = {"id": "replica-0", "version": [1, 7], "resident": ["org/clerk", "poet"], "pinned": ["poet"]}
+    expected |= {"loads": 4, "evictions": 1, "requests": 9, "shards": [{"node": "node", "pid": 100}]}
+    assert placement["replicas"][0].items() >= expected.items()
+    models = [(model.id, model.parent) for model in scripted.client.models.list()]
+    assert models == [("base", None), ("org/clerk", "base"), ("poet", "base")]
+    assert scripted.client.models.retrieve("org/clerk").parent == "base"
+
+
+def test_health_follows_the_service(scripted):
+    assert scripted.http.get("/health").status_code == 200
+    scripted.service.ready = False
+    assert scripted.http.get("/health").status_code == 503
+
+
+def test_the_adapters_command(tokenizer, capsys, monkeypatch, tmp_path):
+    parser = argparse.ArgumentParser()
+    admin_client.add_arguments(parser)
+
+    def run(*words):
+        code = admin_client.run(parser.parse_args(words))
+        captured = capsys.readouterr()
+        return code, (captured.err if code else captured.out).strip()
+
+    service = ScriptedService(tokenizer)
+    (tmp_path / "folder").mkdir()
+    monkeypatch.chdir(tmp_path)
+    with serving(service, tokenizer, api_key="api", admin_key="admin") as server:
+        monkeypatch.setenv("LORA_SERVE_URL", f"{server.url}/v1/")
+        assert "--admin-key" in run("list", "--admin-key", "wrong")[1]
+        monkeypatch.setenv("LORA_SERVE_ADMIN_KEY", "admin")
+        assert run("load", "new\x1b[2J", "folder", "--pin")[0] == 0
+        assert service.adapters["new\x1b[2J"] == adapter(str(tmp_path / "folder"))
+        assert run("load", "poet", "org/name") == (1, "error: 'poet' is in use")
+        assert run("load", "base", "org/name") == (1, "error: 'base' is the base model's name")
+        assert run("load", "poet", "org/name", "--replace")[0] == 0
+        assert "poet" in service.pins
+        assert run("pin", "poet", "--off") == (0, "unpinned poet")
+        assert run("unload", "org/clerk") == (0, "unloaded org/clerk")
+        assert [line.split() for line in run("list")[1].splitlines()] == [
+            ["NAME", "RESIDENT", "PINNED"],
+            ["new\\x1b[2J", "2/2", "2/2"],
+            ["poet", "1/2", "0/2"],
+        ]
+    assert run("list")[1].startswith(f"error: no lora-serve answers at {server.url}")

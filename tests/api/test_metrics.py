@@ -1,0 +1,52 @@
+import pickle
+import time
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from lora_serve.api.traffic import MAX_MODEL_LABELS, Traffic
+from tests.api.scripted import adapter
+
+
+def scrape(server):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def test_metrics_add_up_ingresses_and_replicas(scripted):
+    awkward = 'a"b\\c\nd'
+    scripted.service.adapters[awkward] = adapter(awkward)
+    scripted.complete(model=awkward, n=2, max_tokens=3)
+    scripted.complete(model="nobody")
+    other = Traffic()
+    other.generated_tokens[other.count_request(awkward)] += 10
+    other.first_token.observe(1000)
+    scripted.service.other_ingresses = (pickle.loads(pickle.dumps(other.snapshot())),)
+
+    metrics = scrape(scripted)
+    assert metrics["lora_serve_requests_total", awkward] == 3
+    assert metrics["lora_serve_generated_tokens_total", awkward] == 16
+    assert metrics["lora_serve_http_replies_total", "404"] == 1
+    assert not any("nobody" in key for key in metrics)
+    assert metrics["lora_serve_time_to_first_token_seconds_bucket", "300.0"] == 2
+    assert metrics[("lora_serve_time_to_first_token_seconds_count",)] == 3
+    assert metrics[("lora_serve_time_per_token_seconds_count",)] == 2
+    assert metrics["lora_serve_adapter_loads_total", "replica-1"] == 4
+    assert metrics[("lora_serve_table_version",)] == 7
+    assert scrape(scripted)["lora_serve_requests_total", awkward] == 3
+
+
+def test_the_gateway_gauges(scripted):
+    metrics = scrape(scripted)
+    assert metrics[("vllm:num_requests_waiting",)] == 4
+    assert metrics[("vllm:num_requests_running",)] == 6
+    assert metrics[("vllm:kv_cache_usage_perc",)] == 0.25
+    assert metrics["vllm:lora_requests_info", "3", "org/clerk,poet", ""] == pytest.approx(time.time(), abs=60)
+
+
+def test_labels_are_bounded():
+    traffic = Traffic()
+    labels = [traffic.count_request(f"adapter-{i}") for i in [*range(1000), 0]]
+    assert len(traffic.requests) == MAX_MODEL_LABELS + 1
+    assert labels[-2:] == ["(other)", "adapter-0"]
+    assert traffic.requests.total() == 1001

@@ -1,0 +1,168 @@
+import inspect
+import logging
+import threading
+
+import pytest
+from openai.resources.chat.completions import Completions as ChatCompletions
+from openai.resources.completions import Completions
+
+from lora_serve.api import limits
+from lora_serve.text import grammar
+from tests.api.serving import wait_until
+
+IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+TOOL = {"type": "function", "function": {"name": "now"}}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "param"),
+    [
+        ("complete", {"model": None}, "model"),
+        ("complete", {"prompt": ""}, "prompt"),
+        ("complete", {"prompt": []}, "prompt"),
+        ("complete", {"prompt": [5, 9999]}, "prompt"),
+        ("complete", {"prompt": [[5, -1]]}, "prompt[0][1]"),
+        ("complete", {"prompt": "Z" * 5000}, "prompt"),
+        ("complete", {"prompt": "Z" * 10_000_000}, "prompt"),
+        ("complete", {"prompt": ["a"] * (limits.MAX_SEQUENCES + 1)}, "prompt"),
+        ("complete", {"prompt": ["a"] * 9, "n": limits.MAX_N}, "n"),
+        ("complete", {"n": limits.MAX_N + 1}, "n"),
+        ("complete", {"max_tokens": 5000}, "max_tokens"),
+        ("complete", {"max_tokens": True}, "max_tokens"),
+        ("complete", {"temperature": -1}, "temperature"),
+        ("complete", {"temperature": "hot"}, "temperature"),
+        ("complete", {"logprobs": 21}, "logprobs"),
+        ("complete", {"logit_bias": {"9999": 1}}, "logit_bias"),
+        ("complete", {"logit_bias": {"cat": 1}}, "logit_bias.cat"),
+        ("complete", {"stop": [""]}, "stop"),
+        ("complete", {"stop": ["a"] * (limits.MAX_STOPS + 1)}, "stop"),
+        ("complete", {"stop": "a" * (limits.MAX_STOP_LENGTH + 1)}, "stop"),
+        ("complete", {"suffix": "end"}, "suffix"),
+        ("complete", {"best_of": 2}, "best_of"),
+        ("complete", {"guided_regex": "a+"}, "guided_regex"),
+        ("complete", {"model": "poet", "adapters": [{"name": "poet"}]}, "adapters"),
+        ("complete", {"adapters": [{"name": "base"}]}, "adapters"),
+        ("complete", {"adapters": [{"scale": 1}]}, "adapters[0].name"),
+        ("chat", {"messages": []}, "messages"),
+        ("chat", {"messages": [{"role": "robot"}]}, "messages[0].role"),
+        ("chat", {"messages": [IMAGE]}, "messages[0].content[0].type"),
+        ("chat", {"top_logprobs": 2}, "top_logprobs"),
+        ("chat", {"reasoning_effort": "high"}, "reasoning_effort"),
+        ("chat", {"modalities": ["audio"]}, "modalities"),
+        ("chat", {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
+        ("chat", {"response_format": {"type": "json_schema"}}, "response_format"),
+        (
+            "chat",
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}},
+            "response_format",
+        ),
+        ("chat", {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+        ("chat", {"tools": [TOOL]}, "tool_choice"),
+        ("chat", {"tools": [TOOL, TOOL], "tool_choice": "required"}, "tools"),
+        ("chat", {"tool_choice": "required"}, "tool_choice"),
+        ("chat", {"tool_choice": TOOL}, "tool_choice"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_is_a_400_that_names_the_field(scripted, route, fields, param):
+    response = getattr(scripted, route)(**fields)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"], error["type"]) == (400, param, "invalid_request_error")
+    assert len(error["message"]) < 500
+    assert not scripted.service.requests
+
+
+@pytest.mark.parametrize(("route", "resource"), [("complete", Completions), ("chat", ChatCompletions)])
+def test_every_parameter_of_the_client_may_be_null(scripted, route, resource):
+    names = inspect.signature(resource.create).parameters.keys() - {"self", "model", "prompt", "messages"}
+    assert getattr(scripted, route)(**dict.fromkeys(names)).status_code == 200
+
+
+def test_parameters_that_change_nothing_are_accepted(scripted):
+    assert scripted.chat(user="u", store=True, metadata={"a": "b"}, best_of=1, modalities=["text"]).is_success
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"{",
+        b"[]",
+        b"\xff",
+        b'{"model": "base", "prompt": "\\ud800"}',
+        b'{"model": "base", "prompt": "a", "top_p": NaN}',
+    ],
+)
+def test_a_body_that_is_not_a_json_object(scripted, content):
+    assert scripted.http.post("/v1/completions", content=content).status_code == 400
+
+
+def test_a_file_with_a_byte_order_mark_and_no_content_type_is_read(scripted):
+    content = '{"model": "base",\r\n"prompt": "é"}'.encode("utf-8-sig")
+    assert scripted.http.post("/v1/completions", content=content).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("depth", "status"), [(limits.MAX_JSON_DEPTH, 200), (limits.MAX_JSON_DEPTH + 2, 400), (10**6, 400)]
+)
+def test_json_depth(scripted, depth, status):
+    content = '{"model": "base", "prompt": "a", "user": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+    assert scripted.http.post("/v1/completions", content=content).status_code == status
+
+
+def test_body_size_declared_or_not(scripted):
+    megabytes = [b" " * (1 << 20)] * (limits.MAX_BODY_BYTES >> 20)
+    for content in (b"".join([*megabytes, b"{}"]), iter([*megabytes, b"{}"])):
+        response = scripted.http.post("/v1/completions", content=content)
+        assert (response.status_code, response.json()["error"]["code"]) == (413, "body_too_large")
+
+
+def test_unknown_models_routes_and_methods(scripted):
+    responses = [
+        scripted.complete(model="nobody", stream=True),
+        scripted.http.get("/v1/models/nobody"),
+        scripted.http.get("/v1/embeddings"),
+        scripted.http.get("/v1/completions"),
+    ]
+    assert [(r.status_code, r.json()["error"]["code"]) for r in responses] == [
+        (404, "model_not_found"),
+        (404, "model_not_found"),
+        (404, "unknown_route"),
+        (405, "method_not_allowed"),
+    ]
+
+
+def test_slow_grammars_stall_no_other_request(scripted, monkeypatch):
+    compiling, release = [], threading.Event()
+    monkeypatch.setattr(
+        grammar, "_trial", lambda rules: compiling.append(rules) or (release.wait(60) and "ok")
+    )
+    body = {"model": "base", "prompt": "hi", "response_format": {"type": "json_object"}}
+    connections = [scripted.send_raw("/v1/completions", body) for _ in range(40)]
+    try:
+        wait_until(lambda: compiling)
+        assert scripted.chat().is_success
+        assert len(scripted.service.requests) == 1
+    finally:
+        for connection in connections:
+            connection.close()
+        release.set()
+
+
+def test_request_ids_are_in_replies_and_logs_but_prompts_and_keys_are_not(scripted, caplog):
+    caplog.set_level(logging.DEBUG, "lora_serve")
+    prompt, key = "my diagnosis", "my-key"
+    body, headers = {"model": "base", "prompt": prompt}, {"Authorization": f"Bearer {key}"}
+    named = scripted.http.post("/v1/completions", json=body, headers=headers | {"X-Request-Id": "trace-1"})
+    assert (named.headers["x-request-id"], named.json()["id"]) == ("trace-1", "cmpl-trace-1")
+
+    scripted.service.misbehave(0, KeyError(prompt))
+    failed = scripted.http.post("/v1/completions", json=body, headers=headers | {"X-Request-Id": "a b"})
+    request_id = failed.headers["x-request-id"]
+    assert (failed.status_code, len(request_id)) == (500, 32)
+    scripted.http.get("/x%0Aforged")
+    wait_until(lambda: "'/x\\nforged' 404" in caplog.text)
+    assert "trace-1 POST '/v1/completions' 200" in caplog.text
+    assert f"{request_id} raised KeyError" in caplog.text
+    assert prompt not in caplog.text + failed.text
+    assert key not in caplog.text

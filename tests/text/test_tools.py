@@ -1,0 +1,152 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from llguidance import LLMatcher, LLTokenizer
+
+from lora_serve.errors import RequestError
+from lora_serve.text import grammar
+from lora_serve.text.grammar import json_grammar
+from lora_serve.text.tokenizer import Tokenizer
+from lora_serve.text.tool_parser import ToolParser
+from lora_serve.text.tools import HERMES, LLAMA_3, PLAIN, call_format, calls_grammar
+from tests.text import vocabularies
+
+quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
+WEATHER = {
+    "name": "weather",
+    "parameters": {
+        "properties": {"city": {"$ref": "#/$defs/City"}},
+        "required": ["city"],
+        "$defs": {"City": {"enum": ["Oslo", "Lima"]}},
+    },
+}
+OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+NOW = '{"name": "now", "arguments": {}}'
+CALLS = [("weather", {"city": "Oslo"}), ("now", {})]
+
+
+def tagged(call):
+    return f"<tool_call>\n{call}\n</tool_call>"
+
+
+def parse(style, text, size, **options):
+    parser, content, calls = ToolParser(style, {"weather", "now"}, **options), "", []
+    for start in range(0, len(text) + 1, size):
+        new, pieces = parser.add(text[start : start + size], final=start + size > len(text))
+        content += new
+        for position, name, arguments in pieces:
+            if name:
+                calls.append([name, ""])
+            calls[position][1] += arguments
+    return content, [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+@pytest.mark.parametrize("size", [1, 3, 1000])
+@pytest.mark.parametrize(
+    ("style", "text", "content", "calls"),
+    [
+        (HERMES, f"{tagged(OSLO)}\n{tagged(NOW)}\n", "", CALLS),
+        (HERMES, f"If a < b: {tagged(OSLO)} Done <b>", "If a < b:  Done <b>", CALLS[:1]),
+        (HERMES, f"<tool_call>{OSLO}", "", CALLS[:1]),
+        (HERMES, tagged('{"arguments": {"city": "Oslo"}, "name": "weather"}'), "", CALLS[:1]),
+        (HERMES, tagged('{"name": "now"}'), "", CALLS[1:]),
+        (LLAMA_3, ' {"name": "weather", "parameters": {"city": "Oslo"}}; ' + NOW, "", CALLS),
+        (LLAMA_3, '{"type": "function", "name": "now", "parameters": {}}', "", CALLS[1:]),
+        (PLAIN, f"{OSLO}\n{NOW}", "", CALLS),
+    ],
+)
+def test_calls_are_found_however_the_text_is_cut(style, text, content, calls, size):
+    assert parse(style, text, size) == (content, calls)
+
+
+@quick
+@given(
+    style=st.sampled_from([HERMES, LLAMA_3]),
+    parts=st.lists(
+        st.sampled_from([*'{}"\\ <x', "<tool_call>", "</tool_call>", OSLO.replace("weather", "other")])
+    ),
+)
+def test_what_is_not_a_call_comes_back_unchanged(style, parts):
+    assert parse(style, "".join(parts), 2) == ("".join(parts), [])
+
+
+@quick
+@given(arguments=st.dictionaries(st.text('{}"\\é'), st.text('{}"\\\n') | st.just({"a": ["</tool_call>"]})))
+def test_braces_quotes_and_tags_in_arguments_are_data(arguments):
+    call = json.dumps({"name": "now", "arguments": arguments})
+    assert parse(HERMES, tagged(call), 2) == ("", [("now", arguments)])
+
+
+def test_arguments_stream_before_the_call_ends():
+    assert ToolParser(HERMES, {"weather"}).add(f"<tool_call>{OSLO[:-6]}") == (
+        "",
+        [(0, "weather", '{"city": "O')],
+    )
+
+
+def test_only_the_first_call_counts_unless_parallel():
+    assert parse(PLAIN, f"{OSLO}\n{NOW}", 5, parallel=False) == ("", CALLS[:1])
+
+
+def accepts(folder, rules, text):
+    tokenizer = Tokenizer(folder)
+    matcher = LLMatcher(LLTokenizer(str(folder / "tokenizer.json"), eos_token=1), rules, log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()
+
+
+@pytest.mark.parametrize("special", [(), ("<tool_call>", "</tool_call>")], ids=["spelt-tags", "token-tags"])
+def test_hermes_grammars(tmp_path, special):
+    tokenizer = Tokenizer(vocabularies.save_byte_level(tmp_path, vocabularies.HERMES, special))
+    assert call_format(tokenizer) == HERMES
+    functions = [WEATHER, {"name": "now"}]
+    one = calls_grammar(tokenizer, HERMES, functions, parallel=False)
+    optional = calls_grammar(tokenizer, HERMES, functions, parallel=True, optional=True)
+    both, wrong = f"{tagged(OSLO)}\n{tagged(NOW)}", tagged(OSLO.replace("Oslo", "Rome"))
+    texts = [tagged(OSLO), both, wrong, "No.", f"Well: {both}"]
+    assert [accepts(tmp_path, one, text) for text in texts] == [True, False, False, False, False]
+    assert [accepts(tmp_path, optional, text) for text in texts] == [True, True, False, True, True]
+
+
+def test_llama_3_grammars(tmp_path):
+    tokenizer = Tokenizer(vocabularies.save_byte_level(tmp_path, vocabularies.LLAMA_3))
+    assert call_format(tokenizer) == LLAMA_3
+    free = calls_grammar(tokenizer, LLAMA_3, [WEATHER], parallel=True, optional=True)
+    shaped = calls_grammar(
+        tokenizer, LLAMA_3, [WEATHER], parallel=True, optional=True, answer_schema={"type": "integer"}
+    )
+    call = OSLO.replace("arguments", "parameters")
+    texts = [call, call.replace("Oslo", "Rome"), "No.", "12"]
+    assert [accepts(tmp_path, free, text) for text in texts] == [True, False, True, True]
+    assert [accepts(tmp_path, shaped, text) for text in texts] == [True, False, False, True]
+
+
+def chain_of_references(length):
+    links = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [
+        ({"type": "objekt"}, "objekt"),
+        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"$ref": "other.json"}, "other.json"),
+        ({"enum": ["x" * (1 << 20)]}, "larger than"),
+        (chain_of_references(10_000), "too deeply nested"),
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused(schema, reason):
+    with pytest.raises(RequestError, match=reason) as refusal:
+        json_grammar(schema)
+    assert refusal.value.param == "response_format"
+
+
+def test_a_slow_compile_is_ended_and_may_be_tried_again(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(grammar, "MAX_COMPILE_SECONDS", 0.001)
+        with pytest.raises(RequestError, match="to compile"):
+            json_grammar(chain_of_references(30))
+    assert "%json" in json_grammar(chain_of_references(30))
