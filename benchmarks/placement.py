@@ -167,6 +167,7 @@ class PlacedCluster(Cluster):
         self.running: list[tuple[float, int, ReplicaId]] = []
         self.resident: dict[ReplicaId, frozenset[Digest]] = {}
         self.in_transit = self._report()
+        self.choice_seconds: list[float] = []
         self.round_seconds: list[float] = []
         self.update_bytes: list[int] = []
 
@@ -177,7 +178,9 @@ class PlacedCluster(Cluster):
         index = self.random.randrange(INGRESSES)
         ingress = self.ingresses[index]
         ingress.arrivals.append(digest)
+        began = time.perf_counter()
         chosen = ingress.router.choose(self.table, digest, self.resident, ingress.load)
+        self.choice_seconds.append(time.perf_counter() - began)
         assert chosen is not None
         self._count(index, chosen, +1)
         heapq.heappush(self.running, (end, index, chosen))
@@ -261,7 +264,10 @@ def compare(scenario: Scenario) -> None:
             f"{outcome.loaded_bytes / 2**30:12,.0f}{outcome.busiest:9.2f}",
             flush=True,
         )
-    print(f"slowest round: {max(placed.round_seconds):.2f} s of CPU time")
+    print(f"choice: median {np.median(placed.choice_seconds) * 1e6:.0f} microseconds")
+    print(
+        f"round: median {np.median(placed.round_seconds):.2f} CPU s, slowest {max(placed.round_seconds):.2f}"
+    )
     print(
         f"update: median {np.median(placed.update_bytes):,.0f} bytes, largest {max(placed.update_bytes):,}; "
         f"whole table {len(pickle.dumps(placed.table.whole())):,}"

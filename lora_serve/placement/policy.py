@@ -1,7 +1,8 @@
 """Demand in, placements out.
 
 One round is `log.place(plan(log.table, demand.estimate(), size_of, capacity, operator_pins))`.
-The result depends on the last table only through its names and seats, never on earlier rounds.
+The result depends on the last table only through its names and seats. Hysteresis is in the demand instead,
+because a policy that favoured its last answer would settle differently when it ran more often.
 """
 
 import math
@@ -16,7 +17,7 @@ from lora_serve.placement.table import Placement, PlacementTable
 
 PIN_FRACTION = 0.5
 """The part of a replica's capacity that pins may take. The rest is for cold adapters."""
-COPY_LOAD = 0.2
+COPY_LOAD = 1 / 8
 """The part of a replica's fair load that one pinned copy should carry."""
 EXCESS_LOAD = 0.3
 """The part of a replica's fair load that an unpinned adapter may bring beyond what its copies cover."""
@@ -91,10 +92,10 @@ def _most_wanted(table: PlacementTable, demand: Estimate) -> list[AdapterInfo]:
 
 def _busy(wanted: list[AdapterInfo], demand: Estimate, replicas: int) -> Iterator[tuple[AdapterInfo, float]]:
     """Adapters that are too much for one copy, each with its load in replicas' worth."""
-    # The added arrivals keep a large cluster's first few requests from looking like all of its load.
-    scale = replicas * demand.arrivals / (demand.arrivals + 2 * replicas)
     for info in wanted:
-        if (load := demand.shares[info.digest] * scale) > COPY_LOAD:
+        # Both corrections fade with traffic. They keep the first few requests from looking like much load.
+        count = demand.shares[info.digest] * demand.arrivals - FEW_ARRIVALS
+        if (load := replicas * count / (demand.arrivals + 2 * replicas)) > COPY_LOAD:
             yield info, load
 
 

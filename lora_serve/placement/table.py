@@ -56,7 +56,7 @@ class PlacementTable:
     """None stands for a folder that is listed but not read yet."""
     placements: Map[Digest, Placement] = field(default_factory=Map)
     """Only of adapters that have a name, and only on live replicas."""
-    _aliases: Map[Digest, Map[AdapterName, AdapterInfo]] = field(default_factory=Map, repr=False)
+    _aliases: Map[Digest, tuple[AdapterName, ...]] = field(default_factory=Map, repr=False)
 
     @cached_property
     def replicas(self) -> tuple[ReplicaId, ...]:
@@ -69,10 +69,10 @@ class PlacementTable:
     def info(self, digest: Digest) -> AdapterInfo | None:
         """None once no name is bound to the digest, which is when replicas may free it."""
         aliases = self._aliases.get(digest)
-        return next(iter(aliases.values())) if aliases else None
+        return self.names[aliases[0]] if aliases else None
 
     def names_of(self, digest: Digest) -> list[AdapterName]:
-        return sorted(self._aliases.get(digest, ()))
+        return list(self._aliases.get(digest, ()))
 
     def pins(self, replica: ReplicaId) -> list[AdapterInfo]:
         """What the replica must not evict once it holds it."""
@@ -86,9 +86,8 @@ class PlacementTable:
     def _by_replica(self) -> dict[ReplicaId, list[AdapterInfo]]:
         adapters: dict[ReplicaId, list[AdapterInfo]] = {}
         by_urgency = sorted((not p.pinned, -len(p.replicas), digest) for digest, p in self.placements.items())
-        for *_, digest in by_urgency:
-            info = next(iter(self._aliases[digest].values()))
-            for replica in self.placements[digest].replicas:
+        for info in filter(None, (self.info(digest) for *_, digest in by_urgency)):
+            for replica in self.placements[info.digest].replicas:
                 adapters.setdefault(replica, []).append(info)
         return adapters
 
@@ -103,25 +102,34 @@ class PlacementTable:
             raise ValueError(f"an update to {update.base} cannot apply to {self.version}")
         old = PlacementTable() if update.base is None else self
         names, aliases, placements = old.names.mutate(), old._aliases.mutate(), old.placements.mutate()
-
-        released = set()
-        for name in (*update.unbound, *update.bound):
-            if info := names.pop(name, None):
-                aliases[info.digest] = aliases[info.digest].delete(name)
-                released.add(info.digest)
-        for name, info in update.bound.items():
-            names[name] = info
-            if info:
-                aliases[info.digest] = aliases.get(info.digest, Map()).set(name, info)
-        nameless = [digest for digest in released if not aliases[digest]]
-        for digest in nameless:
-            del aliases[digest]
-
-        for digest in (*nameless, *update.unplaced):
+        for name in update.unbound:
+            names.pop(name, None)
+        names.update(update.bound)
+        for digest, its_names in old._aliases_after(update).items():
+            if its_names:
+                aliases[digest] = its_names
+            else:
+                del aliases[digest]
+                placements.pop(digest, None)
+        for digest in update.unplaced:
             placements.pop(digest, None)
-        placements.update({d: placement for d, placement in update.placed.items() if d in aliases})
+        placements.update(update.placed)
         seats = old.seats if update.seats is None else update.seats
         return PlacementTable(update.version, seats, names.finish(), placements.finish(), aliases.finish())
+
+    def _aliases_after(self, update: TableUpdate) -> dict[Digest, tuple[AdapterName, ...]]:
+        """The names of each digest that gains or loses one."""
+        changed = {*update.unbound, *update.bound}
+        gained: dict[Digest, list[AdapterName]] = {
+            info.digest: [] for name in changed if (info := self.names.get(name))
+        }
+        for name, info in update.bound.items():
+            if info:
+                gained.setdefault(info.digest, []).append(name)
+        return {
+            digest: tuple(sorted(new + [name for name in self.names_of(digest) if name not in changed]))
+            for digest, new in gained.items()
+        }
 
 
 class TableLog:

@@ -35,4 +35,4 @@ def che_miss_rate(items, room):
 def test_the_command_reports_every_router(capsys):
     simulation.main(["--replicas", "2", "--shift", "1", "--adapters", "200", "--seconds", "20"])
     rows = {line.split()[0] for line in capsys.readouterr().out.splitlines() if line}
-    assert rows >= {"random", "affinity", "lora-serve", "slowest", "update:"}
+    assert rows >= {"random", "affinity", "lora-serve", "round:", "update:"}
