@@ -43,7 +43,7 @@ class ChatBody(GenerationBody, Conversation):
     parallel_tool_calls: bool = True
     add_special_tokens: bool = False
 
-    modalities: Annotated[list[str], only(["text"])] = Field(["text"])
+    modalities: Annotated[Any, only(["text"])] = None
     echo: Annotated[bool, only(False)] = False
 
     # These steer OpenAI's storage, billing and caches. None changes a reply.

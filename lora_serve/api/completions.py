@@ -81,7 +81,8 @@ class _Describer:
 
     def _after_prompt(self, delta: Delta) -> Delta:
         choice = delta.choice
-        text, tokens, offsets = "", [], []
+        text, tokens = "", []
+        offsets: list[int] = []
         if delta.is_first:
             given = self._body.prompts()[choice.index // self._body.n]
             text, offsets = _lay_out(self._tokenizer, given, choice.request.prompt)

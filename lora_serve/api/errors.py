@@ -86,4 +86,4 @@ def _kind(error: Exception) -> _Kind:
 
 
 def _is_lorax(scope: Scope) -> bool:
-    return scope["path"] in _LORAX_PATHS
+    return scope["path"].removeprefix(scope.get("root_path", "")) in _LORAX_PATHS

@@ -93,6 +93,7 @@ class Generation:
         self._service = service
         self._traffic = traffic
         self._target = target
+        self._prompt_logprobs = 0
         # A client may send one id twice, and the engine needs them distinct.
         self._id = f"{request_id}-{secrets.token_hex(6)}"
 
@@ -108,6 +109,11 @@ class Generation:
             raise RequestError(f"prompts times n must be at most {limits.MAX_SEQUENCES}", "n")
         if params.grammar and params.ignore_eos:
             raise RequestError("ignore_eos cannot be used with a response format or tools", "ignore_eos")
+        if params.prompt_logprobs is not None:
+            self._prompt_logprobs += len(prompt) * n * (params.prompt_logprobs + 1)
+            if self._prompt_logprobs > limits.MAX_PROMPT_LOGPROBS:
+                most = f"{limits.MAX_PROMPT_LOGPROBS} log-probabilities of prompts"
+                raise RequestError(f"one reply may hold {most}; send fewer prompts", "logprobs")
         prompt = tuple(prompt)
         for choice in range(n):
             index = len(self.choices)

@@ -7,8 +7,10 @@ MAX_FIELDS = 256
 MAX_N = 128
 MAX_SEQUENCES = 1024
 """Prompts times `n`."""
+MAX_PROMPT_LOGPROBS = 4 << 20
+"""Echoed prompt tokens, times `n`, times one more than `logprobs`."""
 MAX_STOPS = 64
-MAX_STOP_LENGTH = 1024
+MAX_STOP_LENGTH = 256
 MAX_LOGIT_BIASES = 65536
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512

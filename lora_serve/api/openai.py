@@ -69,7 +69,7 @@ class GenerationBody(Body):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[_TokenKey, float] = Field({}, max_length=limits.MAX_LOGIT_BIASES)
+    logit_bias: dict[_TokenKey, float] = Field({}, max_length=limits.MAX_LOGIT_BIASES, fail_fast=True)
     seed: Seed | None = None
     response_format: ResponseFormat | None = None
 

@@ -34,7 +34,7 @@ class Tokenizer:
             self._hf: Any = AutoTokenizer.from_pretrained(
                 str(folder), trust_remote_code=False, local_files_only=True
             )
-            self._backend = self._hf.backend_tokenizer
+            self._backend: Any = self._hf.backend_tokenizer
         except Exception as error:  # transformers and tokenizers raise many kinds for a bad file
             reason = str(error).strip().partition("\n")[0]
             raise ConfigError(f"cannot read the tokenizer in {folder}: {reason}") from error

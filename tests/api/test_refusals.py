@@ -32,6 +32,7 @@ TOOL = {"type": "function", "function": {"name": "now"}}
         ("complete", {"temperature": -1}, "temperature"),
         ("complete", {"temperature": "hot"}, "temperature"),
         ("complete", {"logprobs": 21}, "logprobs"),
+        ("complete", {"prompt": [5] * 4000, "n": 128, "echo": True, "logprobs": 20}, "logprobs"),
         ("complete", {"logit_bias": {"9999": 1}}, "logit_bias"),
         ("complete", {"logit_bias": {"cat": 1}}, "logit_bias.cat"),
         ("complete", {"stop": [""]}, "stop"),

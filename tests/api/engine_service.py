@@ -1,0 +1,46 @@
+"""The real engine as a `Service`, without a cluster."""
+
+import asyncio
+import threading
+
+from lora_serve.errors import UnknownModelError
+from tests.local import LocalLLM
+
+
+class EngineService(LocalLLM):
+    def __init__(self, model, adapter_folders):
+        super().__init__(model)
+        self.limits = self._limits
+        self._adapters = {name: self._read(folder) for name, folder in adapter_folders.items()}
+        self._listeners = {}
+        threading.Thread(target=self._deliver, daemon=True).start()
+
+    def _deliver(self):
+        while isinstance(outputs := self._outputs.get(), list):
+            for output in outputs:
+                if listener := self._listeners.get(output.request_id):
+                    listener(output)
+
+    async def resolve(self, name):
+        if name not in self._adapters:
+            raise UnknownModelError(f"no adapter is named {name!r}", "model")
+        return self._adapters[name]
+
+    async def tokenizer_folder(self, adapter):
+        return self._folder_of(adapter)
+
+    async def generate(self, request):
+        loop, queue = asyncio.get_running_loop(), asyncio.Queue()
+        self._listeners[request.id] = lambda output: loop.call_soon_threadsafe(queue.put_nowait, output)
+        self._engine.submit(request)
+        try:
+            while True:
+                output = await queue.get()
+                if output.error:
+                    raise output.error
+                yield output
+                if output.is_last:
+                    return
+        finally:
+            del self._listeners[request.id]
+            self._engine.cancel(request.id)

@@ -1,0 +1,31 @@
+"""The reference names everything that the code accepts or exports."""
+
+from pathlib import Path
+
+from lora_serve.api.chat import ChatBody
+from lora_serve.api.completions import CompletionBody
+from lora_serve.api.lorax import Parameters
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def missing(page, names):
+    text = (DOCS / page).read_text()
+    return [name for name in names if f"`{name}`" not in text]
+
+
+def test_parameters():
+    assert missing("api.md", ChatBody.model_fields | CompletionBody.model_fields) == []
+    assert missing("migrating.md", Parameters.model_fields) == []
+
+
+def test_routes(scripted):
+    paths = scripted.http.get("/openapi.json").json()["paths"]
+    assert missing("api.md", [f"{method.upper()} {path}" for path in paths for method in paths[path]]) == []
+
+
+def test_metrics(scripted):
+    lines = scripted.http.get("/metrics").text.splitlines()
+    names = [line.split()[2].removeprefix("lora_serve_") for line in lines if line.startswith("# TYPE")]
+    assert names
+    assert missing("operations.md", names) == []
