@@ -26,3 +26,7 @@ class AdapterInfo:
     """What keeps it out of a weighted sum, as in "DoRA"."""
     parts: tuple[tuple[Digest, float], ...] = ()
     """For a weighted sum, the stored adapters and their scales. The sum itself is never stored."""
+
+    @property
+    def stored_digests(self) -> tuple[Digest, ...]:
+        return tuple(digest for digest, _ in self.parts) or (self.digest,)

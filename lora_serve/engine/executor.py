@@ -21,5 +21,5 @@ class Executor(Protocol):
 
     def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: Entry) -> None: ...
 
-    def drop_adapter(self, entry: Entry, host_copy: Digest | None) -> None:
-        """Refuse `entry` from now on. Forget `host_copy` too, if it is given."""
+    def drop_adapter(self, entry: Entry | None, host_copy: Digest | None) -> None:
+        """Refuse `entry` from now on, and forget `host_copy`."""

@@ -1,10 +1,10 @@
 """An adapter's way into the pool: read on the host, given pages, copied. The slow parts run elsewhere."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from lora_serve.engine.residency import Footprint, Residency, Resident
+from lora_serve.engine.residency import Entry, Footprint, Residency, Resident
 from lora_serve.engine.stats import Counters
 from lora_serve.identity import AdapterInfo, Digest
 
@@ -17,8 +17,8 @@ class Loader(NamedTuple):
 
     read: Callable[[AdapterInfo], None]
     copy: Callable[[Resident], None]
-    drop: Callable[[Resident, bool], None]
-    """The flag says that the adapter was unloaded, not just evicted."""
+    drop: Callable[[Entry | None, Digest | None], None]
+    """Takes an entry that is no longer valid, and an adapter whose host copy can go too."""
 
 
 class AdapterLoads:
@@ -82,8 +82,8 @@ class AdapterLoads:
         else:
             self._residency.remove(resident)
 
-    def place(self, pinned: Set[Digest], prefetches: Iterable[AdapterInfo]) -> None:
-        self._residency.pinned = pinned
+    def place(self, pins: Sequence[Digest], prefetches: Iterable[AdapterInfo]) -> None:
+        self._residency.pins = pins
         self._prefetches = deque(prefetches)
         self._read = {digest: size for digest, size in self._read.items() if digest in self.wanted}
 

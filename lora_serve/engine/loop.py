@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import TypeVar
@@ -16,7 +16,7 @@ from lora_serve.engine.loading import Loader
 from lora_serve.engine.outcome import apply_result
 from lora_serve.engine.plan import build_plan
 from lora_serve.engine.request import Output, Request
-from lora_serve.engine.residency import Footprint, Resident
+from lora_serve.engine.residency import Entry, Footprint, Resident
 from lora_serve.engine.scheduler import Scheduler
 from lora_serve.engine.sequence import Sequence
 from lora_serve.engine.stats import EngineStats
@@ -41,7 +41,7 @@ class Engine:
         executor: Executor,
         capacity: Capacity,
         make_guide: Callable[[Request], Guide],
-        emit: Callable[[list[Output]], None],
+        emit: Callable[[list[Output]], object],
         on_crash: Callable[[BaseException], None],
     ) -> None:
         self._executor = executor
@@ -65,8 +65,8 @@ class Engine:
     def cancel(self, request_id: str) -> None:
         self._inbox.put(partial(self._remove, request_id))
 
-    def place(self, pinned: Set[Digest], prefetches: Iterable[AdapterInfo]) -> None:
-        self._inbox.put(partial(self._scheduler.loads.place, pinned, prefetches))
+    def place(self, pins: list[Digest], prefetches: Iterable[AdapterInfo]) -> None:
+        self._inbox.put(partial(self._scheduler.loads.place, pins, prefetches))
 
     def retire(self, digest: Digest) -> None:
         self._inbox.put(partial(self._scheduler.retire, digest))
@@ -164,9 +164,8 @@ class Engine:
             resident.info, work, lambda error: self._scheduler.loads.on_copied(resident, succeeded=not error)
         )
 
-    def _drop_adapter(self, resident: Resident, for_good: bool) -> None:
-        host_copy = resident.info.digest if for_good else None
-        self._loader_threads.submit(self._executor.drop_adapter, resident.entry, host_copy)
+    def _drop_adapter(self, entry: Entry | None, host_copy: Digest | None) -> None:
+        self._loader_threads.submit(self._executor.drop_adapter, entry, host_copy)
 
     def _load(
         self, info: AdapterInfo, work: Callable[[], T], record: Callable[[T | Exception], None]

@@ -1,7 +1,7 @@
 """Which adapters are in the pool, who is using them, and which one goes when room is needed."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
@@ -50,12 +50,21 @@ class Residency:
     ) -> None:
         self.residents: OrderedDict[Digest, Resident] = OrderedDict()
         """The least recently leased first."""
-        self.pinned: Set[Digest] = frozenset()
+        self.pins: Sequence[Digest] = ()
+        """The most important first."""
         self.pages = 0
         self._accounts = accounts
         self._capacity = capacity
         self._on_evict = on_evict
         self._generations = count(1)
+
+    def pinned(self) -> set[Digest]:
+        """The resident pins that fit the adapter budget. The controller only estimates their sizes."""
+        pinned, pages = set(), 0
+        for resident in filter(None, map(self.residents.get, self.pins)):
+            if (pages := pages + len(resident.pages)) <= self._capacity.adapter_budget:
+                pinned.add(resident.info.digest)
+        return pinned
 
     def lease(self, resident: Resident) -> None:
         resident.leases += 1
@@ -104,11 +113,14 @@ class Residency:
         self, pages: int, adapter_pages: int, excess: int, *, idle_only: bool
     ) -> list[Resident] | None:
         missing, victims = pages - self._accounts.available, list[Resident]()
+        if missing <= 0 and not excess:
+            return victims
+        pinned = self.pinned()
         candidates = (
             resident
             for idle in ((True,) if idle_only else (True, False))
             for digest, resident in self.residents.items()
-            if resident.is_idle == idle and digest not in self.pinned
+            if resident.is_idle == idle and digest not in pinned
         )
         while len(victims) < excess or missing > 0:
             may_evict = len(victims) < excess or adapter_pages > self._capacity.adapter_budget

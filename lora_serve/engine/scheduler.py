@@ -75,10 +75,12 @@ class Scheduler:
     def retire(self, digest: Digest) -> None:
         """Free all that an unloaded adapter holds. Does nothing while a sequence still wants it."""
         resident = self.residency.residents.get(digest)
-        if digest not in self.loads.wanted and resident and resident.ready:
+        if digest in self.loads.wanted or (resident and not resident.ready):
+            return
+        if resident:
             self.residency.remove(resident)
-            self.accounts.drop_prefixes(digest)
-            self._loader.drop(resident, True)
+        self.accounts.drop_prefixes(digest)
+        self._loader.drop(resident.entry if resident else None, digest)
 
     def stats(self) -> EngineStats:
         page_bytes, residency = self.capacity.page_bytes, self.residency
@@ -91,7 +93,7 @@ class Scheduler:
             adapter_bytes=residency.pages * page_bytes,
             adapter_budget_bytes=self.capacity.adapter_budget * page_bytes,
             resident=resident,
-            pinned=resident.intersection(residency.pinned),
+            pinned=resident.intersection(residency.pinned()),
             awaited=frozenset(sequence.digest for sequence in self.waiting if sequence.digest),
             counters=replace(self.counters),
         )
@@ -193,4 +195,4 @@ class Scheduler:
 
     def _on_evict(self, resident: Resident) -> None:
         self.counters.evictions += 1
-        self._loader.drop(resident, False)
+        self._loader.drop(resident.entry, None)

@@ -1,7 +1,9 @@
 """One shard of a replica: its slice of the model, its page pool, and the adapters that lie there."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -15,10 +17,14 @@ from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.plan import InvalidPlanError, StepPlan, StepResult
 from lora_serve.engine.rehearsal import warm_up_plans
 from lora_serve.engine.residency import Entry, Footprint, Resident
+from lora_serve.errors import ConfigError
 from lora_serve.identity import AdapterInfo, Digest
 from lora_serve.model import settings
 from lora_serve.model.batch import Installed
 from lora_serve.model.collective import Collective
+from lora_serve.model.gpu.cuda import cuda_of
+from lora_serve.model.gpu.stand_ins import stand_in_adapters
+from lora_serve.model.gpu.startup import Stage, capture_and_check, kv_pages
 from lora_serve.model.host_cache import HostCache
 from lora_serve.model.layers import Parts
 from lora_serve.model.packing import Packed, pack
@@ -46,37 +52,37 @@ class Shard:
         spec = self._base.spec
         self._source = adapters
         self._map = ShardMap(spec, collective.rank, collective.size)
+        self._config = config
+        self._cuda = cuda_of(device)
+        if self._cuda:
+            self._cuda.select()
         backend = settings.choose_backend(config, spec, device)
-        self.runner = Runner(
-            Parts(open_weights(), self._map, backend, collective), config.context_length(spec)
-        )
-
-        kv_elements = spec.layers * 2 * self._map.most_kv_heads * BLOCK_TOKENS * spec.head_size
-        layout = PoolLayout(len(self._map.numbers), kv_elements, backend.weight_dtype, backend.dtype)
-        pool_bytes = config.pool_memory or settings.default_cpu_pool_bytes(
-            layout, config.context_length(spec)
-        )
-        self.capacity: Capacity = settings.capacity_of(
-            config, spec, device, layout, pool_bytes // layout.page_bytes
-        )
-        settings.require_room_for_longest(self.capacity)
-        self.pool = Pool(layout, self.capacity.pages, device)
+        self._parts = Parts(self._base, self._map, backend, collective)
+        self.runner = Runner(replace(self._parts, weights=open_weights()), config.context_length(spec))
         self.host_cache = HostCache(settings.host_cache_bytes(device))
         self._installed: dict[int, tuple[int, Installed]] = {}
         self._lock = threading.Lock()
 
+        kv_elements = spec.layers * 2 * self._map.most_kv_heads * BLOCK_TOKENS * spec.head_size
+        layout = PoolLayout(len(self._map.numbers), kv_elements, backend.weight_dtype, backend.dtype)
+        self._allocate(layout, config.pool_memory or self._default_pool_bytes(layout))
+        settings.require_room_for_longest(self.capacity)
+
     def warm_up(self) -> None:
         """Run the largest steps once, so that compilation and a lack of memory show before any request."""
-        packed = self._pack(_stand_in_adapter(self._map.spec))
-        entry, pages = Entry(0, generation=0), list(range(packed.image.pages))
-        self._install(packed, pages, entry)
-        resident = Resident(AdapterInfo(Digest(""), 0, self._map.spec.vocab_size), entry, pages)
-        for plan in warm_up_plans(self.capacity, resident, range(len(pages), self.capacity.pages)):
-            self.step(plan)
-        self.drop_adapter(entry, None)
+        spec = self._map.spec
+        if self._cuda and settings.backend_name(self._config, self.pool.bytes.device) == "triton":
+            with self._stand_ins(stand_in_adapters(spec), kv_pages(self.capacity).stop) as adapters:
+                stage = Stage(self.runner, self._parts, self.pool, self.capacity, adapters, self.step)
+                capture_and_check(stage, self._cuda)
+        with self._stand_ins([_stand_in_adapter(spec)], 0) as (adapter,):
+            for plan in warm_up_plans(self.capacity, adapter, range(len(adapter.pages), self.capacity.pages)):
+                self.step(plan)
 
     def step(self, plan: StepPlan) -> StepResult:
         plan.validate(self.capacity.pages, self.capacity.max_model_len)
+        if self._cuda:
+            self._cuda.select()
         return read_result(
             plan, self.runner.run(plan, [self._look_up(entry) for entry in plan.entries], self.pool)
         )
@@ -88,12 +94,44 @@ class Shard:
     def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: Entry) -> None:
         self._install(self._read(info), pages, entry)
 
-    def drop_adapter(self, entry: Entry, host_copy: Digest | None) -> None:
+    def drop_adapter(self, entry: Entry | None, host_copy: Digest | None) -> None:
         with self._lock:
-            if self._installed.get(entry.descriptor, (None,))[0] == entry.generation:
+            if entry and self._installed.get(entry.descriptor, (None,))[0] == entry.generation:
                 del self._installed[entry.descriptor]
         if host_copy:
             self.host_cache.discard(host_copy)
+
+    def _allocate(self, layout: PoolLayout, pool_bytes: int) -> None:
+        device, pages = self._parts.backend.device, max(pool_bytes, 0) // layout.page_bytes
+        self.capacity: Capacity = settings.capacity_of(self._config, self._map.spec, device, layout, pages)
+        self.pool = Pool(layout, pages, device)
+
+    def _default_pool_bytes(self, layout: PoolLayout) -> int:
+        """On a GPU: what the tightest shard has left after a whole warm-up over a small pool."""
+        if not self._cuda:
+            return settings.default_cpu_pool_bytes(layout, self._config.context_length(self._map.spec))
+        self._cuda.release()
+        self._allocate(layout, trial_bytes := settings.trial_pool_bytes(layout))
+        self.warm_up()
+        own = torch.tensor([self._cuda.spare_bytes() + trial_bytes], device=self.pool.bytes.device)
+        del self.pool
+        self.runner.graphs = None
+        self._cuda.release()
+        return min(map(int, self._parts.collective.all_gather(own)))
+
+    @contextmanager
+    def _stand_ins(self, adapters: list[Adapter], first_page: int) -> Iterator[list[Resident]]:
+        residents = []
+        for packed in map(self._pack, adapters):
+            pages = list(range(first_page, first_page + packed.image.pages))
+            first_page += len(pages)
+            if first_page >= self.capacity.pages:
+                raise ConfigError("the pool is too small for the warm-up; raise --pool-memory")
+            self._install(packed, pages, entry := Entry(pages[0], generation=0))
+            residents.append(Resident(AdapterInfo(Digest(""), 0, self._map.spec.vocab_size), entry, pages))
+        yield residents
+        for resident in residents:
+            self.drop_adapter(resident.entry, None)
 
     def _look_up(self, entry: Entry) -> Installed:
         generation, installed = self._installed.get(entry.descriptor, (None, None))
@@ -113,7 +151,10 @@ class Shard:
         return pack(adapter, self._map, self.pool.layout, pinned=self.pool.bytes.is_cuda)
 
     def _install(self, packed: Packed, pages: list[int], entry: Entry) -> None:
-        packed.image.write(self.pool, pages)
+        if self._cuda:
+            self._cuda.copy(packed.image, self.pool, pages)
+        else:
+            packed.image.write(self.pool, pages)
         with self._lock:
             self._installed[entry.descriptor] = entry.generation, Installed(entry.descriptor, packed.contents)
 
