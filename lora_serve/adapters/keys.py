@@ -31,7 +31,8 @@ MEDUSA = "medusa_head"
 _MAX_KEY_LENGTH = 512
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PREFIX = re.compile(r"^(module\.)*(base_model\.model\.)*")
-_TRAINING_ONLY = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
+# Training aids, and the bias that a module of `modules_to_save` had before it was replaced.
+_UNUSED = re.compile(r"\.(lora_velora_embed|lora_monteclora_sampler|original_module\.bias)\b")
 _NAME = r"(\.(?!weight$|bias$)[^.]+)?"  # the adapter's name within PEFT, most often "default"
 _ENDINGS = {
     Part.A: rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}",
@@ -51,8 +52,7 @@ def group_by_module(tensors: Mapping[str, Raw]) -> dict[str, Parts]:
     for key in sorted(tensors):
         if not (parsed := _parse(key)):
             continue
-        path, part = parsed
-        raw = tensors[key]
+        (path, part), raw = parsed, tensors[key]
         if raw.dtype not in DTYPES:
             raise AdapterError(f"{key} is {raw.dtype}; save it as float32, bfloat16 or float16")
         if not raw.data:
@@ -64,13 +64,15 @@ def group_by_module(tensors: Mapping[str, Raw]) -> dict[str, Parts]:
 
 @lru_cache(maxsize=1 << 16)  # adapters of one model share their keys
 def _parse(key: str) -> tuple[str, Part] | None:
-    """The module's path and the part, or None for a tensor that only training uses."""
-    if _TRAINING_ONLY.search(key):
+    """The module's path and the part, or None for a tensor that inference never reads."""
+    if len(key) > _MAX_KEY_LENGTH or not (key.isascii() and key.isprintable()):
+        raise AdapterError(f"{key[:80]!a} is not the name of a tensor")
+    if _UNUSED.search(key):
         return None
     if key.endswith((".lora_a", ".lora_b", ".lora_a.weight", ".lora_b.weight")):
-        raise AdapterError(f"{key[:200]} is mlx-lm's or torchtune's own format; convert it to PEFT's")
-    found = len(key) <= _MAX_KEY_LENGTH and _KEY.fullmatch(_PREFIX.sub("", _WRAPPERS.sub("", key)))
+        raise AdapterError(f"{key} is mlx-lm's or torchtune's own format; convert it to PEFT's")
+    found = _KEY.fullmatch(_PREFIX.sub("", _WRAPPERS.sub("", key)))
     if not found:
-        raise AdapterError(f"{key[:200]} is no kind of tensor that can be served")
+        raise AdapterError(f"{key} is no kind of tensor that can be served")
     path = f"{MEDUSA}.{found['path']}" if found["path"][0].isdigit() else found["path"]
     return path, next(part for part in Part if found[part.name])

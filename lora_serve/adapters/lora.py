@@ -5,12 +5,12 @@ from collections.abc import Collection
 
 import torch
 
-from lora_serve.adapters import experts
-from lora_serve.adapters.keys import MEDUSA, Part, Parts
+from lora_serve.adapters import experts, limits
+from lora_serve.adapters.keys import Part, Parts
 from lora_serve.adapters.patterns import Matcher, is_listed
 from lora_serve.adapters.settings import BlockDiagonal, LoraSettings
 from lora_serve.adapters.source import Source
-from lora_serve.adapters.tables import EMBEDDING, HEAD, table_paths
+from lora_serve.adapters.tables import EMBEDDING, HEAD, table_paths, vocabulary_size
 from lora_serve.adapters.tensors import Raw
 from lora_serve.checkpoint.spec import ModelSpec, Role
 from lora_serve.checkpoint.weights import Weights
@@ -68,16 +68,16 @@ def _mismatch(setting: str, is_set: bool, key: str) -> AdapterError:
 
 def _expand_blocks(path: str, parts: Parts, blocks: BlockDiagonal) -> None:
     """BD-LoRA saves only the diagonal blocks of one factor."""
-    a, b = parts[Part.A].shape, parts[Part.B].shape
+    count, rank = blocks.nblocks, parts[Part.A].shape[0]
     for part, names in (Part.A, blocks.target_modules_bd_a), (Part.B, blocks.target_modules_bd_b):
         if any(name in path for name in names or ()):
-            if parts[part].shape[0] % blocks.nblocks or a[0] != b[1] * (
-                blocks.nblocks if part is Part.B else 1
+            if (
+                rank % count
+                or parts[part].shape[0] % count
+                or len(parts[part].data) * count > limits.WEIGHT_BYTES
             ):
-                raise AdapterError(f"use_bdlora: {path}.{part} is not made of {blocks.nblocks} blocks")
-            if a[0] > 0 and blocks.nblocks > a[0]:
-                raise AdapterError(f"use_bdlora: {path} has more blocks than its rank")
-            parts[part] = Raw.of(torch.block_diag(*parts[part].tensor().chunk(blocks.nblocks)))
+                raise AdapterError(f"use_bdlora: {path}.{part} is not made of {count} blocks")
+            parts[part] = Raw.of(torch.block_diag(*parts[part].tensor().chunk(count)))
 
 
 def _check_targets(paths: Collection[str], settings: LoraSettings, spec: ModelSpec, matcher: Matcher) -> None:
@@ -89,7 +89,7 @@ def _check_targets(paths: Collection[str], settings: LoraSettings, spec: ModelSp
     if settings.target_parameters:
         layers = {p: n for p, n in layers.items() if not is_listed(f"{p}.weight", settings.target_parameters)}
     targets, chosen = settings.target_modules, settings.layers_to_transform
-    # Selecting nothing is a default, a shorthand or another family's names. Then the tensors say what was meant.
+    # A default, a shorthand or another family's names select nothing here, and then the tensors decide.
     selected = matcher.select("target_modules", targets, layers) or layers.keys()
     left_out = {
         "target_modules": layers.keys() - selected,
@@ -153,10 +153,10 @@ def _token_ids(modules: dict[str, Parts], settings: LoraSettings, spec: ModelSpe
     by_name = indices if isinstance(indices, dict) else {paths[EMBEDDING]: indices}
     ids = {p: own for p in paths.values() for name, own in by_name.items() if own and is_listed(p, [name])}
     follower = paths[HEAD] if spec.tied_head and paths[EMBEDDING] in ids else None
-    if follower and ids.setdefault(follower, ids[paths[EMBEDDING]]) == ids[paths[EMBEDDING]]:
-        # The same tokens on both sides of a tied weight are one tensor, which may be saved once or twice.
-        if follower not in saved:
-            del ids[follower]
+    if follower and follower in saved:
+        ids.setdefault(follower, ids[paths[EMBEDDING]])
+    elif follower and ids.get(follower) == ids[paths[EMBEDDING]]:
+        del ids[follower]  # the same tokens on both sides of a tied weight are one tensor
     if differing := ids.keys() ^ set(saved):
         path = min(differing)
         raise _mismatch("trainable_token_indices", path in ids, f"{path}.trainable_tokens_delta")
@@ -165,22 +165,26 @@ def _token_ids(modules: dict[str, Parts], settings: LoraSettings, spec: ModelSpe
 
 def _drop_unchanged_copies(modules: dict[str, Parts], base: Weights) -> None:
     """PEFT saves the whole embedding or head beside a LoRA on it, which is most of the file."""
-    unchanged = {}
-    for path, parts in modules.items():
-        if (
-            Part.BASE_WEIGHT in parts
-            and not path.startswith(MEDUSA)
-            and (module := base.spec.modules.get(path))
-        ):
-            weight = (
-                torch.cat([base.weight(s) for s in module.sites])
-                if module.sites[1:]
-                else base.weight(module.sites[0])
-            )
-            saved = parts[Part.BASE_WEIGHT].tensor()
-            weight = weight.t() if module.transposed else weight
-            unchanged[path] = saved.shape == weight.shape and torch.equal(saved, weight)
-    # One changed side of a tied weight must still meet the other, to be refused.
-    if not base.spec.tied_head or all(unchanged.get(path, True) for path in table_paths(base.spec).values()):
-        for path in filter(unchanged.get, unchanged):
-            del modules[path][Part.BASE_WEIGHT]
+    copied = [
+        path for path, parts in modules.items() if Part.BASE_WEIGHT in parts and path in base.spec.modules
+    ]
+    if copied:
+        vocabulary_size(modules, base.spec)  # while the copies can still contradict the factors
+    unchanged = {path for path in copied if _is_base_weight(path, modules[path][Part.BASE_WEIGHT], base)}
+    if unchanged and base.spec.tied_head:
+        paths = table_paths(base.spec)
+        tied = {paths[EMBEDDING], paths[HEAD]}.intersection(copied)
+        if not tied <= unchanged:  # they contradict each other, which conversion reports
+            unchanged -= tied
+    for path in unchanged:
+        del modules[path][Part.BASE_WEIGHT]
+
+
+def _is_base_weight(path: str, copy: Raw, base: Weights) -> bool:
+    module, saved = base.spec.modules[path], copy.tensor()
+    if module.transposed and saved.dim() == 2:
+        saved = saved.t()
+    weights = [base.weight(site) for site in module.sites]
+    if saved.shape != (len(weights) * len(weights[0]), *weights[0].shape[1:]):
+        return False
+    return all(map(torch.equal, saved.chunk(len(weights)), weights))

@@ -18,7 +18,7 @@ def suffixes(name: str) -> Iterator[str]:
 
 
 def is_listed(name: str, entries: Collection[str]) -> bool:
-    return any(suffix in entries for suffix in suffixes(name))
+    return name.rpartition(".")[2] in entries or any(suffix in entries for suffix in suffixes(name))
 
 
 class Matcher:
@@ -32,7 +32,7 @@ class Matcher:
         if isinstance(selector, str):
             return self._fullmatch(setting, selector, selector, names)
         entries = set(selector)
-        return {name for name in names if is_listed(name, entries)}
+        return {name for name in names if entries and is_listed(name, entries)}
 
     def look_up(self, setting: str, table: Mapping[str, float], names: Collection[str]) -> dict[str, float]:
         """For each name that some key matches from a dot to its end, the value of the first such key."""

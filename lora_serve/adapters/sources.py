@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from lora_serve.adapters.files import Files, is_relevant, stamps
+from lora_serve.adapters.files import LORA_CONFIG, MODEL_CONFIG, Files, is_relevant, stamps
 from lora_serve.adapters.storage import open_url
 from lora_serve.errors import AdapterError, ForbiddenError, LoraServeError, UnavailableError
 
@@ -84,26 +84,35 @@ def _download(sizes: dict[str, int], get: Callable[[list[str]], Path], path: str
 
 
 def _from_hub(path: str) -> Path:
-    from huggingface_hub import HfApi, errors, snapshot_download
+    from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 
     repository, _, revision = path.partition("@")
-    try:
-        info = HfApi().model_info(
-            repository, revision=revision or None, files_metadata=True, timeout=_HUB_TIMEOUT_SECONDS
-        )
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError) as error:
-        raise AdapterError(f"{path!r} is no folder, and the Hub does not have it or denies access") from error
-    except Exception as error:  # offline or unreachable; the client's errors have no common base
-        try:
-            return Path(snapshot_download(repository, revision=revision or None, local_files_only=True))
-        except (OSError, ValueError):
-            raise _unreachable(path, error) from error
 
     def get(names: list[str]) -> Path:
-        # Both calls name the commit, so that a push in between cannot mix two versions.
-        return Path(snapshot_download(repository, revision=info.sha, allow_patterns=names))
+        # All from one commit, so that a push in between cannot mix two versions.
+        files = [hf_hub_download(repository, name, revision=info.sha) for name in names]
+        return Path(files[0]).parent
 
     with _reporting(path):
+        try:
+            info = HfApi().model_info(
+                repository, revision=revision or None, files_metadata=True, timeout=_HUB_TIMEOUT_SECONDS
+            )
+        except (
+            errors.RepositoryNotFoundError,
+            errors.RevisionNotFoundError,
+            errors.HFValidationError,
+        ) as error:
+            raise AdapterError(f"{path!r} is no folder, and the Hub lacks it or denies access") from error
+        except errors.OfflineModeIsEnabled:
+            for config in LORA_CONFIG, MODEL_CONFIG:
+                if isinstance(
+                    cached := try_to_load_from_cache(repository, config, revision=revision or None), str
+                ):
+                    return Path(cached).parent
+            raise AdapterError(
+                f"{path!r} is no folder, HF_HUB_OFFLINE is set, and it is not cached"
+            ) from None
         return _download({file.rfilename: file.size or 0 for file in info.siblings or ()}, get, path)
 
 
@@ -146,9 +155,5 @@ def _reporting(path: str) -> Iterator[None]:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, PermissionError) or status in (401, 403):
             raise AdapterError(f"access to {path} is denied") from error
-        raise _unreachable(path, error) from error
-
-
-def _unreachable(path: str, error: Exception) -> UnavailableError:
-    reason = str(error).strip().partition("\n")[0]
-    return UnavailableError(f"cannot fetch {path}: {reason}")
+        reason = str(error).strip().partition("\n")[0]
+        raise UnavailableError(f"cannot fetch {path}: {reason}") from error

@@ -14,6 +14,7 @@ from lora_serve.errors import ConfigError, UnavailableError
 
 _PARTIAL = ".partial"
 _ABANDONED_AFTER_SECONDS = 3600
+_TIME_KEYS = ("mtime", "LastModified", "last_modified", "created")  # each filesystem has its own
 
 
 def open_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
@@ -67,12 +68,12 @@ class Storage:
             self._fs.rm_file(self._path(name))
 
     def times(self) -> dict[str, float]:
-        """When each file was last written, in seconds since the epoch. Clears away what crashed writes left."""
+        """When each file was written, in seconds since the epoch. Clears away what crashed writes left."""
         times = {}
         with self._reporting("list", ""), suppress(FileNotFoundError):
             for entry in self._fs.ls(self._root, detail=True):
                 if entry["type"] == "file":
-                    written = entry.get("mtime") or entry.get("LastModified") or entry["created"]
+                    written = next(entry[key] for key in _TIME_KEYS if key in entry)
                     name = entry["name"].rpartition("/")[2]
                     times[name] = written if isinstance(written, float) else written.timestamp()
         for name in [name for name in times if name.endswith(_PARTIAL)]:

@@ -1,6 +1,6 @@
 """The updates of the modules that have a row for each token or position: the embeddings and the head."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ from lora_serve.errors import AdapterError
 
 EMBEDDING, POSITIONS, HEAD = Site(Role.EMBEDDING), Site(Role.POSITIONS), Site(Role.HEAD)
 _LOOKUP = frozenset((Part.A, Part.B, Part.MAGNITUDE, Part.WEIGHT, Part.BASE_WEIGHT, Part.TOKENS))
+# Trimming drops padding rows. An adapter that lacks more was made for other tokens.
+_LEAST_VOCABULARY_KEPT = 0.9
 
 
 class _Side(NamedTuple):
@@ -39,7 +41,7 @@ def table_updates(source: Source, base: Weights) -> tuple[dict[Site, Update], in
         )
         for site, path in table_paths(base.spec).items()
     }
-    vocab_size = _vocab_size(sides, base.spec)
+    vocab_size = vocabulary_size(source.modules, base.spec)
     if base.spec.tied_head:
         sides[EMBEDDING], sides[HEAD] = _tie(sides[EMBEDDING], sides[HEAD])
     updates = {}
@@ -52,15 +54,14 @@ def table_updates(source: Source, base: Weights) -> tuple[dict[Site, Update], in
     return updates, vocab_size
 
 
-def _vocab_size(sides: dict[Site, _Side], spec: ModelSpec) -> int:
+def vocabulary_size(modules: Mapping[str, Parts], spec: ModelSpec) -> int:
     """Resizing leaves no trace in the config, so the tensors decide."""
-    sizes = dict(_vocabulary_axes(sides))
+    sizes = dict(_vocabulary_axes(modules, table_paths(spec)))
     if len(set(sizes.values())) > 1:
         listed = ", ".join(f"{key} has {size}" for key, size in sizes.items())
         raise AdapterError(f"the tensors disagree on the number of tokens: {listed}")
     size = next(iter(sizes.values()), spec.vocab_size)
-    # Trimming drops the padding rows. Losing more means another model's tokens.
-    if size < 0.9 * spec.vocab_size:
+    if size < _LEAST_VOCABULARY_KEPT * spec.vocab_size:
         raise AdapterError(
             f"{min(sizes)} has {size} tokens and the base model {spec.vocab_size}; "
             "was it trained on another model?"
@@ -68,11 +69,11 @@ def _vocab_size(sides: dict[Site, _Side], spec: ModelSpec) -> int:
     return size
 
 
-def _vocabulary_axes(sides: dict[Site, _Side]) -> Iterator[tuple[str, int]]:
+def _vocabulary_axes(modules: Mapping[str, Parts], paths: dict[Site, str]) -> Iterator[tuple[str, int]]:
     for site, factor, axis in (EMBEDDING, Part.A, 1), (HEAD, Part.B, 0):
         for part, along in (factor, axis), (Part.WEIGHT, 0), (Part.BASE_WEIGHT, 0):
-            if (raw := sides[site].parts.get(part)) and len(raw.shape) == 2:
-                yield f"{sides[site].path}.{part}", raw.shape[along]
+            if (raw := modules.get(paths[site], {}).get(part)) and len(raw.shape) == 2:
+                yield f"{paths[site]}.{part}", raw.shape[along]
 
 
 def _tie(embedding: _Side, head: _Side) -> tuple[_Side, _Side]:
@@ -132,7 +133,7 @@ def _replace_rows(side: _Side, weight: Tensor, length: int) -> tuple[Tensor, Rep
     table = take_copy(side.path, side.parts, length, weight.shape[1])
     if table is not None:
         kept = min(length, len(weight))
-        ids = torch.cat([changed_rows(table[:kept], weight[:kept]), torch.arange(kept, length)])
+        ids = torch.cat([_changed_rows(table[:kept], weight[:kept]), torch.arange(kept, length)])
         rows = ReplacedRows(ids, table if len(ids) == length else table[ids])
     elif length > len(weight):
         raise AdapterError(
@@ -158,7 +159,7 @@ def _with_trainable_tokens(side: _Side, rows: ReplacedRows, length: int) -> Repl
     return ReplacedRows(all_ids, torch.cat([rows.values[others], values])[order])
 
 
-def changed_rows(saved: Tensor, weight: Tensor) -> Tensor:
+def _changed_rows(saved: Tensor, weight: Tensor) -> Tensor:
     return torch.cat([(saved[rows] != weight[rows]).any(dim=1) for rows in row_blocks(weight)]).nonzero()[
         :, 0
     ]

@@ -94,7 +94,7 @@ def _check_finite(ordered: list[tuple[str, Raw]], data: memoryview) -> None:
 
 
 def _is_finite(dtype: str, data: memoryview | bytearray) -> bool:
-    """Read as integers, the largest signed is the largest positive and the largest unsigned the most negative."""
+    """As integers, the largest signed is the largest positive value and the largest unsigned the lowest."""
     width, infinity = DTYPES[dtype].itemsize, _INFINITY_BITS[dtype]
     signed, unsigned = (int(np.frombuffer(data, f"<{kind}{width}").max()) for kind in "iu")
     return signed < infinity and unsigned < (1 << 8 * width - 1) + infinity

@@ -12,6 +12,7 @@ import threading
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +54,11 @@ def own_tokenizer(own: Texts, base_folder: Path) -> OwnTokenizer | None:
     """None if the adapter's tokenizer files change nothing."""
     if not own:
         return None
-    paths = [base_folder / name for name in (*TOKENIZER_FILES, MODEL_CONFIG)]
-    base = {path.name: path.read_bytes() for path in paths if path.is_file()}
+    base = _base_files(base_folder)
     if own.items() <= base.items():
         return None
     archive = _zip(_overlay(own, base))
-    behaviour, base_behaviour = _behaviour(archive), _behaviour(_zip(_overlay({}, base)))
+    behaviour, base_behaviour = _behaviour(archive), _base_behaviour(base_folder)
     if behaviour.signature == base_behaviour.signature:
         return None
     end_token = None if behaviour.end_token == base_behaviour.end_token else behaviour.end_token
@@ -68,6 +68,17 @@ def own_tokenizer(own: Texts, base_folder: Path) -> OwnTokenizer | None:
 def unzip(archive: bytes, folder: Path) -> None:
     with zipfile.ZipFile(io.BytesIO(archive)) as files:
         files.extractall(folder, {*TOKENIZER_FILES, MODEL_CONFIG}.intersection(files.namelist()))
+
+
+@lru_cache(maxsize=4)
+def _base_files(folder: Path) -> Texts:
+    paths = [folder / name for name in (*TOKENIZER_FILES, MODEL_CONFIG)]
+    return {path.name: path.read_bytes() for path in paths if path.is_file()}
+
+
+@lru_cache(maxsize=4)
+def _base_behaviour(folder: Path) -> Behaviour:
+    return _behaviour(_zip(_overlay({}, _base_files(folder))))
 
 
 def _overlay(own: Texts, base: Texts) -> dict[str, bytes]:
@@ -133,6 +144,7 @@ def _load(folder: Path) -> Behaviour:
         for token, expected in parse_json(_ADDED, (folder / _ADDED).read_bytes()).items():
             if (actual := tokenizer.backend_tokenizer.token_to_id(token)) != expected:
                 raise AdapterError(f"{_ADDED} gives {token!r} the id {expected}, but the tokenizer {actual}")
+    _check_template(tokenizer)
     # Padding and truncation are left over from training, and a special token matters only where it is used.
     backend |= {"padding": None, "truncation": None}
     template = json.dumps(tokenizer.chat_template, ensure_ascii=False)
@@ -140,3 +152,17 @@ def _load(folder: Path) -> Behaviour:
     used = [t["id"] for t in backend["added_tokens"] if t["content"] in template + "".join(special.values())]
     signature = hashlib.sha256(json.dumps([backend, template, special], sort_keys=True).encode()).hexdigest()
     return Behaviour(signature, tokenizer.eos_token_id, max(used, default=-1) + 1)
+
+
+def _check_template(tokenizer: Any) -> None:
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    templates = tokenizer.chat_template or {}
+    for template in templates.values() if isinstance(templates, dict) else [templates]:
+        try:
+            render_jinja_template([], chat_template=template)  # compiles it, and has nothing to render
+        except TemplateSyntaxError as error:
+            raise AdapterError(f"its chat template is broken at line {error.lineno}: {error}") from None
+        except (TypeError, RecursionError, SyntaxError) as error:
+            raise AdapterError("its chat template cannot be compiled") from error

@@ -1,0 +1,102 @@
+"""Tiny models and their adapters, each made once, and ways to save an adapter again with changes."""
+
+import json
+import shutil
+import warnings
+from functools import cache, cached_property
+from itertools import count
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from lora_serve.adapters.store import AdapterStore
+from lora_serve.checkpoint.locate import read_spec
+from lora_serve.checkpoint.weights import Checkpoint
+from lora_serve.errors import AdapterError
+from tests import tiny
+from tests.adapters.formula import canonical_logprobs
+
+PREFIX = "base_model.model."
+Q = f"{PREFIX}model.layers.0.self_attn.q_proj"
+WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+DROP = object()
+
+
+def prompt(vocab_size=tiny.VOCAB_SIZE):
+    """It holds the trainable tokens and the last ones of the vocabulary, and outruns the sliding window."""
+    return [*b"Hello, e\x03\x07", vocab_size - 1, vocab_size - 2, *b" there"]
+
+
+class Model:
+    def __init__(self, root, family, **overrides):
+        self.root = root
+        self.folder = tiny.make_model(root / "base", family, **overrides)
+        self.base = Checkpoint(self.folder, read_spec(self.folder))
+        self.store = AdapterStore(str(root / "store"))
+        self.adapter = cache(lambda name, seed=0: tiny.VARIANTS[name](self.new_folder(), self.folder, seed))
+        self.peft = cache(lambda folder, *ids: tiny.reference_logprobs(self.folder, folder, ids))
+        self._numbers = count()
+
+    @cached_property
+    def variants(self):
+        return [name for name, variant in tiny.VARIANTS.items() if variant.fits(self.folder)]
+
+    def new_folder(self):
+        return self.root / f"adapter-{next(self._numbers)}"
+
+    def make(self, **lora_config):
+        return tiny.make_adapter(self.new_folder(), self.folder, **lora_config)
+
+    def edited(self, original="plain", *, tensors=None, rename=None, files=None, **settings):
+        """A copy of a variant or folder. In `tensors`, `files` and `settings`, `DROP` removes an entry."""
+        folder = self.new_folder()
+        shutil.copytree(self.adapter(original) if isinstance(original, str) else original, folder)
+        if settings:
+            config = json.loads((folder / CONFIG).read_text()) | settings
+            (folder / CONFIG).write_text(json.dumps({k: v for k, v in config.items() if v is not DROP}))
+        if tensors or rename:
+            saved = self.tensors(folder) | (tensors or {})
+            saved = {(rename or str)(k): v.contiguous().clone() for k, v in saved.items() if v is not DROP}
+            save_file(saved, folder / WEIGHTS)
+        for name, content in (files or {}).items():
+            if content is DROP:
+                (folder / name).unlink()
+            else:
+                data = json.dumps(content) if isinstance(content, dict) else content
+                (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        return folder
+
+    def tensors(self, original="plain"):
+        folder = self.adapter(original) if isinstance(original, str) else original
+        return {key: tensor.clone() for key, tensor in load_file(folder / WEIGHTS).items()}
+
+    def add(self, folder):
+        return self.store.add(folder, self.base, self.folder)
+
+    def logprobs(self, info):
+        """What the canonical form's formulas give for `prompt`."""
+        adapter = self.store.load(info, self.base)
+        return canonical_logprobs(self.folder, self.base, adapter, prompt(info.vocab_size))
+
+    def peft_sum(self, scales, token_ids):
+        """PEFT with several adapters active at once. `scales` is by folder."""
+        first, *others = scales
+        model = tiny.reference_model(self.folder, first)
+        with warnings.catch_warnings(action="ignore"):
+            for folder in others:
+                model.load_adapter(folder, folder.name)
+        by_name = {"default": scales[first]} | {folder.name: scales[folder] for folder in others}
+        model.base_model.set_adapter(list(by_name))
+        for module in model.modules():
+            for name, scale in by_name.items() if hasattr(module, "set_scale") else ():
+                module.set_scale(name, scale)
+        return tiny.logprobs_of(model.eval(), token_ids)
+
+    def assert_matches_peft(self, folder, reference=None):
+        info = self.add(folder)
+        expected = self.peft(reference or folder, *prompt(info.vocab_size))
+        assert (self.logprobs(info) - expected).abs().max() < 1e-4
+
+    def assert_refuses(self, folder, reason):
+        with pytest.raises(AdapterError, match=reason):
+            self.add(folder)
