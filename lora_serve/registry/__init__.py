@@ -1,0 +1,1 @@
+"""Which name means which adapter: the controller's records, and the rules for changing them. No Ray."""

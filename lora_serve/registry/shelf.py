@@ -1,0 +1,54 @@
+"""The store as the controller uses it: adapters go in from their sources, and unused copies go out."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Set
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from lora_serve.adapters.sources import fetch
+from lora_serve.adapters.store import AdapterStore
+from lora_serve.checkpoint.locate import BaseModel
+from lora_serve.checkpoint.weights import Checkpoint
+from lora_serve.identity import AdapterInfo, Digest
+from lora_serve.registry.records import store_location
+
+
+class Shelf:
+    def __init__(self, state_dir: str, base: BaseModel) -> None:
+        self._store = AdapterStore(store_location(state_dir))
+        self._base_folder = base.folder(weights=True)
+        self._base = Checkpoint(self._base_folder, base.spec)
+        # Downloads have their own threads, so that slow ones never hold up a local folder.
+        self._local, self._remote = ThreadPoolExecutor(2, "read"), ThreadPoolExecutor(8, "fetch")
+        self._collecting = asyncio.Lock()
+        self._additions = 0
+        self.suspects: set[Digest] = set()
+        """Unused when last looked at. A request may have resolved one just before it lost its name."""
+
+    @asynccontextmanager
+    async def add(self, source: str | Path) -> AsyncIterator[AdapterInfo]:
+        """Validate and store an adapter. Nothing is collected until the block, which should name it, ends."""
+        async with self._collecting:
+            self._additions += 1
+        try:
+            threads = self._local if isinstance(source, Path) else self._remote
+            yield await asyncio.get_running_loop().run_in_executor(threads, self._add, source)
+        finally:
+            self._additions -= 1
+
+    async def collect(self, in_use: Callable[[], Set[Digest]]) -> bool:
+        """Remove the copies that this call and the last one both find unused. False if it must wait."""
+        stored = await asyncio.to_thread(self._store.digests)
+        async with self._collecting:
+            if self._additions:
+                return False
+            unused = stored.keys() - in_use()
+            for digest in unused & self.suspects:
+                await asyncio.to_thread(self._store.remove, digest)
+            self.suspects = unused - self.suspects
+        return True
+
+    def _add(self, source: str | Path) -> AdapterInfo:
+        with fetch(source) as folder:
+            return self._store.add(folder, self._base, self._base_folder)
