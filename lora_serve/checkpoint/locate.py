@@ -1,6 +1,7 @@
 """Finding a base model in a folder or on the Hub, and reading its config."""
 
 import json
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,8 +77,10 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 
 def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download, utils
 
+    if not sys.stderr.isatty():
+        utils.disable_progress_bars()
     try:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
     except Exception as error:  # the Hub client's errors have no common base

@@ -1,0 +1,107 @@
+"""The command line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any, Literal, get_args, get_origin
+
+from lora_serve import admin_client
+from lora_serve.bench import command as bench
+from lora_serve.config import ServerConfig
+from lora_serve.errors import LoraServeError
+
+_METAVARS = {
+    "served_model_name": "NAME",
+    "adapter_dir": "DIR",
+    "lora_modules": "NAME=PATH",
+    "allow_hub": "PATTERN",
+    "state_dir": "DIR_OR_URL",
+    "pool_memory": "SIZE",
+    "api_key": "KEY",
+    "admin_key": "KEY",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        return args.run(args)
+    except LoraServeError as error:
+        print(f"lora-serve: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lora-serve", description="One base model, any number of LoRA adapters."
+    )
+    parser.add_argument("--version", action="version", version=version("lora-serve"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary, add_arguments, run in (
+        ("serve", "serve a model and its adapters", _add_serve_arguments, _serve),
+        ("check", "say what an adapter is, or why it cannot be served", _add_check_arguments, _check),
+        (
+            "adapters",
+            "list, load, unload or pin on a running server",
+            admin_client.add_arguments,
+            admin_client.run,
+        ),
+        ("bench", "measure any OpenAI-compatible server", bench.add_arguments, bench.run),
+    ):
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        add_arguments(command)
+    return parser
+
+
+def server_config(args: argparse.Namespace) -> ServerConfig:
+    given = {name: getattr(args, name, None) for name in ServerConfig.model_fields}
+    return ServerConfig.parse({name: value for name, value in given.items() if value is not None})
+
+
+def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
+    fields = dict(ServerConfig.model_fields)
+    del fields["keyless_admin"]
+    parser.add_argument("model", metavar="MODEL", help=fields.pop("model").description)
+    parser.add_argument(
+        "--host", default="127.0.0.1", help="The address to listen on. (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--port", type=int, default=8000, help="The port to listen on. (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--ray-address", metavar="ADDRESS", help="Use this Ray cluster instead of starting one."
+    )
+    for name, field in fields.items():
+        shape: dict[str, Any] = {"metavar": _METAVARS.get(name, "N")}
+        if get_origin(field.annotation) is Literal:
+            shape = {"choices": get_args(field.annotation)}
+        elif get_origin(field.annotation) in (list, dict):
+            shape |= {"nargs": "+", "action": "extend"}
+        default = f" (default: {field.default})" if isinstance(field.default, int | str) else ""
+        parser.add_argument(f"--{name.replace('_', '-')}", help=f"{field.description}{default}", **shape)
+
+
+def _serve(args: argparse.Namespace) -> int:
+    from lora_serve.cluster.launcher import serve_forever
+
+    serve_forever(server_config(args), args.host, args.port, args.ray_address)
+    return 0
+
+
+def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="The base model: a folder or a Hub repository.")
+    parser.add_argument("adapter", metavar="ADAPTER", help="A folder, a Hub repository or a URL.")
+    parser.add_argument(
+        "--against-peft", action="store_true", help="Also run it here and in PEFT, and compare."
+    )
+
+
+def _check(args: argparse.Namespace) -> int:
+    from lora_serve.check import check
+
+    print(check(args.model, args.adapter, args.against_peft))
+    return 0

@@ -1,0 +1,16 @@
+"""The Ray Serve application. This is the only package that imports Ray."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ray.serve import Application
+
+
+def build_app(args: dict[str, Any]) -> "Application":
+    """The `import_path` of a Serve config. `args` are the command line's flags, with underscores."""
+    # Ray reads its settings on import, and the launcher sets them after it imports this package.
+    from lora_serve.cluster.app import assemble
+    from lora_serve.cluster.setup import Setup
+    from lora_serve.config import ServerConfig
+
+    return assemble(Setup.of(ServerConfig.parse(args)))

@@ -1,0 +1,223 @@
+"""The one actor that binds names, counts demand and publishes the placement table."""
+
+import asyncio
+import functools
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from lora_serve.api.service import ClusterStatus, ReplicaStatus
+from lora_serve.cluster.link import in_background, repeat
+from lora_serve.cluster.logs import log_to_stderr
+from lora_serve.cluster.members import Members
+from lora_serve.cluster.messages import IngressReport, News, ReplicaReport
+from lora_serve.cluster.setup import Setup
+from lora_serve.errors import LoraServeError, UnavailableError
+from lora_serve.identity import AdapterInfo, AdapterName, Digest
+from lora_serve.placement import policy
+from lora_serve.placement.demand import Demand
+from lora_serve.placement.seats import ReplicaId, reseat
+from lora_serve.placement.table import Placement, PlacementTable, TableLog, TableUpdate, Version
+
+POLL_SECONDS = 0.7
+"""The longest that a member's poll waits for news, and so the age of its report."""
+SILENT_SECONDS = 1.2
+LOST_SECONDS = 10
+"""A replica that is silent for this long gets no more traffic."""
+ACKNOWLEDGE_SECONDS = 10
+RESCAN_SECONDS = 4
+COLLECT_SECONDS = 5
+
+
+def remote_call(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    """Runs to its end even if the caller leaves, and returns a refusal, which Ray would wrap if raised."""
+
+    @functools.wraps(method)
+    async def call(*args: Any) -> Any:
+        async def outcome() -> Any:
+            try:
+                return await method(*args)
+            except LoraServeError as error:
+                return error
+
+        return await asyncio.shield(outcome())
+
+    return call
+
+
+class Controller:
+    async def __init__(self, setup: Setup) -> None:  # type: ignore[misc]  # Serve awaits it
+        # They bring in torch, which the process that builds the application can do without.
+        from lora_serve.registry.names import Names
+        from lora_serve.registry.records import RegistryFile
+        from lora_serve.registry.shelf import Shelf
+
+        log_to_stderr()
+        self._config = setup.config
+        self._shelf = Shelf(setup.state_dir, setup.base)
+        self._file = RegistryFile(setup.state_dir, setup.base.spec)
+        self._log = TableLog(self._file.epoch)
+        self._demand = Demand()
+        self._ingresses: Members[IngressReport] = Members("Ingress")
+        self._replicas: Members[ReplicaReport] = Members("Replica")
+        self._published = asyncio.Event()
+        self._needs_round = self._may_hold_garbage = True
+        self._roll_call: asyncio.Task[None] | None = None
+        self._names = Names(setup.config, self._file, self._shelf, self._bind, self._pins_fit)
+        await self._names.start(setup.run)
+        in_background(repeat(self._place, POLL_SECONDS / 2))
+        in_background(repeat(self._follow_folders, RESCAN_SECONDS))
+        in_background(repeat(self._collect, COLLECT_SECONDS))
+
+    async def sync(self, member: str, version: Version, report: IngressReport | ReplicaReport) -> News:
+        """A long poll. Asking for what follows a version acknowledges that version."""
+        if isinstance(report, IngressReport):
+            self._ingresses.hear(member, version, report)
+            self._demand.record(report.arrivals, len(self._log.table.replicas))
+            self._needs_round |= bool(report.arrivals)
+        else:
+            self._replicas.hear(member, version, report)
+        self._roll_call = self._roll_call or in_background(self._wait_for_replicas())
+        await asyncio.shield(self._roll_call)
+        if version == self._log.table.version:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._published.wait(), POLL_SECONDS)
+
+        if isinstance(report, ReplicaReport):
+            return News(self._log.since(version), {}, {})
+        others = (Counter(other.sent) for name, other in self._ingresses.reports().items() if name != member)
+        resident = {ReplicaId(name): r.stats.resident for name, r in self._replicas.reports().items()}
+        return News(self._log.since(version), resident, sum(others, Counter()))
+
+    async def welcome(self, replica: ReplicaId, report: ReplicaReport) -> list[AdapterInfo]:
+        """What a new replica will be told to pin, so that it can load them before it takes traffic."""
+        table = self._log.table
+        table = table.apply(
+            TableUpdate(table.version, table.version, reseat(table.seats, [*table.replicas, replica]))
+        )
+        placements = await self._plan(table, report)
+        return [
+            info
+            for d, p in placements.items()
+            if p.pinned and replica in p.replicas and (info := table.info(d))
+        ]
+
+    @remote_call
+    async def resolve(self, name: str) -> AdapterInfo:
+        return await self._names.resolve(name)
+
+    @remote_call
+    async def load(self, name: AdapterName, path: str, replace: bool, pinned: bool | None) -> AdapterInfo:
+        self._may_hold_garbage = True  # a refused load may have stored its adapter
+        info = await self._names.load(name, path, replace=replace, pinned=pinned)
+        await self._acknowledged()
+        return info
+
+    @remote_call
+    async def unload(self, name: AdapterName) -> None:
+        await self._names.unload(name)
+        await self._acknowledged()
+
+    @remote_call
+    async def pin(self, name: AdapterName, pinned: bool) -> None:
+        await self._names.pin(name, pinned)
+        await self._place()
+        await self._acknowledged()
+
+    async def status(self, asker: str) -> ClusterStatus:
+        table, members = self._log.table, self._replicas.all
+        replicas = tuple(
+            ReplicaStatus(name, members[name].version, report.shards, report.stats)
+            for name, report in self._replicas.reports().items()
+            if name in table.replicas
+        )
+        digests = {digest for r in replicas for digest in r.stats.resident | r.stats.awaited}
+        traffic = tuple(report.traffic for name, report in self._ingresses.reports().items() if name != asker)
+        return ClusterStatus(table.version, replicas, {d: table.names_of(d) for d in digests}, traffic)
+
+    def _bind(self, bound: Mapping[AdapterName, AdapterInfo | None], unbound: Iterable[AdapterName]) -> None:
+        before, unbound = self._log.table, list(unbound)
+        self._may_hold_garbage |= any(before.names.get(name) for name in (*bound, *unbound))
+        self._needs_round |= bool(bound or unbound)
+        self._log.bind(bound, unbound)
+        self._announce(before)
+
+    def _announce(self, before: PlacementTable) -> None:
+        if self._log.table is not before:
+            self._published.set()
+            self._published = asyncio.Event()
+
+    async def _acknowledged(self) -> None:
+        version = self._log.table.version
+        try:
+            async with asyncio.timeout(ACKNOWLEDGE_SECONDS):
+                while any(member.version < version for member in self._ingresses.all.values()):
+                    await asyncio.sleep(0.005)
+        except TimeoutError:
+            raise UnavailableError(
+                f"the change is stored, but an ingress has not acknowledged it within {ACKNOWLEDGE_SECONDS} s "
+                "and may not serve it yet"
+            ) from None
+
+    async def _wait_for_replicas(self) -> None:
+        """After a restart, a first table without the running replicas would stall their traffic."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(2):
+                while not all(member.report for member in self._replicas.all.values()):
+                    await asyncio.sleep(0.05)
+        await self._place()
+
+    async def _place(self) -> None:
+        await self._ingresses.drop_dead(SILENT_SECONDS)
+        await self._replicas.drop_dead(SILENT_SECONDS)
+        reports, before = self._replicas.reports(LOST_SECONDS), self._log.table
+        table = self._log.set_replicas(map(ReplicaId, reports))
+        if reports and (self._needs_round or table is not before):
+            self._needs_round = False
+            self._log.place(await self._plan(table, self._smallest(reports.values())))
+        self._announce(before)
+
+    async def _plan(self, table: PlacementTable, replica: ReplicaReport) -> dict[Digest, Placement]:
+        pins = [info.digest for info in self._names.pinned.values()]
+        size_of, capacity = functools.partial(self._size, replica), self._capacity(replica)
+        return await asyncio.to_thread(policy.plan, table, self._demand.estimate(), size_of, capacity, pins)
+
+    def _pins_fit(self, pins: list[AdapterInfo]) -> bool:
+        if not (reports := self._replicas.reports()):
+            raise UnavailableError("no replica is running, so the room for pins is not known")
+        replica = self._smallest(reports.values())
+        return policy.pins_fit((self._size(replica, info) for info in set(pins)), self._capacity(replica))
+
+    def _size(self, replica: ReplicaReport, info: AdapterInfo) -> int:
+        """An estimate per shard. Of each pair of factors, one is split among the shards and one is not."""
+        share = (1 + 1 / self._config.tensor_parallel_size) / 2
+        pages = math.ceil(info.parameters * replica.bytes_per_parameter * share / replica.page_bytes)
+        return pages * replica.page_bytes
+
+    def _capacity(self, replica: ReplicaReport) -> policy.Capacity:
+        return policy.Capacity(replica.stats.adapter_budget_bytes, self._config.max_loras)
+
+    @staticmethod
+    def _smallest(reports: Iterable[ReplicaReport]) -> ReplicaReport:
+        return min(reports, key=lambda report: report.stats.adapter_budget_bytes)
+
+    async def _follow_folders(self) -> None:
+        await self._names.rescan()
+        await self._names.save()
+
+    async def _collect(self) -> None:
+        """Only with a fresh report from every ingress, since each knows the digests of its own requests."""
+        fresh = self._ingresses.reports(SILENT_SECONDS)
+        if not self._may_hold_garbage or len(fresh) < len(self._ingresses.all):
+            return
+        await asyncio.to_thread(self._file.require_ownership)
+        await self._names.save()
+        in_flight = {digest for report in fresh.values() for digest in report.in_flight}
+        self._may_hold_garbage = False
+        finished = await self._shelf.collect(
+            lambda: in_flight | {info.digest for info in self._log.table.names.values() if info}
+        )
+        nameless_in_flight = any(self._log.table.info(digest) is None for digest in in_flight)
+        self._may_hold_garbage |= not finished or bool(self._shelf.suspects) or nameless_in_flight

@@ -1,0 +1,101 @@
+"""Sees a request through to its end, on whichever replicas that takes."""
+
+import asyncio
+import random
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+
+from ray.serve.handle import DeploymentHandle
+
+from lora_serve.cluster.channel import Channel, RefusedError, ReplicaLostError
+from lora_serve.cluster.link import ControllerLink
+from lora_serve.cluster.messages import News, Refusal
+from lora_serve.engine.request import Output, Request
+from lora_serve.errors import GenerationError, OverloadedError, UnavailableError
+from lora_serve.identity import Digest
+from lora_serve.placement.routing import Router
+from lora_serve.placement.seats import ReplicaId
+
+MAX_RETRIES = 2
+NO_REPLICA_SECONDS = 300
+"""How long a request waits for a replacement, which must load the model."""
+_SHUN_STARTING_SECONDS, _SHUN_LOST_SECONDS = 0.25, 5
+
+
+class Dispatcher:
+    def __init__(self, replicas: DeploymentHandle, link: ControllerLink, max_queued: int) -> None:
+        # By reference, since Serve's gRPC transport caps a message at 4 MiB.
+        self._replicas = replicas.options(_by_reference=True)
+        self._streams = self._replicas.options(stream=True)
+        self._link = link
+        self._max_queued = max_queued
+        self._router = Router(random.getrandbits(32))
+        self._channels: dict[ReplicaId, Channel] = {}
+        self._shunned_until: dict[ReplicaId, float] = {}
+        self._homeless = 0
+        self.news = News([], {}, {})
+
+    @property
+    def has_replica(self) -> bool:
+        return bool(set(self._link.table.replicas) - self._shunned())
+
+    @property
+    def sent(self) -> Counter[ReplicaId]:
+        return Counter({replica: len(channel.queues) for replica, channel in self._channels.items()})
+
+    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        """When a replica dies, the request goes on elsewhere from the last token that was yielded."""
+        tokens, losses, full = list(request.output), 0, set[ReplicaId]()
+        while True:
+            replica = await self._choose(request.adapter.digest if request.adapter else None, full)
+            try:
+                attempt = self._channel(replica).generate(replace(request, output=tuple(tokens)))
+                async with aclosing(attempt) as outputs:
+                    async for output in outputs:
+                        if output.error:
+                            raise output.error
+                        tokens += (token.id for token in output.tokens)
+                        yield output._replace(request_id=request.id)
+                return
+            except RefusedError as error:
+                if error.refusal is Refusal.FULL and not tokens:
+                    full.add(replica)
+                else:  # a stream that has begun cannot be told 429, so it waits for room
+                    self._shun(replica, _SHUN_STARTING_SECONDS)
+            except ReplicaLostError:
+                self._shun(replica, _SHUN_LOST_SECONDS)
+                if (losses := losses + 1) > MAX_RETRIES:
+                    raise GenerationError(f"{losses} replicas died while they ran this request") from None
+
+    async def _choose(self, digest: Digest | None, full: set[ReplicaId]) -> ReplicaId:
+        deadline = time.monotonic() + NO_REPLICA_SECONDS
+        while True:
+            load, exclude = self.sent + Counter(self.news.others_load), self._shunned() | full
+            if replica := self._router.choose(self._link.table, digest, self.news.resident, load, exclude):
+                return replica
+            if full or self._homeless >= self._max_queued:
+                raise OverloadedError("the queue is full; try again shortly")
+            if time.monotonic() > deadline:
+                raise UnavailableError("no replica is running")
+            self._homeless += 1
+            try:
+                await asyncio.sleep(0.1)
+            finally:
+                self._homeless -= 1
+
+    def _channel(self, replica: ReplicaId) -> Channel:
+        if replica not in self._channels or not self._channels[replica].is_open:
+            self._channels = {other: channel for other, channel in self._channels.items() if channel.is_open}
+            self._channels[replica] = Channel(self._replicas, self._streams, replica)
+        return self._channels[replica]
+
+    def _shun(self, replica: ReplicaId, seconds: float) -> None:
+        until = {other: self._shunned_until[other] for other in self._shunned()}
+        self._shunned_until = until | {replica: max(until.get(replica, 0), time.monotonic() + seconds)}
+
+    def _shunned(self) -> set[ReplicaId]:
+        now = time.monotonic()
+        return {replica for replica, until in self._shunned_until.items() if until > now}

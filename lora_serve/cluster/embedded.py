@@ -1,0 +1,67 @@
+"""A one-node Ray cluster that belongs to this process and contacts nothing."""
+
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+_PORT_SETTINGS = ("HAPROXY_METRICS_PORT", "HAPROXY_STATS_PORT", "FALLBACK_PROXY_HTTP_PORT")
+_FILE_SETTINGS = {
+    "HAPROXY_CONFIG_FILE_LOC": "haproxy.cfg",
+    "HAPROXY_SOCKET_PATH": "admin.sock",
+    "HAPROXY_EXPORTER_SOCKET_PATH": "exporter.sock",
+    "HAPROXY_METRICS_SOCKET_PATH": "metrics.sock",
+    "HAPROXY_SERVER_STATE_BASE": "",
+    "HAPROXY_SERVER_STATE_FILE": "server-state",
+}
+
+
+def configure(scratch: Path) -> None:
+    """Before Ray is imported. Whatever the environment already sets is left alone."""
+    settings = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: the node's address is 127.0.0.1
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # Some of Serve's ports listen on every interface whatever the host is, so they need a secret.
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_DEDUP_LOGS": "0",
+        "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's warnings about its own calls
+        # What RAY_SERVE_THROUGHPUT_OPTIMIZED sets, without its gRPC transport and its banner.
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+        "RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE": "1000",
+        "RAY_SERVE_LOG_TO_STDERR": "0",
+        "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0.2",
+        "RAY_SERVE_ENABLE_HA_PROXY": "1" if sys.platform == "linux" else "0",
+        "RAY_SERVE_HAPROXY_NBTHREAD": "1",
+        "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
+    }
+    # HAProxy's defaults are fixed, and a second server on the machine would share them.
+    settings |= {f"RAY_SERVE_{name}": str(scratch / file) for name, file in _FILE_SETTINGS.items()}
+    settings |= {
+        f"RAY_SERVE_{name}": str(port) for name, port in zip(_PORT_SETTINGS, _free_ports(), strict=True)
+    }
+    for name, value in settings.items():
+        os.environ.setdefault(name, value)
+
+
+@contextmanager
+def without_dashboard() -> Iterator[None]:
+    """Even when it is turned off, Ray's dashboard process starts and asks the cloud metadata addresses
+    which cloud this is. Nothing that we use needs it."""
+    with patch("ray._private.node.Node.start_api_server"):
+        yield
+
+
+def _free_ports() -> list[int]:
+    with ExitStack() as held:
+        return [
+            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for _ in _PORT_SETTINGS
+        ]

@@ -1,0 +1,91 @@
+"""The HTTP deployment: the API, over a `Service` that is the rest of the cluster."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import Path
+from typing import Any
+
+from ray.serve.handle import DeploymentHandle
+
+from lora_serve.api.service import ClusterStatus
+from lora_serve.api.traffic import Traffic
+from lora_serve.cluster.dispatch import Dispatcher
+from lora_serve.cluster.link import ControllerLink, in_background, repeat
+from lora_serve.cluster.logs import log_to_stderr
+from lora_serve.cluster.messages import IngressReport
+from lora_serve.cluster.setup import Setup, TokenizerFolders
+from lora_serve.engine.request import Output, Request
+from lora_serve.identity import AdapterInfo, AdapterName, Digest
+from lora_serve.text.tokenizer import Tokenizer
+
+
+class Ingress:
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self, setup: Setup, controller: DeploymentHandle, replicas: DeploymentHandle
+    ) -> None:
+        log_to_stderr()
+        self._config = setup.config
+        self._service = ClusterService(setup, controller, replicas)
+        self._tokenizer = await asyncio.to_thread(lambda: Tokenizer(setup.base.folder(weights=False)))
+        await self._service.follow_table()
+        in_background(repeat(self._service.follow_table))
+
+    def __serve_build_asgi_app__(self) -> Any:
+        from lora_serve.api.app import build_api
+
+        return build_api(self._service, self._tokenizer, self._config, self._service.traffic)
+
+
+class ClusterService:
+    def __init__(self, setup: Setup, controller: DeploymentHandle, replicas: DeploymentHandle) -> None:
+        self.limits = setup.limits
+        self.traffic = Traffic()
+        self._link = ControllerLink(controller)
+        self._dispatcher = Dispatcher(replicas, self._link, setup.config.max_queued_requests)
+        self._tokenizer_folders = TokenizerFolders(setup)
+        self._arrivals: deque[Digest | None] = deque(maxlen=100_000)
+        self._in_flight: Counter[Digest] = Counter()
+
+    async def follow_table(self) -> None:
+        arrivals, dispatcher = list(self._arrivals), self._dispatcher
+        self._arrivals.clear()
+        self._in_flight = +self._in_flight
+        report = IngressReport(arrivals, frozenset(self._in_flight), dispatcher.sent, self.traffic.snapshot())
+        dispatcher.news = await self._link.sync(report)
+
+    def is_ready(self) -> bool:
+        return self._dispatcher.has_replica
+
+    def adapter_names(self) -> list[AdapterName]:
+        return list(self._link.table.names)
+
+    async def resolve(self, name: str) -> AdapterInfo:
+        return self._link.table.names.get(AdapterName(name)) or await self._link.call("resolve", name)
+
+    async def tokenizer_folder(self, adapter: AdapterInfo) -> Path:
+        return await asyncio.to_thread(self._tokenizer_folders, adapter)
+
+    async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
+        adapter = request.adapter
+        self._arrivals.append(adapter.digest if adapter else None)
+        self._in_flight.update(digests := adapter.stored_digests if adapter else ())
+        try:
+            async with aclosing(self._dispatcher.generate(request)) as outputs:
+                async for output in outputs:
+                    yield output
+        finally:
+            self._in_flight.subtract(digests)
+
+    async def load(self, name: str, path: str, *, replace: bool, pinned: bool | None) -> AdapterInfo:
+        return await self._link.call("load", name, path, replace, pinned)
+
+    async def unload(self, name: str) -> None:
+        await self._link.call("unload", name)
+
+    async def pin(self, name: str, pinned: bool) -> None:
+        await self._link.call("pin", name, pinned)
+
+    async def status(self) -> ClusterStatus:
+        return await self._link.call("status", self._link.id)

@@ -1,0 +1,164 @@
+"""`lora-serve serve`: from the settings to a running server, and back to no process at all."""
+
+import ipaddress
+import json
+import logging
+import math
+import os
+import re
+import shlex
+import signal
+import socket
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from urllib.request import ProxyHandler, build_opener
+
+from lora_serve.cluster import embedded
+from lora_serve.cluster.setup import Setup
+from lora_serve.config import ServerConfig
+from lora_serve.errors import ConfigError
+from lora_serve.registry.folders import AdapterFolders
+
+APPLICATION = "lora-serve"
+
+
+def serve_forever(config: ServerConfig, host: str, port: int, ray_address: str | None) -> None:
+    """Returns after Ctrl-C or SIGTERM, once running requests have ended. A second signal cuts them."""
+    _require_free_port(host, port)
+    with ExitStack() as cleanup, suppress(KeyboardInterrupt):
+        scratch = Path(
+            cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ls-", ignore_cleanup_errors=True))
+        )
+        keyless = _is_loopback(host) and not config.api_key
+        state_dir = config.state_dir or str(scratch / "state")
+        _say(f"Reading {config.model}")
+        setup = Setup.of(config.model_copy(update={"keyless_admin": keyless, "state_dir": state_dir}))
+        if not ray_address:
+            AdapterFolders(config.adapter_dir)
+            setup.base.folder(weights=True)
+            embedded.configure(scratch)
+
+        _say(f"Connecting to Ray at {ray_address}" if ray_address else "Starting Ray")
+        _start_ray(config, ray_address, cleanup)
+        _say(
+            "Loading the model and warming up. The first start also compiles the kernels, for about a minute"
+        )
+        _deploy(setup, host, port, cleanup)
+        url = _url(host, port)
+        _wait_until_healthy(url)
+        _say(f"Serving at {url}. Try:\n\n  {_example_request(config, url)}\n")
+        try:
+            while True:
+                signal.pause()
+        finally:
+            _say("Finishing the running requests. Ctrl-C again cuts them")
+
+
+def _start_ray(config: ServerConfig, address: str | None, cleanup: ExitStack) -> None:
+    import ray
+
+    from lora_serve.cluster.app import ACTOR_CPUS
+
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
+    cleanup.callback(ray.shutdown)
+    if address:
+        try:
+            ray.init(address, logging_level=logging.WARNING)
+        except (ConnectionError, ValueError) as error:
+            raise ConfigError(f"cannot reach Ray at {address}: {error}") from None
+    else:
+        # Twice what the actors ask for, so that a replacement can start while the old one drains.
+        cpus = math.ceil(2 * ACTOR_CPUS * (2 + config.replicas * (1 + config.tensor_parallel_size)))
+        with embedded.without_dashboard():
+            ray.init(
+                "local",
+                num_cpus=cpus if cpus > (os.cpu_count() or 1) else None,
+                include_dashboard=False,
+                object_store_memory=2**28,
+                logging_level=logging.WARNING,
+            )
+        _require_gpus(config, ray.cluster_resources().get("GPU", 0))
+    # Ray's own handler exits without draining, and a shell starts background jobs with SIGINT ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+
+
+def _require_gpus(config: ServerConfig, present: float) -> None:
+    """Serve would wait for them for ever."""
+    from lora_serve.cluster.app import uses_gpus
+
+    if (
+        uses_gpus(config.kernel_backend)
+        and (needed := config.replicas * config.tensor_parallel_size) > present
+    ):
+        raise ConfigError(f"every shard needs a GPU: that is {needed}, and this machine has {present:.0f}")
+
+
+def _deploy(setup: Setup, host: str, port: int, cleanup: ExitStack) -> None:
+    from ray import serve
+    from ray.serve.context import _get_global_client
+
+    from lora_serve.cluster.app import assemble
+
+    if running := _get_global_client(raise_if_no_controller_running=False):
+        # Serve would ignore our address, and the admin routes would be open wherever it does listen.
+        if (found := (running.http_config.host, running.http_config.port)) != (host, port):
+            raise ConfigError("Serve already listens on this cluster: give --host {} --port {}".format(*found))
+    else:
+        cleanup.callback(serve.shutdown)
+        serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "WARNING"})
+    cleanup.callback(_drain)
+    try:
+        serve.run(assemble(setup, start_attempts=1), name=APPLICATION)
+    except RuntimeError as error:
+        deployments = serve.status().applications[APPLICATION].deployments.values()
+        report = "\n".join([str(error), *(deployment.message for deployment in deployments)])
+        causes = re.findall(r"lora_serve\.errors\.\w+: (.+)", report)
+        raise ConfigError(causes[-1] if causes else report) from None
+
+
+def _drain() -> None:
+    from ray import serve
+
+    with suppress(KeyboardInterrupt, TimeoutError):
+        serve.delete(APPLICATION)
+
+
+def _require_free_port(host: str, port: int) -> None:
+    """HAProxy would share a port with another server in silence."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"cannot listen on {host} port {port}: {error}") from None
+
+
+def _is_loopback(host: str) -> bool:
+    return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
+
+
+def _url(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _wait_until_healthy(url: str) -> None:
+    """Gives up quietly: with another cluster's proxies, this machine may not be one that answers."""
+    for _ in range(300):
+        with suppress(OSError), build_opener(ProxyHandler({})).open(f"{url}/health", timeout=5):
+            return
+        time.sleep(0.1)
+
+
+def _example_request(config: ServerConfig, url: str) -> str:
+    folders = AdapterFolders(config.adapter_dir).names() if os.path.isdir(config.adapter_dir or "") else ()
+    model = min([*config.lora_modules, *folders], default=config.base_name)
+    body = json.dumps({"model": model, "prompt": "The capital of France is", "max_tokens": 16})
+    key = ' -H "Authorization: Bearer $LORA_SERVE_API_KEY"' if config.api_key else ""
+    return f"curl {url}/v1/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"
+
+
+def _say(message: str) -> None:
+    print(f"[lora-serve] {message}", file=sys.stderr, flush=True)

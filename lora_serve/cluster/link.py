@@ -1,0 +1,84 @@
+"""An ingress's or a replica's line to the controller."""
+
+import asyncio
+import contextvars
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
+
+from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from lora_serve.cluster.messages import IngressReport, News, ReplicaReport
+from lora_serve.errors import LoraServeError, UnavailableError
+from lora_serve.placement.table import PlacementTable
+
+logger = logging.getLogger(__name__)
+
+PEER_FAILURES = (RayError, RayServeException)
+PATIENCE_SECONDS = 5
+"""How long a call waits for a controller that has fallen silent."""
+
+_tasks: set[asyncio.Task[None]] = set()
+
+
+def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """With a context of its own, or Serve would cancel its calls along with the request that started it."""
+    task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
+
+
+class ControllerLink:
+    def __init__(self, controller: DeploymentHandle) -> None:
+        self.id = serve.get_replica_context().replica_id.unique_id
+        self.table = PlacementTable()
+        self._controller = controller
+        self._heard = time.monotonic()
+
+    async def sync(self, report: IngressReport | ReplicaReport) -> News:
+        """Acknowledge the table, and wait a moment for the next. Tries until a controller answers."""
+        while True:
+            try:
+                news: News = await self._controller.sync.remote(self.id, self.table.version, report)
+                break
+            except PEER_FAILURES as error:
+                logger.debug("the controller did not answer: %s", error)
+                await asyncio.sleep(0.2)
+        self._heard = time.monotonic()
+        for update in news.updates:
+            self.table = self.table.apply(update)
+        return news
+
+    async def call(self, method: str, *args: object) -> Any:
+        """May take as long as a download does, but only while the controller shows that it lives."""
+        started, response = time.monotonic(), getattr(self._controller, method).remote(*args)
+        answer = asyncio.ensure_future(response)
+        try:
+            while not (await asyncio.wait([answer], timeout=0.5))[0]:
+                if time.monotonic() - max(self._heard, started) > PATIENCE_SECONDS:
+                    response.cancel()
+                    raise UnavailableError("the controller is restarting; try again shortly")
+            result = answer.result()
+        except PEER_FAILURES as error:
+            raise UnavailableError("the controller stopped before it answered; try again shortly") from error
+        finally:
+            answer.cancel()
+        if isinstance(result, LoraServeError):
+            raise result
+        return result
+
+
+async def repeat(work: Callable[[], Awaitable[object]], seconds: float = 0) -> None:
+    """Run `work` again and again, whatever it raises."""
+    while True:
+        try:
+            await work()
+        except Exception:
+            logger.exception("%s failed, and will be tried again", work.__name__)
+            await asyncio.sleep(1)
+        await asyncio.sleep(seconds)

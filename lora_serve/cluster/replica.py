@@ -1,0 +1,187 @@
+"""One copy of the model: an engine, its shards, and a stream of outputs to each ingress."""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NoReturn, TypeVar
+
+from ray.serve.handle import DeploymentHandle
+
+from lora_serve.cluster.link import ControllerLink, in_background, repeat
+from lora_serve.cluster.logs import log_to_stderr
+from lora_serve.cluster.messages import Refusal, ReplicaReport
+from lora_serve.cluster.setup import Setup, TokenizerFolders
+from lora_serve.cluster.shard_group import ShardGroup
+from lora_serve.engine.grammar import Guide
+from lora_serve.engine.loop import Engine
+from lora_serve.engine.request import Output, Request
+from lora_serve.engine.scheduler import Scheduler
+from lora_serve.engine.stats import EngineStats
+from lora_serve.errors import ConfigError
+from lora_serve.identity import AdapterInfo
+from lora_serve.placement.seats import ReplicaId
+from lora_serve.placement.table import PlacementTable
+from lora_serve.registry.records import holds_registry
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+Snapshot = tuple[EngineStats, list[AdapterInfo]]
+"""With the resident adapters."""
+
+ABANDONED_SECONDS = 10
+"""An ingress closes an idle stream well before this. One that stays open belongs to a dead ingress."""
+
+
+@dataclass
+class _Channel:
+    outputs: list[Output] = field(default_factory=list)
+    has_news: asyncio.Event = field(default_factory=asyncio.Event)
+    users: int = 0
+
+
+class Replica:
+    """A request is one Serve call, which Serve counts for autoscaling and draining.
+
+    Its tokens go back on a stream shared by all of an ingress's requests: one message a step, not one a token.
+    """
+
+    async def __init__(self, setup: Setup, controller: DeploymentHandle) -> None:  # type: ignore[misc]
+        log_to_stderr()
+        self._loop = asyncio.get_running_loop()
+        self._link = ControllerLink(controller)
+        self._channels: dict[str, _Channel] = {}
+        self._open: dict[str, tuple[_Channel, asyncio.Event]] = {}
+        self._shards = await ShardGroup.start(setup)
+        self._limit = self._shards.capacity.max_sequences + setup.config.max_queued_requests
+        guide = partial(Guide, vocab_size=setup.base.spec.vocab_size, folders=TokenizerFolders(setup))
+        emit = partial(self._loop.call_soon_threadsafe, self._deliver)
+        self._engine = Engine(self._shards, self._shards.capacity, guide, emit, self._exit)
+        threading.Thread(target=self._watch_shards, daemon=True).start()
+
+        self._next_snapshot = self._ask(_take_snapshot)
+        self._last_snapshot = await self._next_snapshot
+        pins = await controller.welcome.remote(self._link.id, self._report(self._last_snapshot[0]))
+        if not holds_registry(setup.state_dir):
+            raise ConfigError(
+                f"this node cannot see {setup.state_dir}; give state_dir a place that all nodes share"
+            )
+        self._engine.place([info.digest for info in pins], pins)
+        while await self._ask(lambda scheduler: scheduler.loads.is_prefetching or scheduler.loads.is_busy):
+            await asyncio.sleep(0.02)
+        in_background(repeat(self._follow_table))
+
+    async def generate(self, target: ReplicaId, channel_id: str, request: Request) -> Refusal | None:
+        """Returns when the request has ended."""
+        if target != self._link.id:
+            return Refusal.WRONG_REPLICA
+        if len(self._open) >= self._limit:
+            return Refusal.FULL
+        with self._channel(channel_id) as channel:
+            self._open[request.id] = channel, (ended := asyncio.Event())
+            self._engine.submit(request)
+            try:
+                await ended.wait()
+            finally:
+                del self._open[request.id]
+                if not ended.is_set():
+                    self._engine.cancel(request.id)
+        return None
+
+    async def outputs(self, target: ReplicaId, channel_id: str) -> AsyncIterator[list[Output]]:
+        if target != self._link.id:
+            return
+        with self._channel(channel_id) as channel:
+            while True:
+                try:
+                    async with asyncio.timeout(ABANDONED_SECONDS):
+                        await channel.has_news.wait()
+                except TimeoutError:
+                    if channel.users == 1:
+                        return
+                    continue
+                outputs, channel.outputs = channel.outputs, []
+                channel.has_news.clear()
+                yield outputs
+
+    @contextmanager
+    def _channel(self, channel_id: str) -> Iterator[_Channel]:
+        """A stream and its first request may arrive in either order."""
+        channel = self._channels.setdefault(channel_id, _Channel())
+        channel.users += 1
+        try:
+            yield channel
+        finally:
+            channel.users -= 1
+            if not channel.users:  # with a grace period, for a request that ended before its stream opened
+                self._loop.call_later(ABANDONED_SECONDS, self._forget_channel, channel_id)
+
+    def _forget_channel(self, channel_id: str) -> None:
+        if channel_id in self._channels and not self._channels[channel_id].users:
+            del self._channels[channel_id]
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if found := self._open.get(output.request_id):
+                channel, ended = found
+                channel.outputs.append(output)
+                channel.has_news.set()
+                if output.is_last:
+                    ended.set()
+
+    async def _follow_table(self) -> None:
+        # Taken before the poll, so that the table that answers it has every name that these came in under.
+        stats, held = await self._snapshot()
+        before = self._link.table
+        news = await self._link.sync(self._report(stats))
+        table, own = self._link.table, ReplicaId(self._link.id)
+        if any(
+            update.base is None or update.placed or update.unplaced or update.unbound
+            for update in news.updates
+        ):
+            self._engine.place([info.digest for info in table.pins(own)], table.prefetches(own))
+        changed = (name for update in news.updates for name in (*update.bound, *update.unbound))
+        for info in (*held, *filter(None, map(before.names.get, changed))):
+            if not _is_named(info, table):
+                self._engine.retire(info.digest)
+
+    async def _snapshot(self) -> Snapshot:
+        """The engine answers between steps. During a long one, the last answer keeps the replica heard."""
+        if self._next_snapshot.done():
+            self._last_snapshot, self._next_snapshot = self._next_snapshot.result(), self._ask(_take_snapshot)
+        await asyncio.wait([self._next_snapshot], timeout=0.3)
+        if self._next_snapshot.done():
+            self._last_snapshot = self._next_snapshot.result()
+        return self._last_snapshot
+
+    def _report(self, stats: EngineStats) -> ReplicaReport:
+        shards = self._shards
+        seats = tuple((seat.node, seat.pid) for seat in shards.seats)
+        return ReplicaReport(seats, stats, shards.capacity.page_bytes, shards.bytes_per_parameter)
+
+    def _ask(self, look: Callable[[Scheduler], T]) -> asyncio.Future[T]:
+        return asyncio.wrap_future(self._engine.between_steps(look))
+
+    def _watch_shards(self) -> None:
+        try:
+            self._shards.watch()
+        except Exception as error:
+            self._exit(error)
+
+    def _exit(self, error: BaseException) -> NoReturn:
+        """Dying is the quickest way to tell the ingresses and Serve. A failed health check takes seconds."""
+        logger.error("this replica stops: %s", error)
+        self._shards.kill()
+        os._exit(1)
+
+
+def _take_snapshot(scheduler: Scheduler) -> Snapshot:
+    return scheduler.stats(), [resident.info for resident in scheduler.residency.residents.values()]
+
+
+def _is_named(info: AdapterInfo, table: PlacementTable) -> bool:
+    return all(table.info(digest) for digest in info.stored_digests)

@@ -1,0 +1,131 @@
+"""The Ray actor around one shard. Ray starts it; after that its replica calls it over a Unix socket."""
+
+import gc
+import logging
+import os
+import sys
+import threading
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection, Listener
+from typing import Any, NamedTuple
+
+import ray
+
+from lora_serve.cluster.logs import log_to_stderr
+from lora_serve.cluster.setup import Setup
+from lora_serve.engine.capacity import Capacity
+from lora_serve.errors import LoraServeError
+
+logger = logging.getLogger(__name__)
+
+
+class Seat(NamedTuple):
+    """Where Ray put a shard."""
+
+    node: str
+    pid: int
+    gpus: list[str]
+
+
+class Started(NamedTuple):
+    address: str
+    capacity: Capacity
+    bytes_per_parameter: int
+
+
+class ShardActor:
+    def seat(self) -> Seat:
+        context = ray.get_runtime_context()
+        return Seat(context.get_node_id(), os.getpid(), context.get_accelerator_ids().get("GPU", []))
+
+    def start(
+        self, setup: Setup, rank: int, gpus: list[str], rendezvous: str, key: bytes
+    ) -> Started | LoraServeError:
+        """Load the weights and warm up, together with the replica's other shards."""
+        log_to_stderr()
+        _prepare_process(setup, gpus)
+        try:
+            self._shard = _build_shard(setup, rank, bool(gpus), rendezvous)
+        except LoraServeError as error:
+            return error
+        gc.freeze()
+        # On Linux the name is abstract, so that a killed shard leaves no file.
+        folder = "\0" if sys.platform == "linux" else "/tmp/"
+        address = f"{folder}lora-serve-{os.urandom(8).hex()}"
+        listener = Listener(address, "AF_UNIX", backlog=16, authkey=key)
+        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        return Started(
+            address, self._shard.capacity, self._shard.pool.layout.weight_dtype.itemsize
+        )
+
+    def _accept(self, listener: Listener) -> None:
+        while True:
+            with suppress(Exception):  # a caller without the key
+                threading.Thread(target=self._answer, args=(listener.accept(),), daemon=True).start()
+
+    def _answer(self, connection: Connection) -> None:
+        """Each of the replica's threads has a connection, so a slow load never delays a step."""
+        with connection, suppress(EOFError, OSError):
+            while True:
+                method, args = connection.recv()
+                try:
+                    result = getattr(self._shard, method)(*args) if method else None
+                except LoraServeError as error:
+                    result = error
+                except Exception as error:
+                    logger.exception("%s failed", method)
+                    result = RuntimeError(f"{type(error).__name__}: {error}")
+                connection.send(result)
+
+
+def _prepare_process(setup: Setup, gpus: list[str]) -> None:
+    """Before torch and numba are imported, since they read these once."""
+    config = setup.config
+    cores = _usable_cores()
+    os.environ.setdefault(
+        "NUMBA_NUM_THREADS", str(max(1, cores // (config.replicas * config.tensor_parallel_size)))
+    )
+    # Ray shows an actor only its own GPU, and NCCL needs to see its peers' to reach them directly.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    # A step gives up the interpreter at every kernel, and must get it back quickly from a loading thread.
+    sys.setswitchinterval(0.0002)
+
+
+def _usable_cores() -> int:
+    """Ray's count for this node respects a container's limit."""
+    node = ray.get_runtime_context().get_node_id()
+    declared = next(entry["Resources"].get("CPU", 1) for entry in ray.nodes() if entry["NodeID"] == node)
+    present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return int(min(declared, present))
+
+
+def _build_shard(setup: Setup, rank: int, on_gpu: bool, rendezvous: str) -> Any:
+    import torch
+
+    from lora_serve.adapters.store import AdapterStore
+    from lora_serve.checkpoint.weights import Checkpoint
+    from lora_serve.model.collective import Alone, ProcessGroup
+    from lora_serve.model.shard import Shard
+    from lora_serve.registry.records import store_location
+
+    device, size = torch.device("cpu"), setup.config.tensor_parallel_size
+    if on_gpu and torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", rank))
+    elif on_gpu:
+        logger.warning("Ray gave this shard a GPU, but torch cannot use it: it runs on the CPU")
+    if size > 1:
+        # A file needs no port. The shards of a replica share a node.
+        backend, store = (
+            "nccl" if device.type == "cuda" else "gloo",
+            torch.distributed.FileStore(rendezvous, size),
+        )
+        torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+    open_weights = partial(Checkpoint, setup.base.folder(weights=True), setup.base.spec)
+    adapters = AdapterStore(store_location(setup.state_dir))
+    shard = Shard(setup.config, open_weights, adapters, ProcessGroup() if size > 1 else Alone(), device)
+    shard.warm_up()
+    return shard
