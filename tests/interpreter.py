@@ -8,6 +8,7 @@ the page pool included, is filled with NaN, so a kernel that reads a free page o
 On a GPU, where nothing is interpreted, only the filling and the list of launches remain.
 """
 
+import threading
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 from unittest.mock import patch
@@ -31,19 +32,20 @@ class OutOfBounds(AssertionError):
 
 @contextmanager
 def checked_interpreter():
-    """Yields the launches made so far. The interpreter is global, so use it from one thread at a time."""
-    launches, bounds = [], _Bounds()
+    """Yields the launches made so far. The interpreter's state is global, so threads launch in turn."""
+    launches, bounds, turn = [], _Bounds(), threading.Lock()
 
     def recorded(run):
         def record(kernel, *args, grid, **kwargs):
-            launches.append(Launch(kernel.fn.__name__, tuple(grid)))
-            bounds.begin(kernel.fn.__name__, [*args, *kwargs.values()])
-            try:
-                return run(kernel, *args, grid=grid, **kwargs)
-            except interpreter.InterpreterError:
-                if bounds.fault:
-                    raise OutOfBounds(bounds.fault) from None
-                raise
+            with turn:
+                launches.append(Launch(kernel.fn.__name__, tuple(grid)))
+                bounds.begin(kernel.fn.__name__, [*args, *kwargs.values()])
+                try:
+                    return run(kernel, *args, grid=grid, **kwargs)
+                except interpreter.InterpreterError:
+                    if bounds.fault:
+                        raise OutOfBounds(bounds.fault) from None
+                    raise
 
         return record
 

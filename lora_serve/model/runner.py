@@ -10,6 +10,7 @@ from lora_serve.engine.plan import InvalidPlanError, StepPlan, StepResult
 from lora_serve.model import medusa
 from lora_serve.model.batch import Installed, Rows, sequences_of, upload
 from lora_serve.model.decoder import Decoder
+from lora_serve.model.gpu.graphs import DecodeGraphs
 from lora_serve.model.layers import Parts
 from lora_serve.model.sampler import Draws, sample
 from lora_serve.model.vocabulary import Head, Lookup
@@ -26,6 +27,7 @@ class Runner:
             Lookup(parts, Role.POSITIONS) if Site(Role.POSITIONS) in parts.shard.numbers else None
         )
         self.decoder = Decoder(parts, max_length)
+        self.graphs: DecodeGraphs | None = None
         self._head = Head(parts)
 
     @torch.inference_mode()
@@ -39,7 +41,9 @@ class Runner:
         x = self._embedding(plan.tokens, rows)
         if self._positions:
             x += self._positions(plan.positions, rows)
-        hidden = self.decoder(x, sequences_of(plan, pool, self.backend.device), rows.adapters)
+        hidden = (self.graphs or self.decoder)(
+            x, sequences_of(plan, pool, self.backend.device), rows.adapters
+        )
         if not len(plan.logit_rows):
             return None
 

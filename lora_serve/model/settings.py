@@ -21,13 +21,19 @@ def choose_device(config: EngineConfig) -> torch.device:
     return torch.device("cpu")
 
 
+def backend_name(config: EngineConfig, device: torch.device) -> str:
+    if config.kernel_backend != "auto":
+        return config.kernel_backend
+    return "cpu" if device.type == "cpu" else "triton"
+
+
 def choose_backend(config: EngineConfig, spec: ModelSpec, device: torch.device) -> Backend:
     on_cpu = device.type == "cpu"
     dtype: str = config.dtype
     if dtype == "auto":
         # float16 keeps more bits of a float32 weight. A GPU computes in it too, and there range matters more.
         dtype = spec.dtype if spec.dtype in ("bfloat16", "float16") else "float16" if on_cpu else "bfloat16"
-    name = config.kernel_backend if config.kernel_backend != "auto" else "cpu" if on_cpu else "triton"
+    name = backend_name(config, device)
     try:
         return load_backend(name, device, getattr(torch, dtype))
     except (ImportError, RuntimeError) as error:
@@ -38,6 +44,11 @@ def default_cpu_pool_bytes(layout: PoolLayout, max_model_len: int) -> int:
     """2 GiB, or what the longest sequence needs, up to half of the machine's memory."""
     needed = (blocks_for(max_model_len) * ADAPTER_SHARE // (ADAPTER_SHARE - 1) + 1) * layout.page_bytes
     return min(max(_CPU_POOL_BYTES, needed), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2)
+
+
+def trial_pool_bytes(layout: PoolLayout) -> int:
+    """Enough for a warm-up's few sequences and stand-in adapters."""
+    return 64 * layout.page_bytes + 2**27
 
 
 def host_cache_bytes(device: torch.device) -> int:

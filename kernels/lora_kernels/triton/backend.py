@@ -18,7 +18,7 @@ class TritonBackend(Backend):
 
     def __init__(self, device: torch.device, weight_dtype: torch.dtype) -> None:
         if device.type == "cpu" and not INTERPRETED:
-            raise ValueError(
+            raise RuntimeError(
                 "the triton backend needs a GPU; to run it in Triton's interpreter, which is slow, "
                 "start the process with TRITON_INTERPRET=1"
             )

@@ -1,0 +1,76 @@
+"""CUDA graphs of the decoder layers, for steps in which every sequence is decoding."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from lora_kernels.batch import Sequences
+from lora_kernels.pool import Pool
+from lora_serve.checkpoint.spec import Role, Site
+from lora_serve.engine.capacity import Capacity
+from lora_serve.model.batch import Adapters
+from lora_serve.model.decoder import Decoder
+from lora_serve.model.gpu.buffers import MAX_ROWS_PER_SEQUENCE, Buffers
+from lora_serve.model.gpu.cuda import Cuda, Replay
+from lora_serve.model.layers import Parts
+
+ATTENTION_ROLES = (Role.Q, Role.K, Role.V, Role.O)
+_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+
+
+class _Reach(NamedTuple):
+    """The sites at which a graph launches adapter kernels, as bits."""
+
+    low_rank: int
+    affine: int
+
+
+class DecodeGraphs:
+    """Called like the `Decoder` that it wraps, and to which it passes the steps that it has no graph for.
+
+    There is a graph for each size and each of four reaches: no adapters, LoRA on attention, LoRA everywhere,
+    and that with gains and biases. Which adapters, and of what ranks, is data.
+    """
+
+    def __init__(self, decoder: Decoder, parts: Parts, pool: Pool, capacity: Capacity, cuda: Cuda) -> None:
+        self.mode: Literal["capture", "replay", "imitate"] = "capture"
+        """To imitate is to do what a replay should, launch by launch."""
+        most_rows = min(max(capacity.max_sequences, MAX_ROWS_PER_SEQUENCE), capacity.max_step_tokens)
+        self.sizes = _SIZES[: bisect_left(_SIZES, most_rows) + 1]
+        self._decoder, self._cuda = decoder, cuda
+        width = parts.shard.spec.hidden_size
+        self._buffers = Buffers(self.sizes[-1], width, parts.backend.dtype, pool, capacity)
+        self._graphs: dict[tuple[int, _Reach], Replay] = {}
+
+        def bits(wanted: Callable[[Site], bool]) -> int:
+            return sum(1 << number for site, number in parts.shard.numbers.items() if wanted(site))
+
+        attention = bits(lambda site: site.role in ATTENTION_ROLES)
+        every = self._sites = bits(lambda site: site.role != Role.HEAD and not site.role.is_lookup)
+        self._reaches = [_Reach(0, 0), _Reach(attention, 0), _Reach(every, 0), _Reach(every, every)]
+
+    def __call__(self, x: Tensor, sequences: Sequences, adapters: Adapters) -> Tensor:
+        if not self._buffers.holds(sequences, adapters.table):
+            return self._decoder(x, sequences, adapters)
+        key = size, reach = self.sizes[bisect_left(self.sizes, len(x))], self._least_reach(adapters)
+        table = adapters.table if any(reach) else None
+        if self.mode == "capture" and key not in self._graphs:
+            self._buffers.fill(size, x, sequences, table)
+            self._graphs[key] = self._cuda.capture(lambda: self._run_on_buffers(size, reach))
+        self._buffers.fill(
+            size, x, sequences, table
+        )  # again after a capture, whose first run changes the rows
+        hidden = self._run_on_buffers(size, reach) if self.mode == "imitate" else self._graphs[key]()
+        return hidden[: len(x)]
+
+    def _least_reach(self, adapters: Adapters) -> _Reach:
+        low_rank, affine = adapters.low_rank_sites & self._sites, adapters.affine_sites & self._sites
+        return next(
+            reach for reach in self._reaches if not (low_rank & ~reach.low_rank or affine & ~reach.affine)
+        )
+
+    def _run_on_buffers(self, size: int, reach: _Reach) -> Tensor:
+        x, sequences, table = self._buffers.view(size)
+        return self._decoder(x, sequences, Adapters(table, *reach) if any(reach) else Adapters())

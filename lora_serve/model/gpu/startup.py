@@ -1,0 +1,121 @@
+"""Capturing a shard's graphs, and checking its kernels and graphs on the device before they serve."""
+
+import logging
+import os
+from collections.abc import Callable
+from itertools import cycle, islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from lora_kernels.pool import Pool
+from lora_serve.engine.capacity import BLOCK_TOKENS, Capacity, blocks_for
+from lora_serve.engine.plan import StepPlan, StepResult
+from lora_serve.engine.rehearsal import StandIn, rehearsal_plan
+from lora_serve.engine.request import SamplingParams
+from lora_serve.engine.residency import Resident
+from lora_serve.errors import ConfigError
+from lora_serve.model.gpu import stand_ins
+from lora_serve.model.gpu.comparison import TOLERANCES, Comparison
+from lora_serve.model.gpu.cuda import Cuda
+from lora_serve.model.gpu.graphs import DecodeGraphs
+from lora_serve.model.layers import Parts
+from lora_serve.model.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+NO_GRAPHS_VARIABLE = "LORA_SERVE_NO_CUDA_GRAPHS"
+_LONG_PROMPT = 520
+"""Enough for the LoRA kernels' prefill tiling, and for attention to split the context afterwards."""
+_SHORT_PROMPTS = (3, 1, 2)
+_SCORED = SamplingParams(temperature=0, logprobs=5)
+
+
+class Stage(NamedTuple):
+    """A shard at start-up. Its pool holds `kv_pages(capacity)`, and after them the stand-in `adapters`."""
+
+    runner: Runner
+    parts: Parts
+    pool: Pool
+    capacity: Capacity
+    adapters: list[Resident]
+    step: Callable[[StepPlan], StepResult]
+
+
+def kv_pages(capacity: Capacity) -> range:
+    return range(sum(map(blocks_for, _prompt_lengths(capacity))))
+
+
+def capture_and_check(stage: Stage, cuda: Cuda) -> None:
+    """Raises if a kernel is wrong, and leaves the runner without graphs if a replay is. All shards agree."""
+    graphs = stage.runner.graphs = None
+    cuda.release()
+    if not _on_any_shard(stage, bool(os.environ.get(NO_GRAPHS_VARIABLE))):
+        graphs = stage.runner.graphs = DecodeGraphs(
+            stage.runner.decoder, stage.parts, stage.pool, stage.capacity, cuda
+        )
+        for plan in capture_plans(stage, graphs.sizes):
+            stage.step(plan)
+        graphs.mode = "imitate"
+
+    prefill, decode = check_plans(stage)
+    kv_pool = Pool(stage.pool.layout, len(kv_pages(stage.capacity)), stage.parts.backend.device)
+    comparison = Comparison(stage.parts.backend, kv_pool, stand_ins.MAX_RANK)
+    with comparison.watching():
+        stage.step(prefill)
+        stage.step(decode)
+    if _on_any_shard(stage, bool(comparison.differences)):
+        what = "; ".join(comparison.differences.values()) or "another shard found a difference"
+        raise ConfigError(
+            f"the triton kernels disagree with plain PyTorch on this GPU: {what}. "
+            "--kernel-backend portable serves without them, slowly"
+        )
+
+    if graphs and _on_any_shard(stage, bool(what := _replay_difference(stage, graphs, decode))):
+        logger.warning("Serving without CUDA graphs: %s.", what or "a replay was wrong on another shard")
+        stage.runner.graphs = None
+
+
+def capture_plans(stage: Stage, sizes: tuple[int, ...]) -> list[StepPlan]:
+    """The largest come first, so that the others fit in their memory."""
+    return [
+        rehearsal_plan([StandIn(1, 0, adapter)] * size, kv_pages(stage.capacity))
+        for size in reversed(sizes)
+        for adapter in (*reversed(stage.adapters), None)
+    ]
+
+
+def check_plans(stage: Stage) -> tuple[StepPlan, StepPlan]:
+    """A mixed prefill and the decode step after it: unlike any step that a graph was captured with."""
+    lengths, pages = _prompt_lengths(stage.capacity), kv_pages(stage.capacity)
+    attention, linears, rest = stage.adapters
+    adapters = islice(cycle([linears, rest, attention, None, linears]), len(lengths))
+    prompts = [
+        StandIn(length, 0, adapter, _SCORED) for length, adapter in zip(lengths, adapters, strict=True)
+    ]
+    following = [prompt._replace(rows=1, computed=prompt.rows) for prompt in prompts]
+    return rehearsal_plan(prompts, pages), rehearsal_plan(following, pages)
+
+
+def _prompt_lengths(capacity: Capacity) -> list[int]:
+    """None ends a block, so that the decode step's sequences get the same pages again."""
+    longest = min(_LONG_PROMPT, capacity.max_model_len - 1, capacity.max_step_tokens)
+    lengths = [
+        min(length, longest) for length in (longest - (longest % BLOCK_TOKENS == 0), *_SHORT_PROMPTS, 1)
+    ]
+    return lengths[: capacity.max_step_tokens]
+
+
+def _replay_difference(stage: Stage, graphs: DecodeGraphs, decode: StepPlan) -> str:
+    expected = np.nan_to_num(stage.step(decode).top_logprobs)
+    graphs.mode = "replay"
+    errors = np.abs(np.nan_to_num(stage.step(decode).top_logprobs) - expected).max(axis=1)
+    if (errors <= 4 * TOLERANCES[stage.parts.backend.dtype]).all():
+        return ""
+    return f"a replay changed the log-probabilities of row {errors.argmax()} by {errors.max():.3g}"
+
+
+def _on_any_shard(stage: Stage, holds: bool) -> bool:
+    flag = torch.tensor([int(holds)], device=stage.parts.backend.device)
+    return any(map(bool, stage.parts.collective.all_gather(flag)))
