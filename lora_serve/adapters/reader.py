@@ -59,7 +59,8 @@ def read_adapter(folder: Path, base: Weights, base_folder: Path) -> Validated:
         raise AdapterError("it holds no tensor that changes the base model")
     tokenizer = own_tokenizer(contents.tokenizer_files, base_folder)
     end_tokens = tuple(sorted(_end_tokens(contents.generation, tokenizer) - base.spec.end_tokens))
-    source = replace(source, end_tokens=end_tokens, tokenizer=tokenizer and tokenizer.behaviour.signature)
+    signature = tokenizer.behaviour.signature if tokenizer else None
+    source = replace(source, end_tokens=end_tokens, tokenizer=signature)
     packed = source.to_bytes()
     adapter = convert(source, base)
     _check_vocabulary(adapter.vocab_size, end_tokens, tokenizer)
@@ -110,7 +111,7 @@ def _what_it_is(files: Files) -> str:
 
 def _end_tokens(generation: dict[str, Any], tokenizer: OwnTokenizer | None) -> set[int]:
     listed = generation.get("eos_token_id")
-    tokens = [*(listed if isinstance(listed, list) else [listed]), tokenizer and tokenizer.end_token]
+    tokens = [*(listed if isinstance(listed, list) else [listed]), tokenizer.end_token if tokenizer else None]
     if not all(token is None or (type(token) is int and token >= 0) for token in tokens):
         raise AdapterError(f"{GENERATION_CONFIG}: eos_token_id must be a token id or a list of them")
     return {token for token in tokens if token is not None}

@@ -87,7 +87,8 @@ def parse_settings(config: dict[str, Any]) -> LoraSettings:
         settings = LoraSettings.model_validate(config)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise AdapterError(f"{LORA_CONFIG}: {problem['loc'][0]}: {problem['msg']}") from None
+        found = "" if problem["type"] == "missing" else f", not {problem['input']!r:.80}"
+        raise AdapterError(f"{LORA_CONFIG}: {problem['loc'][0]}: {problem['msg']}{found}") from None
     _check_init(settings.init_lora_weights)
     if settings.use_dora and settings.lora_bias:
         raise AdapterError("use_dora and lora_bias cannot both be set")
@@ -104,7 +105,7 @@ def _whole(value: Any) -> Any:
 def _check_kind(config: dict[str, Any]) -> None:
     if "lora_parameters" in config or "fine_tune_type" in config:
         raise AdapterError("this is an mlx-lm adapter; convert it to PEFT's format")
-    if str(kind := config.get("peft_type", "LORA")).upper() != "LORA":
+    if str(kind := config.get("peft_type", "LORA")).strip().upper() != "LORA":
         raise AdapterError(f"peft_type is {str(kind)[:80]!r} and only LORA is served; if PEFT can, {_MERGE}")
 
 

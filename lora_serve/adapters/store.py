@@ -24,7 +24,7 @@ _STORED = re.compile(r"([0-9a-f]{64})(\.safetensors|\.tokenizer\.zip)")
 
 
 class AdapterStore:
-    """A file's name fixes its meaning and writes are atomic, so threads and processes can share a location."""
+    """A file's name fixes its meaning and writes are atomic, so threads and processes can share it."""
 
     def __init__(self, location: str) -> None:
         """`location` is a folder or an fsspec URL."""
