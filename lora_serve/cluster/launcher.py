@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
-from lora_serve.cluster import embedded
+from lora_serve.cluster import embedded, janitor
 from lora_serve.cluster.setup import Setup
 from lora_serve.config import ServerConfig
 from lora_serve.errors import ConfigError
@@ -29,9 +29,8 @@ def serve_forever(config: ServerConfig, host: str, port: int, ray_address: str |
     """Returns after Ctrl-C or SIGTERM, once running requests have ended. A second signal cuts them."""
     _require_free_port(host, port)
     with ExitStack() as cleanup, suppress(KeyboardInterrupt):
-        scratch = Path(
-            cleanup.enter_context(tempfile.TemporaryDirectory(prefix="ls-", ignore_cleanup_errors=True))
-        )
+        scratch = Path(tempfile.mkdtemp(prefix="lora-serve-"))
+        cleanup.enter_context(janitor.sweeping(scratch))
         keyless = _is_loopback(host) and not config.api_key
         state_dir = config.state_dir or str(scratch / "state")
         _say(f"Reading {config.model}")
@@ -46,7 +45,7 @@ def serve_forever(config: ServerConfig, host: str, port: int, ray_address: str |
         _say(
             "Loading the model and warming up. The first start also compiles the kernels, for about a minute"
         )
-        _deploy(setup, host, port, cleanup)
+        _deploy(setup, host, port, cleanup, is_embedded=not ray_address)
         url = _url(host, port)
         _wait_until_healthy(url)
         _say(f"Serving at {url}. Try:\n\n  {_example_request(config, url)}\n")
@@ -63,7 +62,7 @@ def _start_ray(config: ServerConfig, address: str | None, cleanup: ExitStack) ->
     from lora_serve.cluster.app import ACTOR_CPUS
 
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
-    cleanup.callback(ray.shutdown)
+    cleanup.callback(_stop_ray)
     if address:
         try:
             ray.init(address, logging_level=logging.WARNING)
@@ -86,6 +85,13 @@ def _start_ray(config: ServerConfig, address: str | None, cleanup: ExitStack) ->
         signal.signal(number, signal.default_int_handler)
 
 
+def _stop_ray() -> None:
+    import ray
+
+    with janitor.ending_descendants():
+        ray.shutdown()
+
+
 def _require_gpus(config: ServerConfig, present: float) -> None:
     """Serve would wait for them for ever."""
     from lora_serve.cluster.app import uses_gpus
@@ -97,7 +103,7 @@ def _require_gpus(config: ServerConfig, present: float) -> None:
         raise ConfigError(f"every shard needs a GPU: that is {needed}, and this machine has {present:.0f}")
 
 
-def _deploy(setup: Setup, host: str, port: int, cleanup: ExitStack) -> None:
+def _deploy(setup: Setup, host: str, port: int, cleanup: ExitStack, *, is_embedded: bool) -> None:
     from ray import serve
     from ray.serve.context import _get_global_client
 
@@ -106,9 +112,12 @@ def _deploy(setup: Setup, host: str, port: int, cleanup: ExitStack) -> None:
     if running := _get_global_client(raise_if_no_controller_running=False):
         # Serve would ignore our address, and the admin routes would be open wherever it does listen.
         if (found := (running.http_config.host, running.http_config.port)) != (host, port):
-            raise ConfigError("Serve already listens on this cluster: give --host {} --port {}".format(*found))
+            raise ConfigError(
+                "Serve already listens on this cluster: give --host {} --port {}".format(*found)
+            )
     else:
-        cleanup.callback(serve.shutdown)
+        if not is_embedded:
+            cleanup.callback(serve.shutdown)
         serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "WARNING"})
     cleanup.callback(_drain)
     try:

@@ -44,6 +44,9 @@ class ShardActor:
     ) -> Started | LoraServeError:
         """Load the weights and warm up, together with the replica's other shards."""
         log_to_stderr()
+        if gpus:
+            own, size = self.seat().gpus[0], len(gpus)
+            logger.info("shard %d of %d has GPU %s among %s", rank, size, own, ",".join(gpus))
         _prepare_process(setup, gpus)
         try:
             self._shard = _build_shard(setup, rank, bool(gpus), rendezvous)
@@ -55,9 +58,7 @@ class ShardActor:
         address = f"{folder}lora-serve-{os.urandom(8).hex()}"
         listener = Listener(address, "AF_UNIX", backlog=16, authkey=key)
         threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
-        return Started(
-            address, self._shard.capacity, self._shard.pool.layout.weight_dtype.itemsize
-        )
+        return Started(address, self._shard.capacity, self._shard.pool.layout.weight_dtype.itemsize)
 
     def _accept(self, listener: Listener) -> None:
         while True:

@@ -1,0 +1,50 @@
+"""Ends what an embedded cluster leaves behind, even if the launcher was killed outright.
+
+Ray's own processes die with the launcher. HAProxy does not, and would keep the port.
+"""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+
+@contextmanager
+def sweeping(scratch: Path) -> Iterator[None]:
+    """The janitor waits for its standard input to close, which happens however this process ends."""
+    command = [sys.executable, "-P", __file__, str(scratch)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        yield
+
+
+@contextmanager
+def ending_descendants() -> Iterator[None]:
+    """Ray's shutdown returns while some of its processes are still on their way out."""
+    descendants = [p for p in psutil.Process().children(recursive=True) if not _mentions(p, __file__)]
+    try:
+        yield
+    finally:
+        _end(descendants)
+
+
+def _mentions(process: psutil.Process, text: str) -> bool:
+    with suppress(psutil.Error):
+        return any(argument.startswith(text) for argument in process.cmdline())
+    return False
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(processes, timeout=0.5)
+
+
+if __name__ == "__main__":
+    sys.stdin.read()
+    _end([process for process in psutil.process_iter() if _mentions(process, f"{sys.argv[1]}/")])
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
