@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-import threading
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache, partial
@@ -21,8 +20,9 @@ from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.executor import Executor
 from lora_serve.engine.grammar import Guide
 from lora_serve.engine.loop import Engine
+from lora_serve.engine.mailboxes import Mailboxes
 from lora_serve.engine.request import Output, Request, SamplingParams
-from lora_serve.errors import GenerationError, RequestError
+from lora_serve.errors import RequestError
 from lora_serve.identity import AdapterInfo
 from lora_serve.model.collective import Alone
 from lora_serve.model.settings import choose_device
@@ -43,7 +43,7 @@ AdapterChoice = Source | Mapping[Source, float] | None
 class LLM:
     """Takes the engine's options as keywords, as in `LLM("org/name", dtype="float32")`.
 
-    The prompts of one call run as one batch, whatever their adapters. Calls from several threads take turns.
+    Prompts run in one batch whatever their adapters, also when several threads call at once.
     """
 
     def __init__(self, model: Source, **options: Any) -> None:
@@ -59,11 +59,10 @@ class LLM:
         self._known: dict[str, tuple[Hashable, AdapterInfo]] = {}
         self._folder_of = partial(_tokenizer_folder, self._store, self._folder)
         self._tokenizer_in = lru_cache(maxsize=8)(Tokenizer)
-        self._turn = threading.Lock()
-        self._outputs: SimpleQueue[list[Output] | BaseException] = SimpleQueue()
+        self._mailboxes = mailboxes = Mailboxes()
         guide = partial(Guide, vocab_size=base.spec.vocab_size, folders=self._folder_of)
-        self._engine = Engine(*self._start_shards(config), guide, self._outputs.put, self._outputs.put)
-        self._finalizer = weakref.finalize(self, _shut_down, self._engine, scratch)
+        self._engine = Engine(*self._start_shards(config), guide, mailboxes.deliver, mailboxes.close)
+        self._finalizer = weakref.finalize(self, _shut_down, self._engine, mailboxes, scratch)
 
     def generate(
         self,
@@ -122,37 +121,28 @@ class LLM:
         requests = [admit(prompt, settings, adapter, self._limits) for prompt, settings, adapter in each]
         completions = {request.id: Completion(request.prompt) for request in requests}
         unfinished = {request.id: self._detokenizer(request) for request in requests}
-        with self._turn:
+        outputs: SimpleQueue[Output] = SimpleQueue()
+        with self._mailboxes.listen(list(completions), outputs.put):
             self._engine.submit(*requests)
             try:
                 while unfinished:
-                    for output in self._next_outputs():
-                        if output.request_id not in unfinished:
-                            continue
-                        if output.error:
-                            raise output.error
-                        extend(completions[output.request_id], output, unfinished[output.request_id])
-                        if completions[output.request_id].finish_reason:
-                            del unfinished[output.request_id]
-                            self._engine.cancel(output.request_id)
+                    if (output := outputs.get()).request_id not in unfinished:
+                        continue  # it ran on past a stop string
+                    if output.error:
+                        raise output.error
+                    extend(completions[output.request_id], output, unfinished[output.request_id])
+                    if completions[output.request_id].finish_reason:
+                        del unfinished[output.request_id]
+                        self._engine.cancel(output.request_id)
             finally:
                 for request_id in unfinished:
                     self._engine.cancel(request_id)
         return list(completions.values())
 
-    def _next_outputs(self) -> list[Output]:
-        if not self._finalizer.alive:
-            raise GenerationError("this LLM is closed")
-        if isinstance(outputs := self._outputs.get(), BaseException):
-            self.close()
-            raise GenerationError(f"the engine stopped: {outputs}") from outputs
-        return outputs
-
     def _resolve_each(
         self, adapter: AdapterChoice | list[AdapterChoice], count: int
     ) -> list[AdapterInfo | None]:
-        if not self._finalizer.alive:
-            raise GenerationError("this LLM is closed")
+        self._mailboxes.require_open()
         return [self._resolve(choice) for choice in _one_each(adapter, count, "adapter")]
 
     def _resolve(self, choice: AdapterChoice) -> AdapterInfo | None:
@@ -188,6 +178,7 @@ def _one_each(values: T | Sequence[T], count: int, name: str) -> Sequence[T]:
     return values
 
 
-def _shut_down(engine: Engine, scratch: "tempfile.TemporaryDirectory[str]") -> None:
+def _shut_down(engine: Engine, mailboxes: Mailboxes, scratch: "tempfile.TemporaryDirectory[str]") -> None:
     engine.close()
+    mailboxes.close()
     scratch.cleanup()

@@ -11,6 +11,7 @@ from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.engine.residency import Footprint
 from lora_serve.model.collective import Alone, Collective
 from lora_serve.model.shard import Shard
+from tests.tiny import reference_logprobs
 
 
 class ThreadCollective(Collective):
@@ -94,3 +95,11 @@ def error_against(logprobs, completion):
         for position, token in enumerate(tokens, first)
         for token_id, logprob in [(token.id, token.logprob), *token.top]
     )
+
+
+def assert_matches_peft(model, adapter, completion):
+    """And differs from the base model, or the comparison could not fail."""
+    tokens = [*completion.prompt_token_ids, *completion.token_ids]
+    assert error_against(reference_logprobs(model, adapter, tokens), completion) < 1e-3
+    if adapter:
+        assert error_against(reference_logprobs(model, None, tokens), completion) > 5e-3

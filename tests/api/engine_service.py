@@ -1,7 +1,7 @@
 """The real engine as a `Service`, without a cluster."""
 
 import asyncio
-import threading
+from functools import partial
 
 from lora_serve.errors import UnknownModelError
 from tests.local import LocalLLM
@@ -12,14 +12,6 @@ class EngineService(LocalLLM):
         super().__init__(model)
         self.limits = self._limits
         self._adapters = {name: self._read(folder) for name, folder in adapter_folders.items()}
-        self._listeners = {}
-        threading.Thread(target=self._deliver, daemon=True).start()
-
-    def _deliver(self):
-        while isinstance(outputs := self._outputs.get(), list):
-            for output in outputs:
-                if listener := self._listeners.get(output.request_id):
-                    listener(output)
 
     async def resolve(self, name):
         if name not in self._adapters:
@@ -31,16 +23,15 @@ class EngineService(LocalLLM):
 
     async def generate(self, request):
         loop, queue = asyncio.get_running_loop(), asyncio.Queue()
-        self._listeners[request.id] = lambda output: loop.call_soon_threadsafe(queue.put_nowait, output)
-        self._engine.submit(request)
-        try:
-            while True:
-                output = await queue.get()
-                if output.error:
-                    raise output.error
-                yield output
-                if output.is_last:
-                    return
-        finally:
-            del self._listeners[request.id]
-            self._engine.cancel(request.id)
+        with self._mailboxes.listen([request.id], partial(loop.call_soon_threadsafe, queue.put_nowait)):
+            self._engine.submit(request)
+            try:
+                while True:
+                    output = await queue.get()
+                    if output.error:
+                        raise output.error
+                    yield output
+                    if output.is_last:
+                        return
+            finally:
+                self._engine.cancel(request.id)

@@ -1,0 +1,167 @@
+import random
+from dataclasses import replace
+
+import pytest
+
+from lora_serve.engine.plan import InvalidPlanError
+from lora_serve.engine.rehearsal import StandIn, rehearsal_plan
+from tests.simulation import Simulation, adapter, expected_output
+
+A, B, C = adapter("a"), adapter("b"), adapter("c")
+PROMPT = [0, 1, 2] * 14
+
+
+def steps(sim, count, **options):
+    for _ in range(count):
+        sim.step(**options)
+
+
+def test_the_base_starts_at_once_while_an_adapter_waits_for_the_only_slot():
+    sim = Simulation(max_adapters=1)
+    long = sim.submit([1], 100, A)
+    steps(sim, 4)
+    waiting, base = sim.submit([1], 4, B), sim.submit([1], 4)
+    sim.step()
+    assert len(sim.tokens(base)) == 1
+    steps(sim, 20)
+    assert long not in sim.ended and not sim.tokens(waiting)
+    sim.run()
+    assert sim.tokens(waiting) == expected_output(sim.requests[waiting])
+
+
+@pytest.mark.parametrize("limits", [{"max_adapters": 1}, {"pages": 16}], ids=["by count", "by size"])
+def test_endless_overlapping_traffic_does_not_keep_another_adapter_out(limits):
+    sim, busy, other = Simulation(**limits), adapter("busy", 9), adapter("other", 9)
+    sim.submit([1], 10, busy)
+    steps(sim, 4)
+    waiting = sim.submit([1], 1, other)
+    for _ in range(20):
+        sim.submit([1], 10, busy)
+        sim.step()
+    assert sim.ended[waiting] == "length"
+
+
+def test_a_half_prefilled_sequence_holds_its_slot():
+    sim = Simulation(max_adapters=1, max_step_tokens=8)
+    first, second = sim.submit(PROMPT, 1, A), sim.submit([1], 1, B)
+    while first not in sim.ended:
+        assert "b" not in sim.scheduler.residency.residents
+        sim.step()
+    sim.run()
+    assert sim.ended[second] == "length"
+
+
+def test_running_sequences_go_on_while_a_load_is_stalled():
+    sim = Simulation()
+    running = sim.submit([1], 20, A)
+    steps(sim, 3)
+    stalled = sim.submit([1], 1, B)
+    steps(sim, 25, finish_loads=False)
+    assert sim.ended == {running: "length"}
+    sim.run()
+    assert sim.ended[stalled] == "length"
+
+
+def test_a_failed_load_evicts_nothing():
+    sim = Simulation(max_adapters=1)
+    sim.broken = {"b"}
+    sim.submit([1], 1, A)
+    sim.run()
+    failed = sim.submit([1], 1, B)
+    sim.run()
+    assert sim.ended[failed] == "broken"
+    assert sim.scheduler.stats().resident == {"a"}
+
+
+@pytest.mark.parametrize(
+    "steps_first", [0, 1, 2, 3, 12], ids=["queued", "read", "copying", "prefill", "decode"]
+)
+def test_cancelling_at_any_stage_leaves_nothing_held(steps_first):
+    sim = Simulation(max_step_tokens=24)
+    choices = [sim.submit(PROMPT, 30, A) for _ in range(4)]
+    steps(sim, steps_first - 1)
+    for choice in choices:
+        sim.end(choice)
+    sim.run()
+    sim.scheduler.retire("a")
+    assert (sim.scheduler.accounts.held, sim.scheduler.accounts.cached) == (0, 0)
+
+
+def test_an_unloaded_adapter_stays_until_its_requests_end():
+    sim = Simulation()
+    running = sim.submit([1], 10, A)
+    steps(sim, 4)
+    sim.scheduler.retire("a")
+    sim.run()
+    assert sim.tokens(running) == expected_output(sim.requests[running])
+
+
+@pytest.mark.parametrize("all_at_once", [False, True])
+def test_a_working_set_within_the_budget_loads_once_however_much_kv_wants_the_pool(all_at_once):
+    sim, rng = Simulation(pages=24, max_step_tokens=64), random.Random(0)
+    for _ in range(40):
+        sim.submit(rng.choices(range(3), k=40), 80, rng.choice([A, B, C, None]))
+        if not all_at_once:
+            sim.run()
+    sim.run()
+    counters = sim.scheduler.counters
+    assert (counters.loads, counters.evictions) == (3, 0)
+    assert bool(counters.preemptions) == all_at_once
+
+
+def test_adapters_beyond_the_budget_use_free_pages_and_give_them_back_to_kv():
+    sim = Simulation(pages=16, max_model_len=192)
+    for name in "abcdefg":
+        sim.submit([1], 1, adapter(name))
+        sim.run()
+    assert len(sim.scheduler.stats().resident) == 7
+    sim.submit([1], 190)
+    sim.run()
+    assert sim.scheduler.stats().resident == {"f", "g"}
+
+
+def test_a_pin_outlasts_cold_traffic_and_unpinning_evicts_nothing():
+    sim = Simulation(max_adapters=2)
+    sim.scheduler.loads.place(["a"], [A])
+    steps(sim, 3)
+    assert sim.scheduler.stats().pinned == {"a"}
+    for info in B, C, B:
+        sim.submit([1], 1, info)
+        sim.run()
+    sim.scheduler.loads.place([], [C])
+    steps(sim, 3)
+    assert sim.scheduler.stats().resident == {"a", "b"}
+
+
+def test_a_prefix_is_shared_only_within_one_adapter_and_one_salt():
+    sim, cached = Simulation(), []
+    for info, salt in (A, ""), (B, ""), (None, ""), (A, "tenant"), (A, ""), (None, ""):
+        request = sim.submit(PROMPT, 1, info, salt)
+        sim.run()
+        cached.append(sim.outputs[request][0].cached_tokens)
+    assert cached == [0, 0, 0, 0, 32, 32]
+
+
+def test_an_adapter_too_large_for_the_pool_fails_alone():
+    sim = Simulation(pages=16)
+    huge, fine = sim.submit([1], 1, adapter("huge", 16)), sim.submit([1], 1, A)
+    sim.run()
+    assert sim.ended == {huge: "stuck", fine: "length"}
+
+
+@pytest.mark.parametrize(
+    ("field", "damage"),
+    [
+        ("pages", lambda pages: pages + 7),
+        ("positions", lambda positions: positions + 16),
+        ("positions", lambda positions: positions[::-1]),
+        ("row_entries", lambda entries: entries + 1),
+        ("logit_rows", lambda rows: rows + 1),
+        ("tokens", lambda tokens: tokens[1:]),
+    ],
+)
+def test_a_damaged_plan_is_refused(field, damage):
+    plan = rehearsal_plan([StandIn(3), StandIn(20)], range(8))
+    plan.validate(8, 64)
+    with pytest.raises(InvalidPlanError):
+        replace(plan, **{field: damage(getattr(plan, field))}).validate(8, 64)

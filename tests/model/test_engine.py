@@ -1,0 +1,173 @@
+"""The engine's loop with a real shard: start-up, loads, failures and `LLM` itself."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from lora_serve import LLM, LoraServeError, SamplingParams
+from lora_serve.engine.grammar import Guide
+from lora_serve.engine.plan import InvalidPlanError
+from lora_serve.errors import AdapterError, ConfigError, GenerationError
+from lora_serve.model.shard import Shard
+from lora_serve.text.grammar import json_grammar
+from tests.local import LocalLLM, assert_matches_peft, greedy
+from tests.tiny import END_TOKEN, make_medusa
+
+PROMPT = list(range(10, 50))
+
+
+def test_warm_up_runs_the_real_step_at_the_largest_shapes_and_leaves_no_trace(model, lora, monkeypatch):
+    plans, step = [], Shard.step
+    monkeypatch.setattr(Shard, "step", lambda shard, plan: plans.append(plan) or step(shard, plan))
+    with LLM(model, dtype="float32", max_num_seqs=9, max_num_batched_tokens=300, max_model_len=128) as llm:
+        assert [(len(plan.row_starts) - 1, len(plan.tokens)) for plan in plans] == [(9, 9), (3, 300)]
+        assert all(plan.entries for plan in plans)
+        scheduler = llm._engine._scheduler
+        assert (scheduler.accounts.held, scheduler.accounts.cached) == (0, 0)
+        assert scheduler.counters == type(scheduler.counters)()
+        with pytest.raises(InvalidPlanError, match="generation"):
+            llm._engine._executor.step(plans[0])
+        adapter = lora()
+        assert_matches_peft(model, adapter, llm.generate([PROMPT], greedy(), adapter)[0])
+
+
+def test_a_shard_refuses_an_adapter_that_has_been_replaced(model, lora):
+    with LocalLLM(model, max_loras=1) as llm:
+        for seed in 1, 2:
+            llm.generate([PROMPT], greedy(1), lora(seed=seed))
+        with pytest.raises(InvalidPlanError, match="generation"):
+            llm.executor.step(llm.executor.plans[0])
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"pool_memory": "64KiB"}, "raise --pool-memory or lower --max-model-len"),
+        ({"max_model_len": 513}, "the model's limit is 512"),
+        ({"dtype": "int8"}, "dtype"),
+        ({"max_lora_rank": 8}, "max_lora_rank"),
+    ],
+)
+def test_bad_settings_are_refused_at_the_start(model, options, cause):
+    with pytest.raises(ConfigError, match=cause):
+        LLM(model, **options)
+
+
+def test_a_stalled_load_stalls_nobody_else_and_a_failed_one_evicts_nothing(model, lora, monkeypatch):
+    resident, doomed = lora(seed=1), lora(seed=2)
+    entered, release = threading.Event(), threading.Event()
+
+    def stall(info):
+        entered.set()
+        release.wait(60)
+        raise AdapterError("the disk is on fire")
+
+    with LocalLLM(model, max_loras=1) as llm, ThreadPoolExecutor(1) as thread:
+        (before,) = llm.generate([PROMPT], greedy(), resident)
+        monkeypatch.setattr(llm.executor, "read_adapter", stall)
+        stalled = thread.submit(llm.generate, [PROMPT], greedy(), doomed)
+        assert entered.wait(60)
+        assert llm.generate([PROMPT], greedy(), resident)[0].tokens == before.tokens
+        release.set()
+        with pytest.raises(AdapterError, match="on fire"):
+            stalled.result(60)
+        stats = llm.stats()
+        assert (len(stats.resident), stats.counters.evictions, stats.waiting) == (1, 0, 0)
+
+
+def test_two_hundred_load_use_unload_cycles_return_all_memory(model, lora):
+    folders = [lora(seed=seed) for seed in range(3)]
+    with LocalLLM(model) as llm:
+        for cycle in range(200):
+            llm.generate([PROMPT], greedy(1), folders[cycle % 3])
+            llm._engine.retire(llm._read(folders[cycle % 3]).digest)
+        stats, shard, accounts = llm.stats(), llm.executor.shards[0], llm._engine._scheduler.accounts
+        llm._engine._loader_threads.shutdown()
+        assert (stats.counters.loads, accounts.held, accounts.cached) == (200, 0, 0)
+        assert (shard.host_cache.bytes, shard._installed) == (0, {})
+
+
+@pytest.mark.parametrize("backend", ["cpu", "portable"])
+def test_logits_that_overflow_fail_only_their_own_request(model, lora, backend):
+    good, wild = lora(seed=1), lora(seed=2, target_modules=["v_proj", "lm_head"])
+    file = wild / "adapter_model.safetensors"
+    save_file({key: t * 1e30 if "lora_" in key else t for key, t in load_file(file).items()}, file)
+    with LocalLLM(model, kernel_backend=backend) as llm, ThreadPoolExecutor(1) as thread:
+        running = thread.submit(llm.generate, [PROMPT], greedy(300), good)
+        with pytest.raises(GenerationError, match="not finite"):
+            llm.generate([PROMPT], SamplingParams(top_p=0.5, logprobs=2), wild)
+        assert_matches_peft(model, good, running.result(60)[0])
+
+
+def test_how_replies_end(model):
+    with LocalLLM(model) as llm:
+        letters = SamplingParams(temperature=0, max_tokens=12, logit_bias=dict.fromkeys(range(97, 123), 30))
+        (whole,) = llm.generate("hello", letters)
+        stop = whole.text[5:8]
+        stopped, ended, scored = llm.generate(
+            ["hello"] * 3,
+            [
+                replace(letters, stop=stop),
+                SamplingParams(logit_bias={END_TOKEN: 100}),
+                greedy(0, prompt_logprobs=0),
+            ],
+        )
+        assert llm.stats().running == 0
+    assert (len(whole.text), whole.finish_reason) == (12, "length")
+    assert (stopped.text, stopped.finish_reason) == (whole.text[: whole.text.index(stop)], "stop")
+    assert (ended.text, ended.token_ids, ended.finish_reason) == ("", [END_TOKEN], "stop")
+    assert (scored.tokens, len(scored.prompt_logprobs)) == ([], 4)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "cause"),
+    [
+        ([[]], {}, "at least one token"),
+        ([[999]], {}, "outside the vocabulary"),
+        ([[1] * 510], {}, "the context holds 512 tokens"),
+        ([1, 2], {}, "a list for each prompt"),
+        (["a"], {"adapter": [None, None]}, "2 items for 1 prompts"),
+        (["a"], {"adapter": "/no/such/folder"}, "not a folder"),
+    ],
+)
+def test_bad_calls_are_refused(model, prompts, options, cause):
+    with LocalLLM(model) as llm, pytest.raises(LoraServeError, match=cause):
+        llm.generate(prompts, **options)
+
+
+def test_a_closed_llm_says_so(model):
+    llm = LocalLLM(model)
+    llm.close()
+    with pytest.raises(LoraServeError, match="closed"):
+        llm.generate("a")
+
+
+SCHEMA = {"type": "array", "items": {"enum": ["aaaaaaaa", "bbbbbbbb", 7]}, "minItems": 2, "maxItems": 4}
+
+
+def test_a_grammar_holds_with_and_without_drafts(model, tmp_path):
+    params = [
+        SamplingParams(max_tokens=99, seed=seed, logprobs=1, grammar=json_grammar(SCHEMA))
+        for seed in range(6)
+    ]
+    with LocalLLM(model) as llm:
+        plain, drafted = (
+            llm.generate(["x"] * 6, params, choice) for choice in (None, make_medusa(tmp_path, model))
+        )
+    assert all(2 <= len(json.loads(c.text)) <= 4 and c.finish_reason == "stop" for c in plain)
+    assert [c.tokens for c in drafted] == [c.tokens for c in plain]
+
+
+def test_a_slow_grammar_stalls_no_other_request(model, monkeypatch):
+    entered, release, masks = threading.Event(), threading.Event(), Guide.masks
+    monkeypatch.setattr(Guide, "masks", lambda *args: (entered.set(), release.wait(60), masks(*args))[-1])
+    with LocalLLM(model) as llm, ThreadPoolExecutor(1) as thread:
+        slow = thread.submit(llm.generate, "x", SamplingParams(max_tokens=99, grammar=json_grammar(SCHEMA)))
+        assert entered.wait(60)
+        assert len(llm.generate("y", greedy(20))[0].tokens) == 20 and not slow.done()
+        release.set()
+        assert json.loads(slow.result(60)[0].text)

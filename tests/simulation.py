@@ -1,0 +1,145 @@
+"""The scheduler with no model: a stand-in shard that remembers what was written to each page.
+
+A token is a hash of all the KV that its row reads, so one wrong, stale or shared page changes the output.
+"""
+
+import zlib
+from collections import Counter, defaultdict
+
+from lora_serve import SamplingParams
+from lora_serve.engine.admission import ModelLimits, admit
+from lora_serve.engine.capacity import BLOCK_TOKENS, Capacity
+from lora_serve.engine.loading import Loader
+from lora_serve.engine.outcome import apply_result
+from lora_serve.engine.plan import StepResult, build_plan
+from lora_serve.engine.residency import Footprint
+from lora_serve.engine.scheduler import Scheduler
+from lora_serve.identity import AdapterInfo
+
+VOCAB_SIZE = 3
+
+
+def adapter(name, pages=2):
+    """Names that start with "medusa" have two heads."""
+    return AdapterInfo(name, parameters=pages, vocab_size=VOCAB_SIZE)
+
+
+def next_token(digest, tokens):
+    return zlib.crc32(repr((digest, list(tokens))).encode()) % VOCAB_SIZE
+
+
+def expected_output(request):
+    tokens = list(request.prompt)
+    for _ in range(request.max_tokens):
+        tokens.append(next_token(request.adapter and request.adapter.digest, tokens))
+    return tokens[len(request.prompt) :]
+
+
+class Simulation:
+    def __init__(self, pages=64, max_model_len=128, max_sequences=8, max_step_tokens=32, max_adapters=None):
+        self.capacity = Capacity(pages, 1, max_model_len, max_sequences, max_step_tokens, max_adapters)
+        self.scheduler = Scheduler(self.capacity, Loader(self._read, self._copy, lambda entry, digest: None))
+        self.pending, self.broken = [], set()
+        self.requests, self.outputs, self.ended = {}, defaultdict(list), {}
+        self.memory = {}
+
+    def submit(self, prompt, max_tokens=4, info=None, salt="", **params):
+        limits = ModelLimits(self.capacity.max_model_len, VOCAB_SIZE, frozenset())
+        params = SamplingParams(max_tokens=max_tokens, **params)
+        request = admit(prompt, params, info, limits, request_id=str(len(self.requests)), cache_salt=salt)
+        self.requests[request.id] = request
+        self.scheduler.add(request)
+        return request.id
+
+    def end(self, request_id, how="cancelled"):
+        self.scheduler.remove(self.scheduler.sequences[request_id])
+        self.ended[request_id] = how
+
+    def tokens(self, request_id):
+        return [token.id for output in self.outputs[request_id] for token in output.tokens]
+
+    def step(self, finish_loads=True):
+        while finish_loads and self.pending:
+            self.pending.pop(0)()
+        if chunks := self.scheduler.schedule():
+            plan = build_plan(chunks)
+            plan.validate(self.capacity.pages, self.capacity.max_model_len)
+            assert len(plan.tokens) <= self.capacity.max_step_tokens
+            for output in apply_result(self.scheduler, chunks, plan, self._run(plan)):
+                self.outputs[output.request_id].append(output)
+                if output.is_last:
+                    self.ended[output.request_id] = output.finish_reason
+        elif stuck := self.scheduler.stuck():
+            self.end(stuck.request.id, "stuck")
+        self.check_accounts()
+
+    def run(self, limit=5000):
+        for _ in range(limit):
+            if not self.scheduler.sequences and not self.pending:
+                return
+            self.step()
+        raise AssertionError(f"starved: {list(self.scheduler.sequences)}")
+
+    def check_accounts(self):
+        scheduler, residents = self.scheduler, list(self.scheduler.residency.residents.values())
+        kv_pages = {page for sequence in scheduler.running for page in sequence.pages}
+        adapter_pages = [page for resident in residents for page in resident.pages]
+        assert (
+            len(kv_pages | set(adapter_pages))
+            == len(kv_pages) + len(adapter_pages)
+            == scheduler.accounts.held
+        )
+        assert scheduler.accounts.held + scheduler.accounts.available == self.capacity.pages
+        leases = Counter(sequence.digest for sequence in scheduler.running if sequence.digest)
+        assert leases == {resident.info.digest: resident.leases for resident in residents if resident.leases}
+        assert not any(sequence.pages or sequence.resident for sequence in scheduler.waiting)
+        assert len(residents) <= (self.capacity.max_adapters or len(residents))
+        assert len(scheduler.running) <= self.capacity.max_sequences
+
+    def _read(self, info):
+        def finish():
+            footprint = Footprint(info.parameters, 2 if info.digest.startswith("medusa") else 0)
+            self.scheduler.loads.on_read(info.digest, None if info.digest in self.broken else footprint)
+            for sequence in list(self.scheduler.waiting):
+                if sequence.digest == info.digest and info.digest in self.broken:
+                    self.end(sequence.request.id, "broken")
+
+        self.pending.append(finish)
+
+    def _copy(self, resident):
+        def finish():
+            self.memory |= dict.fromkeys(resident.pages, resident)
+            self.scheduler.loads.on_copied(resident, succeeded=True)
+
+        self.pending.append(finish)
+
+    def _run(self, plan):
+        rows = []
+        for sequence in range(len(plan.row_starts) - 1):
+            table = plan.pages[plan.page_starts[sequence] : plan.page_starts[sequence + 1]].tolist()
+            for row in range(*plan.row_starts[sequence : sequence + 2]):
+                digest, position = self._digest(plan, row), int(plan.positions[row])
+                page = table[position // BLOCK_TOKENS]
+                if not isinstance(self.memory.get(page), dict):
+                    self.memory[page] = {}
+                self.memory[page][position % BLOCK_TOKENS] = digest, int(plan.tokens[row])
+                rows.append((digest, table, position))
+        picks = [self._pick(*rows[row]) for row in plan.logit_rows]
+        tokens = [
+            pick if target < 0 else target for pick, target in zip(picks, plan.targets.tolist(), strict=True)
+        ]
+        nothing = [[]] * len(tokens)
+        return StepResult(tokens, [0.0] * len(tokens), nothing, nothing, [[0, 1] for _ in plan.drafters])
+
+    def _digest(self, plan, row):
+        if plan.row_entries[row] < 0:
+            return None
+        entry = plan.entries[plan.row_entries[row]]
+        resident = self.memory[entry.descriptor]
+        assert resident.entry == entry and all(self.memory[page] is resident for page in resident.pages)
+        return resident.info.digest
+
+    def _pick(self, digest, table, position):
+        stored = [self.memory[table[at // BLOCK_TOKENS]][at % BLOCK_TOKENS] for at in range(position + 1)]
+        assert {writer for writer, _ in stored} == {digest}
+        return next_token(digest, [token for _, token in stored])
