@@ -36,7 +36,8 @@ class Envelope:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                if request_id != offered:  # Serve itself sends back the id that it passed in
+                    message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 
         try:
@@ -49,7 +50,7 @@ class Envelope:
             await error_response(error, scope)(scope, receive, send_with_id)
         finally:
             self._traffic.count_reply(status)
-            is_poll = scope["method"] == "GET" and status == 200
+            is_poll = scope["method"] == "GET" and status in (200, _CLIENT_LEFT, 503)
             level = logging.DEBUG if is_poll else logging.INFO
             seconds = time.monotonic() - began
             logger.log(

@@ -68,7 +68,7 @@ def report(error: Exception, scope: Scope) -> dict[str, Any]:
     if isinstance(error, LoraServeError):
         # A file name in a message may hold bytes that are not text.
         message, param = str(error).encode(errors="replace").decode(), error.param
-        if kind.status >= 500:
+        if kind.status >= 500 and scope["method"] != "GET":  # probes fail all through a start-up
             logger.warning("%s failed: %r", request_id, message)
     else:
         message, param = f"internal error; see the server's log for request {request_id}", None

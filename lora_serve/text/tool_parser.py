@@ -55,7 +55,8 @@ class ToolParser:
         """The new content, and at most one piece of each call."""
         for character in text:
             self._read(character)
-        if final and not (self.calls and self._read == self._read_gap):
+        # After a call, what is left over is a separator or a call that was cut short.
+        if final and (not self.calls or self._read == self._read_text):
             self._release()
         self._close_piece()
         content, pieces = "".join(self._content), self._pieces

@@ -128,6 +128,23 @@ def test_sampling_parameters_reach_the_engine(real):
         assert completion_ids(real, **nudged, **penalty) != unpunished
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 5e-324},
+        {"temperature": 100, "top_k": 2**31 - 1, "seed": 2**64 - 1},
+        {"top_p": 0, "min_p": 1, "seed": -(2**63)},
+        {"repetition_penalty": 0.01, "logit_bias": dict.fromkeys(range(tiny.VOCAB_SIZE), -100)},
+        {"prompt": [0] * 1023, "max_tokens": None, "logprobs": 20, "echo": True},
+        {"max_tokens": 0, "response_format": {"type": "json_object"}},
+    ],
+    ids=lambda fields: "-".join(fields),
+)
+def test_the_engine_takes_the_edges_of_what_the_api_accepts(real, fields):
+    response = real.complete(**fields)
+    assert response.status_code == 200, response.text
+
+
 def test_the_end_token_ends_a_reply_and_has_no_text(real):
     (choice,) = real.complete(logit_bias={tiny.END_TOKEN: 100}, return_token_ids=True).json()["choices"]
     assert (choice["text"], choice["token_ids"], choice["finish_reason"]) == ("", [tiny.END_TOKEN], "stop")

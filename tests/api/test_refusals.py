@@ -155,7 +155,8 @@ def test_request_ids_are_in_replies_and_logs_but_prompts_and_keys_are_not(script
     prompt, key = "my diagnosis", "my-key"
     body, headers = {"model": "base", "prompt": prompt}, {"Authorization": f"Bearer {key}"}
     named = scripted.http.post("/v1/completions", json=body, headers=headers | {"X-Request-Id": "trace-1"})
-    assert (named.headers["x-request-id"], named.json()["id"]) == ("trace-1", "cmpl-trace-1")
+    assert named.json()["id"] == "cmpl-trace-1"
+    assert "x-request-id" not in named.headers, "Serve adds it, and a client would see it twice"
 
     scripted.service.misbehave(0, KeyError(prompt))
     failed = scripted.http.post("/v1/completions", json=body, headers=headers | {"X-Request-Id": "a b"})

@@ -55,6 +55,7 @@ def parse(style, text, size, **options):
         (LLAMA_3, ' {"name": "weather", "parameters": {"city": "Oslo"}}; ' + NOW, "", CALLS),
         (LLAMA_3, '{"type": "function", "name": "now", "parameters": {}}', "", CALLS[1:]),
         (PLAIN, f"{OSLO}\n{NOW}", "", CALLS),
+        (PLAIN, f"{OSLO}\n{NOW[:12]}", "", CALLS[:1]),
     ],
 )
 def test_calls_are_found_however_the_text_is_cut(style, text, content, calls, size):
