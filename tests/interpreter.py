@@ -5,6 +5,7 @@
 
 Every load and store must stay inside one of its launch's tensors. Memory that torch hands out uninitialised,
 the page pool included, is filled with NaN, so a kernel that reads a free page or unwritten scratch shows it.
+Casts and `tl.dot` are mended for bfloat16; other arithmetic in it stays wrong, and the kernels do none.
 On a GPU, where nothing is interpreted, only the filling and the list of launches remain.
 """
 
@@ -16,7 +17,9 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterOptions
 
 DEVICE = torch.device("cpu" if triton.knobs.runtime.interpret or not torch.cuda.is_available() else "cuda")
 
@@ -63,7 +66,11 @@ def checked_interpreter():
             (triton.JITFunction, "run", recorded(triton.JITFunction.run)),
             (builder, "create_masked_load", checked(builder.create_masked_load, "load", 0)),
             (builder, "create_masked_store", checked(builder.create_masked_store, "store", 1)),
+            (builder, "create_dot", _widening_bfloat16(builder.create_dot)),
+            (interpreter, "_convert_float", _rounding_bfloat16(interpreter._convert_float)),
             (function, "__call__", _call_without_patching_again(function.__call__)),
+            # By default it spends half its time on checks for overflow, and drops their answers.
+            (interpreter.interpreter_builder, "options", InterpreterOptions(sanitize_overflow=False)),
         ]:
             stack.enter_context(patch.object(owner, name, replacement))
         stack.enter_context(_nan_in_empty_memory())
@@ -90,6 +97,30 @@ class _Bounds:
 def _extent(tensor):
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(tensor.numel())
+
+
+def _widening_bfloat16(dot):
+    """The interpreter keeps bfloat16 as integers, and would multiply those."""
+
+    def create_dot(builder, a, b, *rest):
+        if a.dtype == tl.bfloat16:
+            a, b = builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32)
+        return dot(builder, a, b, *rest)
+
+    return create_dot
+
+
+def _rounding_bfloat16(convert):
+    """The interpreter truncates where a GPU rounds."""
+
+    def convert_float(values, source, target, rounding):
+        if (source, target) == (tl.float32, tl.bfloat16):
+            return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
+        if (source, target) == (tl.bfloat16, tl.float32):
+            return values.astype(np.uint32) << 16
+        return convert(values, source, target, rounding)
+
+    return convert_float
 
 
 def _call_without_patching_again(call):

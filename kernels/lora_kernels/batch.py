@@ -47,7 +47,7 @@ class IndexTable:
     """No site of any entry has a higher rank."""
 
     def for_experts(self, chosen: Tensor, experts: int, sites_per_expert: int, max_rows: int) -> "IndexTable":
-        """The table of the n * k rows that `chosen` [n, k] sends to experts: an entry per adapter and expert."""
+        """For the n * k rows that `chosen` [n, k] sends to experts: an entry per adapter and expert."""
         shifts = torch.arange(experts, dtype=torch.int32, device=chosen.device) * sites_per_expert
         entries = torch.stack(torch.broadcast_tensors(self.entries[:, :1], shifts), dim=-1).view(-1, 2)
         own = self.row_entries[:, None]

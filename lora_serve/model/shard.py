@@ -54,8 +54,6 @@ class Shard:
         self._map = ShardMap(spec, collective.rank, collective.size)
         self._config = config
         self._cuda = cuda_of(device)
-        if self._cuda:
-            self._cuda.select()
         backend = settings.choose_backend(config, spec, device)
         self._parts = Parts(self._base, self._map, backend, collective)
         self.runner = Runner(replace(self._parts, weights=open_weights()), config.context_length(spec))
@@ -160,7 +158,7 @@ class Shard:
 
 
 def _stand_in_adapter(spec: ModelSpec) -> Adapter:
-    """A rank-1 LoRA on the first layer's linears, which is enough to run every kernel that a plain one does."""
+    """A rank-1 LoRA on the first layer's linears: enough to run every kernel that a plain one does."""
     updates = {
         site: Update(
             Factors(torch.zeros(1, module.inputs), torch.zeros(module.outputs // len(module.sites), 1), 1)

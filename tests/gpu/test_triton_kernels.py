@@ -17,8 +17,8 @@ from lora_kernels.interface import Norm
 from lora_kernels.pool import BLOCK_TOKENS, Pool, PoolLayout, ceil_div
 from tests.interpreter import DEVICE, checked_interpreter
 
-# The interpreter's bfloat16 arithmetic is wrong.
-DTYPES = [torch.float16, *([torch.bfloat16, torch.float32] if DEVICE.type == "cuda" else [])]
+SLOW = () if DEVICE.type == "cuda" else pytest.mark.exhaustive
+DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=SLOW), pytest.param(torch.float32, marks=SLOW)]
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
@@ -33,12 +33,6 @@ def backend(request):
 @pytest.fixture
 def portable():
     return load_backend("portable", DEVICE, torch.float32)
-
-
-@pytest.fixture
-def launches():
-    with checked_interpreter() as launches:
-        yield launches
 
 
 def ints(values):

@@ -1,4 +1,4 @@
-"""Paged attention. A head's share of a page holds k as [head_size, BLOCK_TOKENS], then v the other way round."""
+"""Paged attention. A head's share of a page holds k as [head_size, BLOCK_TOKENS], then v transposed."""
 
 import numpy as np
 
@@ -95,7 +95,7 @@ def attend(
 
 @routine
 def _softmax(scores: Pointer, start: int, first_seen: int, last_seen: int, end: int, scale: float) -> None:
-    """Softmax over what the query sees. The rest of start:end becomes 0, which leaves later sums unchanged."""
+    """Softmax over what the query sees. The rest of start:end becomes 0, which changes no later sum."""
     peaks = splat(-np.inf)
     for i in range(first_seen, last_seen, LANES):
         peaks = larger(peaks, load(scores, i, last_seen, -np.inf))

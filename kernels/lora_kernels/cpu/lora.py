@@ -33,7 +33,7 @@ from lora_kernels.pool import (
 )
 
 PoolView = tuple[int, np.generic, int, int, int]
-"""The pool's address, a sample of its weights' type, bytes per page, tiles per page and the page list's word."""
+"""Its address, a sample of its weights' type, bytes per page, tiles per page and the page list's word."""
 TableView = tuple[int, int, int, int]
 """The addresses of the entries, the segments' rows and their spans, and the number of segments."""
 

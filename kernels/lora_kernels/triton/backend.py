@@ -22,6 +22,11 @@ class TritonBackend(Backend):
                 "the triton backend needs a GPU; to run it in Triton's interpreter, which is slow, "
                 "start the process with TRITON_INTERPRET=1"
             )
+        if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
+            name = torch.cuda.get_device_name(device)
+            raise RuntimeError(
+                f"{name} is not an NVIDIA GPU of compute capability 8.0 or later; use portable"
+            )
         super().__init__(device, weight_dtype)
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:

@@ -71,7 +71,7 @@ class Comparison:
         return actual
 
     def _adapt(self, argument: Any) -> Any:
-        """The reference's cost grows with the bounds that a graph leaves loose, and it reads unused entries."""
+        """The reference pays for the bounds that a graph leaves loose, and reads unused entries."""
         if isinstance(argument, Sequences):
             pages = argument.pages.clamp(max=self._kv_pool.spare_page)
             return replace(

@@ -1,4 +1,4 @@
-"""Every call that needs a real GPU. The rest of the package also runs on the CPU, with a stand-in for this."""
+"""Every call that needs a real GPU. With a stand-in for these, the rest also runs on the CPU."""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -20,6 +20,7 @@ class Cuda:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.select()
         self._copy_stream = torch.cuda.Stream(device)
         self._capture_stream = torch.cuda.Stream(device)
         self._graph_memory = torch.cuda.graph_pool_handle()
@@ -30,6 +31,7 @@ class Cuda:
 
     def copy(self, image: Image, pool: Pool, pages: Sequence[int]) -> None:
         """Returns once the adapter is in the pool. Steps go on meanwhile."""
+        self.select()  # or leaving the side stream would open a context on the thread's default device
         # A step without logits returns before the device is done, and may still use these pages.
         self._copy_stream.wait_stream(torch.cuda.default_stream(self._device))
         with torch.cuda.stream(self._copy_stream):
@@ -37,7 +39,7 @@ class Cuda:
         self._copy_stream.synchronize()
 
     def capture(self, work: Callable[[], Tensor]) -> Replay:
-        """Run `work` once, and then record it. Graphs share memory, so a result lasts until any next replay."""
+        """Run `work`, then record it. Graphs share memory, so a result lasts until the next replay."""
         # The first run compiles kernels and gives cuBLAS its workspace, neither of which can be recorded.
         self._capture_stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._capture_stream):

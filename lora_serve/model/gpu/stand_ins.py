@@ -26,7 +26,7 @@ def stand_in_adapters(spec: ModelSpec) -> list[Adapter]:
         return torch.randn(shape, generator=generator, device="cpu")
 
     def factors(site: Site, rank: int) -> Factors:
-        """The update is about as large as the input, so that an error in it shows beside the base's output."""
+        """The update is about as large as the input, so an error in it shows beside the base's output."""
         inputs, outputs = shapes[site]
         return Factors(noise(rank, inputs) / inputs**0.5, noise(outputs, rank) / rank**0.5, scale=0.75)
 

@@ -1,0 +1,77 @@
+"""Starts a shard on the meta device, compiles every launch of its start-up, and prints the results as JSON.
+
+    python -m tests.gpu.compile_model MODEL SHARDS DTYPE ARCHITECTURE
+
+Meta tensors have no values, so anything that waits for the device or reads from it raises.
+"""
+
+import json
+import sys
+from functools import partial
+
+import torch
+
+from benchmarks.harness.gpu_model import LLAMA_3_8B, RandomWeights, spec_of
+from lora_serve.config import EngineConfig
+from lora_serve.engine.rehearsal import StandIn, rehearsal_plan
+from lora_serve.engine.request import SamplingParams
+from lora_serve.model.collective import Collective
+from lora_serve.model.gpu import startup
+from lora_serve.model.gpu.graphs import DecodeGraphs
+from lora_serve.model.gpu.stand_ins import stand_in_adapters
+from lora_serve.model.shard import Shard
+from tests.gpu.compiler import compiling, describe
+
+META = torch.device("meta")
+_MIXTRAL = {"model_type": "mixtral", "vocab_size": 32000, "num_local_experts": 8, "num_experts_per_tok": 2}
+MODELS = {"llama-3-8b": LLAMA_3_8B, "mixtral-8x7b": LLAMA_3_8B | _MIXTRAL | {"sliding_window": None}}
+_SAMPLED = SamplingParams(top_p=0.9, min_p=0.1, presence_penalty=1, logit_bias={3: 1.0}, logprobs=2)
+
+
+class FirstOf(Collective):
+    rank = size = 0
+
+    def __init__(self, size):
+        self.size = size
+
+    def all_gather(self, x):
+        return [x] * self.size
+
+
+def compile_model(model, shards, dtype, architecture):
+    config = EngineConfig(model=model, dtype=dtype, pool_memory="20GiB")
+    weights = partial(RandomWeights, spec_of(MODELS[model]), META)
+    shard = Shard(config, weights, None, FirstOf(int(shards)), META)
+    del shard.runner.decoder._layers[2:]  # They would only repeat these launches.
+    runner, capacity, pages = shard.runner, shard.capacity, startup.kv_pages(shard.capacity)
+
+    def step(plan):
+        assert runner.run(plan, [shard._look_up(entry) for entry in plan.entries], shard.pool).is_meta
+
+    adapters = stand_in_adapters(shard._map.spec)
+    with (
+        compiling(int(architecture)) as kernels,
+        shard._stand_ins(adapters, pages.stop) as (few, all_, gains),
+    ):
+        stage = startup.Stage(runner, shard._parts, shard.pool, capacity, [few, all_, gains], step)
+        runner.graphs = DecodeGraphs(runner.decoder, shard._parts, shard.pool, capacity, None)
+        runner.graphs.mode = "imitate"
+        for plan in [*startup.capture_plans(stage, (1, 256)), *startup.check_plans(stage)]:
+            step(plan)
+        at_start = len(kernels)
+
+        for stand_ins in (
+            [StandIn(1, 8000, all_, _SAMPLED)] * 33,
+            [StandIn(4, 77, gains), StandIn(1, 5, None, _SAMPLED)],
+            [StandIn(16, 0, few)],
+            [StandIn(4000, 96, all_), *[StandIn(1, 511, few)] * 17],
+        ):
+            step(rehearsal_plan(stand_ins, pages))
+    return {
+        "kernels": [describe(*kernel) for kernel in kernels.values()],
+        "compiled_later": len(kernels) - at_start,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_model(*sys.argv[1:])))

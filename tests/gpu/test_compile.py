@@ -1,0 +1,83 @@
+"""Every launch of real models compiles for real chips, and well. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+
+import pytest
+
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+"""The most that a program may have."""
+ON_TENSOR_CORES = {"shrink", "expand", "attend_to_pages", "paged_product", "grouped_product"}
+OTHERS = {"merge_splits", "rotate_and_store", "add_and_normalise", "apply_activation", "gain_and_bias"}
+LLAMA, MIXTRAL = "llama-3-8b", "mixtral-8x7b"
+PAIRWISE = [
+    (LLAMA, 1, "bfloat16", 90),
+    (MIXTRAL, 2, "float16", 90),
+    (LLAMA, 2, "float16", 89),
+    (MIXTRAL, 1, "bfloat16", 89),
+    (LLAMA, 1, "float16", 80),
+    (MIXTRAL, 2, "bfloat16", 80),
+]
+CASES = [
+    pytest.param(case, marks=() if case in PAIRWISE else pytest.mark.exhaustive)
+    for case in product((LLAMA, MIXTRAL), (1, 2), ("float16", "bfloat16"), SHARED_BYTES)
+]
+
+
+def run_uninterpreted(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
+    )
+
+
+def compile_model(case):
+    run = run_uninterpreted("-m", "tests.gpu.compile_model", *case)
+    assert run.returncode == 0, run.stderr[-5000:]
+    return json.loads(run.stdout)
+
+
+@pytest.fixture(scope="module")
+def reports(request):
+    """Of the selected cases, which compile two at a time."""
+    selected = [
+        item.callspec.params["case"]
+        for item in request.session.items
+        if "reports" in item.fixturenames and item.module is request.module
+    ]
+    with ThreadPoolExecutor(2) as threads:
+        yield {case: threads.submit(compile_model, case) for case in selected}
+        threads.shutdown(cancel_futures=True)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+def test_every_launch_compiles_well(reports, case):
+    (model, _, _, architecture), report = case, reports[case].result()
+    absent = {"grouped_product"} if model == LLAMA else set()
+    assert {kernel["name"] for kernel in report["kernels"]} == (ON_TENSOR_CORES | OTHERS) - absent
+    assert report["compiled_later"] == 0
+    for kernel in report["kernels"]:
+        assert kernel["spilled_bytes"] == kernel["atomics"] == 0, kernel
+        assert kernel["shared_bytes"] <= SHARED_BYTES[architecture], kernel
+        assert bool(kernel["matrix_instructions"]) == (kernel["name"] in ON_TENSOR_CORES), kernel
+        assert kernel["wide_loads"] and not kernel["narrow_loads"], kernel
+
+
+@pytest.mark.exhaustive
+def test_float32_fits_the_smallest_chip_and_stays_off_tensor_cores():
+    for kernel in compile_model((MIXTRAL, 1, "float32", 89))["kernels"]:
+        assert kernel["shared_bytes"] <= SHARED_BYTES[89], kernel
+        assert not kernel["matrix_instructions"], kernel
+
+
+def test_the_cpu_needs_the_interpreter():
+    run = run_uninterpreted(
+        "-c", "import torch, lora_kernels as k; k.load_backend('triton', torch.device('cpu'), torch.half)"
+    )
+    assert "TRITON_INTERPRET=1" in run.stderr.splitlines()[-1]

@@ -1,0 +1,64 @@
+"""The calls that need a GPU, against mocks with torch's own signatures: this shows their order, no more."""
+
+from unittest.mock import MagicMock, create_autospec
+
+import pytest
+import torch
+
+from lora_kernels import load_backend
+from lora_serve.model.gpu.cuda import Cuda
+
+DEVICE = torch.device("cuda", 1)
+USED = [
+    "set_device",
+    "default_stream",
+    "current_stream",
+    "stream",
+    "graph",
+    "graph_pool_handle",
+    "synchronize",
+]
+USED += ["Stream", "CUDAGraph", "mem_get_info", "empty_cache", "get_device_capability", "get_device_name"]
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    calls = MagicMock()
+    for name in USED:
+        calls.attach_mock(mock := create_autospec(getattr(torch.cuda, name)), name)
+        monkeypatch.setattr(torch.cuda, name, mock)
+    calls.stream.return_value = calls.side = MagicMock()
+    return calls
+
+
+def in_order(calls, *endings):
+    names = iter(name for name, _, _ in calls.mock_calls)
+    return all(any(name.endswith(ending) for name in names) for ending in endings)
+
+
+def test_a_copy_waits_for_earlier_steps_and_then_for_itself(calls):
+    cuda = Cuda(DEVICE)
+    calls.mock_calls.clear()
+    cuda.copy(calls.image, None, [3])
+    assert in_order(calls, "set_device", "wait_stream", "__enter__", "image.write", "__exit__", "synchronize")
+
+
+def test_work_runs_once_before_it_is_recorded(calls):
+    replay = Cuda(DEVICE).capture(calls.work)
+    assert in_order(calls, "wait_stream", "work", "graph().__enter__", "work", "graph().__exit__")
+    assert replay() is calls.work.return_value
+    assert calls.work.call_count == 2 and in_order(calls, "graph().__exit__", "replay")
+
+
+def test_a_tenth_of_the_memory_stays_free(calls):
+    calls.mem_get_info.return_value = 700, 1000
+    cuda = Cuda(DEVICE)
+    assert cuda.spare_bytes() == 600
+    cuda.release()
+    assert in_order(calls, "mem_get_info", "empty_cache", "graph_pool_handle")
+
+
+def test_an_old_gpu_is_refused_by_name(calls):
+    calls.get_device_capability.return_value, calls.get_device_name.return_value = (7, 5), "Tesla T4"
+    with pytest.raises(RuntimeError, match=r"Tesla T4 .* 8\.0"):
+        load_backend("triton", DEVICE, torch.float16)

@@ -1,0 +1,171 @@
+"""Graphs, the self-check and the pool's size, on a stand-in for CUDA that freezes what a graph freezes."""
+
+import logging
+from functools import partial
+
+import pytest
+import torch
+
+from lora_kernels.triton import TritonBackend
+from lora_serve.checkpoint.locate import read_spec
+from lora_serve.checkpoint.weights import Checkpoint
+from lora_serve.config import EngineConfig
+from lora_serve.engine.rehearsal import StandIn, rehearsal_plan
+from lora_serve.errors import ConfigError
+from lora_serve.model import settings
+from lora_serve.model.collective import Alone
+from lora_serve.model.gpu import startup
+from lora_serve.model.gpu.graphs import DecodeGraphs
+from lora_serve.model.shard import Shard
+from tests.gpu.stand_in import FrozenCuda
+from tests.interpreter import DEVICE
+from tests.local import LocalLLM, error_against, greedy
+from tests.tiny import VARIANTS, make_adapter, make_model, reference_logprobs
+
+pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="test_generation runs real graphs")
+SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("model"), **SMALL)
+
+
+@pytest.fixture
+def cuda(monkeypatch, launches):
+    cuda = FrozenCuda()
+    monkeypatch.setattr(
+        "lora_serve.model.gpu.buffers.MAX_RANK", 32
+    )  # Each idle program costs the interpreter.
+    monkeypatch.setattr("lora_serve.model.shard.cuda_of", lambda device: cuda)
+    return cuda
+
+
+def capture_on_first_use(llm, cuda):
+    (shard,) = llm.executor.shards
+    shard.runner.graphs = DecodeGraphs(shard.runner.decoder, shard._parts, shard.pool, shard.capacity, cuda)
+    return shard.runner.graphs
+
+
+def generate_and_check(llm, model, adapters, prompts, tokens=2):
+    for adapter, completion in zip(adapters, llm.generate(prompts, greedy(tokens), adapters), strict=True):
+        logprobs = reference_logprobs(model, adapter, [*completion.prompt_token_ids, *completion.token_ids])
+        assert error_against(logprobs, completion) < 1e-3
+
+
+def test_captured_with_one_segment_and_replayed_with_four_then_two(tmp_path, model, cuda):
+    a, b, c, d = (make_adapter(tmp_path / str(rank), model, rank, r=rank) for rank in (1, 5, 32, 17))
+    with LocalLLM(model, kernel_backend="triton") as llm:
+        llm.generate([[1]] * 4, greedy(1), [a, b, c, d])  # Loaded now, they join the later steps together.
+        graphs = capture_on_first_use(llm, cuda)
+        generate_and_check(llm, model, [None] * 4, [[1], [2], [3], [4]], tokens=1)
+        generate_and_check(llm, model, [a] * 4, [[1], [2], [3], [4]], tokens=1)
+        graphs.mode = "replay"
+        generate_and_check(llm, model, [d, c, b, a], [[5], [6], [7], [8]])
+        generate_and_check(llm, model, [c, None, b], [list(range(17)), [2], [3]])
+        generate_and_check(llm, model, [None] * 3, [[9], [8], [7]], tokens=1)
+        too_high = make_adapter(tmp_path / "too-high", model, r=33, target_modules=["o_proj"])
+        generate_and_check(llm, model, [too_high], [[1]], tokens=1)
+    base, lora = cuda.graphs
+    assert cuda.replayed == [base, lora, lora, lora, lora, base]
+    assert "shrink" not in base.kernels
+    assert lora.kernels.count("shrink") == lora.kernels.count("expand") == 4
+
+
+def test_experts_drafts_and_gains_are_replayed(tmp_path, cuda):
+    model = make_model(tmp_path / "model", "mixtral", **SMALL)
+    experts, dora = (VARIANTS[name](tmp_path / name, model) for name in ("experts_split", "dora"))
+    medusa = VARIANTS["medusa_v2"](tmp_path / "medusa", model)
+    with LocalLLM(model, kernel_backend="triton") as llm:
+        llm.generate([[1]] * 3, greedy(1), [experts, dora, medusa])
+        capture_on_first_use(llm, cuda)
+        generate_and_check(llm, model, [dora, experts, medusa], [[1], [2], [4, 5]], tokens=3)
+    assert any(drafts for plan in llm.executor.plans for _, drafts in plan.drafters)
+    assert len(cuda.graphs) < len(cuda.replayed) == 3
+
+
+class WithPeer(Alone):
+    """As if there were another shard, which sends `answers` in turn and then agrees."""
+
+    def __init__(self, *answers):
+        self._answers = iter(answers)
+
+    def all_gather(self, x):
+        return [x, torch.tensor([next(self._answers, int(x))])]
+
+
+def open_shard(model, *answers, **options):
+    options = {"pool_memory": "2MiB", "max_num_batched_tokens": 2, "max_model_len": 16} | options
+    config = EngineConfig(model=str(model), kernel_backend="triton", dtype="float32", **options)
+    return Shard(config, partial(Checkpoint, model, read_spec(model)), None, WithPeer(*answers), DEVICE)
+
+
+@pytest.fixture
+def only_the_checked_graph(monkeypatch):
+    plans = startup.capture_plans
+    monkeypatch.setattr(startup, "capture_plans", lambda *args: plans(*args)[:1])
+    monkeypatch.setattr("lora_serve.model.shard.warm_up_plans", lambda *args: [])
+
+
+def test_start_up_captures_every_graph_and_passes_its_check(model, cuda, caplog):
+    shard = open_shard(model)
+    shard.warm_up()
+    assert [graph.kernels.count("shrink") for graph in cuda.graphs] == [4, 4, 2, 0] * 2
+    assert ["gain_and_bias" in graph.kernels for graph in cuda.graphs] == [True, False, False, False] * 2
+    assert shard.runner.graphs.mode == "replay"
+    assert not caplog.records
+    assert not shard._installed
+    shard.step(rehearsal_plan([StandIn(1)], range(1)))
+    assert cuda.replayed[-1] is cuda.graphs[-1]
+
+
+@pytest.mark.usefixtures("only_the_checked_graph", "cuda")
+def test_wrong_kernels_are_named_and_refused(model, monkeypatch):
+    add_lora, attend = TritonBackend.add_lora, TritonBackend.attend
+    monkeypatch.setattr(
+        TritonBackend, "add_lora", lambda self, y, x, *rest: add_lora(self, y, x * 0.9, *rest)
+    )
+    monkeypatch.setattr(TritonBackend, "attend", lambda *args: attend(*args).roll(1, 0))
+    with pytest.raises(
+        ConfigError, match=r"add_lora is off by .* row \d.*; attend is off .* portable"
+    ) as caught:
+        open_shard(model).warm_up()
+    assert "norm" not in str(caught.value)
+
+
+@pytest.mark.usefixtures("only_the_checked_graph")
+def test_a_wrong_replay_turns_graphs_off(model, cuda, monkeypatch, caplog):
+    def capture_with_stale_rows(work):
+        result = work()
+        return lambda: result
+
+    monkeypatch.setattr(cuda, "capture", capture_with_stale_rows)
+    shard = open_shard(model)
+    shard.warm_up()
+    assert shard.runner.graphs is None
+    assert "a replay changed the log-probabilities" in caplog.text
+
+
+@pytest.mark.usefixtures("only_the_checked_graph")
+def test_shards_agree_on_the_outcome(model, cuda, caplog):
+    with pytest.raises(ConfigError, match="another shard"):
+        open_shard(model, True, True).warm_up()
+    assert not cuda.graphs
+
+    shard = open_shard(model, False, False, True)
+    with caplog.at_level(logging.WARNING):
+        shard.warm_up()
+    assert shard.runner.graphs is None
+    assert "another shard" in caplog.text
+
+
+def test_the_pool_takes_what_the_tightest_shard_has_left(model, cuda, monkeypatch):
+    trials = []
+    monkeypatch.setattr(Shard, "warm_up", lambda shard: trials.append(shard.pool.bytes.numel()))
+    monkeypatch.setattr(settings, "trial_pool_bytes", lambda layout: 2**20)
+    for peer, expected in (2**30, cuda.spare_bytes() + 2**20), (2**21, 2**21):
+        capacity = open_shard(model, peer, pool_memory=None).capacity
+        assert capacity.pages == expected // capacity.page_bytes
+    assert len(trials) == 2
+    with pytest.raises(ConfigError, match="--max-model-len"):
+        open_shard(model, -5, pool_memory=None)
