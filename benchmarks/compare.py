@@ -1,0 +1,114 @@
+"""Measures lora-serve beside llama.cpp and PEFT, and beside itself, in one run.
+
+The standard workload is SmolLM2-135M-Instruct with rank-16 adapters on all seven projections, and 16
+requests at once, each with 64 fresh prompt tokens and 32 greedy output tokens. Throughput is output tokens
+per second, prefill included. Servers are measured over HTTP, streaming.
+
+The first run builds llama-server, which needs PyPI, cmake and a C++ compiler, and writes about 9 GB to
+~/.cache/lora-serve. Later runs need no network. Linux only.
+"""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from harness import chart, llama_build
+from harness.cases import CASES, Case, labels, sharing_runs
+from harness.inputs import MODEL, base_model
+from harness.machine import Load, Machine, lora_parameters
+from harness.pairs import Result, interleave
+from harness.processes import MIB
+from harness.runs import SMOKE, Runs, Size, filled_store, seconds_to_first_token, warm_throughput
+from harness.script import Report, add_comparison_arguments, argument_parser
+from harness.stage import Stage
+
+SHARD_ALLOWANCE_BYTES = 10**9
+RESTART_SECONDS = 30
+
+
+def prepare(runs: Runs, cases: list[Case]) -> None:
+    """All slow work comes first, while no server is waiting and nothing is being timed."""
+    base_model().folder(weights=True)
+    if any(label.startswith("llama.cpp") for label in labels(cases)):
+        llama_build.server_binary()
+        llama_build.gguf_model()
+        llama_build.gguf_adapters(runs.standard)
+    if CASES["ranks"] in cases:
+        _ = runs.ranked.folder
+    if CASES["store"] in cases or CASES["cold"] in cases:
+        filled_store(runs.small)
+
+
+def ceilings(machine: Machine, size: Size) -> dict[str, float]:
+    def ceiling(requests: int, adapters: int) -> float:
+        parameters = lora_parameters(16) if adapters else 0
+        return machine.ceiling(Load(requests, size.prompt_tokens, size.output_tokens, adapters, parameters))
+
+    return {
+        "many adapters": ceiling(size.requests, size.requests),
+        "one adapter": ceiling(size.requests, 1),
+        "base": ceiling(size.requests, 0),
+        "one request": ceiling(1, 1),
+    }
+
+
+def measure(runs: Runs, group: list[Case], pairs: int) -> dict[str, list[float]]:
+    with Stage() as stage:
+        return interleave(
+            {label: run for label, run in runs.on(stage).items() if label in labels(group)}, pairs
+        )
+
+
+def shard_memory(runs: Runs) -> Result:
+    checkpoint = sum(path.stat().st_size for path in base_model().folder(weights=True).glob("*.safetensors"))
+    with runs.ours() as server:
+        warm_throughput(server, runs.size.traffic, runs.standard.names)
+        used = server.memory().shard
+    limit = (checkpoint + SHARD_ALLOWANCE_BYTES) / MIB
+    return Result("The shard's memory beyond its pool", [used // MIB], at_most=limit, unit="MiB")
+
+
+def restart(runs: Runs, *, started_before: bool) -> Result:
+    if not started_before:
+        runs.ours().close()
+    seconds = seconds_to_first_token(runs.ours, runs.standard.names[0])
+    return Result("A second start, to its first token", [seconds], at_most=RESTART_SECONDS, unit="s")
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    add_comparison_arguments(parser, [*CASES, "memory", "restart"], pairs=5)
+    parser.add_argument("--plot", type=Path, help="draw the throughputs to this file")
+    parser.add_argument("--prepare", action="store_true", help="only fill the cache")
+    args = parser.parse_args()
+
+    runs = Runs(SMOKE if args.smoke else Size())
+    cases = [case for name, case in CASES.items() if name in args.cases]
+    report = Report(args.json)
+    prepare(runs, cases)
+    if args.prepare:
+        return
+
+    machine = Machine.measure()
+    limits = ceilings(machine, runs.size)
+    print(machine, *(f"Ceiling, {name}: {limit:.0f} tokens/s" for name, limit in limits.items()), sep="\n")
+    report.note(model=MODEL, size=asdict(runs.size), machine=asdict(machine), ceilings=limits)
+    report.note(llama_cpp_python=llama_build.VERSION)
+
+    figures: dict[str, list[float]] = {}
+    for group in sharing_runs(cases):
+        figures |= measure(runs, group, args.pairs)
+        report.note(runs=figures)
+        for case in group:
+            report.add(case.result(figures))
+    if "memory" in args.cases:
+        report.add(shard_memory(runs))
+    if "restart" in args.cases:
+        report.add(restart(runs, started_before=set(args.cases) != {"restart"}))
+    report.finish()
+    if args.plot:
+        args.plot.parent.mkdir(parents=True, exist_ok=True)
+        chart.draw(figures, limits, f"{MODEL}\n{machine}", args.plot)
+
+
+if __name__ == "__main__":
+    main()

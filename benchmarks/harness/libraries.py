@@ -1,0 +1,82 @@
+"""The contenders that have no server. Each gets a process of its own, so that no thread pools are shared."""
+
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+
+from lora_serve.bench.workloads import Call
+
+from .inputs import MODEL, AdapterSet
+
+Generate = Callable[[Sequence[Call]], int]
+"""Runs the calls as one batch and counts the tokens made."""
+
+
+def peft(folders: dict[str, str]) -> Generate:
+    """PEFT's mixed batch, in float32."""
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    (first, first_folder), *others = folders.items()
+    base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    model = PeftModel.from_pretrained(base, first_folder, adapter_name=first)
+    for name, folder in others:
+        model.load_adapter(folder, adapter_name=name)
+
+    def generate(calls: Sequence[Call]) -> int:
+        prompts = torch.tensor([call.prompt for call in calls])
+        output = model.generate(
+            input_ids=prompts,
+            attention_mask=torch.ones_like(prompts),
+            adapter_names=[call.model for call in calls],
+            min_new_tokens=calls[0].max_tokens,
+            max_new_tokens=calls[0].max_tokens,
+            do_sample=False,
+        )
+        return output.numel() - prompts.numel()
+
+    return generate
+
+
+def llm(folders: dict[str, str]) -> Generate:
+    from lora_serve import LLM, SamplingParams
+
+    model = LLM(MODEL)
+
+    def generate(calls: Sequence[Call]) -> int:
+        params = [SamplingParams(max_tokens=c.max_tokens, temperature=0, ignore_eos=True) for c in calls]
+        completions = model.generate([c.prompt for c in calls], params, [folders[c.model] for c in calls])
+        return sum(len(completion.tokens) for completion in completions)
+
+    return generate
+
+
+class Library:
+    def __init__(self, load: Callable[[dict[str, str]], Generate], adapters: AdapterSet) -> None:
+        self._load = load
+        self._folders = tuple((name, str(adapters.folder / name)) for name in adapters.names)
+        self._worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.pid = self._worker.submit(os.getpid).result()
+
+    def tokens_per_second(self, calls: Sequence[Call]) -> float:
+        return self._worker.submit(_timed, self._load, self._folders, calls).result()
+
+    def close(self) -> None:
+        self._worker.shutdown()
+
+
+@cache
+def _loaded(load: Callable[[dict[str, str]], Generate], folders: tuple[tuple[str, str], ...]) -> Generate:
+    return load(dict(folders))
+
+
+def _timed(
+    load: Callable[[dict[str, str]], Generate], folders: tuple[tuple[str, str], ...], calls: Sequence[Call]
+) -> float:
+    generate = _loaded(load, folders)
+    start = time.perf_counter()
+    return generate(calls) / (time.perf_counter() - start)

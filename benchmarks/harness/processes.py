@@ -1,0 +1,42 @@
+"""Pausing, measuring and ending a process that we started, with all that it started."""
+
+import contextlib
+import signal
+import socket
+from collections.abc import Iterable
+
+import psutil
+
+MIB = 2**20
+
+
+def family(pid: int) -> list[psutil.Process]:
+    try:
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def signal_all(processes: Iterable[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def resident_beyond(process: psutil.Process, pool_bytes: int) -> int:
+    """Resident bytes, less those in the page pool. Only the pool's touched pages are resident."""
+    mappings = process.memory_maps(grouped=False)
+    pools = [mapping for mapping in mappings if mapping.size >= pool_bytes and "w" in mapping.perms]
+    if not pools:
+        raise LookupError(f"process {process.pid} has no mapping large enough to be its pool")
+    pool = min(pools, key=lambda mapping: mapping.size)
+    # The kernel merges neighbouring mappings. Assume the worst: that all of the neighbours are resident.
+    in_pool = max(0, pool.rss - (pool.size - pool_bytes))
+    return sum(mapping.rss for mapping in mappings) - in_pool

@@ -1,0 +1,89 @@
+"""Measures what Medusa heads gain for a single greedy request, through lora_serve.LLM.
+
+Train the heads with examples/train_medusa.py. These questions share no topic or template with its own.
+Each is asked once on each side, so the prefix cache holds only the system prompt. Times include prefill.
+"""
+
+import time
+from pathlib import Path
+
+from harness.inputs import MODEL
+from harness.pairs import Result, interleave, ratios
+from harness.script import Report, argument_parser, positive
+
+from lora_serve import LLM, SamplingParams
+from lora_serve.text.completion import Completion
+
+QUESTIONS = (
+    "Where does paper come from?",
+    "Can you suggest some things to do on a long train journey?",
+    "Write a short note thanking a neighbour for their help.",
+    "My phone keeps running out of storage. What should I do?",
+    "What are the differences between cats and dogs as pets?",
+    "Explain how airplanes stay in the air.",
+    "Should I rent or buy a home?",
+    "List the steps for changing a light bulb safely.",
+    "Who were the ancient Romans?",
+    "I feel nervous about speaking in public. Any advice?",
+    "What happens when water freezes?",
+    "Write a Python function that reverses a string.",
+    "Which skills does a nurse need?",
+    "Make up a story about a lost kite.",
+    "Why do leaves change colour in autumn?",
+)
+
+
+class Side:
+    """Answers the next share of the questions each time it is called, and returns its tokens per second."""
+
+    def __init__(self, llm: LLM, heads: Path | None, pairs: int, max_tokens: int) -> None:
+        self.completions: list[Completion] = []
+        self._llm, self._heads = llm, heads
+        self._shares = (QUESTIONS[start::pairs] for start in range(pairs))
+        self._params = SamplingParams(max_tokens=max_tokens, temperature=0)
+        self._ask("Hello!")
+
+    def __call__(self) -> float:
+        start = time.perf_counter()
+        completions = [self._ask(question) for question in next(self._shares)]
+        seconds = time.perf_counter() - start
+        self.completions += completions
+        return sum(len(completion.tokens) for completion in completions) / seconds
+
+    def _ask(self, question: str) -> Completion:
+        return self._llm.chat([{"role": "user", "content": question}], self._params, self._heads)[0]
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("heads", type=Path, help="the folder of Medusa heads")
+    parser.add_argument(
+        "--pairs", type=positive, default=5, help="the questions are dealt among them (default: 5)"
+    )
+    parser.add_argument("--max-tokens", type=positive, default=128, help="(default: 128)")
+    args = parser.parse_args()
+    if args.pairs > len(QUESTIONS):
+        parser.error(f"there are questions for at most {len(QUESTIONS)} pairs")
+
+    report = Report(args.json)
+    with LLM(MODEL) as llm:
+        medusa, plain = (Side(llm, heads, args.pairs, args.max_tokens) for heads in (args.heads, None))
+        rates = interleave({"with heads": medusa, "without": plain}, args.pairs)
+
+    changed = sum(
+        a.token_ids != b.token_ids for a, b in zip(medusa.completions, plain.completions, strict=True)
+    )
+    tokens = sum(len(completion.tokens) for completion in medusa.completions)
+    drafted = sum(completion.drafted_tokens for completion in medusa.completions)
+    accepted = sum(completion.accepted_tokens for completion in medusa.completions)
+    if not drafted:
+        raise SystemExit(f"{args.heads} drafted nothing. Does it hold Medusa heads?")
+    report.note(tokens=tokens, drafted=drafted, accepted=accepted, tokens_per_second=rates)
+    report.add(Result("Answers that the heads changed", [changed], at_most=0, unit="answers"))
+    report.add(Result("Drafts accepted", [100 * accepted / drafted], unit="%"))
+    report.add(Result("Tokens in a step", [tokens / (tokens - accepted)], unit="tokens"))
+    report.add(Result("Speed-up", ratios(rates["with heads"], rates["without"]), at_least=1.3))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,212 @@
+"""Keeps a server of its own under mixed traffic, with disconnects, adapter replacements and killed shards.
+
+It passes if no token is wrong, no request hangs, requests fail only just after a kill, and memory stays flat.
+The right tokens are those that the same server gave for each request alone, before the trouble began.
+"""
+
+import asyncio
+import contextlib
+import math
+import random
+import signal
+import statistics
+import time
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import psutil
+from harness.inputs import MODEL, standard_adapters
+from harness.pairs import Result
+from harness.processes import signal_all
+from harness.script import Report, argument_parser, positive
+from harness.servers import LoraServe
+
+from lora_serve.bench.client import TIMED_OUT, Client
+from lora_serve.bench.stream import Reply
+from lora_serve.bench.workloads import Call, Traffic
+
+ADAPTERS = standard_adapters(6)
+ROOM = 3
+MOVING = "moving"
+"""The name that is bound to each of VERSIONS in turn."""
+VERSIONS = ADAPTERS.names[:2]
+CLIENTS = 8
+DISCONNECT_SHARE = 0.2
+HUNG_SECONDS = 180
+RECOVERY_SECONDS = 60
+REPLACE_SECONDS = 5
+MEMORY_GROWTH = 1.1
+FAULTS = ("wrong", "hung", "failed")
+
+
+@dataclass
+class Binding:
+    """The time during which a new request for MOVING may get this version."""
+
+    version: str
+    since: float
+    until: float = math.inf
+
+
+@dataclass
+class Soak:
+    server: LoraServe
+    calls: list[Call]
+    """Each is sent to every model."""
+    answers: dict[tuple[str, int], list[int]] = field(default_factory=dict)
+    bindings: list[Binding] = field(default_factory=list)
+    kills: list[float] = field(default_factory=list)
+    outcomes: Counter[str] = field(default_factory=Counter)
+    memory: dict[str, list[int]] = field(default_factory=lambda: {"shards": [], "other processes": []})
+    deadline: float = 0
+
+    def learn_answers(self) -> None:
+        for model in (MODEL, *ADAPTERS.names):
+            replies = self.server.send([replace(call, model=model) for call in self.calls], concurrency=1)
+            self.answers |= {(model, index): reply.token_ids for index, reply in enumerate(replies)}
+        if len({tuple(tokens) for tokens in self.answers.values()}) < len(self.answers):
+            raise SystemExit("Two requests have the same answer, so a mix-up could go unseen.")
+
+    async def run(self, seconds: int, kill_seconds: int) -> None:
+        await self._bind(VERSIONS[0])
+        self.deadline = time.perf_counter() + seconds
+        async with Client(self.server.url, timeout=HUNG_SECONDS) as client, asyncio.TaskGroup() as tasks:
+            for _ in range(CLIENTS):
+                tasks.create_task(self._keep_asking(client))
+            tasks.create_task(self._keep_replacing())
+            tasks.create_task(self._keep_killing(kill_seconds))
+            tasks.create_task(self._keep_sampling_memory(seconds / 30))
+
+    async def _wait(self, seconds: float) -> bool:
+        """False if the soak is over by then."""
+        await asyncio.sleep(min(seconds, self.deadline - time.perf_counter()))
+        return time.perf_counter() < self.deadline
+
+    async def _keep_asking(self, client: Client) -> None:
+        while await self._wait(random.uniform(0, 0.5)):
+            index = random.randrange(len(self.calls))
+            call = replace(self.calls[index], model=random.choice([MODEL, MOVING, MOVING, *ADAPTERS.names]))
+            patience = random.uniform(0.01, 1) if random.random() < DISCONNECT_SHARE else None
+            reply = (await client.record(call, patience)).parse()
+            outcome = self.judge(reply, index, impatient=patience is not None)
+            self.outcomes[outcome] += 1
+            if outcome in FAULTS:
+                print(
+                    f"{outcome}: {call.model}, request {index}: {reply.error or reply.token_ids}", flush=True
+                )
+
+    def judge(self, reply: Reply, index: int, *, impatient: bool) -> str:
+        models = [reply.call.model]
+        if reply.call.model == MOVING:
+            admitted = reply.arrivals[0] if reply.arrivals else reply.ended
+            models = [b.version for b in self.bindings if b.since <= admitted and reply.sent <= b.until]
+        length = len(reply.token_ids) if reply.error else None
+        if reply.token_ids not in [self.answers[model, index][:length] for model in models]:
+            return "wrong"
+        if reply.error is None:
+            return "right"
+        if reply.error == TIMED_OUT:
+            return "disconnected" if impatient else "hung"
+        return "failed after a kill" if self._near_a_kill(reply.sent, reply.ended) else "failed"
+
+    def _near_a_kill(self, start: float, end: float) -> bool:
+        return any(kill <= end and start <= kill + RECOVERY_SECONDS for kill in self.kills)
+
+    async def _keep_replacing(self) -> None:
+        while await self._wait(REPLACE_SECONDS):
+            await self._bind(VERSIONS[len(self.bindings) % len(VERSIONS)])
+
+    async def _bind(self, version: str) -> None:
+        # A call that fails may still have taken effect, so only a success ends the older bindings.
+        binding = Binding(version, since=time.perf_counter())
+        self.bindings.append(binding)
+        try:
+            await asyncio.to_thread(self.server.load, MOVING, ADAPTERS.folder / version, load_inplace=True)
+        except OSError as error:
+            print(f"A replacement failed: {error}", flush=True)
+            excused = self._near_a_kill(binding.since, time.perf_counter())
+            self.outcomes["failed after a kill" if excused else "failed"] += 1
+            return
+        self.outcomes["replacements"] += 1
+        for older in self.bindings[:-1]:
+            older.until = min(older.until, time.perf_counter())
+
+    async def _keep_killing(self, seconds: int) -> None:
+        while await self._wait(seconds):
+            if shards := await asyncio.to_thread(self.server.shards):
+                self.kills.append(time.perf_counter())
+                signal_all([random.choice(shards)], signal.SIGKILL)
+                print(f"Killed a shard. So far: {dict(self.outcomes)}", flush=True)
+
+    async def _keep_sampling_memory(self, seconds: float) -> None:
+        while await self._wait(seconds):
+            # There is nothing to measure while a killed shard is being replaced.
+            with contextlib.suppress(OSError, LookupError, psutil.Error):
+                sample = await asyncio.to_thread(self.server.memory)
+                self.memory["shards"].append(sample.shard)
+                self.memory["other processes"].append(sample.others)
+
+
+def varied_calls() -> list[Call]:
+    """Short and long, greedy and seeded. Two share a prefix, and all repeat, to work the prefix cache."""
+    (long,) = Traffic(prompt_tokens=150).burst([MODEL])
+    ids = {"return_token_ids": True}
+    return [
+        Call(MODEL, long.prompt, 12, extra=ids | {"temperature": 1, "seed": 1}),
+        Call(MODEL, long.prompt[:40], 32, extra=ids | {"temperature": 0.8, "top_p": 0.9, "seed": 2}),
+        Call(MODEL, long.prompt[-7:], 20, extra=ids | {"repetition_penalty": 1.5}),
+    ]
+
+
+def late_growth(samples: list[int]) -> float:
+    """The last third against the middle third. Caches fill during the first."""
+    third = len(samples) // 3
+    if not third:
+        raise SystemExit("The soak was too short to sample memory.")
+    return statistics.median(samples[-third:]) / statistics.median(samples[third:-third])
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--seconds", type=positive, default=600, help="how long to run (default: 600)")
+    parser.add_argument(
+        "--kill-every", type=positive, default=130, help="seconds between kills (default: 130)"
+    )
+    parser.add_argument("--replicas", type=positive, default=2, help="(default: 2)")
+    args = parser.parse_args()
+
+    report = Report(args.json)
+    flags = (
+        "--replicas",
+        args.replicas,
+        "--max-loras",
+        ROOM,
+        "--max-model-len",
+        512,
+        "--pool-memory",
+        "256MiB",
+    )
+    with LoraServe("--adapter-dir", ADAPTERS.folder, *flags) as server:
+        soak = Soak(server, varied_calls())
+        soak.learn_answers()
+        asyncio.run(soak.run(args.seconds, args.kill_every))
+        server.wait_until_healthy()
+        last = server.send(soak.calls)
+        soak.outcomes.update(soak.judge(reply, index, impatient=False) for index, reply in enumerate(last))
+
+    print(f"Kills: {len(soak.kills)}. Outcomes: {dict(soak.outcomes)}")
+    report.note(seconds=args.seconds, kills=len(soak.kills), outcomes=soak.outcomes, memory_bytes=soak.memory)
+    report.add(Result("Right", [soak.outcomes["right"]], at_least=len(last) + 1, unit="requests"))
+    for fault in FAULTS:
+        report.add(Result(fault.capitalize(), [soak.outcomes[fault]], at_most=0, unit="requests"))
+    for part, samples in soak.memory.items():
+        report.add(
+            Result(
+                f"Memory of the {part}, late against midway", [late_growth(samples)], at_most=MEMORY_GROWTH
+            )
+        )
+    raise SystemExit(0 if report.finish() else 1)
+
+
+if __name__ == "__main__":
+    main()
