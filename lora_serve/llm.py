@@ -70,7 +70,7 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         adapter: AdapterChoice | list[AdapterChoice] = None,
     ) -> list[Completion]:
-        """Continue texts or lists of token ids. `params` and `adapter` are one for all, or a list of one each."""
+        """Continue texts or lists of ids. `params` and `adapter` are one for all, or lists of one each."""
         prompts = [prompts] if isinstance(prompts, str) else prompts
         if any(isinstance(prompt, int) for prompt in prompts):
             raise RequestError("give token ids as a list for each prompt, as in [[1, 2, 3]]", "prompts")

@@ -157,8 +157,8 @@ class Controller:
                     await asyncio.sleep(0.005)
         except TimeoutError:
             raise UnavailableError(
-                f"the change is stored, but an ingress has not acknowledged it within {ACKNOWLEDGE_SECONDS} s "
-                "and may not serve it yet"
+                f"the change is stored, but an ingress has not acknowledged it within {ACKNOWLEDGE_SECONDS} "
+                "s and may not serve it yet"
             ) from None
 
     async def _wait_for_replicas(self) -> None:

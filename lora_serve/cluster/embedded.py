@@ -12,9 +12,9 @@ from unittest.mock import patch
 _PORT_SETTINGS = ("HAPROXY_METRICS_PORT", "HAPROXY_STATS_PORT", "FALLBACK_PROXY_HTTP_PORT")
 _FILE_SETTINGS = {
     "HAPROXY_CONFIG_FILE_LOC": "haproxy.cfg",
-    "HAPROXY_SOCKET_PATH": "admin.sock",
-    "HAPROXY_EXPORTER_SOCKET_PATH": "exporter.sock",
-    "HAPROXY_METRICS_SOCKET_PATH": "metrics.sock",
+    "HAPROXY_SOCKET_PATH": "a.sock",
+    "HAPROXY_EXPORTER_SOCKET_PATH": "e.sock",
+    "HAPROXY_METRICS_SOCKET_PATH": "m.sock",
     "HAPROXY_SERVER_STATE_BASE": "",
     "HAPROXY_SERVER_STATE_FILE": "server-state",
 }

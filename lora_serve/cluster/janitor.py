@@ -8,15 +8,14 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import psutil
 
 
 @contextmanager
-def sweeping(scratch: Path) -> Iterator[None]:
-    """The janitor waits for its standard input to close, which happens however this process ends."""
-    command = [sys.executable, "-P", __file__, str(scratch)]
+def sweeping(*folders: str) -> Iterator[None]:
+    """However this process ends, `folders` go, and so does an HAProxy whose config is in one."""
+    command = [sys.executable, "-P", __file__, *folders]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield
 
@@ -45,6 +44,13 @@ def _end(processes: list[psutil.Process]) -> None:
 
 
 if __name__ == "__main__":
-    sys.stdin.read()
-    _end([process for process in psutil.process_iter() if _mentions(process, f"{sys.argv[1]}/")])
-    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    sys.stdin.read()  # returns when the launcher's end of the pipe closes
+    for folder in sys.argv[1:]:
+        _end(
+            [
+                p
+                for p in psutil.process_iter(["name"])
+                if p.info["name"] == "haproxy" and _mentions(p, f"{folder}/")
+            ]
+        )
+        shutil.rmtree(folder, ignore_errors=True)

@@ -29,16 +29,20 @@ def serve_forever(config: ServerConfig, host: str, port: int, ray_address: str |
     """Returns after Ctrl-C or SIGTERM, once running requests have ended. A second signal cuts them."""
     _require_free_port(host, port)
     with ExitStack() as cleanup, suppress(KeyboardInterrupt):
-        scratch = Path(tempfile.mkdtemp(prefix="lora-serve-"))
-        cleanup.enter_context(janitor.sweeping(scratch))
+        # HAProxy's socket paths must be short, and $TMPDIR need not be.
+        sockets, scratch = (
+            tempfile.mkdtemp(prefix="lora-", dir="/tmp"),
+            tempfile.mkdtemp(prefix="lora-serve-"),
+        )
+        cleanup.enter_context(janitor.sweeping(sockets, scratch))
         keyless = _is_loopback(host) and not config.api_key
-        state_dir = config.state_dir or str(scratch / "state")
+        state_dir = config.state_dir or scratch
         _say(f"Reading {config.model}")
         setup = Setup.of(config.model_copy(update={"keyless_admin": keyless, "state_dir": state_dir}))
         if not ray_address:
             AdapterFolders(config.adapter_dir)
             setup.base.folder(weights=True)
-            embedded.configure(scratch)
+            embedded.configure(Path(sockets))
 
         _say(f"Connecting to Ray at {ray_address}" if ray_address else "Starting Ray")
         _start_ray(config, ray_address, cleanup)

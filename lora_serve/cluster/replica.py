@@ -47,7 +47,7 @@ class _Channel:
 class Replica:
     """A request is one Serve call, which Serve counts for autoscaling and draining.
 
-    Its tokens go back on a stream shared by all of an ingress's requests: one message a step, not one a token.
+    Its tokens go back on a stream shared by an ingress's requests: one message a step, not one a token.
     """
 
     async def __init__(self, setup: Setup, controller: DeploymentHandle) -> None:  # type: ignore[misc]

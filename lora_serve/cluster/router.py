@@ -1,4 +1,4 @@
-"""Makes Serve send a call to the replica that the ingress chose. The only user of Serve's alpha router API."""
+"""Makes Serve send a call to the replica that the ingress chose. The only user of its alpha router API."""
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 

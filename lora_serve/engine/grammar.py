@@ -26,7 +26,7 @@ class Guide:
         self._matcher: LLMatcher | None = None
 
     def masks(self, accepted: Sequence[int], drafts: Sequence[int]) -> list[bytes]:
-        """Take in new tokens. Return the next bitmask, and one more for each draft until one is not allowed."""
+        """Take in new tokens. Return the next bitmask, and one more for each draft until one is barred."""
         matcher = self._matcher = self._matcher or self._start()
         matcher.consume_tokens(list(accepted))
         masks = [matcher.compute_bitmask()]

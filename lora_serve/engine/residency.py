@@ -79,7 +79,7 @@ class Residency:
         return within_budget and pages <= self._accounts.available and not self._excess_adapters()
 
     def victims_for_adapter(self, pages: int) -> list[Resident] | None:
-        """Who must go so that one more fits: idle ones first. None if only running sequences' KV could help."""
+        """Who must go so that one more fits: idle ones first. None if only freeing KV could help."""
         return self._victims(pages, self.pages + pages, self._excess_adapters(), idle_only=False)
 
     def make_room_for_kv(self, pages: int) -> bool:

@@ -42,7 +42,7 @@ class Sequence:
         """The adapter on which it holds a lease, for as long as it runs."""
         self.drafts: list[int] = []
         self.masks: list[bytes] | None = None if params.grammar else []
-        """The grammar's token bitmasks for the next position and each draft's. None while they are computed."""
+        """The grammar's bitmasks for the next position and each draft's. None while they are computed."""
         self.cached_tokens: int | None = None
         self.prompt_logprobs: list[Token] = []
         scores_prompt = params.prompt_logprobs is not None and not request.output

@@ -19,7 +19,7 @@ class Collective(Protocol):
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of every shard's `x`, which may be overwritten.
 
-        It runs in rank order: a ring's order depends on where a row falls in the batch, and so would its bits.
+        It runs in rank order: a ring's order depends on where a row falls in the batch, as would its bits.
         """
         first, *others = self.all_gather(x)
         return sum(others, first)

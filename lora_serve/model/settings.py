@@ -69,6 +69,7 @@ def require_room_for_longest(capacity: Capacity) -> None:
     if (room := capacity.pages - capacity.adapter_budget) < (needed := blocks_for(capacity.max_model_len)):
         mebibytes = capacity.page_bytes / 2**20
         raise ConfigError(
-            f"a sequence of {capacity.max_model_len} tokens needs {needed * mebibytes:.1f} MiB of KV, but the pool "
-            f"has {room * mebibytes:.1f} MiB beside the adapter budget; raise --pool-memory or lower --max-model-len"
+            f"a sequence of {capacity.max_model_len} tokens needs {needed * mebibytes:.1f} MiB of KV, but "
+            f"the pool has {room * mebibytes:.1f} MiB beside the adapter budget; "
+            "raise --pool-memory or lower --max-model-len"
         )

@@ -17,7 +17,7 @@ from lora_serve.placement.table import Placement, PlacementTable
 
 PIN_FRACTION = 0.5
 """The part of a replica's capacity that pins may take. The rest is for cold adapters."""
-COPY_LOAD = 1 / 8
+COPY_LOAD = 0.1
 """The part of a replica's fair load that one pinned copy should carry."""
 EXCESS_LOAD = 0.3
 """The part of a replica's fair load that an unpinned adapter may bring beyond what its copies cover."""

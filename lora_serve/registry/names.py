@@ -23,7 +23,7 @@ Publish = Callable[[Mapping[AdapterName, AdapterInfo | None], Iterable[AdapterNa
 
 
 class Names:
-    """An operator's change is stored before it is published. A first use is stored later: it can be redone."""
+    """An operator's change is stored before it is published. A first use, which can be redone, later."""
 
     def __init__(
         self,

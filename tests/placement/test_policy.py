@@ -10,7 +10,7 @@ from tests.placement.common import ROOMY, Controller, trace
 
 
 def test_hot_is_everywhere_warm_is_spread_by_load_and_cold_has_no_entry():
-    table = Controller("abcd", replicas=16).round(trace(a=500, b=70, c=25, d=5) + [None] * 400)
+    table = Controller("abcd", replicas=16).round(trace(a=500, b=58, c=20, d=5) + [None] * 417)
     assert {d: len(placement.replicas) for d, placement in table.placements.items()} == {
         "a": 16,
         "b": 9,
