@@ -100,6 +100,9 @@ class Replica:
 
     def follow(self, pins: list[AdapterInfo], prefetches: list[AdapterInfo]) -> None:
         self.pinned = {info.digest for info in pins}
+        for info in pins:
+            if info.digest not in self.resident:
+                self.use(info.digest, size_of(info))
         for info in prefetches:
             self._load_into_free_room(info.digest, size_of(info))
 

@@ -88,15 +88,21 @@ class AdapterLoads:
         self._read = {digest: size for digest, size in self._read.items() if digest in self.wanted}
 
     def prefetch(self) -> None:
-        """Move the prefetches on, one at a time and into spare room only."""
+        """Move the prefetches on, one at a time. Only a pin may evict, and only what nobody wants."""
+        residency = self._residency
         while self._prefetches:
             info = self._prefetches[0]
-            needless = info.digest in self._residency.residents or info.digest in self.wanted
-            if not needless and self._residency.has_spare_room(1):
+            needless = info.digest in residency.residents or info.digest in self.wanted
+            if not needless and (info.digest in residency.pins or residency.has_spare_room(1)):
                 if (footprint := self.footprint(info, urgent=True)) is None:
                     return
-                if self._residency.has_spare_room(footprint.pages):
-                    self.begin_copy(info, ())
+                victims = residency.victims_for_adapter(footprint.pages)
+                if victims is not None and (
+                    info.digest in residency.pins or residency.has_spare_room(footprint.pages)
+                ):
+                    if any(not victim.is_idle or victim.info.digest in self.wanted for victim in victims):
+                        return
+                    self.begin_copy(info, victims)
             if info.digest not in self.wanted:
                 self._read.pop(info.digest, None)
             self._prefetches.popleft()

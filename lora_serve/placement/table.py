@@ -79,7 +79,7 @@ class PlacementTable:
         return [info for info in self.prefetches(replica) if self.placements[info.digest].pinned]
 
     def prefetches(self, replica: ReplicaId) -> list[AdapterInfo]:
-        """What the replica should load, into free room only: its pins first, the widest spread first."""
+        """What the replica should load: its pins first, the widest spread first."""
         return list(self._by_replica.get(replica, ()))
 
     @cached_property

@@ -165,3 +165,14 @@ def test_a_damaged_plan_is_refused(field, damage):
     plan.validate(8, 64)
     with pytest.raises(InvalidPlanError):
         replace(plan, **{field: damage(getattr(plan, field))}).validate(8, 64)
+
+
+def test_a_pin_takes_an_idle_adapters_room_and_a_mere_prefetch_does_not():
+    sim = Simulation(max_adapters=2)
+    for name in "ab":
+        sim.submit([1], info=adapter(name))
+    sim.run()
+    sim.scheduler.loads.place(["pin"], [adapter("pin"), adapter("warm")])
+    for _ in range(5):
+        sim.step()
+    assert sim.scheduler.stats().resident == {"b", "pin"}

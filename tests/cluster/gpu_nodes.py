@@ -1,0 +1,16 @@
+"""A script: a head and two nodes that declare three GPUs each, until it is killed."""
+
+import signal
+import sys
+from pathlib import Path
+
+from ray.cluster_utils import Cluster
+
+from lora_serve.cluster.embedded import without_dashboard
+
+with without_dashboard():
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "object_store_memory": 2**27})
+for _ in range(2):
+    cluster.add_node(num_cpus=1, num_gpus=3, object_store_memory=2**27)
+Path(sys.argv[1]).write_text(cluster.address)
+signal.pause()

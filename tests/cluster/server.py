@@ -1,0 +1,193 @@
+"""Real servers for tests: `lora-serve serve`, or `serve run`, in a process of its own."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.1)
+    return value
+
+
+def loopback_environment(home):
+    """For Ray's own commands, which do not go through our launcher.
+
+    A head node asks the cloud metadata addresses which cloud it is on, unless its home has this file.
+    """
+    (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return {
+        "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
+        "HOME": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": os.urandom(16).hex(),
+    }
+
+
+class Server:
+    def __init__(self, process, log, port, key=None):
+        self.process, self.port, self._log = process, port, log
+        self.url = f"http://127.0.0.1:{port}"
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self.http = httpx.Client(
+            base_url=self.url, headers=headers, timeout=180, limits=limits, trust_env=False
+        )
+        self._seen = set()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_until_ready(self, replicas=1):
+        def ready():
+            assert self.process.poll() is None, self.log
+            with suppress(httpx.TransportError):
+                if self.http.get("/health").is_success:
+                    return replicas == 1 or len(self.replicas()) == replicas
+            return False
+
+        eventually(ready, 400)
+        self.processes()
+
+    def processes(self):
+        """Every process that it has started and that still runs, orphans included."""
+        with suppress(psutil.NoSuchProcess):
+            self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
+        return [process for process in self._seen if is_alive(process)]
+
+    def actors(self, name):
+        return [p for p in self.processes() if re.match(rf"ray::(\S+:)?{name}\b", _title(p))]
+
+    def replicas(self):
+        reply = self.http.get("/v1/placement")
+        return reply.json()["replicas"] if reply.is_success else []
+
+    def post(self, route, **body):
+        return self.http.post(f"/v1/{route}", json=body)
+
+    def load(self, name, path, **options):
+        return self.post("load_lora_adapter", lora_name=name, lora_path=str(path), **options)
+
+    def unload(self, name):
+        return self.post("unload_lora_adapter", lora_name=name)
+
+    def models(self):
+        return {model["id"] for model in self.http.get("/v1/models").json()["data"]}
+
+    def bits(self, model, prompt=(1, 2, 3), max_tokens=4, **options):
+        """The reply's tokens, each with its log-probability."""
+        reply = self.post("completions", **request(model, prompt, max_tokens, **options))
+        assert reply.is_success, reply.text
+        return _bits(reply.json())
+
+    def stream(self, model, prompt=(1, 2, 3), max_tokens=4, **options):
+        body = request(model, prompt, max_tokens, stream=True, **options)
+        with self.http.stream("POST", "/v1/completions", json=body) as reply:
+            assert reply.is_success, reply.read()
+            for line in reply.iter_lines():
+                if line.startswith("data: {"):
+                    yield from _bits(json.loads(line.removeprefix("data: ")))
+
+    def kill(self):
+        for process in [*self.processes(), self.process]:
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
+
+def request(model, prompt, max_tokens, **options):
+    settings = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
+    return {"model": model, "prompt": list(prompt), "max_tokens": max_tokens} | settings | options
+
+
+def all_at_once(call, items):
+    with ThreadPoolExecutor(len(items)) as threads:
+        return list(threads.map(call, items))
+
+
+def is_alive(process):
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _title(process):
+    with suppress(psutil.Error):
+        return " ".join(process.cmdline())
+    return ""
+
+
+def _bits(reply):
+    assert "error" not in reply, reply
+    choice = reply["choices"][0]
+    logprobs = (choice.get("logprobs") or {}).get("token_logprobs", [])
+    return list(zip(choice.get("token_ids") or [], logprobs, strict=True))
+
+
+@contextmanager
+def running(command, port, *, env=None, key=None, own_ray=False):
+    with tempfile.TemporaryDirectory(prefix="t", ignore_cleanup_errors=True) as scratch:
+        quiet = {
+            "HF_HUB_OFFLINE": "1",
+            "OMP_WAIT_POLICY": "PASSIVE",
+            "RAY_TMPDIR": scratch,
+            "TMPDIR": scratch,
+        }
+        variables = os.environ | quiet | (loopback_environment(scratch) if own_ray else {}) | (env or {})
+        with (log := Path(scratch, "log")).open("w") as output:
+            process = subprocess.Popen(
+                list(map(str, command)),
+                stdout=output,
+                stderr=output,
+                env=variables,
+                cwd=ROOT,
+                start_new_session=True,
+            )
+        server = Server(process, log, port, key)
+        try:
+            yield server
+        finally:
+            print(server.log[-6000:])
+            server.kill()
+
+
+@contextmanager
+def serving(model, *flags, replicas=1, port=None, **options):
+    """`lora-serve serve` for a tiny model, whose name is then "base"."""
+    port = port or free_port()
+    defaults = "--served-model-name", "base", "--dtype", "float32", "--pool-memory", "32MiB"
+    command = [BIN / "lora-serve", "serve", model, "--port", port, "--replicas", replicas, *defaults, *flags]
+    with running(command, port, **options) as server:
+        server.wait_until_ready(replicas)
+        yield server
+
+
+def press_ctrl_c(server):
+    """A terminal signals the whole process group."""
+    os.killpg(server.process.pid, signal.SIGINT)

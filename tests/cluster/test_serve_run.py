@@ -1,0 +1,130 @@
+"""Serve's own command line, with YAML configs."""
+
+import signal
+import socket
+import threading
+
+import httpx
+import pytest
+import yaml
+
+from tests.cluster.server import BIN, all_at_once, eventually, free_port, request, running
+
+
+def test_the_local_config_serves_the_examples_on_two_replicas(real_model):
+    with socket.socket() as probe:
+        if probe.connect_ex(("127.0.0.1", 8000)) == 0:
+            pytest.skip("deploy/local.yaml needs port 8000")
+    with running([BIN / "serve", "run", "deploy/local.yaml"], 8000, own_ray=True) as server:
+        server.wait_until_ready(replicas=2)
+        chat = {
+            "messages": [{"role": "user", "content": "Why is the sky blue?"}],
+            "temperature": 0,
+            "max_tokens": 12,
+        }
+        replies = all_at_once(
+            lambda name: server.post("chat/completions", model=name, **chat), server.models()
+        )
+        assert len({reply.json()["choices"][0]["message"]["content"] for reply in replies}) == 4
+
+
+@pytest.fixture(scope="module")
+def server(model, sources, tmp_path_factory):
+    """Two ingresses that can be addressed one by one, and one or two replicas."""
+    port, folder = free_port(), sources[0].parent
+    scaling = {"min_replicas": 1, "max_replicas": 2, "target_ongoing_requests": 4, "upscale_delay_s": 0}
+    scaling |= {"downscale_delay_s": 3, "look_back_period_s": 2, "metrics_interval_s": 0.5}
+    args = {"model": str(model), "served_model_name": "base", "dtype": "float32", "pool_memory": "64MiB"}
+    application = {
+        "name": "test",
+        "import_path": "lora_serve.cluster:build_app",
+        "args": args | {"adapter_dir": str(folder), "keyless_admin": True, "max_num_seqs": 2},
+        "deployments": [
+            {"name": "Ingress", "num_replicas": 2},
+            {"name": "Replica", "autoscaling_config": scaling},
+        ],
+    }
+    config = tmp_path_factory.mktemp("config") / "serve.yaml"
+    config.write_text(
+        yaml.dump({"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]})
+    )
+    ports = {
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(first := port + 1),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(first + 50),
+    }
+    env = {"RAY_SERVE_ENABLE_DIRECT_INGRESS": "1", **ports}
+    with running([BIN / "serve", "run", config], port, env=env, own_ray=True) as server:
+        server.wait_until_ready()
+        server.ingresses = eventually(
+            lambda: len(found := own_ports(server, range(first, first + 51))) == 2 and found
+        )
+        yield server
+
+
+def own_ports(server, ports):
+    listening = (
+        (p, c.laddr.port)
+        for p in server.actors("Ingress")
+        for c in p.net_connections("tcp")
+        if c.status == "LISTEN"
+    )
+    return {process: port for process, port in listening if port in ports}
+
+
+def through(port, route, **body):
+    return httpx.post(f"http://127.0.0.1:{port}/v1/{route}", json=body, timeout=60, trust_env=False)
+
+
+def tokens_through(port):
+    return through(port, "completions", **request("x", [1, 2, 3], 4)).json()["choices"][0]["logprobs"][
+        "token_logprobs"
+    ]
+
+
+def test_a_change_succeeds_only_once_every_ingress_has_it(server, sources, expected):
+    (_, first), (paused, second) = server.ingresses.items()
+
+    def load(source):
+        return through(first, "load_lora_adapter", lora_name="x", lora_path=str(source), load_inplace=True)
+
+    def logprobs(source):
+        return [logprob for _, logprob in expected(source)]
+
+    for source in sources:
+        assert load(source).is_success
+        assert tokens_through(second) == logprobs(source)
+
+    paused.send_signal(signal.SIGSTOP)
+    try:
+        assert load(sources[0]).status_code == 503
+        threading.Timer(1, paused.send_signal, [signal.SIGCONT]).start()
+        assert load(sources[1]).is_success
+        assert paused.status() != "stopped"
+    finally:
+        paused.send_signal(signal.SIGCONT)
+    assert tokens_through(second) == logprobs(sources[1])
+
+    paused.kill()
+    assert through(first, "unload_lora_adapter", lora_name="x").is_success
+
+
+def test_replicas_follow_the_load(server, expected):
+    port = next(iter(server.ingresses.values()))
+    server.http.base_url = f"http://127.0.0.1:{port}"
+    wanted, enough = expected(None, max_tokens=200), threading.Event()
+
+    def work(worker):
+        if worker == 0:
+            try:
+                return eventually(
+                    lambda: len(r := server.replicas()) == 2 and all(x["requests"] for x in r), 240
+                )
+            finally:
+                enough.set()
+        while not enough.is_set():
+            assert server.bits("base", max_tokens=200) == wanted
+        return True
+
+    all_at_once(work, range(10))
+    eventually(lambda: len(server.replicas()) == 1, 120)
+    assert server.bits("base", max_tokens=200) == wanted

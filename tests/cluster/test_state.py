@@ -1,0 +1,65 @@
+"""State in object storage, keys, and a restart after everything was killed."""
+
+import shutil
+
+import boto3
+import pytest
+from moto.server import ThreadedMotoServer
+
+from tests.cluster.server import eventually, free_port, request, serving
+
+
+@pytest.fixture
+def s3():
+    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
+    server.start()
+    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
+    client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", region_name="us-east-1", **keys)
+    client.create_bucket(Bucket="team")
+    yield (
+        client,
+        {name.upper(): key for name, key in keys.items()} | {"AWS_ENDPOINT_URL": client.meta.endpoint_url},
+    )
+    server.stop()
+
+
+def stored(client):
+    keys = [
+        item["Key"] for item in client.list_objects_v2(Bucket="team", Prefix="state/adapters/")["Contents"]
+    ]
+    return [key for key in keys if key.endswith(".safetensors")]
+
+
+def test_acknowledged_changes_survive_kill_9_of_everything(model, sources, expected, s3, tmp_path):
+    client, env = s3
+    for file in sources[0].iterdir():
+        client.upload_file(str(file), "team", f"trained/{file.name}")
+    for name, source in zip(["buried", "copied", "old"], sources[1:], strict=False):
+        shutil.copytree(source, tmp_path / name)
+    flags = "--state-dir", "s3://team/state", "--adapter-dir", tmp_path, "--api-key", "user-key"
+    options = {"env": env | {"LORA_SERVE_ADMIN_KEY": "admin-key"}, "key": "admin-key", "port": free_port()}
+
+    with serving(model, *flags, **options) as server:
+        as_user = {"headers": {"Authorization": "Bearer user-key"}}
+        assert server.http.get("/v1/placement", **as_user).status_code in (401, 403)
+        assert server.http.get("/v1/models", **as_user).is_success
+        assert server.http.get("/v1/models", headers={"Authorization": "Bearer no"}).status_code == 401
+        assert server.load("remote", "s3://team/trained", pinned=True).is_success
+        assert server.load("local", "old").is_success
+        assert server.load("local", "copied", load_inplace=True).is_success
+        assert server.unload("buried").is_success
+        assert "-key" not in server.log
+    # Leaving the block killed every process.
+    client.delete_object(Bucket="team", Key="trained/adapter_model.safetensors")
+    shutil.rmtree(tmp_path / "copied")
+
+    with serving(model, *flags, **options) as server:
+        assert server.models() == {"base", "remote", "local", "old"}
+        assert server.replicas()[0]["resident"] == ["remote"]
+        assert server.bits("remote") == expected(sources[0])
+        assert server.bits("local") == expected(sources[2])
+        assert server.post("completions", **request("buried", [1], 1)).status_code == 404
+        eventually(lambda: len(stored(client)) == 2)
+
+        server.process.kill()  # the launcher alone: the rest must follow it
+        eventually(lambda: not any("haproxy" in process.name() for process in server.processes()), 20)
