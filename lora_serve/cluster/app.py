@@ -37,7 +37,7 @@ def assemble(setup: Setup, start_attempts: int = 3) -> serve.Application:
         num_replicas=config.replicas,
         placement_group_bundles=[{"CPU": ACTOR_CPUS}, *[shard] * config.tensor_parallel_size],
         placement_group_strategy="STRICT_PACK",
-        request_router_config=RequestRouterConfig(request_router_class=TargetRouter),
+        request_router_config=RequestRouterConfig(request_router_class=TargetRouter),  # type: ignore[arg-type]
         **shared,
     ).bind(setup, controller)
     return serve.deployment(serve.ingress()(Ingress), **shared).bind(setup, controller, replicas)

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import replace
 from itertools import count
 
-from ray.serve.handle import DeploymentHandle, DeploymentResponse
+from ray.serve.handle import DeploymentHandle, DeploymentResponse, DeploymentResponseGenerator
 
 from lora_serve.cluster.link import PEER_FAILURES, in_background
 from lora_serve.cluster.messages import Refusal
@@ -69,6 +69,7 @@ class Channel:
 
     async def _read(self, streams: DeploymentHandle) -> None:
         stream = streams.outputs.remote(*self._address)
+        assert isinstance(stream, DeploymentResponseGenerator)
         ending: Exception = RefusedError(Refusal.WRONG_REPLICA)
         try:
             async for outputs in stream:

@@ -59,8 +59,7 @@ class Replica:
         self._shards = await ShardGroup.start(setup)
         self._limit = self._shards.capacity.max_sequences + setup.config.max_queued_requests
         guide = partial(Guide, vocab_size=setup.base.spec.vocab_size, folders=TokenizerFolders(setup))
-        emit = partial(self._loop.call_soon_threadsafe, self._deliver)
-        self._engine = Engine(self._shards, self._shards.capacity, guide, emit, self._exit)
+        self._engine = Engine(self._shards, self._shards.capacity, guide, self._emit, self._exit)
         threading.Thread(target=self._watch_shards, daemon=True).start()
 
         self._next_snapshot = self._ask(_take_snapshot)
@@ -123,6 +122,9 @@ class Replica:
     def _forget_channel(self, channel_id: str) -> None:
         if channel_id in self._channels and not self._channels[channel_id].users:
             del self._channels[channel_id]
+
+    def _emit(self, outputs: list[Output]) -> None:
+        self._loop.call_soon_threadsafe(self._deliver, outputs)
 
     def _deliver(self, outputs: list[Output]) -> None:
         for output in outputs:

@@ -45,7 +45,7 @@ class ShardGroup:
             raise ConfigError(
                 f"Replica needs {size + 1} placement group bundles: its own, and one for each shard"
             )
-        actors = [
+        actors: list[Any] = [
             ray.remote(ShardActor)
             .options(
                 num_cpus=0,
@@ -92,7 +92,7 @@ class ShardGroup:
 
     def _call(self, method: str, *args: object, timeout: float | None = None) -> list[Any]:
         """The same message goes to every shard."""
-        message, results = pickle.dumps((method, args), pickle.HIGHEST_PROTOCOL), {}
+        message, results = pickle.dumps((method, args), pickle.HIGHEST_PROTOCOL), dict[Connection, Any]()
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
             connections = self._connections()

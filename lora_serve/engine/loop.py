@@ -60,7 +60,7 @@ class Engine:
         self._thread.start()
 
     def submit(self, *requests: Request) -> None:
-        self._inbox.put(lambda: [self._add(request) for request in requests])
+        self._inbox.put(partial(self._add, requests))
 
     def cancel(self, request_id: str) -> None:
         self._inbox.put(partial(self._remove, request_id))
@@ -113,11 +113,12 @@ class Engine:
             self._follow_grammars(outputs)
         return True
 
-    def _add(self, request: Request) -> None:
-        sequence = self._scheduler.add(request)
-        if request.params.grammar:
-            self._guides[request.id] = self._make_guide(request)
-            self._request_masks(sequence, list(request.output))
+    def _add(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            sequence = self._scheduler.add(request)
+            if request.params.grammar:
+                self._guides[request.id] = self._make_guide(request)
+                self._request_masks(sequence, list(request.output))
 
     def _remove(self, request_id: str) -> None:
         self._guides.pop(request_id, None)

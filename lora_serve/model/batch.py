@@ -66,10 +66,10 @@ class Rows:
 def sequences_of(plan: StepPlan, pool: Pool, device: torch.device) -> Sequences:
     counts = np.diff(plan.row_starts)
     row_sequences = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-    tensors = upload(
-        device, plan.positions, row_sequences, plan.row_starts, plan.pages, plan.page_starts[:-1]
-    )
-    return Sequences(pool, *tensors, max_rows=int(counts.max()), max_length=int(plan.positions.max()) + 1)
+    host = plan.positions, row_sequences, plan.row_starts, plan.pages, plan.page_starts[:-1]
+    positions, owners, row_starts, pages, page_starts = upload(device, *host)
+    max_rows, max_length = int(counts.max()), int(plan.positions.max()) + 1
+    return Sequences(pool, positions, owners, row_starts, pages, page_starts, max_rows, max_length)
 
 
 def upload(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:

@@ -1,0 +1,33 @@
+# Every target first sets up what it needs in .venv.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: serve test test-all lint
+
+serve: .venv/.serve
+	$(BIN)/lora-serve serve HuggingFaceTB/SmolLM2-135M-Instruct --adapter-dir examples/adapters
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+test-all: .venv/.dev
+	$(BIN)/pytest --exhaustive $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/.serve: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install "$(TORCH)"
+	$(BIN)/pip install -e . openai
+	touch $@
+
+.venv/.dev: .venv/.serve
+	$(BIN)/pip install -e ".[dev]"
+# It pins a huggingface-hub that transformers cannot use, and works with the current one.
+	$(BIN)/pip install --no-deps lorax-client==0.6.3
+	touch $@
