@@ -144,6 +144,7 @@ def _nan_in_empty_memory():
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.set_deterministic_debug_mode("warn")
     try:
-        yield
+        with patch("lora_kernels.pool.huge_bytes", lambda count: torch.empty(count, dtype=torch.uint8)):
+            yield
     finally:
         torch.set_deterministic_debug_mode((2 - warn_only) * enabled)

@@ -1,6 +1,7 @@
 """The operations that a decoder needs. Each docstring is its formula."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -105,3 +106,14 @@ class Backend(ABC):
     def sort_descending(self, x: Tensor) -> Tensor:
         """Each row's values, largest first."""
         return x.sort(dim=-1, descending=True).values
+
+
+class Recording(ABC):
+    """A backend that can replay its own launches."""
+
+    @abstractmethod
+    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Record the kernels that `work` launches, which must be all that it does to tensors.
+
+        Recordings share memory, so a result lasts until the next replay.
+        """

@@ -21,6 +21,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from lora_kernels.host import huge_bytes
+
 BLOCK_TOKENS = 16
 TILE_ROWS = 8
 TILE_COLUMNS = 64
@@ -84,7 +86,11 @@ class Pool:
         self.layout = layout
         self.spare_page = pages
         """One page more than was asked for: it takes padding rows' writes and vector loads past the end."""
-        self.bytes = torch.empty((pages + 1, layout.page_bytes), dtype=torch.uint8, device=device)
+        size = (pages + 1) * layout.page_bytes
+        memory = (
+            huge_bytes(size) if device.type == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
+        )
+        self.bytes = memory.view(pages + 1, layout.page_bytes)
         self.words = self.bytes.view(torch.int32)
         self.floats = self.bytes.view(torch.float32)
         self.weights = self.bytes.view(layout.weight_dtype)

@@ -32,6 +32,9 @@ class Decoder:
             for layer in range(spec.layers)
         ]
         self._final_norm = AdaptedNorm(parts, Site(Role.FINAL_NORM))
+        has_head_norms = Site(Role.Q_NORM, 0) in parts.shard.numbers
+        self.is_only_kernels = parts.collective.size == 1 and not spec.experts and not has_head_norms
+        """Whether no torch operation comes between the backend's."""
 
     def __call__(self, residual: Tensor, sequences: Sequences, adapters: Adapters) -> Tensor:
         """Each norm first adds the last block's update to `residual`, in place."""

@@ -10,7 +10,7 @@ from lora_serve.engine.plan import InvalidPlanError, StepPlan, StepResult
 from lora_serve.model import medusa
 from lora_serve.model.batch import Installed, Rows, sequences_of, upload
 from lora_serve.model.decoder import Decoder
-from lora_serve.model.gpu.graphs import DecodeGraphs
+from lora_serve.model.graphs import DecodeGraphs
 from lora_serve.model.layers import Parts
 from lora_serve.model.sampler import Draws, sample
 from lora_serve.model.vocabulary import Head, Lookup

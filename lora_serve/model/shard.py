@@ -8,6 +8,7 @@ from typing import Protocol
 
 import torch
 
+from lora_kernels.interface import Recording
 from lora_kernels.pool import BLOCK_TOKENS, Pool, PoolLayout
 from lora_serve.adapters.canonical import Adapter, Factors, Update
 from lora_serve.checkpoint.spec import ModelSpec, Role
@@ -25,6 +26,7 @@ from lora_serve.model.collective import Collective
 from lora_serve.model.gpu.cuda import cuda_of
 from lora_serve.model.gpu.stand_ins import stand_in_adapters
 from lora_serve.model.gpu.startup import Stage, capture_and_check, kv_pages
+from lora_serve.model.graphs import CPU_SIZES, DecodeGraphs
 from lora_serve.model.host_cache import HostCache
 from lora_serve.model.layers import Parts
 from lora_serve.model.packing import Packed, pack
@@ -65,6 +67,10 @@ class Shard:
         layout = PoolLayout(len(self._map.numbers), kv_elements, backend.weight_dtype, backend.dtype)
         self._allocate(layout, config.pool_memory or self._default_pool_bytes(layout))
         settings.require_room_for_longest(self.capacity)
+        if isinstance(backend, Recording) and (decoder := self.runner.decoder).is_only_kernels:
+            self.runner.graphs = DecodeGraphs(
+                decoder, self._parts, self.pool, self.capacity, backend.capture, CPU_SIZES
+            )
 
     def warm_up(self) -> None:
         """Run the largest steps once, so that compilation and a lack of memory show before any request."""

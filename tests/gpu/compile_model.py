@@ -17,8 +17,8 @@ from lora_serve.engine.rehearsal import StandIn, rehearsal_plan
 from lora_serve.engine.request import SamplingParams
 from lora_serve.model.collective import Collective
 from lora_serve.model.gpu import startup
-from lora_serve.model.gpu.graphs import DecodeGraphs
 from lora_serve.model.gpu.stand_ins import stand_in_adapters
+from lora_serve.model.graphs import DecodeGraphs
 from lora_serve.model.shard import Shard
 from tests.gpu.compiler import compiling, describe
 

@@ -15,7 +15,7 @@ from lora_serve.errors import ConfigError
 from lora_serve.model import settings
 from lora_serve.model.collective import Alone
 from lora_serve.model.gpu import startup
-from lora_serve.model.gpu.graphs import DecodeGraphs
+from lora_serve.model.graphs import DecodeGraphs
 from lora_serve.model.shard import Shard
 from tests.gpu.stand_in import FrozenCuda
 from tests.interpreter import DEVICE
@@ -35,7 +35,7 @@ def model(tmp_path_factory):
 def cuda(monkeypatch, launches):
     cuda = FrozenCuda()
     monkeypatch.setattr(
-        "lora_serve.model.gpu.buffers.MAX_RANK", 32
+        "lora_serve.model.graph_buffers.MAX_RANK", 32
     )  # Each idle program costs the interpreter.
     monkeypatch.setattr("lora_serve.model.shard.cuda_of", lambda device: cuda)
     return cuda
@@ -43,7 +43,9 @@ def cuda(monkeypatch, launches):
 
 def capture_on_first_use(llm, cuda):
     (shard,) = llm.executor.shards
-    shard.runner.graphs = DecodeGraphs(shard.runner.decoder, shard._parts, shard.pool, shard.capacity, cuda)
+    shard.runner.graphs = DecodeGraphs(
+        shard.runner.decoder, shard._parts, shard.pool, shard.capacity, cuda.capture
+    )
     return shard.runner.graphs
 
 

@@ -2,9 +2,17 @@
 
 import numpy as np
 
-from lora_kernels.cpu.jit import Thread, claim, kernel, routine, share
+from lora_kernels.cpu.jit import Part, claim, routine, share
 from lora_kernels.cpu.memory import Pointer, pointer, stack
-from lora_kernels.cpu.product import MAX_ROWS, adjacent_rows, listed_rows, multiply, shifted
+from lora_kernels.cpu.product import (
+    BLOCK_COLUMNS,
+    MAX_ROWS,
+    adjacent_rows,
+    listed_rows,
+    multiply,
+    multiply_16,
+    shifted,
+)
 from lora_kernels.cpu.vector import LANES, exp, larger, largest, load, splat, store, total
 from lora_kernels.pool import BLOCK_TOKENS
 
@@ -13,13 +21,12 @@ LayerView = tuple[int, int, int, int, int]
 BatchView = tuple[int, int, int, int, int, int]
 """The number of rows, then the addresses of positions, row_sequences, row_starts, pages and page_starts."""
 
+_PACE = 4 * BLOCK_COLUMNS
 
-@kernel
-def store_kv(
-    thread: Thread, qkv_address: int, rotary_address: int, layer: LayerView, batch: BatchView
-) -> None:
+
+def store_kv(part: Part, qkv_address: int, rotary_address: int, layer: LayerView, batch: BatchView) -> None:
     _, _, heads, kv_heads, size = layer
-    for row in share(thread, batch[0]):
+    for row in share(part, batch[0]):
         qkv = pointer(qkv_address, np.float32) + row * (heads + 2 * kv_heads) * size
         position = pointer(batch[1], np.int32)[row]
         if rotary_address:
@@ -44,9 +51,8 @@ def _rotate(head: Pointer, angles: Pointer, half: int) -> None:
         store(head + half, i, half, second * cos + first * sin)
 
 
-@kernel
 def attend(
-    thread: Thread,
+    part: Part,
     out_address: int,
     qkv_address: int,
     scores_address: int,
@@ -58,10 +64,10 @@ def attend(
     """The queries that share a KV head are taken MAX_ROWS at a time, across a sequence's rows."""
     _, _, heads, kv_heads, size = layer
     rows, group = batch[0], heads // kv_heads
-    scores = pointer(scores_address, np.float32) + thread[0] * MAX_ROWS * capacity
+    scores = pointer(scores_address, np.float32) + part[0] * MAX_ROWS * capacity
     queries, outputs, ends = stack(MAX_ROWS, np.int64), stack(MAX_ROWS, np.int64), stack(MAX_ROWS, np.int64)
     while True:
-        item = claim(thread)
+        item = claim(part)
         if item >= kv_heads * rows:
             return
         kv_head, row = divmod(item, rows)
@@ -81,16 +87,16 @@ def attend(
             for at in range(start, end, BLOCK_TOKENS):
                 keys = _keys(layer, pages[at // BLOCK_TOKENS], kv_head)
                 ahead = _keys(layer, pages[min(at + BLOCK_TOKENS, end - 1) // BLOCK_TOKENS], kv_head)
-                multiply(
-                    shifted(weights, at), q, count, keys, BLOCK_TOKENS, size, BLOCK_TOKENS, False, ahead, 64
-                )
+                multiply_16(shifted(weights, at), q, count, keys, size, ahead)
             for i in range(count):
                 _softmax(weights[i], start, max(0, ends[i] - window), ends[i], end, size**-0.5)
             for at in range(start, end, BLOCK_TOKENS):
                 values = _keys(layer, pages[at // BLOCK_TOKENS], kv_head) + BLOCK_TOKENS * size
                 ahead = _keys(layer, pages[min(at + BLOCK_TOKENS, end - 1) // BLOCK_TOKENS], kv_head)
                 depth, ahead = min(BLOCK_TOKENS, end - at), ahead + BLOCK_TOKENS * size
-                multiply(out, shifted(weights, at), count, values, size, depth, size, at > start, ahead, 64)
+                multiply(
+                    out, shifted(weights, at), count, values, size, depth, size, at > start, ahead, _PACE
+                )
 
 
 @routine

@@ -1,85 +1,106 @@
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache
 from itertools import accumulate
+from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lora_kernels.batch import AttentionLayer, IndexTable, Projection, Segments, Sequences
 from lora_kernels.cpu import attention, lora, rowwise
+from lora_kernels.cpu.launch import Launcher
 from lora_kernels.cpu.linear import linear as linear_kernel
 from lora_kernels.cpu.linear import pack_panels
-from lora_kernels.cpu.product import DOT_LANES, MAX_ROWS
+from lora_kernels.cpu.product import MAX_ROWS
+from lora_kernels.cpu.scratch import Scratch
 from lora_kernels.cpu.vector import LANES
-from lora_kernels.interface import Activation, Backend, Linear, Norm
+from lora_kernels.host import Arena
+from lora_kernels.interface import Activation, Backend, Linear, Norm, Recording
 from lora_kernels.pool import BLOCK_TOKENS, TILE_ROWS, PagedMatrix, Pool, ceil_div
 
 _ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
+_PANEL_ELEMENTS = _ELEMENTS | {torch.bfloat16: np.uint32(0)}
 
 
-class CpuBackend(Backend):
+class CpuBackend(Backend, Recording):
     """Uses as many threads as numba has: every core, or NUMBA_NUM_THREADS."""
 
     segment_rows = MAX_ROWS
 
     def __init__(self, device: torch.device, weight_dtype: torch.dtype) -> None:
         super().__init__(device, weight_dtype)
-        self._element = _ELEMENTS[weight_dtype]
-        self._threads = numba.get_num_threads()
+        self._element: Any = _ELEMENTS[weight_dtype]
+        self._launch = Launcher()
+        self._arena = Arena()
+        self._scratch = Scratch()
+        self._empty: Callable[[int, int], Tensor] = torch.empty
+
+    def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Python's turn between two kernels is slow, since the weights have pushed it out of the caches."""
+        self._empty = self._scratch.empty
+        try:
+            with self._launch.recording() as launches:
+                result = work()
+        finally:
+            self._empty = torch.empty
+
+        def replay() -> Tensor:
+            self._launch.run(launches)
+            return result
+
+        return replay
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         bias = None if bias is None else bias.float().clone()
-        return Linear(pack_panels(weight, self.weight_dtype), bias, weight.shape[-2])
+        return Linear(pack_panels(weight, self.weight_dtype, self._arena), bias, weight.shape[-2])
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         return self.grouped_linear(x, linear, _all_rows(x.shape[0]))
 
     def grouped_linear(self, x: Tensor, linear: Linear, experts: Segments) -> Tensor:
         rows, inputs = x.shape
-        y = x.new_empty(rows, linear.outputs)
-        weight = linear.weight.data_ptr(), self._element, _floats(linear.bias)
-        linear_kernel(
-            self._threads, y.data_ptr(), _floats(x), inputs, linear.outputs, *weight, *_segments(experts)
+        y = self._empty(rows, linear.outputs)
+        weight = linear.weight.data_ptr(), _PANEL_ELEMENTS[self.weight_dtype], _floats(linear.bias)
+        self._launch(
+            linear_kernel, _floats(y), _floats(x), inputs, linear.outputs, *weight, *_segments(experts)
         )
         return y
 
     def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
-        x = _whole_lanes(x)
-        lora.add_lora(self._threads, _floats(y), _floats(x), x.shape[1], *self._sites(projection, table))
+        self._launch(lora.add_lora, _floats(y), _floats(x), x.shape[1], *self._sites(projection, table))
 
     def affine(self, y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
-        lora.affine(self._threads, _floats(y), _floats(x), *self._sites(projection, table))
+        self._launch(lora.affine, _floats(y), _floats(x), *self._sites(projection, table))
 
     def paged_linear(self, x: Tensor, pool: Pool, descriptor: int, matrix: PagedMatrix) -> Tensor:
-        x, strips = _whole_lanes(x), ceil_div(matrix.rows, TILE_ROWS)
-        y = x.new_empty(x.shape[0], strips * TILE_ROWS)
+        strips = ceil_div(matrix.rows, TILE_ROWS)
+        y = self._empty(x.shape[0], strips * TILE_ROWS)
         place = self._pool(pool), descriptor, matrix.first_tile
-        lora.paged_linear(self._threads, y.data_ptr(), _floats(x), *x.shape, strips, *place)
+        self._launch(lora.paged_linear, _floats(y), _floats(x), *x.shape, strips, *place)
         return y[:, : matrix.rows].contiguous()
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
-        y = torch.empty_like(x)
-        settings = _floats(norm.weight), _floats(norm.bias), norm.epsilon, int(norm.centred)
-        rowwise.norm(self._threads, y.data_ptr(), _floats(x), _floats(add), *x.shape, *settings)
+        y = self._empty(*x.shape)
+        settings = _floats(norm.weight), _floats(norm.bias), float(norm.epsilon), int(norm.centred)
+        self._launch(rowwise.norm, _floats(y), _floats(x), _floats(add), *x.shape, *settings)
         return y
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         (rows, width), gated = x.shape, activation == "swiglu"
-        y = x.new_empty(rows, width := width // 2 if gated else width)
-        rowwise.activate(self._threads, y.data_ptr(), _floats(x), rows, width, int(gated))
+        y = self._empty(rows, width := width // 2 if gated else width)
+        self._launch(rowwise.activate, _floats(y), _floats(x), rows, width, int(gated))
         return y
 
     def store_kv(self, qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: Sequences) -> None:
-        attention.store_kv(self._threads, _floats(qkv), _floats(rotary), *_paged_kv(layer, batch))
+        self._launch(attention.store_kv, _floats(qkv), _floats(rotary), *_paged_kv(layer, batch))
 
     def attend(self, qkv: Tensor, layer: AttentionLayer, batch: Sequences) -> Tensor:
-        out = qkv.new_empty(qkv.shape[0], layer.heads * layer.head_size)
-        capacity = batch.max_length + LANES
-        scores = qkv.new_empty(self._threads * MAX_ROWS * capacity)
-        buffers = out.data_ptr(), _floats(qkv), scores.data_ptr(), capacity
-        attention.attend(self._threads, *buffers, layer.window or capacity, *_paged_kv(layer, batch))
+        out = self._empty(qkv.shape[0], layer.heads * layer.head_size)
+        capacity = (ceil_div(batch.max_length, LANES) + 1) * LANES
+        scores = self._empty(self._launch.threads * MAX_ROWS, capacity)
+        buffers = _floats(out), _floats(qkv), _floats(scores), capacity
+        self._launch(attention.attend, *buffers, layer.window or capacity, *_paged_kv(layer, batch))
         return out
 
     # NumPy's versions of these two are vectorised, and ten times as fast as torch's.
@@ -108,10 +129,6 @@ def _floats(tensor: Tensor | None) -> int:
     return tensor.data_ptr()
 
 
-def _whole_lanes(x: Tensor) -> Tensor:
-    return pad(x, (0, missing)) if (missing := -x.shape[1] % DOT_LANES) else x
-
-
 def _segments(segments: Segments) -> tuple[int, int, int]:
     return segments.rows.data_ptr(), segments.spans.data_ptr(), segments.spans.shape[0]
 
@@ -124,8 +141,9 @@ def _paged_kv(layer: AttentionLayer, batch: Sequences) -> tuple[attention.LayerV
     return (*share, layer.heads, layer.kv_heads, layer.head_size), (batch.positions.shape[0], *rows, *pages)
 
 
-@lru_cache(maxsize=1024)
+@cache
 def _all_rows(count: int) -> Segments:
+    """Never dropped, since a recording may hold its address."""
     rows, spans = Segments.group(torch.zeros(count, dtype=torch.int32), 1, MAX_ROWS)
     return Segments(rows, spans[: ceil_div(count, MAX_ROWS)])
 

@@ -1,18 +1,22 @@
-"""How the kernels are compiled, cached and spread over threads."""
+"""How the kernels are compiled and cached, and how each divides its work."""
 
 import hashlib
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
-import numpy as np
+from numba import types
 from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 
-from lora_kernels.cpu.memory import Pointer, fetch_and_increment, park
+from lora_kernels.cpu.memory import Pointer, fetch_and_increment
 
-Thread = tuple[int, int, Pointer]
-"""Its number, how many there are, and a counter that they share."""
+Part = tuple[int, int, Pointer]
+"""A launch is cut into parts that run at once. This is one's number, their count, and a shared counter."""
+Kernel = Callable[..., None]
+"""Takes a `Part`, and then numbers and tuples of numbers."""
 
 _HERE = Path(__file__).parent
 _SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")])
@@ -31,28 +35,41 @@ def routine(function: Callable[..., Any]) -> Any:
     return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
-def kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Callers pass a thread count in place of the first parameter. Each thread then runs `function`."""
-    work = routine(function)
+def inlined(function: Callable[..., Any]) -> Any:
+    """A routine that is compiled into each caller, for that caller's constants."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
+    return numba.njit(function, error_model="numpy", **options)
 
-    def launch(threads: int, *arguments: Any) -> None:
-        task, counter = park(arguments), park(np.int64(0))
-        for thread in numba.prange(threads):
-            work((np.int64(thread), threads, counter), *task[0])
 
-    launch.__qualname__ = f"launch_{function.__name__}"
-    compiled: Any = numba.njit(launch, nogil=True, parallel=True)
-    compiled._cache = _PackageCache(launch)
+def parallel(function: Callable[..., None]) -> Callable[..., None]:
+    compiled: Any = numba.njit(function, nogil=True, parallel=True)
+    compiled._cache = _PackageCache(function)
+    return compiled
+
+
+@cache
+def entry_point(kernel: Kernel, arguments: types.BaseTuple) -> CFunc:
+    """The kernel as a C function, which takes its arguments in a struct."""
+    work = routine(kernel)
+
+    def enter(part: int, parts: int, counter: Pointer, struct: Pointer) -> None:
+        work((part, parts, counter), *struct[0])
+
+    enter.__qualname__ = f"enter_{kernel.__name__}"
+    parameters = types.int64, types.int64, types.CPointer(types.int64), types.CPointer(arguments)
+    compiled: Any = CFunc(enter, (parameters, types.none), locals={}, options={})  # type: ignore[call-arg]
+    compiled._cache = _PackageCache(enter)
+    compiled.compile()
     return compiled
 
 
 @routine
-def share(thread: Thread, items: int) -> range:
-    """This thread's part of items that all cost the same."""
-    return range(items * thread[0] // thread[1], items * (thread[0] + 1) // thread[1])
+def share(part: Part, items: int) -> range:
+    """This part's share of items that all cost the same."""
+    return range(items * part[0] // part[1], items * (part[0] + 1) // part[1])
 
 
 @routine
-def claim(thread: Thread) -> int:
-    """The next item that no thread has taken, for items whose costs differ."""
-    return fetch_and_increment(thread[2])
+def claim(part: Part) -> int:
+    """The next item that no part has taken, for items whose costs differ."""
+    return fetch_and_increment(part[2])

@@ -5,9 +5,11 @@ import torch
 from torch import Tensor
 
 from lora_kernels.batch import COUNT, KEY, START
-from lora_kernels.cpu.jit import Thread, kernel, share
+from lora_kernels.cpu.jit import Part, share
 from lora_kernels.cpu.memory import pointer
-from lora_kernels.cpu.product import MAX_ROWS, listed_rows, multiply
+from lora_kernels.cpu.product import BLOCK_COLUMNS, MAX_ROWS, listed_rows, multiply
+from lora_kernels.cpu.vector import REGISTER_LANES
+from lora_kernels.host import Arena
 from lora_kernels.pool import ceil_div
 
 PANEL = 32
@@ -15,19 +17,21 @@ _CACHED_INPUTS = 64 * 1024
 """How many floats of x a thread keeps in its cache while it streams the weights."""
 
 
-def pack_panels(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def pack_panels(weight: Tensor, dtype: torch.dtype, arena: Arena) -> Tensor:
     """[..., outputs, inputs] to [..., panels, inputs, PANEL], so that the kernel reads straight through."""
     *experts, outputs, inputs = weight.shape
     whole, rest = divmod(outputs, PANEL)
-    panels = torch.zeros((*experts, ceil_div(outputs, PANEL), inputs, PANEL), dtype=dtype)
+    panels = arena.zeros(torch.Size((*experts, ceil_div(outputs, PANEL), inputs, PANEL)), dtype)
     panels[..., :whole, :, :] = weight[..., : whole * PANEL, :].unflatten(-2, (whole, PANEL)).mT
     panels[..., -1, :, :rest] = weight[..., whole * PANEL :, :].mT
+    if dtype == torch.bfloat16:  # into the pairs that `emit_load_pairs` reads
+        pairs = panels.view(-1, 2, REGISTER_LANES).mT.contiguous()
+        panels.copy_(pairs.view_as(panels))
     return panels
 
 
-@kernel
 def linear(
-    thread: Thread,
+    part: Part,
     y_address: int,
     x_address: int,
     inputs: int,
@@ -45,16 +49,15 @@ def linear(
         pointer(bias_address, np.float32),
     )
     rows, spans = pointer(rows_address, np.int32), pointer(spans_address, np.int32)
-    weight = pointer(weight_address, element)
-    panels, panel_size = -(-outputs // PANEL), inputs * PANEL
     line_bytes = PANEL * (4 if isinstance(element, np.float32) else 2)
+    panels, panel_bytes = -(-outputs // PANEL), inputs * line_bytes
     batches = -(-segments // max(8, _CACHED_INPUTS // (inputs * MAX_ROWS)))
 
     for batch in range(batches):
         first, last = segments * batch // batches, segments * (batch + 1) // batches
         # While one panel is multiplied, the next is fetched, a portion of it by each segment.
-        portion = -(-panel_size // (last - first))
-        for panel in share(thread, panels):
+        portion = -(-panel_bytes // (last - first))
+        for panel in share(part, panels):
             column = panel * PANEL
             columns = min(PANEL, outputs - column)
             for segment in range(first, last):
@@ -63,9 +66,10 @@ def linear(
                 if count == 0:
                     continue
                 out = listed_rows(y + column, outputs, listed, count)
-                right = weight + (span[KEY] * panels + panel) * panel_size
-                ahead = right + (panel_size + portion * (segment - first))
-                pace = -(-line_bytes // ((last - first) * (2 if count > 2 else 1)))
+                address = weight_address + (span[KEY] * panels + panel) * panel_bytes
+                right = pointer(address, element)
+                ahead = pointer(address + panel_bytes + portion * (segment - first), np.uint8)
+                pace = -(-line_bytes // ((last - first) * (PANEL // BLOCK_COLUMNS if count > 2 else 1)))
                 left = listed_rows(x, inputs, listed, count)
                 multiply(out, left, count, right, PANEL, inputs, columns, False, ahead, pace)
                 if bias_address:

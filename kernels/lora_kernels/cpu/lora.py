@@ -3,10 +3,10 @@
 import numpy as np
 
 from lora_kernels.batch import COUNT, KEY, START
-from lora_kernels.cpu.jit import Thread, claim, kernel, routine, share
+from lora_kernels.cpu.jit import Part, claim, routine, share
 from lora_kernels.cpu.memory import Pointer, pointer, prefetch, stack
 from lora_kernels.cpu.product import (
-    DOT_LANES,
+    BLOCK_COLUMNS,
     MAX_ROWS,
     Block,
     Rows,
@@ -18,7 +18,7 @@ from lora_kernels.cpu.product import (
     shifted,
     store_dots,
 )
-from lora_kernels.cpu.vector import LANES, fma, load, store
+from lora_kernels.cpu.vector import LANES, REGISTER_LANES, fma, load, store
 from lora_kernels.pool import (
     A_TILE,
     AFFINE_COLUMNS,
@@ -37,13 +37,15 @@ PoolView = tuple[int, np.generic, int, int, int]
 TableView = tuple[int, int, int, int]
 """The addresses of the entries, the segments' rows and their spans, and the number of segments."""
 
-_SHRUNK = MAX_ROWS * TILE_ROWS
+_STRIPS = 8
+_SHRUNK = MAX_ROWS * _STRIPS * TILE_ROWS
+_HALF = MAX_ROWS // 2
+_SGMV_SUMS = 4 * _HALF
 _LOOKAHEAD_TILES = 3
 
 
-@kernel
 def add_lora(
-    thread: Thread,
+    part: Part,
     y_address: int,
     x_address: int,
     inputs: int,
@@ -53,33 +55,53 @@ def add_lora(
     pool: PoolView,
     table: TableView,
 ) -> None:
-    """Site i writes columns bounds[i] to bounds[i + 1]. Threads claim work, since ranks differ."""
+    """Site i writes columns bounds[i] to bounds[i + 1]. Parts claim work, since ranks differ."""
     y, x = pointer(y_address, np.float32), pointer(x_address, np.float32)
     room = stack(_SHRUNK, np.float32)
+    # With enough segments each is one item, which reads its sites' tiles straight through.
+    pieces = 1 if table[3] >= 4 * part[1] else sites
     while True:
-        item = claim(thread)
-        if item >= table[3] * sites:
+        segment, piece = divmod(claim(part), pieces)
+        if segment >= table[3]:
             return
-        segment, part = divmod(item, sites)
-        listed, count, descriptor, site = _segment(pool, table, segment, first_site + part)
-        if count == 0:
-            continue
-        rows, out = (
-            listed_rows(x, inputs, listed, count),
-            listed_rows(y + bounds[part], bounds[-1], listed, count),
-        )
-        shrunk, outputs = adjacent_rows(room, TILE_ROWS, count), bounds[part + 1] - bounds[part]
-        words = pointer(site, np.int32)
-        for strip in range(-(-words[RANK] // TILE_ROWS)):
-            a, b = words[A_TILE] + strip * _tiles(inputs), words[B_TILE] + strip * _tiles(outputs)
-            _prefetch_tiles(_tile(pool, descriptor, b))
-            _shrink(shrunk, rows, count, inputs, pool, descriptor, a, pointer(site, np.float32)[SCALE])
-            _expand(out, shrunk, count, outputs, pool, descriptor, b)
+        if segment + part[1] < table[3]:
+            _prefetch_site(pool, table, segment + part[1], first_site)
+        for which in range(sites * piece // pieces, sites * (piece + 1) // pieces):
+            listed, count, descriptor, site = _segment(pool, table, segment, first_site + which)
+            if count:
+                rows = listed_rows(x, inputs, listed, count)
+                out = listed_rows(y + bounds[which], bounds[-1], listed, count)
+                _update(
+                    out, rows, count, inputs, bounds[which + 1] - bounds[which], pool, descriptor, site, room
+                )
 
 
-@kernel
+@routine
+def _update(
+    y: Rows,
+    x: Rows,
+    count: int,
+    inputs: int,
+    outputs: int,
+    pool: PoolView,
+    descriptor: int,
+    site: int,
+    room: Pointer,
+) -> None:
+    """y[i] += scale * x[i] @ A.T @ B.T, for as many strips at a time as `room` holds."""
+    words, scale = pointer(site, np.int32), pointer(site, np.float32)[SCALE]
+    strips, shrunk = -(-words[RANK] // TILE_ROWS), adjacent_rows(room, _STRIPS * TILE_ROWS, count)
+    for first in range(0, strips, _STRIPS):
+        for strip in range(first, min(first + _STRIPS, strips)):
+            own, tile = shifted(shrunk, (strip - first) * TILE_ROWS), words[A_TILE] + strip * _tiles(inputs)
+            _shrink(own, x, count, inputs, pool, descriptor, tile, scale)
+        for strip in range(first, min(first + _STRIPS, strips)):
+            own, tile = shifted(shrunk, (strip - first) * TILE_ROWS), words[B_TILE] + strip * _tiles(outputs)
+            _expand(y, own, count, outputs, pool, descriptor, tile)
+
+
 def paged_linear(
-    thread: Thread,
+    part: Part,
     y_address: int,
     x_address: int,
     rows: int,
@@ -90,7 +112,7 @@ def paged_linear(
     first_tile: int,
 ) -> None:
     y, x, outputs = pointer(y_address, np.float32), pointer(x_address, np.float32), strips * TILE_ROWS
-    for strip in share(thread, strips):
+    for strip in share(part, strips):
         for row in range(0, rows, MAX_ROWS):
             count = min(MAX_ROWS, rows - row)
             out = adjacent_rows(y + (row * outputs + strip * TILE_ROWS), outputs, count)
@@ -98,9 +120,8 @@ def paged_linear(
             _shrink(out, left, count, inputs, pool, descriptor, tile, np.float32(1))
 
 
-@kernel
 def affine(
-    thread: Thread,
+    part: Part,
     y_address: int,
     x_address: int,
     first_site: int,
@@ -110,19 +131,19 @@ def affine(
     table: TableView,
 ) -> None:
     y, x = pointer(y_address, np.float32), pointer(x_address, np.float32)
-    for item in share(thread, table[3] * sites):
-        segment, part = divmod(item, sites)
-        listed, count, descriptor, site = _segment(pool, table, segment, first_site + part)
+    for item in share(part, table[3] * sites):
+        segment, which = divmod(item, sites)
+        listed, count, descriptor, site = _segment(pool, table, segment, first_site + which)
         first_tile = pointer(site, np.int32)[AFFINE_TILE] if count else 0
         if first_tile == 0:
             continue
-        width = bounds[part + 1] - bounds[part]
+        width = bounds[which + 1] - bounds[which]
         for column in range(0, width, LANES):
             tile, within = divmod(column, AFFINE_COLUMNS)
             gains = pointer(_tile_address(pool, descriptor, first_tile + tile), np.float32) + within
             gain, bias = load(gains, 0, LANES, 0), load(gains + AFFINE_COLUMNS, 0, LANES, 0)
             for i in range(count):
-                start = listed[i] * bounds[-1] + bounds[part]
+                start = listed[i] * bounds[-1] + bounds[which]
                 store(y + start, column, width, fma(gain, load(x + start, column, width, 0), bias))
 
 
@@ -133,12 +154,12 @@ def _shrink(
     """out[i][:TILE_ROWS] = scale * x[i] @ strip.T, for the strip that starts at `tile`."""
     task = inputs, pool, descriptor, tile, scale
     if count == 1:  # BGMV
-        _dot_rows(block(TILE_ROWS, DOT_LANES), out[:1], x[:1], 0, *task)
+        _dot_rows(block(TILE_ROWS, REGISTER_LANES), out[:1], x[:1], 0, *task)
         return
-    for line in (0, 4):  # SGMV, in blocks of three rows by four ranks
-        _dot_rows(block(12, DOT_LANES), out[:3], x[:3], line, *task)
-        if count > 3:
-            _dot_rows(block(12, DOT_LANES), out[3:], x[3:], line, *task)
+    for line in (0, 4):  # SGMV, in blocks of half the rows by four ranks
+        _dot_rows(block(_SGMV_SUMS, REGISTER_LANES), out[:_HALF], x[:_HALF], line, *task)
+        if count > _HALF:
+            _dot_rows(block(_SGMV_SUMS, REGISTER_LANES), out[_HALF:], x[_HALF:], line, *task)
 
 
 @routine
@@ -153,15 +174,18 @@ def _dot_rows(
     tile: int,
     scale: float,
 ) -> None:
-    """`inputs` is a multiple of DOT_LANES."""
     for across in range(_tiles(inputs)):
         weights, first = _tile(pool, descriptor, tile + across), across * TILE_COLUMNS
         ahead = weights + _LOOKAHEAD_TILES * TILE_ELEMENTS
-        for step in range(min(TILE_COLUMNS, inputs - first) // DOT_LANES):
-            k = step * DOT_LANES
-            sums = add_dots(sums, x, first + k, weights + (line * TILE_COLUMNS + k), TILE_COLUMNS)
-            prefetch(ahead + step * TILE_COLUMNS, 0)
-            prefetch(ahead + step * TILE_COLUMNS, 64)
+        weights = weights + line * TILE_COLUMNS
+        if first + TILE_COLUMNS > inputs:
+            for k in range(0, inputs - first, REGISTER_LANES):
+                sums = add_dots(sums, x, first + k, inputs - first - k, weights + k, TILE_COLUMNS)
+            break
+        for k in range(0, TILE_COLUMNS, REGISTER_LANES):
+            sums = add_dots(sums, x, first + k, REGISTER_LANES, weights + k, TILE_COLUMNS)
+            for offset in range(0, 2 * TILE_ROWS * REGISTER_LANES, 64):
+                prefetch(ahead + k * TILE_ROWS, offset)
     store_dots(sums, out, line, scale)
 
 
@@ -173,10 +197,12 @@ def _expand(
     for across in range(_tiles(outputs)):
         weights, first = _tile(pool, descriptor, tile + across), across * TILE_COLUMNS
         columns, ahead = min(TILE_COLUMNS, outputs - first), weights + _LOOKAHEAD_TILES * TILE_ELEMENTS
-        pace = 32 if count > 2 else 64
-        multiply(
-            shifted(y, first), shrunk, count, weights, TILE_COLUMNS, TILE_ROWS, columns, True, ahead, pace
-        )
+        task = shifted(y, first), shrunk, count, weights, TILE_COLUMNS, TILE_ROWS
+        pace = 2 * BLOCK_COLUMNS if count > 2 else 64
+        if columns == TILE_COLUMNS:  # as a constant, it leaves no loop and no mask
+            multiply(*task, TILE_COLUMNS, True, ahead, pace)
+        else:
+            multiply(*task, columns, True, ahead, pace)
 
 
 @routine
@@ -208,6 +234,10 @@ def _tiles(columns: int) -> int:
 
 
 @routine
-def _prefetch_tiles(first: Pointer) -> None:
-    for offset in range(0, 2 * TILE_ELEMENTS, 64):
-        prefetch(first, offset)
+def _prefetch_site(pool: PoolView, table: TableView, segment: int, site: int) -> None:
+    """Its first tiles, which no lookahead within an earlier segment reaches."""
+    _, count, descriptor, words = _segment(pool, table, segment, site)
+    if count:
+        first = _tile(pool, descriptor, pointer(words, np.int32)[A_TILE])
+        for offset in range(0, 2 * TILE_ELEMENTS, 64):
+            prefetch(first, offset)

@@ -1,18 +1,20 @@
-"""Raw pointers for numba. Passing a tensor's address costs a twentieth of passing it as an array.
+"""Raw pointers and atomics for numba.
 
-numba has no 16-bit floats, so uint16 stands for bfloat16 and int16 for float16.
+numba has no 16-bit floats, so uint16 stands for bfloat16, int16 for float16, and uint32 for two bfloat16.
 """
 
 import operator
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, overload
 
 Pointer = Any
 """Indexed like an array, and moved with +."""
+
+intrinsic: Any = extending.intrinsic
+"""Its own annotations keep the first parameter, which callers do not pass."""
 
 _INT32 = ir.IntType(32)
 
@@ -54,29 +56,43 @@ def prefetch(_: Any, start: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def park(_: Any, value: Any) -> Any:
-    """A pointer to a copy of `value` on the stack, since parallel loops cannot capture nested tuples.
-
-    numba cannot read a bool back from it: pass flags as ints.
-    """
-    kind = types.BaseTuple.from_types(value.types) if isinstance(value, types.BaseTuple) else value
-
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return cgutils.alloca_once_value(builder, args[0])
-
-    return types.CPointer(kind)(kind), generate
-
-
-@intrinsic
 def fetch_and_increment(_: Any, counter: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "monotonic")
+        return builder.atomic_rmw("add", args[0], ir.IntType(64)(1), "acq_rel")
 
     return types.int64(counter), generate
 
 
+@intrinsic
+def read_counter(_: Any, counter: Any) -> Any:
+    """Whatever a thread wrote before it raised the counter is then visible too."""
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.load_atomic(args[0], "acquire", align=8, typ=ir.IntType(64))
+
+    return types.int64(counter), generate
+
+
+@intrinsic
+def sleep(_: Any, microseconds: Any) -> Any:
+
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return call(builder, "usleep", _INT32, args[0])
+
+    return types.int32(types.int32), generate
+
+
+@intrinsic
+def call_kernel(_: Any, address: Any, part: Any, parts: Any, counter: Any, arguments: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        kind = ir.FunctionType(cgutils.voidptr_t, [arg.type for arg in args[1:]])
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), args[1:])
+
+    return types.voidptr(types.intp, types.int64, types.int64, counter, arguments), generate
+
+
 def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    """Emit a call to one of LLVM's intrinsics."""
+    """Emit a call to one of LLVM's intrinsics, or to the C library."""
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
@@ -86,7 +102,7 @@ def _advance(_: Any, start: Any, count: Any) -> Any:
     return start(start, types.intp), lambda context, builder, _, args: builder.gep(args[0], [args[1]])
 
 
-@overload(operator.add)
+@extending.overload(operator.add)
 def _add_to_pointer(start, count):  # type: ignore[no-untyped-def]  # numba compares the two signatures
     if isinstance(start, types.CPointer) and isinstance(count, types.Integer):
         return lambda start, count: _advance(start, count)

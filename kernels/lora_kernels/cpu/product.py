@@ -10,23 +10,24 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from lora_kernels.cpu.jit import routine
-from lora_kernels.cpu.memory import Pointer, prefetch
+from lora_kernels.cpu.jit import inlined, routine
+from lora_kernels.cpu.memory import Pointer, intrinsic, prefetch
 from lora_kernels.cpu.vector import (
+    REGISTER_LANES,
     VectorType,
     emit_fma,
     emit_fold,
     emit_load,
+    emit_load_pairs,
     emit_load_part,
     emit_splat,
     emit_store_part,
 )
 
-MAX_ROWS = 6
-"""Six rows of 16 sums, a row of weights and one input fill the 16 registers of AVX2."""
-DOT_LANES = 8
+MAX_ROWS = 8 if REGISTER_LANES == 16 else 6
+BLOCK_COLUMNS = 2 * REGISTER_LANES
+"""With AVX2, six rows of two sums, a row of weights and one input fill the registers."""
 
 Rows = tuple[Pointer, ...]
 """MAX_ROWS pointers. When there are fewer rows, the last one is repeated."""
@@ -39,7 +40,7 @@ def listed_rows(matrix: Pointer, stride: int, rows: Pointer, count: int) -> Rows
     def row(i: int) -> Pointer:
         return matrix + np.int64(rows[min(i, count - 1)]) * stride
 
-    return row(0), row(1), row(2), row(3), row(4), row(5)
+    return (row(0), row(1), row(2), row(3), row(4), row(5), row(6), row(7))[:MAX_ROWS]
 
 
 @routine
@@ -47,15 +48,18 @@ def adjacent_rows(matrix: Pointer, stride: int, count: int) -> Rows:
     def row(i: int) -> Pointer:
         return matrix + min(i, count - 1) * stride
 
-    return row(0), row(1), row(2), row(3), row(4), row(5)
+    return (row(0), row(1), row(2), row(3), row(4), row(5), row(6), row(7))[:MAX_ROWS]
 
 
-@routine
-def shifted(rows: Rows, by: int) -> Rows:
-    return rows[0] + by, rows[1] + by, rows[2] + by, rows[3] + by, rows[4] + by, rows[5] + by
+@intrinsic
+def shifted(_: Any, rows: Any, by: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return cgutils.pack_array(builder, _emit_rows(builder, args[0], rows.count, args[1]))
+
+    return rows(rows, types.intp), generate
 
 
-@routine
+@inlined
 def multiply(
     out: Rows,
     left: Rows,
@@ -75,16 +79,26 @@ def multiply(
     """
     task = right, stride, depth, columns, add, ahead, pace
     if count > 4:
-        _multiply(block(6, 16), 16, out, left, *task)
-    elif count > 2 or columns <= 16:
-        _multiply(block(4, 16), 16, out, left, *task)
+        _multiply(block(MAX_ROWS, BLOCK_COLUMNS), BLOCK_COLUMNS, out, left, *task)
+    elif count > 2:
+        _multiply(block(4, BLOCK_COLUMNS), BLOCK_COLUMNS, out, left, *task)
     elif count == 2:
         _multiply(block(2, 32), 32, out, left, *task)
     else:
         _multiply(block(1, 32), 32, out, left, *task)
 
 
-@routine
+@inlined
+def multiply_16(out: Rows, left: Rows, count: int, right: Pointer, depth: int, ahead: Pointer) -> None:
+    """`multiply` for a dense `right` of 16 columns."""
+    task = right, 16, depth, 16, False, ahead, 64
+    if count > 4:
+        _multiply(block(MAX_ROWS, 16), 16, out, left, *task)
+    else:
+        _multiply(block(4, 16), 16, out, left, *task)
+
+
+@inlined
 def _multiply(
     zeros: Block,
     width: int,
@@ -102,7 +116,7 @@ def _multiply(
     for column in range(0, columns, width):
         sums = _load_block(zeros, out, column, columns) if add else zeros
         for k in range(depth):
-            sums = _add_outer(sums, left, k, right + (k * stride + column))
+            sums = _add_outer(sums, left, k, right, k * stride + column)
             prefetch(ahead, fetched)
             fetched += pace
         _store_block(sums, out, column, columns)
@@ -141,36 +155,41 @@ def _store_block(_: Any, sums: Any, rows: Any, start: Any, end: Any) -> Any:
 
 
 @intrinsic
-def _add_outer(_: Any, sums: Any, rows: Any, k: Any, right: Any) -> Any:
-    """sums[i] += rows[i][k] * right[:lanes]"""
+def _add_outer(_: Any, sums: Any, rows: Any, k: Any, right: Any, start: Any) -> Any:
+    """sums[i] += rows[i][k] * right[start : start + lanes]"""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         lanes = sums.dtype.lanes
-        weights = emit_load(builder, args[3], right.dtype, lanes)
+        if right.dtype == types.uint32:
+            halves = builder.bitcast(args[3], ir.IntType(16).as_pointer())
+            weights = emit_load_pairs(builder, builder.gep(halves, [args[4]]), lanes)
+        else:
+            weights = emit_load(builder, builder.gep(args[3], [args[4]]), right.dtype, lanes)
         inputs = [builder.load(row) for row in _emit_rows(builder, args[1], sums.count, args[2])]
         pairs = zip(inputs, cgutils.unpack_tuple(builder, args[0]), strict=True)
         return cgutils.pack_array(
             builder, [emit_fma(builder, emit_splat(builder, x, lanes), weights, old) for x, old in pairs]
         )
 
-    return sums(sums, rows, types.intp, right), generate
+    return sums(sums, rows, types.intp, right, types.intp), generate
 
 
 @intrinsic
-def add_dots(_: Any, sums: Any, rows: Any, k: Any, right: Any, stride: Any) -> Any:
-    """sums[j * len(rows) + i] += rows[i][k : k + DOT_LANES] * right[j * stride :], lane by lane."""
+def add_dots(_: Any, sums: Any, rows: Any, k: Any, count: Any, right: Any, stride: Any) -> Any:
+    """sums[j * len(rows) + i] += rows[i][k : k + count] * right[j * stride :], lane by lane."""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         sources = _emit_rows(builder, args[1], rows.count, args[2])
-        inputs = [emit_load(builder, source, types.float32, DOT_LANES) for source in sources]
-        old, new, line = iter(cgutils.unpack_tuple(builder, args[0])), [], args[3]
+        zeros = ir.Constant(context.get_value_type(sums.dtype), None)
+        inputs = [emit_load_part(builder, source, args[3], zeros) for source in sources]
+        old, new, line = iter(cgutils.unpack_tuple(builder, args[0])), [], args[4]
         for _ in range(sums.count // rows.count):
-            weights = emit_load(builder, line, right.dtype, DOT_LANES)
+            weights = emit_load(builder, line, right.dtype, sums.dtype.lanes)
             new += [emit_fma(builder, x, weights, next(old)) for x in inputs]
-            line = builder.gep(line, [args[4]])
+            line = builder.gep(line, [args[5]])
         return cgutils.pack_array(builder, new)
 
-    return sums(sums, rows, types.intp, right, types.intp), generate
+    return sums(sums, rows, types.intp, types.intp, right, types.intp), generate
 
 
 @intrinsic

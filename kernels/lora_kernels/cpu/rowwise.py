@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from lora_kernels.cpu.jit import Thread, kernel, share
+from lora_kernels.cpu.jit import Part, share
 from lora_kernels.cpu.memory import pointer
 from lora_kernels.cpu.vector import LANES, exp, fma, load, splat, store, total
 
 
-@kernel
 def norm(
-    thread: Thread,
+    part: Part,
     y_address: int,
     x_address: int,
     add_address: int,
@@ -21,7 +20,7 @@ def norm(
     centred: int,
 ) -> None:
     weight, bias = pointer(weight_address, np.float32), pointer(bias_address, np.float32)
-    for row in share(thread, rows):
+    for row in share(part, rows):
         y, x = pointer(y_address, np.float32) + row * width, pointer(x_address, np.float32) + row * width
         if add_address:
             add = pointer(add_address, np.float32) + row * width
@@ -41,9 +40,8 @@ def norm(
             store(y, i, width, scaled + load(bias, i, width, 0) if bias_address else scaled)
 
 
-@kernel
-def activate(thread: Thread, y_address: int, x_address: int, rows: int, width: int, gated: int) -> None:
-    for row in share(thread, rows):
+def activate(part: Part, y_address: int, x_address: int, rows: int, width: int, gated: int) -> None:
+    for row in share(part, rows):
         y = pointer(y_address, np.float32) + row * width
         x = pointer(x_address, np.float32) + row * width * (2 if gated else 1)
         for i in range(0, width, LANES):

@@ -9,12 +9,15 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.core.registry import cpu_target
+from numba.extending import models, overload, register_model
 
 from lora_kernels.cpu.jit import routine
-from lora_kernels.cpu.memory import call
+from lora_kernels.cpu.memory import call, intrinsic
 
 LANES = 16
+REGISTER_LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
+"""What the register blocks are sized for: AVX-512's 32 registers, or AVX2's 16 narrower ones."""
 
 Vector = Any
 
@@ -53,6 +56,24 @@ def emit_load(builder: Any, source: Any, element: Any, lanes: int) -> Any:
     if element == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(value, integers), integers([16] * lanes)), floats)
     return builder.fpext(value, floats) if element == types.int16 else value
+
+
+def emit_load_pairs(builder: Any, source: Any, lanes: int) -> Any:
+    """Widen words that each hold two bfloat16, of lanes REGISTER_LANES apart. That takes no shuffle."""
+    words = ir.VectorType(_INT32, lanes // 2)
+    pairs = builder.load(builder.bitcast(source, words.as_pointer()), align=4)
+    low, high = (
+        builder.shl(pairs, words([16] * words.count)),
+        builder.and_(pairs, words([-65536] * words.count)),
+    )
+    order = [
+        half + start + lane
+        for start in range(0, words.count, REGISTER_LANES)
+        for half in (0, words.count)
+        for lane in range(REGISTER_LANES)
+    ]
+    both = builder.shuffle_vector(low, high, ir.VectorType(_INT32, lanes)(order))
+    return builder.bitcast(both, ir.VectorType(_FLOAT, lanes))
 
 
 def emit_store(builder: Any, target: Any, value: Any) -> None:

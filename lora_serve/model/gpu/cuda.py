@@ -1,15 +1,14 @@
 """Every call that needs a real GPU. With a stand-in for these, the rest also runs on the CPU."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from lora_kernels.image import Image
 from lora_kernels.pool import Pool
-
-Replay = Callable[[], Tensor]
+from lora_serve.model.graphs import Replay
 
 _HEADROOM = 0.1
 """The share of memory kept for fragmentation and for steps that no warm-up foresees, such as many drafts."""
@@ -38,7 +37,7 @@ class Cuda:
             image.write(pool, pages)
         self._copy_stream.synchronize()
 
-    def capture(self, work: Callable[[], Tensor]) -> Replay:
+    def capture(self, work: Replay) -> Replay:
         """Run `work`, then record it. Graphs share memory, so a result lasts until the next replay."""
         # The first run compiles kernels and gives cuBLAS its workspace, neither of which can be recorded.
         self._capture_stream.wait_stream(torch.cuda.current_stream(self._device))

@@ -4,7 +4,7 @@ import torch
 
 from lora_serve.adapters.canonical import Adapter, Factors, ReplacedRows, Update
 from lora_serve.checkpoint.spec import ModelSpec, Role, Site
-from lora_serve.model.gpu.graphs import ATTENTION_ROLES
+from lora_serve.model.graphs import ATTENTION_ROLES
 
 MAX_RANK = 20
 _EXPERTS = 8

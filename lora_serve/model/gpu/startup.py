@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import cycle, islice
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ from lora_serve.errors import ConfigError
 from lora_serve.model.gpu import stand_ins
 from lora_serve.model.gpu.comparison import TOLERANCES, Comparison
 from lora_serve.model.gpu.cuda import Cuda
-from lora_serve.model.gpu.graphs import DecodeGraphs
+from lora_serve.model.graphs import DecodeGraphs
 from lora_serve.model.layers import Parts
 from lora_serve.model.runner import Runner
 
@@ -53,7 +53,7 @@ def capture_and_check(stage: Stage, cuda: Cuda) -> None:
     cuda.release()
     if not _on_any_shard(stage, bool(os.environ.get(NO_GRAPHS_VARIABLE))):
         graphs = stage.runner.graphs = DecodeGraphs(
-            stage.runner.decoder, stage.parts, stage.pool, stage.capacity, cuda
+            stage.runner.decoder, stage.parts, stage.pool, stage.capacity, cuda.capture
         )
         for plan in capture_plans(stage, graphs.sizes):
             stage.step(plan)
@@ -77,7 +77,7 @@ def capture_and_check(stage: Stage, cuda: Cuda) -> None:
         stage.runner.graphs = None
 
 
-def capture_plans(stage: Stage, sizes: tuple[int, ...]) -> list[StepPlan]:
+def capture_plans(stage: Stage, sizes: Sequence[int]) -> list[StepPlan]:
     """The largest come first, so that the others fit in their memory."""
     return [
         rehearsal_plan([StandIn(1, 0, adapter)] * size, kv_pages(stage.capacity))

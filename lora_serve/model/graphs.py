@@ -1,7 +1,10 @@
-"""CUDA graphs of the decoder layers, for steps in which every sequence is decoding."""
+"""Recordings of the decoder layers, for steps in which every sequence is decoding.
+
+On a GPU they are CUDA graphs. The `cpu` backend records its own launches.
+"""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -12,12 +15,16 @@ from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.engine.capacity import Capacity
 from lora_serve.model.batch import Adapters
 from lora_serve.model.decoder import Decoder
-from lora_serve.model.gpu.buffers import MAX_ROWS_PER_SEQUENCE, Buffers
-from lora_serve.model.gpu.cuda import Cuda, Replay
+from lora_serve.model.graph_buffers import MAX_ROWS_PER_SEQUENCE, Buffers
 from lora_serve.model.layers import Parts
 
 ATTENTION_ROLES = (Role.Q, Role.K, Role.V, Role.O)
-_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+GPU_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+CPU_SIZES = range(1, 65)
+"""Here a padding row costs as much as a real one, and a capture very little."""
+
+Replay = Callable[[], Tensor]
+Capture = Callable[[Replay], Replay]
 
 
 class _Reach(NamedTuple):
@@ -34,12 +41,20 @@ class DecodeGraphs:
     and that with gains and biases. Which adapters, and of what ranks, is data.
     """
 
-    def __init__(self, decoder: Decoder, parts: Parts, pool: Pool, capacity: Capacity, cuda: Cuda) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        parts: Parts,
+        pool: Pool,
+        capacity: Capacity,
+        capture: Capture,
+        sizes: Sequence[int] = GPU_SIZES,
+    ) -> None:
         self.mode: Literal["capture", "replay", "imitate"] = "capture"
-        """To imitate is to do what a replay should, launch by launch."""
+        """Capturing makes each missing graph on first use. To imitate is to replay launch by launch."""
         most_rows = min(max(capacity.max_sequences, MAX_ROWS_PER_SEQUENCE), capacity.max_step_tokens)
-        self.sizes = _SIZES[: bisect_left(_SIZES, most_rows) + 1]
-        self._decoder, self._cuda = decoder, cuda
+        self.sizes = sizes[: bisect_left(sizes, most_rows) + 1]
+        self._decoder, self._capture = decoder, capture
         width = parts.shard.spec.hidden_size
         self._buffers = Buffers(self.sizes[-1], width, parts.backend.dtype, pool, capacity)
         self._graphs: dict[tuple[int, _Reach], Replay] = {}
@@ -58,10 +73,8 @@ class DecodeGraphs:
         table = adapters.table if any(reach) else None
         if self.mode == "capture" and key not in self._graphs:
             self._buffers.fill(size, x, sequences, table)
-            self._graphs[key] = self._cuda.capture(lambda: self._run_on_buffers(size, reach))
-        self._buffers.fill(
-            size, x, sequences, table
-        )  # again after a capture, whose first run changes the rows
+            self._graphs[key] = self._capture(lambda: self._run_on_buffers(size, reach))
+        self._buffers.fill(size, x, sequences, table)  # again after a capture, which may change the rows
         hidden = self._run_on_buffers(size, reach) if self.mode == "imitate" else self._graphs[key]()
         return hidden[: len(x)]
 
