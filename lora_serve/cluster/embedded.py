@@ -52,10 +52,10 @@ def configure(scratch: Path) -> None:
 
 
 @contextmanager
-def without_dashboard() -> Iterator[None]:
+def without_helpers() -> Iterator[None]:
     """Even when it is turned off, Ray's dashboard process starts and asks the cloud metadata addresses
-    which cloud this is. Nothing that we use needs it."""
-    with patch("ray._private.node.Node.start_api_server"):
+    which cloud this is. Nothing that we use needs it, nor the autoscaler."""
+    with patch("ray._private.node.Node.start_api_server"), patch("ray._private.node.Node.start_monitor"):
         yield
 
 

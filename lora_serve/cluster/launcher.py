@@ -17,6 +17,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 from lora_serve.cluster import embedded, janitor
+from lora_serve.cluster.imports import import_transformers_without_torch
 from lora_serve.cluster.setup import Setup
 from lora_serve.config import ServerConfig
 from lora_serve.errors import ConfigError
@@ -38,6 +39,7 @@ def serve_forever(config: ServerConfig, host: str, port: int, ray_address: str |
         keyless = _is_loopback(host) and not config.api_key
         state_dir = config.state_dir or scratch
         _say(f"Reading {config.model}")
+        import_transformers_without_torch()
         setup = Setup.of(config.model_copy(update={"keyless_admin": keyless, "state_dir": state_dir}))
         if not ray_address:
             AdapterFolders(config.adapter_dir)
@@ -75,7 +77,7 @@ def _start_ray(config: ServerConfig, address: str | None, cleanup: ExitStack) ->
     else:
         # Twice what the actors ask for, so that a replacement can start while the old one drains.
         cpus = math.ceil(2 * ACTOR_CPUS * (2 + config.replicas * (1 + config.tensor_parallel_size)))
-        with embedded.without_dashboard():
+        with embedded.without_helpers():
             ray.init(
                 "local",
                 num_cpus=cpus if cpus > (os.cpu_count() or 1) else None,

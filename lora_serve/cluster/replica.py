@@ -33,8 +33,8 @@ T = TypeVar("T")
 Snapshot = tuple[EngineStats, list[AdapterInfo]]
 """With the resident adapters."""
 
-ABANDONED_SECONDS = 10
-"""An ingress closes an idle stream well before this. One that stays open belongs to a dead ingress."""
+ABANDONED_SECONDS = 3
+"""An ingress closes an idle stream before this. One that stays open belongs to a dead ingress."""
 
 
 @dataclass

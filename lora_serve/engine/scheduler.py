@@ -112,7 +112,7 @@ class Scheduler:
         while not self._reserve(sequence, len(sequence.tokens)):
             victim = self.running[-1]
             self._stop_running(victim)
-            insort(self.waiting, victim, key=lambda waiting: waiting.arrival)
+            self._enqueue(victim)
             self.counters.preemptions += 1
             if victim is sequence:
                 return False
@@ -151,6 +151,7 @@ class Scheduler:
                         break
                     if all(victim.is_idle for victim in victims):
                         self.loads.begin_copy(info, victims)
+                        self._move_ahead(sequence)
                     else:
                         # They take no later request, or steady traffic would keep this one out for ever.
                         draining = victims
@@ -161,6 +162,15 @@ class Scheduler:
             if rows := self._spend_budget(sequence):
                 chunks.append((sequence, rows))
         return chunks
+
+    def _move_ahead(self, sequence: Sequence) -> None:
+        """Or an earlier request, whose read was slower, could evict this one's adapter before its use."""
+        self.waiting.remove(sequence)
+        sequence.brought_adapter = True
+        self._enqueue(sequence)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        insort(self.waiting, sequence, key=lambda waiting: (not waiting.brought_adapter, waiting.arrival))
 
     def _start_running(self, sequence: Sequence, resident: Resident | None) -> bool:
         self.running.append(sequence)
@@ -173,6 +183,7 @@ class Scheduler:
             self._stop_running(sequence)
             return False
         self.waiting.remove(sequence)
+        sequence.brought_adapter = False
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, len(sequence.request.prompt))
         return True

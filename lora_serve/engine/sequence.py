@@ -14,6 +14,7 @@ class Sequence:
     __slots__ = (
         "_block_keys",
         "arrival",
+        "brought_adapter",
         "cached_tokens",
         "computed",
         "digest",
@@ -33,6 +34,8 @@ class Sequence:
         params = request.params
         self.request = request
         self.arrival = arrival
+        self.brought_adapter = False
+        """Whether it waits for an adapter that was given pages on its account."""
         self.digest = request.adapter.digest if request.adapter else None
         self.tokens = array("i", request.prompt + request.output)
         self.computed = 0

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ray.cluster_utils import Cluster
 
-from lora_serve.cluster.embedded import without_dashboard
+from lora_serve.cluster.embedded import without_helpers
 
-with without_dashboard():
+with without_helpers():
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "object_store_memory": 2**27})
 for _ in range(2):
     cluster.add_node(num_cpus=1, num_gpus=3, object_store_memory=2**27)

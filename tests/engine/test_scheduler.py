@@ -176,3 +176,13 @@ def test_a_pin_takes_an_idle_adapters_room_and_a_mere_prefetch_does_not():
     for _ in range(5):
         sim.step()
     assert sim.scheduler.stats().resident == {"b", "pin"}
+
+
+def test_reads_that_finish_out_of_order_waste_no_load():
+    sim = Simulation(max_adapters=1)
+    for name in "ab":
+        sim.submit([1], info=adapter(name))
+    sim.pending.pop()()
+    sim.step(finish_loads=False)
+    sim.run()
+    assert sim.scheduler.counters.loads == 2

@@ -37,7 +37,9 @@ def start(base, tmp_path):
                 published.pop(name)
 
         config, state, published = ServerConfig(model=base.source, **settings), str(tmp_path / "state"), {}
-        names = Names(config, RegistryFile(state, base.spec), shelf.Shelf(state, base), publish, lambda _: True)
+        names = Names(
+            config, RegistryFile(state, base.spec), shelf.Shelf(state, base), publish, lambda _: True
+        )
         await names.start(run)
         names.published = published
         return names
@@ -109,9 +111,10 @@ def test_a_folder_that_changed_while_the_server_was_down_is_read_again(start, so
 
 def test_a_registry_in_format_1_opens_whole(start, base, tmp_path):
     info = {"digest": "0" * 64, "parameters": 5, "vocab_size": base.spec.vocab_size, "end_tokens": [7]}
+    spec = base.spec
     registry = {
         "format": 1,
-        "model": f"llama: {base.spec.layers} layers of {base.spec.hidden_size}, {base.spec.vocab_size} tokens",
+        "model": f"llama: {spec.layers} layers of {spec.hidden_size}, {spec.vocab_size} tokens",
         "run": "earlier",
         "flags": {},
         "records": {"a": {"info": info, "source": "s3://b/a", "origin": "loaded", "pinned": True}},
@@ -127,7 +130,11 @@ def test_a_registry_in_format_1_opens_whole(start, base, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "reason"),
-    [('{"format": 2}', "has format 2"), ('{"form', "damaged"), ('{"format": 1, "model": "x"}', "another model")],
+    [
+        ('{"format": 2}', "has format 2"),
+        ('{"form', "damaged"),
+        ('{"format": 1, "model": "x"}', "another model"),
+    ],
 )
 def test_a_registry_that_cannot_be_read_is_refused_and_left_alone(start, tmp_path, text, reason):
     (tmp_path / "state").mkdir()
