@@ -25,7 +25,7 @@ def assemble(setup: Setup, start_attempts: int = 3) -> serve.Application:
         # Serve holds up every request while one waits for a full replica, so the engine does the admitting.
         "max_ongoing_requests": 1_000_000,
         "max_constructor_retry_count": start_attempts,
-        "health_check_period_s": 1,
+        "health_check_period_s": 2,
         "graceful_shutdown_wait_loop_s": 0.2,
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         "logging_config": {"enable_access_log": False},

@@ -1,20 +1,21 @@
-"""An ingress's requests on one replica, and the one stream that brings all their outputs."""
+"""An ingress's requests on one replica, and the one connection that brings all their outputs."""
 
 import asyncio
-import uuid
+import logging
+import os
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from itertools import count
 
-from ray.serve.handle import DeploymentHandle, DeploymentResponse, DeploymentResponseGenerator
+from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
+from lora_serve.cluster import outlets
 from lora_serve.cluster.link import PEER_FAILURES, in_background
 from lora_serve.cluster.messages import Refusal
 from lora_serve.engine.request import Output, Request
 from lora_serve.placement.seats import ReplicaId
 
-IDLE_SECONDS = 2
-"""An open stream counts as a request, and would keep its replica from being scaled down."""
+logger = logging.getLogger(__name__)
 
 
 class RefusedError(Exception):
@@ -27,21 +28,19 @@ class ReplicaLostError(Exception):
 
 
 class Channel:
-    def __init__(self, replicas: DeploymentHandle, streams: DeploymentHandle, target: ReplicaId) -> None:
+    def __init__(self, replicas: DeploymentHandle, target: ReplicaId) -> None:
         self.is_open = True
         self.queues: dict[str, asyncio.Queue[Output | Exception]] = {}
-        self._replicas = replicas
-        self._address = target, uuid.uuid4().hex
+        self._replicas, self._target = replicas, target
+        self._outlet = os.urandom(outlets.KEY_BYTES)
         self._numbers = count()
-        self._idle_timer: asyncio.TimerHandle | None = None
-        self._reader = in_background(self._read(streams))
+        self._connected = asyncio.Event()
+        self._reader = in_background(self._read())
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         """Outputs carry an id of the channel's own, since a client may choose, and repeat, a request's."""
-        key = f"{self._address[1]}-{next(self._numbers)}"
+        key = f"{self._outlet[:12].hex()}-{next(self._numbers)}"
         queue = self.queues[key] = asyncio.Queue()
-        if self._idle_timer:
-            self._idle_timer.cancel()
         call, has_ended = in_background(self._call(replace(request, id=key), queue)), False
         try:
             while not has_ended:
@@ -53,11 +52,14 @@ class Channel:
             if not has_ended:
                 call.cancel()
             del self.queues[key]
-            if not self.queues:
-                self._idle_timer = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._close)
+
+    def close(self) -> None:
+        self.is_open = False
+        self._reader.cancel()
 
     async def _call(self, request: Request, queue: asyncio.Queue[Output | Exception]) -> None:
-        response = self._replicas.generate.remote(*self._address, request)
+        await self._connected.wait()
+        response = self._replicas.generate.remote(self._target, self._outlet, request)
         assert isinstance(response, DeploymentResponse)
         try:
             if refusal := await response:
@@ -67,24 +69,19 @@ class Channel:
         except asyncio.CancelledError:
             response.cancel()
 
-    async def _read(self, streams: DeploymentHandle) -> None:
-        stream = streams.outputs.remote(*self._address)
-        assert isinstance(stream, DeploymentResponseGenerator)
-        ending: Exception = RefusedError(Refusal.WRONG_REPLICA)
+    async def _read(self) -> None:
         try:
-            async for outputs in stream:
-                for output in outputs:
-                    if queue := self.queues.get(output.request_id):
-                        queue.put_nowait(output)
-        except PEER_FAILURES:
-            ending = ReplicaLostError()
-        except asyncio.CancelledError:
-            stream.cancel()
+            if address := await self._replicas.address.remote(self._target):
+                async for outputs in outlets.receive(address, self._outlet):
+                    self._connected.set()
+                    for output in outputs:
+                        if queue := self.queues.get(output.request_id):
+                            queue.put_nowait(output)
+        except (*PEER_FAILURES, OSError, EOFError) as error:
+            if not self._connected.is_set():
+                logger.warning("cannot connect to replica %s: %s", self._target, type(error).__name__)
         finally:
             self.is_open = False
+            ending = ReplicaLostError() if self._connected.is_set() else RefusedError(Refusal.WRONG_REPLICA)
             for queue in self.queues.values():
                 queue.put_nowait(ending)
-
-    def _close(self) -> None:
-        self.is_open = False
-        self._reader.cancel()

@@ -29,7 +29,6 @@ class Dispatcher:
     def __init__(self, replicas: DeploymentHandle, link: ControllerLink, max_queued: int) -> None:
         # By reference, since Serve's gRPC transport caps a message at 4 MiB.
         self._replicas = replicas.options(_by_reference=True)
-        self._streams = self._replicas.options(stream=True)
         self._link = link
         self._max_queued = max_queued
         self._router = Router(random.getrandbits(32))
@@ -49,8 +48,10 @@ class Dispatcher:
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         """When a replica dies, the request goes on elsewhere from the last token that was yielded."""
         tokens, losses, full = list(request.output), 0, set[ReplicaId]()
+        digest = request.adapter.digest if request.adapter else None
+        deadline = time.monotonic() + NO_REPLICA_SECONDS
         while True:
-            replica = await self._choose(request.adapter.digest if request.adapter else None, full)
+            replica = await self._choose(digest, full, deadline)
             try:
                 attempt = self._channel(replica).generate(replace(request, output=tuple(tokens)))
                 async with aclosing(attempt) as outputs:
@@ -67,11 +68,11 @@ class Dispatcher:
                     self._shun(replica, _SHUN_STARTING_SECONDS)
             except ReplicaLostError:
                 self._shun(replica, _SHUN_LOST_SECONDS)
+                deadline = time.monotonic() + NO_REPLICA_SECONDS
                 if (losses := losses + 1) > MAX_RETRIES:
                     raise GenerationError(f"{losses} replicas died while they ran this request") from None
 
-    async def _choose(self, digest: Digest | None, full: set[ReplicaId]) -> ReplicaId:
-        deadline = time.monotonic() + NO_REPLICA_SECONDS
+    async def _choose(self, digest: Digest | None, full: set[ReplicaId], deadline: float) -> ReplicaId:
         while True:
             load, exclude = self.sent + Counter(self.news.others_load), self._shunned() | full
             if replica := self._router.choose(self._link.table, digest, self.news.resident, load, exclude):
@@ -79,7 +80,7 @@ class Dispatcher:
             if full or self._homeless >= self._max_queued:
                 raise OverloadedError("the queue is full; try again shortly")
             if time.monotonic() > deadline:
-                raise UnavailableError("no replica is running")
+                raise UnavailableError("no replica is running, or none can be reached")
             self._homeless += 1
             try:
                 await asyncio.sleep(0.1)
@@ -88,8 +89,10 @@ class Dispatcher:
 
     def _channel(self, replica: ReplicaId) -> Channel:
         if replica not in self._channels or not self._channels[replica].is_open:
-            self._channels = {other: channel for other, channel in self._channels.items() if channel.is_open}
-            self._channels[replica] = Channel(self._replicas, self._streams, replica)
+            for other, channel in list(self._channels.items()):
+                if other not in self._link.table.replicas and not channel.queues:
+                    self._channels.pop(other).close()
+            self._channels[replica] = Channel(self._replicas, replica)
         return self._channels[replica]
 
     def _shun(self, replica: ReplicaId, seconds: float) -> None:

@@ -29,6 +29,15 @@ def configure(scratch: Path) -> None:
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_DEDUP_LOGS": "0",
+        # Whatever else runs takes its time from the CPU shards, which Ray would also give a low priority.
+        "RAY_worker_niceness": "0",
+        "RAY_enable_metrics_collection": "0",
+        "RAY_task_events_report_interval_ms": "0",
+        "RAY_raylet_report_resources_period_milliseconds": "500",
+        "RAY_gcs_pull_resource_loads_period_milliseconds": "10000",
+        "REPORTER_UPDATE_INTERVAL_MS": "600000",
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.3",
+        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",
         "PYTHONWARNINGS": "ignore::DeprecationWarning",  # Serve's warnings about its own calls
         # What RAY_SERVE_THROUGHPUT_OPTIMIZED sets, without its gRPC transport and its banner.
         "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",

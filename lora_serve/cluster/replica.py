@@ -1,20 +1,21 @@
-"""One copy of the model: an engine, its shards, and a stream of outputs to each ingress."""
+"""One copy of the model: an engine, its shards, and an outlet to each ingress."""
 
 import asyncio
 import logging
 import os
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import NoReturn, TypeVar
 
+import ray
 from ray.serve.handle import DeploymentHandle
 
 from lora_serve.cluster.link import ControllerLink, in_background, repeat
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.messages import Refusal, ReplicaReport
+from lora_serve.cluster.outlets import Address, Outlets
 from lora_serve.cluster.setup import Setup, TokenizerFolders
 from lora_serve.cluster.shard_group import ShardGroup
 from lora_serve.engine.grammar import Guide
@@ -33,29 +34,20 @@ T = TypeVar("T")
 Snapshot = tuple[EngineStats, list[AdapterInfo]]
 """With the resident adapters."""
 
-ABANDONED_SECONDS = 3
-"""An ingress closes an idle stream before this. One that stays open belongs to a dead ingress."""
-
-
-@dataclass
-class _Channel:
-    outputs: list[Output] = field(default_factory=list)
-    has_news: asyncio.Event = field(default_factory=asyncio.Event)
-    users: int = 0
-
 
 class Replica:
     """A request is one Serve call, which Serve counts for autoscaling and draining.
 
-    Its tokens go back on a stream shared by an ingress's requests: one message a step, not one a token.
+    Its tokens go back on a connection shared by an ingress's requests, as one message a step.
     """
 
     async def __init__(self, setup: Setup, controller: DeploymentHandle) -> None:  # type: ignore[misc]
         log_to_stderr()
         self._loop = asyncio.get_running_loop()
         self._link = ControllerLink(controller)
-        self._channels: dict[str, _Channel] = {}
-        self._open: dict[str, tuple[_Channel, asyncio.Event]] = {}
+        self._outlets = Outlets()
+        self._address = await self._outlets.listen(ray.util.get_node_ip_address())
+        self._open: dict[str, tuple[bytes, asyncio.Event]] = {}
         self._shards = await ShardGroup.start(setup)
         self._limit = self._shards.capacity.max_sequences + setup.config.max_queued_requests
         guide = partial(Guide, vocab_size=setup.base.spec.vocab_size, folders=TokenizerFolders(setup))
@@ -74,66 +66,38 @@ class Replica:
             await asyncio.sleep(0.02)
         in_background(repeat(self._follow_table))
 
-    async def generate(self, target: ReplicaId, channel_id: str, request: Request) -> Refusal | None:
+    async def address(self, target: ReplicaId) -> Address | None:
+        return self._address if target == self._link.id else None
+
+    async def generate(self, target: ReplicaId, outlet: bytes, request: Request) -> Refusal | None:
         """Returns when the request has ended."""
-        if target != self._link.id:
+        if target != self._link.id or outlet not in self._outlets:
             return Refusal.WRONG_REPLICA
         if len(self._open) >= self._limit:
             return Refusal.FULL
-        with self._channel(channel_id) as channel:
-            self._open[request.id] = channel, (ended := asyncio.Event())
-            self._engine.submit(request)
-            try:
-                await ended.wait()
-            finally:
-                del self._open[request.id]
-                if not ended.is_set():
-                    self._engine.cancel(request.id)
-        return None
-
-    async def outputs(self, target: ReplicaId, channel_id: str) -> AsyncIterator[list[Output]]:
-        if target != self._link.id:
-            return
-        with self._channel(channel_id) as channel:
-            while True:
-                try:
-                    async with asyncio.timeout(ABANDONED_SECONDS):
-                        await channel.has_news.wait()
-                except TimeoutError:
-                    if channel.users == 1:
-                        return
-                    continue
-                outputs, channel.outputs = channel.outputs, []
-                channel.has_news.clear()
-                yield outputs
-
-    @contextmanager
-    def _channel(self, channel_id: str) -> Iterator[_Channel]:
-        """A stream and its first request may arrive in either order."""
-        channel = self._channels.setdefault(channel_id, _Channel())
-        channel.users += 1
+        self._open[request.id] = outlet, (ended := asyncio.Event())
+        self._engine.submit(request)
         try:
-            yield channel
+            await ended.wait()
         finally:
-            channel.users -= 1
-            if not channel.users:  # with a grace period, for a request that ended before its stream opened
-                self._loop.call_later(ABANDONED_SECONDS, self._forget_channel, channel_id)
-
-    def _forget_channel(self, channel_id: str) -> None:
-        if channel_id in self._channels and not self._channels[channel_id].users:
-            del self._channels[channel_id]
+            del self._open[request.id]
+            self._engine.cancel(request.id)
+        return None
 
     def _emit(self, outputs: list[Output]) -> None:
         self._loop.call_soon_threadsafe(self._deliver, outputs)
 
     def _deliver(self, outputs: list[Output]) -> None:
+        by_outlet: defaultdict[bytes, list[Output]] = defaultdict(list)
         for output in outputs:
             if found := self._open.get(output.request_id):
-                channel, ended = found
-                channel.outputs.append(output)
-                channel.has_news.set()
-                if output.is_last:
+                outlet, ended = found
+                by_outlet[outlet].append(output)
+                if output.is_last or outlet not in self._outlets:  # its ingress has died
                     ended.set()
+        for outlet, own in by_outlet.items():
+            if outlet in self._outlets:
+                self._outlets.send(outlet, own)
 
     async def _follow_table(self) -> None:
         # Taken before the poll, so that the table that answers it has every name that these came in under.
