@@ -2,6 +2,8 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# The tests in a file may share a server, so each file stays on one worker.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: serve test test-all lint
 
@@ -9,10 +11,10 @@ serve: .venv/.serve
 	$(BIN)/lora-serve serve HuggingFaceTB/SmolLM2-135M-Instruct --adapter-dir examples/adapters
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-all: .venv/.dev
-	$(BIN)/pytest --exhaustive $(ARGS)
+	$(PYTEST) --exhaustive $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

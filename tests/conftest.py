@@ -1,8 +1,13 @@
 import os
 
 import pytest
+
+# Tests run side by side, so idle threads must not spin. OpenMP reads this when torch loads it.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import torch
 
+torch.set_num_threads(1)
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 # Object-store clients would otherwise ask the cloud metadata addresses for credentials.

@@ -86,20 +86,22 @@ class Checkpoint:
             expected[f"{path}.weight"] = shape[::-1] if role.is_lookup or module.transposed else shape
             if module.has_bias:
                 expected[f"{path}.bias"] = (module.outputs,)
-        for key, shape in expected.items():
+        for key, needed in expected.items():
             if (tensor := self._tensors.get(key)) is None:
                 raise ConfigError(f"the checkpoint lacks {key}")
             if not tensor.is_floating_point() or tensor.element_size() < 2:
                 raise ConfigError(f"quantised checkpoints are not supported: {key} is {tensor.dtype}")
-            if tensor.shape != shape:
-                raise ConfigError(f"{key} has shape {list(tensor.shape)}, but the config needs {list(shape)}")
+            if tensor.shape != needed:
+                raise ConfigError(
+                    f"{key} has shape {list(tensor.shape)}, but the config needs {list(needed)}"
+                )
         for key in self._tensors.keys() - expected.keys():
             if not _RECOMPUTED.fullmatch(key):
                 raise ConfigError(f"the checkpoint holds {key}, which a {self.spec.family} model lacks")
 
 
 def _map_tensors(folder: Path) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     path = folder / "model.safetensors.index.json"
     try:
         names = set(json.loads(path.read_bytes())["weight_map"].values()) if path.exists() else None

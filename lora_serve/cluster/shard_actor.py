@@ -88,7 +88,7 @@ def _prepare_process(setup: Setup, gpus: list[str]) -> None:
         "NUMBA_NUM_THREADS", str(max(1, cores // (config.replicas * config.tensor_parallel_size)))
     )
     # Between steps the replica and the ingress need the cores that idle threads would spin on.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # Ray shows an actor only its own GPU, and NCCL needs to see its peers' to reach them directly.
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     if sys.platform == "linux":

@@ -155,7 +155,7 @@ def running(command, port, *, env=None, key=None, own_ray=False):
     with tempfile.TemporaryDirectory(prefix="t", ignore_cleanup_errors=True) as scratch:
         quiet = {
             "HF_HUB_OFFLINE": "1",
-            "OMP_WAIT_POLICY": "PASSIVE",
+            "GOMP_SPINCOUNT": "0",
             "RAY_TMPDIR": scratch,
             "TMPDIR": scratch,
         }

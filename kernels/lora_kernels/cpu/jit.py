@@ -14,10 +14,13 @@ from numba.core.ccallback import CFunc
 from lora_kernels.cpu.memory import Pointer, fetch_and_increment
 
 Part = tuple[int, int, Pointer]
-"""A launch is cut into parts that run at once. This is one's number, their count, and a shared counter."""
+"""A launch is cut into parts that run at once. This is one's number, their count, and shared counters."""
+LINE_WORDS = 8
+"""Counters lie a cache line apart. There is one for each two parts."""
 Kernel = Callable[..., None]
 """Takes a `Part`, and then numbers and tuples of numbers."""
 
+_INTERNAL: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _HERE = Path(__file__).parent
 _SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")])
 _VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
@@ -32,13 +35,12 @@ class _PackageCache(FunctionCache):
 
 def routine(function: Callable[..., Any]) -> Any:
     """Code that only kernels call."""
-    return numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return numba.njit(function, **_INTERNAL)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """A routine that is compiled into each caller, for that caller's constants."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": True}
-    return numba.njit(function, error_model="numpy", **options)
+    return numba.njit(function, forceinline=True, **_INTERNAL)
 
 
 def parallel(function: Callable[..., None]) -> Callable[..., None]:
@@ -57,7 +59,7 @@ def entry_point(kernel: Kernel, arguments: types.BaseTuple) -> CFunc:
 
     enter.__qualname__ = f"enter_{kernel.__name__}"
     parameters = types.int64, types.int64, types.CPointer(types.int64), types.CPointer(arguments)
-    compiled: Any = CFunc(enter, (parameters, types.none), locals={}, options={})  # type: ignore[call-arg]
+    compiled: Any = CFunc(enter, (parameters, types.none), locals={}, options={})
     compiled._cache = _PackageCache(enter)
     compiled.compile()
     return compiled
@@ -73,3 +75,14 @@ def share(part: Part, items: int) -> range:
 def claim(part: Part) -> int:
     """The next item that no part has taken, for items whose costs differ."""
     return fetch_and_increment(part[2])
+
+
+@routine
+def walk(part: Part, items: int) -> tuple[range, Pointer]:
+    """Two parts walk towards each other, so each knows its next item and a slow one does less.
+
+    Take an item of the range only while `fetch_and_increment` of the counter is below the range's length.
+    """
+    pair, is_second = divmod(part[0], 2)
+    low, high = items * 2 * pair // part[1], items * min(2 * pair + 2, part[1]) // part[1]
+    return range(high - 1, low - 1, -1) if is_second else range(low, high), part[2] + pair * LINE_WORDS

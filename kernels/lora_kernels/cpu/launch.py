@@ -9,16 +9,14 @@ from typing import Any
 import numba
 import numpy as np
 
-from lora_kernels.cpu.jit import Kernel, entry_point, parallel, routine
+from lora_kernels.cpu.jit import LINE_WORDS, Kernel, entry_point, parallel, routine
 from lora_kernels.cpu.memory import Pointer, call_kernel, fetch_and_increment, pointer, read_counter, sleep
 
 _LAUNCH_BYTES = 256
 """A launch is the address of a kernel's entry point, and then its arguments."""
 _CLAIMED, _FINISHED, _ITEMS = range(3)
-_COUNTERS = 8
-"""A cache line for each launch."""
-_SPINS = 200_000
-"""A tenth of a millisecond or so. A part that takes longer may have lost its core, and can have ours."""
+_SPINS = 500_000
+"""Some tenths of a millisecond. A part that takes longer may have lost its core, and can have ours."""
 
 
 class Launcher:
@@ -62,12 +60,13 @@ def _flatten(arguments: tuple[Any, ...]) -> list[Any]:
 @parallel
 def _run(threads: int, launches: np.ndarray) -> None:
     count = len(launches) // _LAUNCH_BYTES
-    counters = np.empty(count * _COUNTERS, np.int64)
+    words = (threads + 1) // 2 * LINE_WORDS
+    counters = np.empty(count * words, np.int64)
     for i in range(len(counters)):
         counters[i] = 0
     for _ in numba.prange(threads):
         for i in range(count):
-            own_counters = pointer(counters.ctypes.data, np.int64) + i * _COUNTERS
+            own_counters = pointer(counters.ctypes.data, np.int64) + i * words
             _take_part(threads, pointer(launches.ctypes.data + i * _LAUNCH_BYTES, np.int64), own_counters)
 
 

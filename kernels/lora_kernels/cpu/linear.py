@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from lora_kernels.batch import COUNT, KEY, START
-from lora_kernels.cpu.jit import Part, share
-from lora_kernels.cpu.memory import pointer
+from lora_kernels.cpu.jit import Part, walk
+from lora_kernels.cpu.memory import fetch_and_increment, pointer
 from lora_kernels.cpu.product import BLOCK_COLUMNS, MAX_ROWS, listed_rows, multiply
 from lora_kernels.cpu.vector import REGISTER_LANES
 from lora_kernels.host import Arena
@@ -53,26 +53,28 @@ def linear(
     panels, panel_bytes = -(-outputs // PANEL), inputs * line_bytes
     batches = -(-segments // max(8, _CACHED_INPUTS // (inputs * MAX_ROWS)))
 
-    for batch in range(batches):
+    items, taken = walk(part, batches * panels)
+    for item in items:
+        if fetch_and_increment(taken) >= len(items):
+            return
+        batch, panel = divmod(item, panels)
         first, last = segments * batch // batches, segments * (batch + 1) // batches
         # While one panel is multiplied, the next is fetched, a portion of it by each segment.
         portion = -(-panel_bytes // (last - first))
-        for panel in share(part, panels):
-            column = panel * PANEL
-            columns = min(PANEL, outputs - column)
-            for segment in range(first, last):
-                span = spans + 3 * segment
-                listed, count = rows + span[START], np.int64(span[COUNT])
-                if count == 0:
-                    continue
-                out = listed_rows(y + column, outputs, listed, count)
-                address = weight_address + (span[KEY] * panels + panel) * panel_bytes
-                right = pointer(address, element)
-                ahead = pointer(address + panel_bytes + portion * (segment - first), np.uint8)
-                pace = -(-line_bytes // ((last - first) * (PANEL // BLOCK_COLUMNS if count > 2 else 1)))
-                left = listed_rows(x, inputs, listed, count)
-                multiply(out, left, count, right, PANEL, inputs, columns, False, ahead, pace)
-                if bias_address:
-                    for i in range(count):
-                        for j in range(columns):
-                            out[i][j] += bias[column + j]
+        column = panel * PANEL
+        columns = min(PANEL, outputs - column)
+        for segment in range(first, last):
+            span = spans + 3 * segment
+            listed, count = rows + span[START], np.int64(span[COUNT])
+            if count == 0:
+                continue
+            out = listed_rows(y + column, outputs, listed, count)
+            left = listed_rows(x, inputs, listed, count)
+            address = weight_address + (span[KEY] * panels + panel) * panel_bytes
+            ahead = pointer(address + items.step * panel_bytes + portion * (segment - first), np.uint8)
+            pace = -(-line_bytes // ((last - first) * (PANEL // BLOCK_COLUMNS if count > 2 else 1)))
+            multiply(out, left, count, pointer(address, element), PANEL, inputs, columns, False, ahead, pace)
+            if bias_address:
+                for i in range(count):
+                    for j in range(columns):
+                        out[i][j] += bias[column + j]

@@ -1,5 +1,7 @@
 """SGMV, BGMV and the other operations that read an adapter from the pool."""
 
+from typing import Any
+
 import numpy as np
 
 from lora_kernels.batch import COUNT, KEY, START
@@ -206,7 +208,7 @@ def _expand(
 
 
 @routine
-def _segment(pool: PoolView, table: TableView, segment: int, site: int) -> tuple[Pointer, int, int, int]:
+def _segment(pool: PoolView, table: TableView, segment: int, site: int) -> tuple[Pointer, Any, Any, int]:
     """A segment's rows and their count, its descriptor, and the address of the site's words there."""
     span = pointer(table[2], np.int32) + 3 * segment
     entry = pointer(table[0], np.int32) + 2 * span[KEY]
