@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from lora_serve.api.service import ClusterStatus, ReplicaStatus
-from lora_serve.cluster.link import in_background, repeat
+from lora_serve.cluster.link import in_background, repeat, stop_background
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.members import Members
 from lora_serve.cluster.messages import IngressReport, News, ReplicaReport
@@ -70,6 +70,10 @@ class Controller:
         in_background(repeat(self._place, POLL_SECONDS / 2))
         in_background(repeat(self._follow_folders, RESCAN_SECONDS))
         in_background(repeat(self._collect, COLLECT_SECONDS))
+
+    async def __del__(self) -> None:
+        """Serve awaits this before it shuts down the threads that the rounds use."""
+        stop_background()
 
     async def sync(self, member: str, version: Version, report: IngressReport | ReplicaReport) -> News:
         """A long poll. Asking for what follows a version acknowledges that version."""

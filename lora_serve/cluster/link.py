@@ -33,11 +33,17 @@ def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     return task
 
 
+def stop_background() -> None:
+    for task in _tasks:
+        task.cancel()
+
+
 class ControllerLink:
     def __init__(self, controller: DeploymentHandle) -> None:
         self.id = serve.get_replica_context().replica_id.unique_id
         self.table = PlacementTable()
-        self._controller = controller
+        # By reference, since Serve's gRPC transport caps a message at 4 MiB, and a table can be larger.
+        self._controller = controller.options(_by_reference=True)
         self._heard = time.monotonic()
 
     async def sync(self, report: IngressReport | ReplicaReport) -> News:

@@ -1,4 +1,4 @@
-"""A script: a head and two nodes that declare three GPUs each, until it is killed."""
+"""A script: a head and two nodes that declare two GPUs and three, until it is killed."""
 
 import signal
 import sys
@@ -10,7 +10,7 @@ from lora_serve.cluster.embedded import without_helpers
 
 with without_helpers():
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "object_store_memory": 2**27})
-for _ in range(2):
-    cluster.add_node(num_cpus=1, num_gpus=3, object_store_memory=2**27)
+for gpus in (2, 3):
+    cluster.add_node(num_cpus=1, num_gpus=gpus, object_store_memory=2**27)
 Path(sys.argv[1]).write_text(cluster.address)
 signal.pause()

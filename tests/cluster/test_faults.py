@@ -59,8 +59,7 @@ def test_a_trace_gives_the_same_outputs_pins_and_loads_in_sequence_and_at_once(s
     sequence = settled(server, 2 * len(trace))
 
     for first, second in zip(burst, sequence, strict=True):
-        assert {"a", "b"} <= set(first["pinned"])
-        assert "d" not in second["pinned"] and set(first["pinned"]) <= set(second["pinned"])
+        assert set(first["pinned"]) == set(second["pinned"]) == {"a", "b"}
         assert (second["loads"], second["evictions"]) == (len(second["resident"]), 0)
         assert len({shard["pid"] for shard in second["shards"]}) == 2
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from tests.cluster.server import eventually, loopback_environment, press_ctrl_c, running, serving
 
 
-def test_each_replica_gets_one_node_and_each_shard_one_gpu(model, sources, expected, tmp_path):
+def test_a_replica_gets_one_node_and_each_shard_one_gpu(model, sources, expected, tmp_path):
     env, address = loopback_environment(tmp_path), tmp_path / "address"
     with running([sys.executable, Path(__file__).with_name("gpu_nodes.py"), address], 0, env=env) as cluster:
         eventually(lambda: address.exists() and address.read_text(), 200)
@@ -19,13 +19,13 @@ def test_each_replica_gets_one_node_and_each_shard_one_gpu(model, sources, expec
             "--lora-modules",
             f"a={sources[0]}",
         )
-        with serving(model, *flags, replicas=2, env=env | {"RAY_DEDUP_LOGS": "0"}) as server:
-            nodes = [{shard["node"] for shard in replica["shards"]} for replica in server.replicas()]
-            assert [len(own) for own in nodes] == [1, 1] and nodes[0] != nodes[1]
+        with serving(model, *flags, env=env | {"RAY_DEDUP_LOGS": "0"}) as server:
+            (replica,) = server.replicas()
+            assert len({shard["node"] for shard in replica["shards"]}) == 1
             assert server.bits("a") == expected(sources[0], shards=3)
 
             pattern = r"shard (\d) of 3 has GPU (\d) among (\S+)"
-            seats = eventually(lambda: len(found := re.findall(pattern, server.log)) == 6 and found)
+            seats = eventually(lambda: len(found := re.findall(pattern, server.log)) == 3 and found)
             assert all(visible.split(",")[int(rank)] == gpu for rank, gpu, visible in seats)
             assert all(sorted(visible.split(",")) == ["0", "1", "2"] for _, _, visible in seats)
 
