@@ -15,7 +15,9 @@ os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="run whole matrices, not samples of them")
+    parser.addoption(
+        "--exhaustive", action="store_true", help="also run whole matrices and the slowest tests"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

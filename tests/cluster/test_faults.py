@@ -85,6 +85,7 @@ def test_a_stream_survives_its_shard_and_the_replacement_starts_with_the_pins(se
     assert all(server.bits("a") == expected(sources[3], shards=2) for _ in range(10))
 
 
+@pytest.mark.exhaustive
 def test_a_hung_shard_is_replaced(server, sources, expected):
     stream = server.stream("b", **SEEDED)
     first = next(stream)
@@ -110,6 +111,7 @@ def test_traffic_goes_on_while_the_controller_restarts(server, sources, expected
     assert server.bits("unread") == expected(sources[4], shards=2)
 
 
+@pytest.mark.exhaustive
 def test_a_request_that_keeps_killing_replicas_fails_after_two_retries(server):
     eventually(lambda: len(server.replicas()) == 2, 200)
     killed, done = set(), threading.Event()

@@ -4,9 +4,12 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.cluster.server import eventually, loopback_environment, press_ctrl_c, running, serving
 
 
+@pytest.mark.exhaustive
 def test_a_replica_gets_one_node_and_each_shard_one_gpu(model, sources, expected, tmp_path):
     env, address = loopback_environment(tmp_path), tmp_path / "address"
     with running([sys.executable, Path(__file__).with_name("gpu_nodes.py"), address], 0, env=env) as cluster:

@@ -11,6 +11,7 @@ import yaml
 from tests.cluster.server import BIN, all_at_once, eventually, free_port, request, running
 
 
+@pytest.mark.exhaustive
 def test_the_local_config_serves_the_examples_on_two_replicas(real_model):
     with socket.socket() as probe:
         if probe.connect_ex(("127.0.0.1", 8000)) == 0:
@@ -108,6 +109,7 @@ def test_a_change_succeeds_only_once_every_ingress_has_it(server, sources, expec
     assert through(first, "unload_lora_adapter", lora_name="x").is_success
 
 
+@pytest.mark.exhaustive
 def test_replicas_follow_the_load(server, expected):
     port = next(iter(server.ingresses.values()))
     server.http.base_url = f"http://127.0.0.1:{port}"

@@ -30,6 +30,7 @@ def stored(client):
     return [key for key in keys if key.endswith(".safetensors")]
 
 
+@pytest.mark.exhaustive
 def test_acknowledged_changes_survive_kill_9_of_everything(model, sources, expected, s3, tmp_path):
     client, env = s3
     for file in sources[0].iterdir():

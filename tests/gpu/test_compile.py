@@ -15,16 +15,10 @@ SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 ON_TENSOR_CORES = {"shrink", "expand", "attend_to_pages", "paged_product", "grouped_product"}
 OTHERS = {"merge_splits", "rotate_and_store", "add_and_normalise", "apply_activation", "gain_and_bias"}
 LLAMA, MIXTRAL = "llama-3-8b", "mixtral-8x7b"
-PAIRWISE = [
-    (LLAMA, 1, "bfloat16", 90),
-    (MIXTRAL, 2, "float16", 90),
-    (LLAMA, 2, "float16", 89),
-    (MIXTRAL, 1, "bfloat16", 89),
-    (LLAMA, 1, "float16", 80),
-    (MIXTRAL, 2, "bfloat16", 80),
-]
+SAMPLE = [(LLAMA, 1, "bfloat16", 90), (MIXTRAL, 2, "bfloat16", 89), (LLAMA, 2, "float16", 80)]
+"""Every value once. Each case takes about a minute."""
 CASES = [
-    pytest.param(case, marks=() if case in PAIRWISE else pytest.mark.exhaustive)
+    pytest.param(case, marks=() if case in SAMPLE else pytest.mark.exhaustive)
     for case in product((LLAMA, MIXTRAL), (1, 2), ("float16", "bfloat16"), SHARED_BYTES)
 ]
 
