@@ -93,13 +93,12 @@ class AdapterLoads:
         while self._prefetches:
             info = self._prefetches[0]
             needless = info.digest in residency.residents or info.digest in self.wanted
-            if not needless and (info.digest in residency.pins or residency.has_spare_room(1)):
+            is_pin = not needless and info.digest in residency.pins
+            if is_pin or (not needless and residency.has_spare_room(1)):
                 if (footprint := self.footprint(info, urgent=True)) is None:
                     return
                 victims = residency.victims_for_adapter(footprint.pages)
-                if victims is not None and (
-                    info.digest in residency.pins or residency.has_spare_room(footprint.pages)
-                ):
+                if victims is not None and (is_pin or residency.has_spare_room(footprint.pages)):
                     if any(not victim.is_idle or victim.info.digest in self.wanted for victim in victims):
                         return
                     self.begin_copy(info, victims)
