@@ -47,15 +47,12 @@ def filled_store(adapters: AdapterSet) -> Path:
     """A state folder in which all of `adapters` are registered."""
 
     def fill(folder: Path) -> None:
-        with (
-            LoraServe("--state-dir", folder, "--adapter-dir", adapters.folder) as server,
-            ThreadPoolExecutor(4) as threads,
-        ):
-            list(
-                threads.map(
-                    lambda name: server.load(name, adapters.folder / name, load_inplace=True), adapters.names
-                )
-            )
+        def load(name: str) -> None:
+            server.load(name, adapters.folder / name, load_inplace=True)
+
+        server = LoraServe("--state-dir", folder, "--adapter-dir", adapters.folder)
+        with server, ThreadPoolExecutor(4) as threads:
+            list(threads.map(load, adapters.names))
 
     return cached(f"stores/{adapters.key}", fill)
 

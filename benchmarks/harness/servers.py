@@ -22,10 +22,11 @@ from lora_serve.bench.client import Client
 from lora_serve.bench.stream import Reply
 from lora_serve.bench.summary import Summary
 from lora_serve.bench.workloads import Call
+from lora_serve.cluster.embedded import free_ports
 
 from . import llama_build
 from .inputs import MODEL, AdapterSet
-from .processes import family, free_port, resident_beyond, signal_all
+from .processes import family, resident_beyond, signal_all
 
 START_SECONDS = 600
 STOP_SECONDS = 60
@@ -36,17 +37,14 @@ class Server:
     """Runs from construction, which returns once it is healthy, until `close`."""
 
     def __init__(self, *command: object) -> None:
-        port = free_port()
+        (port,) = free_ports(1)
         self.url = f"http://127.0.0.1:{port}"
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.launched = time.perf_counter()
+        keys = "_API_KEY", "_ADMIN_KEY"
         self._process = subprocess.Popen(
             [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
-            env={
-                name: value
-                for name, value in os.environ.items()
-                if not name.endswith(("_API_KEY", "_ADMIN_KEY"))
-            },
+            env={name: value for name, value in os.environ.items() if not name.endswith(keys)},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,

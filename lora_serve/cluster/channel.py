@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-import os
+import secrets
 from collections.abc import AsyncGenerator
+from contextlib import closing
 from dataclasses import replace
 from itertools import count
 
 from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
-from lora_serve.cluster import outlets
+from lora_serve.cluster import wire
 from lora_serve.cluster.link import PEER_FAILURES, in_background
 from lora_serve.cluster.messages import Refusal
 from lora_serve.engine.request import Output, Request
@@ -32,14 +33,14 @@ class Channel:
         self.is_open = True
         self.queues: dict[str, asyncio.Queue[Output | Exception]] = {}
         self._replicas, self._target = replicas, target
-        self._outlet = os.urandom(outlets.KEY_BYTES)
+        self._outlet = secrets.token_hex(12)
         self._numbers = count()
         self._connected = asyncio.Event()
         self._reader = in_background(self._read())
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         """Outputs carry an id of the channel's own, since a client may choose, and repeat, a request's."""
-        key = f"{self._outlet[:12].hex()}-{next(self._numbers)}"
+        key = f"{self._outlet}-{next(self._numbers)}"
         queue = self.queues[key] = asyncio.Queue()
         call, has_ended = in_background(self._call(replace(request, id=key), queue)), False
         try:
@@ -72,12 +73,12 @@ class Channel:
     async def _read(self) -> None:
         try:
             if address := await self._replicas.address.remote(self._target):
-                async for outputs in outlets.receive(address, self._outlet):
-                    self._connected.set()
-                    for output in outputs:
-                        if queue := self.queues.get(output.request_id):
-                            queue.put_nowait(output)
-        except (*PEER_FAILURES, OSError, EOFError) as error:
+                with closing(await wire.connect(address)) as outlet:
+                    outlet.send(self._outlet)
+                    while True:
+                        self._deliver(await outlet.receive())
+                        self._connected.set()
+        except (*PEER_FAILURES, *wire.BROKEN) as error:
             if not self._connected.is_set():
                 logger.warning("cannot connect to replica %s: %s", self._target, type(error).__name__)
         finally:
@@ -85,3 +86,8 @@ class Channel:
             ending = ReplicaLostError() if self._connected.is_set() else RefusedError(Refusal.WRONG_REPLICA)
             for queue in self.queues.values():
                 queue.put_nowait(ending)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if queue := self.queues.get(output.request_id):
+                queue.put_nowait(output)

@@ -8,7 +8,11 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import ray
+
 from lora_serve.api.service import ClusterStatus, ReplicaStatus
+from lora_serve.cluster import wire
+from lora_serve.cluster.imports import without_collection
 from lora_serve.cluster.link import in_background, repeat, stop_background
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.members import Members
@@ -50,9 +54,10 @@ def remote_call(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitabl
 class Controller:
     async def __init__(self, setup: Setup) -> None:  # type: ignore[misc]  # Serve awaits it
         # They bring in torch, which the process that builds the application can do without.
-        from lora_serve.registry.names import Names
-        from lora_serve.registry.records import RegistryFile
-        from lora_serve.registry.shelf import Shelf
+        with without_collection():
+            from lora_serve.registry.names import Names
+            from lora_serve.registry.records import RegistryFile
+            from lora_serve.registry.shelf import Shelf
 
         log_to_stderr()
         self._config = setup.config
@@ -67,6 +72,7 @@ class Controller:
         self._roll_call: asyncio.Task[None] | None = None
         self._names = Names(setup.config, self._file, self._shelf, self._bind, self._pins_fit)
         await self._names.start(setup.run)
+        self._listener, self._address = await wire.listen(ray.util.get_node_ip_address(), self._answer_polls)
         in_background(repeat(self._place, POLL_SECONDS / 2))
         in_background(repeat(self._follow_folders, RESCAN_SECONDS))
         in_background(repeat(self._collect, COLLECT_SECONDS))
@@ -75,38 +81,18 @@ class Controller:
         """Serve awaits this before it shuts down the threads that the rounds use."""
         stop_background()
 
-    async def sync(self, member: str, version: Version, report: IngressReport | ReplicaReport) -> News:
-        """A long poll. Asking for what follows a version acknowledges that version."""
-        if isinstance(report, IngressReport):
-            self._ingresses.hear(member, version, report)
-            self._demand.record(report.arrivals, len(self._log.table.replicas))
-            self._needs_round |= bool(report.arrivals)
-        else:
-            self._replicas.hear(member, version, report)
-        self._roll_call = self._roll_call or in_background(self._wait_for_replicas())
-        await asyncio.shield(self._roll_call)
-        if version == self._log.table.version:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._published.wait(), POLL_SECONDS)
-
-        if isinstance(report, ReplicaReport):
-            return News(self._log.since(version), {}, {})
-        others = (Counter(other.sent) for name, other in self._ingresses.reports().items() if name != member)
-        resident = {ReplicaId(name): r.stats.resident for name, r in self._replicas.reports().items()}
-        return News(self._log.since(version), resident, sum(others, Counter()))
+    async def address(self) -> wire.Address:
+        """Where members poll."""
+        return self._address
 
     async def welcome(self, replica: ReplicaId, report: ReplicaReport) -> list[AdapterInfo]:
         """What a new replica will be told to pin, so that it can load them before it takes traffic."""
         table = self._log.table
-        table = table.apply(
-            TableUpdate(table.version, table.version, reseat(table.seats, [*table.replicas, replica]))
-        )
+        seats = reseat(table.seats, [*table.replicas, replica])
+        table = table.apply(TableUpdate(table.version, table.version, seats))
         placements = await self._plan(table, report)
-        return [
-            info
-            for d, p in placements.items()
-            if p.pinned and replica in p.replicas and (info := table.info(d))
-        ]
+        pins = (digest for digest, place in placements.items() if place.pinned and replica in place.replicas)
+        return list(filter(None, map(table.info, pins)))
 
     @remote_call
     async def resolve(self, name: str) -> AdapterInfo:
@@ -140,6 +126,30 @@ class Controller:
         digests = {digest for r in replicas for digest in r.stats.resident | r.stats.awaited}
         traffic = tuple(report.traffic for name, report in self._ingresses.reports().items() if name != asker)
         return ClusterStatus(table.version, replicas, {d: table.names_of(d) for d in digests}, traffic)
+
+    async def _answer_polls(self, connection: wire.Wire) -> None:
+        while True:
+            connection.send(await self._sync(*await connection.receive()))
+
+    async def _sync(self, member: str, version: Version, report: IngressReport | ReplicaReport) -> News:
+        """A long poll. Asking for what follows a version acknowledges that version."""
+        if isinstance(report, IngressReport):
+            self._ingresses.hear(member, version, report)
+            self._demand.record(report.arrivals, len(self._log.table.replicas))
+            self._needs_round |= bool(report.arrivals)
+        else:
+            self._replicas.hear(member, version, report)
+        self._roll_call = self._roll_call or in_background(self._wait_for_replicas())
+        await asyncio.shield(self._roll_call)
+        if version == self._log.table.version:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._published.wait(), POLL_SECONDS)
+
+        if isinstance(report, ReplicaReport):
+            return News(self._log.since(version), {}, {})
+        others = (Counter(other.sent) for name, other in self._ingresses.reports().items() if name != member)
+        resident = {ReplicaId(name): r.stats.resident for name, r in self._replicas.reports().items()}
+        return News(self._log.since(version), resident, sum(others, Counter()))
 
     def _bind(self, bound: Mapping[AdapterName, AdapterInfo | None], unbound: Iterable[AdapterName]) -> None:
         before, unbound = self._log.table, list(unbound)

@@ -5,11 +5,19 @@ import secrets
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest.mock import patch
 
 _PORT_SETTINGS = ("HAPROXY_METRICS_PORT", "HAPROXY_STATS_PORT", "FALLBACK_PROXY_HTTP_PORT")
+_HOUSEKEEPING = (
+    "RAY_io_context_event_loop_lag_collection_interval_ms",
+    "RAY_io_context_monitor_probe_interval_ms",
+    "RAY_kill_idle_workers_interval_ms",
+    "RAY_local_fs_monitor_interval_ms",
+    "RAY_object_manager_timer_freq_ms",
+    "RAY_raylet_check_gc_period_milliseconds",
+)
 _FILE_SETTINGS = {
     "HAPROXY_CONFIG_FILE_LOC": "haproxy.cfg",
     "HAPROXY_SOCKET_PATH": "a.sock",
@@ -30,6 +38,7 @@ def configure(scratch: Path) -> None:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "RAY_DEDUP_LOGS": "0",
         # Whatever else runs takes its time from the CPU shards, which Ray would also give a low priority.
+        **dict.fromkeys(_HOUSEKEEPING, "2000"),
         "RAY_worker_niceness": "0",
         "RAY_enable_metrics_collection": "0",
         "RAY_task_events_report_interval_ms": "0",
@@ -54,24 +63,36 @@ def configure(scratch: Path) -> None:
     }
     # HAProxy's defaults are fixed, and a second server on the machine would share them.
     settings |= {f"RAY_SERVE_{name}": str(scratch / file) for name, file in _FILE_SETTINGS.items()}
-    settings |= {
-        f"RAY_SERVE_{name}": str(port) for name, port in zip(_PORT_SETTINGS, _free_ports(), strict=True)
-    }
+    ports = zip(_PORT_SETTINGS, free_ports(len(_PORT_SETTINGS)), strict=True)
+    settings |= {f"RAY_SERVE_{name}": str(port) for name, port in ports}
     for name, value in settings.items():
         os.environ.setdefault(name, value)
+    # Every process inherits this: one that wakes does not push a kernel's thread aside, stalling the others.
+    with suppress(AttributeError, OSError):  # a system without it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @contextmanager
 def without_helpers() -> Iterator[None]:
     """Even when it is turned off, Ray's dashboard process starts and asks the cloud metadata addresses
-    which cloud this is. Nothing that we use needs it, nor the autoscaler."""
-    with patch("ray._private.node.Node.start_api_server"), patch("ray._private.node.Node.start_monitor"):
+    which cloud this is. Nothing that we use needs it, nor the autoscaler, nor its agent's modules."""
+    with (
+        patch("ray._private.node.Node.start_api_server"),
+        patch("ray._private.node.Node.start_monitor"),
+        patch("ray._private.utils.get_dashboard_dependency_error", ImportError),
+    ):
         yield
 
 
-def _free_ports() -> list[int]:
+@contextmanager
+def without_waiting_for_proxies() -> Iterator[None]:
+    """Around `serve.start`, so that they start beside the deployments."""
+    with patch("ray.serve._private.api.HTTP_PROXY_TIMEOUT", 0), suppress(TimeoutError):
+        yield
+
+
+def free_ports(count: int) -> list[int]:
+    """Distinct, since each is held until all are found."""
     with ExitStack() as held:
-        return [
-            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for _ in _PORT_SETTINGS
-        ]
+        listeners = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]

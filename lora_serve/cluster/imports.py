@@ -1,8 +1,22 @@
-"""A quicker start for processes that handle text and configs, and no tensors."""
+"""Quicker imports, which are most of a start."""
 
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from unittest.mock import patch
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Imports make a great many objects that stay. The collector would visit them again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def import_transformers_without_torch() -> None:

@@ -12,7 +12,7 @@ from ray.serve.handle import DeploymentHandle
 from lora_serve.api.service import ClusterStatus
 from lora_serve.api.traffic import Traffic
 from lora_serve.cluster.dispatch import Dispatcher
-from lora_serve.cluster.imports import import_transformers_without_torch
+from lora_serve.cluster.imports import import_transformers_without_torch, without_collection
 from lora_serve.cluster.link import ControllerLink, in_background, repeat
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.messages import IngressReport
@@ -27,10 +27,11 @@ class Ingress:
         self, setup: Setup, controller: DeploymentHandle, replicas: DeploymentHandle
     ) -> None:
         log_to_stderr()
-        import_transformers_without_torch()
+        with without_collection():
+            import_transformers_without_torch()
+            self._tokenizer = await asyncio.to_thread(lambda: Tokenizer(setup.base.folder(weights=False)))
         self._config = setup.config
         self._service = ClusterService(setup, controller, replicas)
-        self._tokenizer = await asyncio.to_thread(lambda: Tokenizer(setup.base.folder(weights=False)))
         await self._service.follow_table()
         in_background(repeat(self._service.follow_table))
 

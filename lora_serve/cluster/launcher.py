@@ -17,7 +17,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 from lora_serve.cluster import embedded, janitor
-from lora_serve.cluster.imports import import_transformers_without_torch
+from lora_serve.cluster.imports import import_transformers_without_torch, without_collection
 from lora_serve.cluster.setup import Setup
 from lora_serve.config import ServerConfig
 from lora_serve.errors import ConfigError
@@ -31,26 +31,22 @@ def serve_forever(config: ServerConfig, host: str, port: int, ray_address: str |
     _require_free_port(host, port)
     with ExitStack() as cleanup, suppress(KeyboardInterrupt):
         # HAProxy's socket paths must be short, and $TMPDIR need not be.
-        sockets, scratch = (
-            tempfile.mkdtemp(prefix="lora-", dir="/tmp"),
-            tempfile.mkdtemp(prefix="lora-serve-"),
-        )
+        sockets = tempfile.mkdtemp(prefix="lora-", dir="/tmp")
+        scratch = tempfile.mkdtemp(prefix="lora-serve-")
         cleanup.enter_context(janitor.sweeping(sockets, scratch))
         keyless = _is_loopback(host) and not config.api_key
         state_dir = config.state_dir or scratch
-        _say(f"Reading {config.model}")
-        import_transformers_without_torch()
-        setup = Setup.of(config.model_copy(update={"keyless_admin": keyless, "state_dir": state_dir}))
-        if not ray_address:
-            AdapterFolders(config.adapter_dir)
-            setup.base.folder(weights=True)
-            embedded.configure(Path(sockets))
-
-        _say(f"Connecting to Ray at {ray_address}" if ray_address else "Starting Ray")
-        _start_ray(config, ray_address, cleanup)
-        _say(
-            "Loading the model and warming up. The first start also compiles the kernels, for about a minute"
-        )
+        with without_collection():
+            _say(f"Reading {config.model}")
+            import_transformers_without_torch()
+            setup = Setup.of(config.model_copy(update={"keyless_admin": keyless, "state_dir": state_dir}))
+            if not ray_address:
+                AdapterFolders(config.adapter_dir)
+                setup.base.folder(weights=True)
+                embedded.configure(Path(sockets))
+            _say(f"Connecting to Ray at {ray_address}" if ray_address else "Starting Ray")
+            _start_ray(config, ray_address, cleanup)
+        _say("Loading the model and warming up. A first start also compiles the kernels, for about a minute")
         _deploy(setup, host, port, cleanup, is_embedded=not ray_address)
         url = _url(host, port)
         _wait_until_healthy(url)
@@ -102,10 +98,8 @@ def _require_gpus(config: ServerConfig, present: float) -> None:
     """Serve would wait for them for ever."""
     from lora_serve.cluster.app import uses_gpus
 
-    if (
-        uses_gpus(config.kernel_backend)
-        and (needed := config.replicas * config.tensor_parallel_size) > present
-    ):
+    needed = config.replicas * config.tensor_parallel_size
+    if uses_gpus(config.kernel_backend) and needed > present:
         raise ConfigError(f"every shard needs a GPU: that is {needed}, and this machine has {present:.0f}")
 
 
@@ -124,7 +118,8 @@ def _deploy(setup: Setup, host: str, port: int, cleanup: ExitStack, *, is_embedd
     else:
         if not is_embedded:
             cleanup.callback(serve.shutdown)
-        serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "WARNING"})
+        with embedded.without_waiting_for_proxies():
+            serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "WARNING"})
     cleanup.callback(_drain)
     try:
         serve.run(assemble(setup, start_attempts=1), name=APPLICATION)

@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from lora_serve.cluster import wire
 from lora_serve.cluster.messages import IngressReport, News, ReplicaReport
 from lora_serve.errors import LoraServeError, UnavailableError
 from lora_serve.placement.table import PlacementTable
@@ -21,6 +22,8 @@ logger = logging.getLogger(__name__)
 PEER_FAILURES = (RayError, RayServeException)
 PATIENCE_SECONDS = 5
 """How long a call waits for a controller that has fallen silent."""
+POLL_TIMEOUT_SECONDS = 20
+"""A node that is lost closes no connection."""
 
 _tasks: set[asyncio.Task[None]] = set()
 
@@ -42,17 +45,18 @@ class ControllerLink:
     def __init__(self, controller: DeploymentHandle) -> None:
         self.id = serve.get_replica_context().replica_id.unique_id
         self.table = PlacementTable()
-        # By reference, since Serve's gRPC transport caps a message at 4 MiB, and a table can be larger.
+        # By reference, since Serve's gRPC transport caps a message at 4 MiB, and a status can be larger.
         self._controller = controller.options(_by_reference=True)
+        self._wire: wire.Wire | None = None
         self._heard = time.monotonic()
 
     async def sync(self, report: IngressReport | ReplicaReport) -> News:
         """Acknowledge the table, and wait a moment for the next. Tries until a controller answers."""
         while True:
             try:
-                news: News = await self._controller.sync.remote(self.id, self.table.version, report)
+                news = await self._poll(report)
                 break
-            except PEER_FAILURES as error:
+            except (*PEER_FAILURES, *wire.BROKEN) as error:
                 logger.debug("the controller did not answer: %s", error)
                 await asyncio.sleep(0.2)
         self._heard = time.monotonic()
@@ -77,6 +81,19 @@ class ControllerLink:
         if isinstance(result, LoraServeError):
             raise result
         return result
+
+    async def _poll(self, report: IngressReport | ReplicaReport) -> News:
+        connection = self._wire or await wire.connect(await self._controller.address.remote())
+        self._wire = None
+        try:
+            connection.send((self.id, self.table.version, report))
+            async with asyncio.timeout(POLL_TIMEOUT_SECONDS):
+                news: News = await connection.receive()
+        except BaseException:
+            connection.close()  # or the next poll would get this one's answer
+            raise
+        self._wire = connection
+        return news
 
 
 async def repeat(work: Callable[[], Awaitable[object]], seconds: float = 0) -> None:

@@ -12,10 +12,10 @@ from typing import NoReturn, TypeVar
 import ray
 from ray.serve.handle import DeploymentHandle
 
+from lora_serve.cluster import wire
 from lora_serve.cluster.link import ControllerLink, in_background, repeat
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.messages import Refusal, ReplicaReport
-from lora_serve.cluster.outlets import Address, Outlets
 from lora_serve.cluster.setup import Setup, TokenizerFolders
 from lora_serve.cluster.shard_group import ShardGroup
 from lora_serve.engine.grammar import Guide
@@ -45,9 +45,9 @@ class Replica:
         log_to_stderr()
         self._loop = asyncio.get_running_loop()
         self._link = ControllerLink(controller)
-        self._outlets = Outlets()
-        self._address = await self._outlets.listen(ray.util.get_node_ip_address())
-        self._open: dict[str, tuple[bytes, asyncio.Event]] = {}
+        self._outlets: dict[str, wire.Wire] = {}
+        self._listener, self._address = await wire.listen(ray.util.get_node_ip_address(), self._hold_outlet)
+        self._open: dict[str, tuple[str, asyncio.Event]] = {}
         self._shards = await ShardGroup.start(setup)
         self._limit = self._shards.capacity.max_sequences + setup.config.max_queued_requests
         guide = partial(Guide, vocab_size=setup.base.spec.vocab_size, folders=TokenizerFolders(setup))
@@ -66,10 +66,10 @@ class Replica:
             await asyncio.sleep(0.02)
         in_background(repeat(self._follow_table))
 
-    async def address(self, target: ReplicaId) -> Address | None:
+    async def address(self, target: ReplicaId) -> wire.Address | None:
         return self._address if target == self._link.id else None
 
-    async def generate(self, target: ReplicaId, outlet: bytes, request: Request) -> Refusal | None:
+    async def generate(self, target: ReplicaId, outlet: str, request: Request) -> Refusal | None:
         """Returns when the request has ended."""
         if target != self._link.id or outlet not in self._outlets:
             return Refusal.WRONG_REPLICA
@@ -81,14 +81,24 @@ class Replica:
             await ended.wait()
         finally:
             del self._open[request.id]
-            self._engine.cancel(request.id)
+            if not ended.is_set() or outlet not in self._outlets:
+                self._engine.cancel(request.id)
         return None
+
+    async def _hold_outlet(self, connection: wire.Wire) -> None:
+        """An ingress names its outlet, and is told when it may send requests for it."""
+        self._outlets[name := await connection.receive()] = connection
+        try:
+            connection.send([])
+            await connection.receive()  # fails when the ingress leaves
+        finally:
+            del self._outlets[name]
 
     def _emit(self, outputs: list[Output]) -> None:
         self._loop.call_soon_threadsafe(self._deliver, outputs)
 
     def _deliver(self, outputs: list[Output]) -> None:
-        by_outlet: defaultdict[bytes, list[Output]] = defaultdict(list)
+        by_outlet: defaultdict[str, list[Output]] = defaultdict(list)
         for output in outputs:
             if found := self._open.get(output.request_id):
                 outlet, ended = found
@@ -97,7 +107,7 @@ class Replica:
                     ended.set()
         for outlet, own in by_outlet.items():
             if outlet in self._outlets:
-                self._outlets.send(outlet, own)
+                self._outlets[outlet].send(own)
 
     async def _follow_table(self) -> None:
         # Taken before the poll, so that the table that answers it has every name that these came in under.

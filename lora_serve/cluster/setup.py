@@ -44,8 +44,7 @@ class Setup:
 
     @property
     def limits(self) -> ModelLimits:
-        spec = self.base.spec
-        return ModelLimits(self.config.context_length(spec), spec.vocab_size, spec.end_tokens)
+        return ModelLimits.of(self.base.spec, self.config.context_length(self.base.spec))
 
 
 class TokenizerFolders:

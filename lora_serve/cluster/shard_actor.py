@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 import ray
 
+from lora_serve.cluster.imports import without_collection
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.setup import Setup
 from lora_serve.engine.capacity import Capacity
 from lora_serve.errors import LoraServeError
+from lora_serve.registry.records import store_location
 
 logger = logging.getLogger(__name__)
 
@@ -107,13 +109,13 @@ def _usable_cores() -> int:
 
 
 def _build_shard(setup: Setup, rank: int, on_gpu: bool, rendezvous: str) -> Any:
-    import torch
+    with without_collection():
+        import torch
 
-    from lora_serve.adapters.store import AdapterStore
-    from lora_serve.checkpoint.weights import Checkpoint
-    from lora_serve.model.collective import Alone, ProcessGroup
-    from lora_serve.model.shard import Shard
-    from lora_serve.registry.records import store_location
+        from lora_serve.adapters.store import AdapterStore
+        from lora_serve.checkpoint.weights import Checkpoint
+        from lora_serve.model.collective import Alone, ProcessGroup
+        from lora_serve.model.shard import Shard
 
     device, size = torch.device("cpu"), setup.config.tensor_parallel_size
     if on_gpu and torch.cuda.is_available():
@@ -122,10 +124,8 @@ def _build_shard(setup: Setup, rank: int, on_gpu: bool, rendezvous: str) -> Any:
         logger.warning("Ray gave this shard a GPU, but torch cannot use it: it runs on the CPU")
     if size > 1:
         # A file needs no port. The shards of a replica share a node.
-        backend, store = (
-            "nccl" if device.type == "cuda" else "gloo",
-            torch.distributed.FileStore(rendezvous, size),
-        )
+        store = torch.distributed.FileStore(rendezvous, size)
+        backend = "nccl" if device.type == "cuda" else "gloo"
         torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
     open_weights = partial(Checkpoint, setup.base.folder(weights=True), setup.base.spec)
     adapters = AdapterStore(store_location(setup.state_dir))

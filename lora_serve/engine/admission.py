@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.engine.request import Request, SamplingParams
 from lora_serve.errors import RequestError
 from lora_serve.identity import AdapterInfo
@@ -17,6 +18,10 @@ class ModelLimits:
     max_model_len: int
     vocab_size: int
     end_tokens: frozenset[int]
+
+    @classmethod
+    def of(cls, spec: ModelSpec, max_model_len: int) -> "ModelLimits":
+        return cls(max_model_len, spec.vocab_size, spec.end_tokens)
 
 
 def admit(

@@ -4,7 +4,6 @@ import mmap
 import os
 import subprocess
 import sys
-import time
 from types import SimpleNamespace
 
 import psutil
@@ -16,6 +15,7 @@ from benchmarks.harness.inputs import ranked_adapters
 from benchmarks.harness.pairs import Result, interleave, ratios
 from benchmarks.harness.processes import MIB, family, resident_beyond
 from benchmarks.harness.runs import SMOKE, Runs
+from tests.cluster.server import eventually
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
@@ -50,13 +50,6 @@ def test_an_interrupted_cache_entry_is_made_again(tmp_path, monkeypatch):
         cache.cached("a/b", interrupted)
     cache.cached("a/b", lambda folder: (folder / "whole").touch())
     assert os.listdir(cache.cached("a/b", interrupted)) == ["whole"]
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 10
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
 
 
 def parent_and_child():

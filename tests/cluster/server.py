@@ -4,7 +4,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,13 +15,14 @@ from pathlib import Path
 import httpx
 import psutil
 
+from lora_serve.cluster.embedded import free_ports
+
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    return free_ports(1)[0]
 
 
 def eventually(condition, seconds=60):

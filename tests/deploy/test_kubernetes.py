@@ -4,27 +4,21 @@ import json
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import yaml
+
+from lora_serve.cluster.embedded import free_ports
 
 MANIFESTS = Path(__file__).parents[2] / "k8s"
 CRDS = os.environ.get("LORA_SERVE_TEST_KUBERAY")
 CHECK = ("create", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-o", "name", "-f", "-")
 
 pytestmark = pytest.mark.skipif(not CRDS, reason="LORA_SERVE_TEST_KUBERAY names no folder of KubeRay's CRDs")
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
 
 
 @contextmanager
