@@ -56,9 +56,7 @@ class ImageBuilder:
     def __init__(self, layout: PoolLayout) -> None:
         self._layout = layout
         self._sites = np.zeros((layout.sites, SITE_WORDS), np.int32)
-        self._matrices: defaultdict[tuple[torch.Size, torch.dtype, bool], dict[int, Tensor]] = defaultdict(
-            dict
-        )
+        self._matrices: dict[tuple[torch.Size, torch.dtype, bool], dict[int, Tensor]] = defaultdict(dict)
         """By shape, type and whether they are to be transposed, and then by first tile."""
         self._affines: dict[int, Tensor] = {}
         self._tiles = ceil_div(layout.descriptor_bytes, layout.tile_bytes)

@@ -50,6 +50,10 @@ class Backend(ABC):
         data = weight.to(self.device, self.weight_dtype, memory_format=torch.contiguous_format, copy=True)
         return Linear(data, None if bias is None else bias.to(self.device, self.dtype), weight.shape[-2])
 
+    def first_outputs(self, linear: Linear, count: int) -> Linear:
+        """A view of a linear that has no bias."""
+        return Linear(linear.weight[:count], None, count)
+
     @abstractmethod
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         """x @ weight.T + bias"""

@@ -87,9 +87,8 @@ class Pool:
         self.spare_page = pages
         """One page more than was asked for: it takes padding rows' writes and vector loads past the end."""
         size = (pages + 1) * layout.page_bytes
-        memory = (
-            huge_bytes(size) if device.type == "cpu" else torch.empty(size, dtype=torch.uint8, device=device)
-        )
+        on_host = device.type == "cpu"
+        memory = huge_bytes(size) if on_host else torch.empty(size, dtype=torch.uint8, device=device)
         self.bytes = memory.view(pages + 1, layout.page_bytes)
         self.words = self.bytes.view(torch.int32)
         self.floats = self.bytes.view(torch.float32)
@@ -105,8 +104,6 @@ class Pool:
     def gather(self, descriptor: int, matrix: PagedMatrix, rows: Tensor, columns: Tensor) -> Tensor:
         """matrix[rows, columns], with the two index tensors broadcast together."""
         strip = ceil_div(matrix.columns, TILE_COLUMNS)
-        tiles = self.locate(
-            descriptor, matrix.first_tile + rows // TILE_ROWS * strip + columns // TILE_COLUMNS
-        )
+        tiles = matrix.first_tile + rows // TILE_ROWS * strip + columns // TILE_COLUMNS
         within = rows % TILE_ROWS * TILE_COLUMNS + columns % TILE_COLUMNS
-        return self.weights.view(-1)[tiles * TILE_ELEMENTS + within]
+        return self.weights.view(-1)[self.locate(descriptor, tiles) * TILE_ELEMENTS + within]

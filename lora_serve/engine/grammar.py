@@ -46,9 +46,8 @@ class Guide:
         request = self._request
         folder = self._folders(request.adapter if request.adapter and request.adapter.has_tokenizer else None)
         ends = tuple(sorted(token for token in request.end_tokens if token < self._vocab_size))
-        return LLMatcher(
-            _tokenizer(folder, self._vocab_size, ends), request.params.grammar or "", log_level=0
-        )
+        tokenizer = _tokenizer(folder, self._vocab_size, ends)
+        return LLMatcher(tokenizer, request.params.grammar or "", log_level=0)
 
 
 @lru_cache(maxsize=8)

@@ -50,9 +50,8 @@ class Engine:
         self._on_crash = on_crash
         self._inbox = Inbox()
         self._loader_threads = ThreadPoolExecutor(4, "adapter-loader")
-        self._scheduler = Scheduler(
-            capacity, Loader(self._read_adapter, self._copy_adapter, self._drop_adapter)
-        )
+        loader = Loader(self._read_adapter, self._copy_adapter, self._drop_adapter)
+        self._scheduler = Scheduler(capacity, loader)
         self._guides: dict[str, Guide] = {}
         self._grammar_threads = ThreadPoolExecutor(8, "grammar")
         self._is_open = True
@@ -160,10 +159,11 @@ class Engine:
         self._load(info, partial(self._executor.read_adapter, info), record)
 
     def _copy_adapter(self, resident: Resident) -> None:
-        work = partial(self._executor.copy_adapter, resident.info, resident.pages, resident.entry)
-        self._load(
-            resident.info, work, lambda error: self._scheduler.loads.on_copied(resident, succeeded=not error)
-        )
+        def record(error: Exception | None) -> None:
+            self._scheduler.loads.on_copied(resident, succeeded=not error)
+
+        info = resident.info
+        self._load(info, partial(self._executor.copy_adapter, info, resident.pages, resident.entry), record)
 
     def _drop_adapter(self, entry: Entry | None, host_copy: Digest | None) -> None:
         self._loader_threads.submit(self._executor.drop_adapter, entry, host_copy)

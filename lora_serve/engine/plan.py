@@ -67,17 +67,22 @@ class StepPlan:
             if isinstance(value := getattr(self, field), np.ndarray):
                 value.flags.writeable = False
 
+    @property
+    def row_counts(self) -> Ints:
+        """[s]"""
+        return self.row_starts[1:] - self.row_starts[:-1]
+
     def validate(self, pool_pages: int, max_length: int) -> None:
         """Check every index that a kernel will follow."""
-        rows, counts = len(self.tokens), np.diff(self.row_starts)
+        rows, counts = len(self.tokens), self.row_counts
         _check(rows == len(self.positions) == len(self.row_entries) == self.row_starts[-1], "row counts")
         _check(self.row_starts[0] == 0 and (counts > 0).all(), "row_starts")
-        offsets = np.repeat(self.positions[self.row_starts[:-1]] - self.row_starts[:-1], counts)
+        offsets = (self.positions[self.row_starts[:-1]] - self.row_starts[:-1]).repeat(counts)
         _check((self.positions == offsets + np.arange(rows)).all(), "positions")
         _check(_within(self.positions, 0, max_length), "positions")
         _check(_within(self.page_starts, 0, len(self.pages) + 1), "page_starts")
         last_blocks = self.positions[self.row_starts[1:] - 1] // BLOCK_TOKENS
-        _check((last_blocks < np.diff(self.page_starts)).all(), "page_starts")
+        _check((last_blocks < self.page_starts[1:] - self.page_starts[:-1]).all(), "page_starts")
         _check(_within(self.pages, 0, pool_pages), "pages")
         _check(_within(self.row_entries, -1, len(self.entries)), "row_entries")
         _check(_within(self.logit_rows, 0, rows), "logit_rows")
@@ -108,12 +113,8 @@ def build_plan(chunks: list[Chunk]) -> StepPlan:
         start, length, resident = sequence.computed, len(sequence.tokens), sequence.resident
         firsts.append(start)
         sequence_entries.append(entries.setdefault(resident.entry, len(entries)) if resident else -1)
-        if (
-            start + 1 == length
-            and count == 1
-            and sequence.is_plain
-            and not (resident and resident.draft_heads)
-        ):
+        has_heads = resident and resident.draft_heads
+        if start + 1 == length and count == 1 and sequence.is_plain and not has_heads:
             # Plain decoding, kept short because it is most of what a large step does.
             logit_rows.append(len(tokens))
             tokens.append(sequence.tokens[start])
@@ -128,7 +129,7 @@ def build_plan(chunks: list[Chunk]) -> StepPlan:
         logit_rows.extend(len(tokens) + position - start for position in (*scored, *sampled))
         tokens += known[start:end]
         targets += known[scored.start + 1 : scored.stop + 1]
-        if sampled and resident and resident.draft_heads:
+        if sampled and has_heads:
             drafters.append((len(targets), len(sampled) - 1))
         if not sequence.is_plain:
             adjustments += _adjustments(sequence, known, sampled, len(targets))

@@ -70,9 +70,8 @@ class Sequence:
         """Names a full block by its adapter, its salt and every token up to its end."""
         keys = self._block_keys
         for start in range((len(keys) - 1) * BLOCK_TOKENS, (block + 1) * BLOCK_TOKENS, BLOCK_TOKENS):
-            keys.append(
-                hashlib.sha256(keys[-1] + self.tokens[start : start + BLOCK_TOKENS].tobytes()).digest()
-            )
+            tokens = self.tokens[start : start + BLOCK_TOKENS]
+            keys.append(hashlib.sha256(keys[-1] + tokens.tobytes()).digest())
         return keys[block + 1]
 
     def reusable_block_keys(self) -> Iterator[bytes]:

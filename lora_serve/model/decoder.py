@@ -74,9 +74,8 @@ class Mlp:
     def __init__(self, parts: Parts, layer: int) -> None:
         self._backend = parts.backend
         self._activation = parts.shard.spec.activation
-        self._up = AdaptedLinear(
-            parts, [Role.GATE, Role.UP] if self._activation == "swiglu" else [Role.UP], layer
-        )
+        is_gated = self._activation == "swiglu"
+        self._up = AdaptedLinear(parts, [Role.GATE, Role.UP] if is_gated else [Role.UP], layer)
         self._down = AdaptedLinear(parts, [Role.DOWN], layer)
 
     def __call__(self, x: Tensor, adapters: Adapters) -> Tensor:
@@ -102,9 +101,8 @@ class Mixture:
         shares = best.softmax(-1) if self._experts.renormalise else scores.softmax(-1).gather(1, chosen)
 
         groups = Segments.group(chosen.flatten(), count, backend.segment_rows)
-        if adapters.table and (adapters.low_rank_sites | adapters.affine_sites) & (
-            self._up.sites | self._down.sites
-        ):
+        expert_sites = self._up.sites | self._down.sites
+        if adapters.table and (adapters.low_rank_sites | adapters.affine_sites) & expert_sites:
             table = adapters.table.for_experts(chosen, count, self._SITES_PER_EXPERT, backend.segment_rows)
             adapters = replace(adapters, table=table)
         copies = x[:, None].expand(-1, per_token, -1).flatten(0, 1).contiguous()

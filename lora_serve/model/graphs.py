@@ -9,11 +9,11 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from lora_kernels.batch import Sequences
 from lora_kernels.pool import Pool
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.engine.capacity import Capacity
-from lora_serve.model.batch import Adapters
+from lora_serve.engine.plan import StepPlan
+from lora_serve.model.batch import Adapters, Rows
 from lora_serve.model.decoder import Decoder
 from lora_serve.model.graph_buffers import MAX_ROWS_PER_SEQUENCE, Buffers
 from lora_serve.model.layers import Parts
@@ -35,7 +35,7 @@ class _Reach(NamedTuple):
 
 
 class DecodeGraphs:
-    """Called like the `Decoder` that it wraps, and to which it passes the steps that it has no graph for.
+    """Stands in for the `Decoder`, in the steps that it `holds`.
 
     There is a graph for each size and each of four reaches: no adapters, LoRA on attention, LoRA everywhere,
     and that with gains and biases. Which adapters, and of what ranks, is data.
@@ -66,20 +66,22 @@ class DecodeGraphs:
         every = self._sites = bits(lambda site: site.role != Role.HEAD and not site.role.is_lookup)
         self._reaches = [_Reach(0, 0), _Reach(attention, 0), _Reach(every, 0), _Reach(every, every)]
 
-    def __call__(self, x: Tensor, sequences: Sequences, adapters: Adapters) -> Tensor:
-        if not self._buffers.holds(sequences, adapters.table):
-            return self._decoder(x, sequences, adapters)
-        key = size, reach = self.sizes[bisect_left(self.sizes, len(x))], self._least_reach(adapters)
-        table = adapters.table if any(reach) else None
-        if self.mode == "capture" and key not in self._graphs:
-            self._buffers.fill(size, x, sequences, table)
-            self._graphs[key] = self._capture(lambda: self._run_on_buffers(size, reach))
-        self._buffers.fill(size, x, sequences, table)  # again after a capture, which may change the rows
-        hidden = self._run_on_buffers(size, reach) if self.mode == "imitate" else self._graphs[key]()
-        return hidden[: len(x)]
+    def holds(self, plan: StepPlan, rows: Rows) -> bool:
+        return self._buffers.holds(plan, rows)
 
-    def _least_reach(self, adapters: Adapters) -> _Reach:
-        low_rank, affine = adapters.low_rank_sites & self._sites, adapters.affine_sites & self._sites
+    def __call__(self, x: Tensor, plan: StepPlan, rows: Rows) -> Tensor:
+        used = len(plan.tokens)
+        key = size, reach = self.sizes[bisect_left(self.sizes, used)], self._least_reach(rows)
+        inputs = size, x, plan, rows if any(reach) else None
+        if self.mode == "capture" and key not in self._graphs:
+            self._buffers.fill(*inputs)
+            self._graphs[key] = self._capture(lambda: self._run_on_buffers(size, reach))
+        self._buffers.fill(*inputs)  # again after a capture, which may change the rows
+        hidden = self._run_on_buffers(size, reach) if self.mode == "imitate" else self._graphs[key]()
+        return hidden if used == size else hidden[:used]
+
+    def _least_reach(self, rows: Rows) -> _Reach:
+        low_rank, affine = rows.low_rank_sites & self._sites, rows.affine_sites & self._sites
         return next(
             reach for reach in self._reaches if not (low_rank & ~reach.low_rank or affine & ~reach.affine)
         )

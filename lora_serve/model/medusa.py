@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from lora_kernels.interface import Backend
 from lora_kernels.pool import Pool
@@ -15,15 +15,22 @@ from lora_serve.model.vocabulary import Head
 def draft(plan: StepPlan, hidden: Tensor, picks: Tensor, rows: Rows, head: Head, backend: Backend) -> Tensor:
     """[drafters, the most heads], padded with -1. `hidden`, `picks` and `rows` are those of the logits."""
     states = hidden[_last_accepted(plan, picks)]
-    entries = rows.entries[[logit for logit, _ in plan.drafters]]
-    adapters = {entry: rows.installed[entry] for entry in entries.tolist()}
-    most_heads = max(len(adapter.contents.medusa_heads) for adapter in adapters.values())
+    firsts = [logit for logit, _ in plan.drafters]
+    entries, latest_tokens = rows.entries[firsts], plan.tokens[plan.logit_rows[firsts]]
+
+    def guess(entry: int, states: Tensor) -> Tensor:
+        adapter, latest = rows.installed[entry], int(latest_tokens[entries == entry].max())
+        logits = _logits(states, adapter, rows.pool, head, backend, latest)
+        return backend.argmax(logits[:, : adapter.contents.vocab_size]).view(-1, states.shape[0]).T
+
+    if len(distinct := dict.fromkeys(entries.tolist())) == 1:
+        return guess(entries[0], states)
+    most_heads = max(len(rows.installed[entry].contents.medusa_heads) for entry in distinct)
     drafts = torch.full((len(entries), most_heads), -1, device=hidden.device)
-    for entry, adapter in adapters.items():
+    for entry in distinct:
         (own,) = upload(hidden.device, np.flatnonzero(entries == entry))
-        logits = head.gather(_head_logits(states[own], adapter, rows.pool, head, backend))
-        guesses = backend.argmax(logits[:, : adapter.contents.vocab_size]).view(-1, len(own))
-        drafts[own, : len(guesses)] = guesses.T
+        guesses = guess(entry, states[own])
+        drafts[own, : guesses.shape[1]] = guesses
     return drafts
 
 
@@ -33,28 +40,22 @@ def _last_accepted(plan: StepPlan, picks: Tensor) -> Tensor:
     offsets = np.arange(counts.max())
     logits = np.minimum(firsts[:, None] + offsets, len(plan.logit_rows) - 1)
     following = plan.tokens[np.minimum(plan.logit_rows[logits] + 1, len(plan.tokens) - 1)]
-    first, checked, fed = upload(
-        picks.device, firsts, logits, np.where(offsets < counts[:, None], following, -2)
-    )
+    drafts = np.where(offsets < counts[:, None], following, -2)
+    first, checked, fed = upload(picks.device, firsts, logits, drafts)
     return first + (picks[checked] == fed).cumprod(dim=1).sum(dim=1)
 
 
-def _head_logits(states: Tensor, adapter: Installed, pool: Pool, head: Head, backend: Backend) -> Tensor:
-    """This shard's share of each head's logits, one head after another."""
+def _logits(
+    states: Tensor, adapter: Installed, pool: Pool, head: Head, backend: Backend, latest_token: int
+) -> Tensor:
+    """One Medusa head's after another."""
     descriptor, heads = adapter.descriptor, adapter.contents.medusa_heads
-    columns = torch.arange(states.shape[1], device=states.device)
     ends = []
-    for blocks, _ in heads:
+    for blocks, output in heads:
         x = states
-        for weight, bias in blocks:
-            inner = backend.paged_linear(x, pool, descriptor, weight)
-            x = x + silu(inner + pool.gather(descriptor, bias, columns[:1], columns).to(x.dtype))
-        ends.append(x)
-    if not any(output for _, output in heads):
-        return head.base_share(torch.cat(ends))  # one pass over the model's head serves them all
-    return torch.cat(
-        [
-            backend.paged_linear(x, pool, descriptor, output) if output else head.base_share(x)
-            for x, (_, output) in zip(ends, heads, strict=True)
-        ]
-    )
+        for block in blocks:
+            x = x + silu(backend.paged_linear(pad(x, (0, 1), value=1), pool, descriptor, block))
+        ends.append(backend.paged_linear(x, pool, descriptor, output) if output else x)
+    if heads[0].output:
+        return head.gather(torch.cat(ends))
+    return head.draft_logits(torch.cat(ends), latest_token)

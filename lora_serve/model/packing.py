@@ -27,7 +27,8 @@ class PagedFactors(NamedTuple):
 
 
 class PagedMedusaHead(NamedTuple):
-    blocks: tuple[tuple[PagedMatrix, PagedMatrix], ...]
+    blocks: tuple[PagedMatrix, ...]
+    """Each weight, with its bias as one more column."""
     output: PagedMatrix | None
 
 
@@ -78,27 +79,23 @@ class _Packer:
             matrices = builder.add_matrix(factors.a), builder.add_matrix(factors.b)
             contents.lookup_factors[site.role] = PagedFactors(*matrices, factors.scale)
         elif factors:
-            a, b = (
-                (factors.a, factors.b)
-                if shard.size == 1
-                else (factors.a[:, cut.inputs], factors.b[cut.outputs])
-            )
+            a, b = factors.a, factors.b
+            if shard.size > 1:
+                a, b = a[:, cut.inputs], b[cut.outputs]
             builder.add_factors(shard.numbers[site], a, b, factors.scale)
             contents.max_rank = max(contents.max_rank, a.shape[0])
             contents.low_rank_sites |= bit
         if update.gain is not None or update.bias is not None:
             builder.add_affine(shard.numbers[site], *self._affine(site, update))
             contents.affine_sites |= bit
-        if update.rows and site.role == Role.HEAD:
-            self._add_head_rows(update.rows.ids, update.rows.values)
-        elif update.rows:
-            contents.replaced_rows[site.role] = PagedRows(
-                update.rows.ids, builder.add_matrix(update.rows.values)
-            )
+        if (rows := update.rows) and site.role == Role.HEAD:
+            self._add_head_rows(rows.ids, rows.values)
+        elif rows:
+            contents.replaced_rows[site.role] = PagedRows(rows.ids, builder.add_matrix(rows.values))
 
     def add_medusa_head(self, head: MedusaHead) -> None:
         add = self.builder.add_matrix
-        blocks = tuple((add(weight), add(bias[None])) for weight, bias in head.blocks)
+        blocks = tuple(add(torch.column_stack(block)) for block in head.blocks)
         output = None if head.output is None else add(head.output[self._shard.cuts[Site(Role.HEAD)].outputs])
         self.contents.medusa_heads.append(PagedMedusaHead(blocks, output))
 
@@ -108,10 +105,9 @@ class _Packer:
         gain = torch.ones(width) if update.gain is None else update.gain[cut.outputs]
         bias = update.bias[cut.outputs] if update.bias is not None and cut.adds_bias else torch.zeros(width)
         # The norms of q and k apply to each head in turn.
-        heads = {Role.Q_NORM: len(self._shard.heads), Role.K_NORM: len(self._shard.kv_heads)}.get(
-            site.role, 1
-        )
-        return gain.repeat(heads), bias.repeat(heads)
+        heads = {Role.Q_NORM: self._shard.heads, Role.K_NORM: self._shard.kv_heads}
+        repeats = len(heads[site.role]) if site.role in heads else 1
+        return gain.repeat(repeats), bias.repeat(repeats)
 
     def _add_head_rows(self, ids: Tensor, values: Tensor) -> None:
         own = self._shard.cuts[Site(Role.HEAD)].outputs

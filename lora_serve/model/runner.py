@@ -23,9 +23,8 @@ class Runner:
         self.backend = parts.backend
         self._vocab_size = parts.shard.spec.vocab_size
         self._embedding = Lookup(parts, Role.EMBEDDING)
-        self._positions = (
-            Lookup(parts, Role.POSITIONS) if Site(Role.POSITIONS) in parts.shard.numbers else None
-        )
+        has_positions = Site(Role.POSITIONS) in parts.shard.numbers
+        self._positions = Lookup(parts, Role.POSITIONS) if has_positions else None
         self.decoder = Decoder(parts, max_length)
         self.graphs: DecodeGraphs | None = None
         self._head = Head(parts)
@@ -37,22 +36,23 @@ class Runner:
         if plan.tokens.min() < 0 or (plan.tokens >= vocab_sizes[plan.row_entries]).any():
             raise InvalidPlanError("the step plan has a token outside its row's vocabulary")
 
-        rows = Rows.of(plan.row_entries, installed, pool, self.backend)
+        rows = Rows(plan.row_entries, installed, pool, self.backend)
         x = self._embedding(plan.tokens, rows)
         if self._positions:
             x += self._positions(plan.positions, rows)
-        hidden = (self.graphs or self.decoder)(
-            x, sequences_of(plan, pool, self.backend.device), rows.adapters
-        )
+        if self.graphs and self.graphs.holds(plan, rows):
+            hidden = self.graphs(x, plan, rows)
+        else:
+            hidden = self.decoder(x, sequences_of(plan, pool, self.backend.device), rows.adapters)
         if not len(plan.logit_rows):
             return None
 
         if len(plan.logit_rows) < len(plan.tokens):
             hidden = hidden[upload(hidden.device, plan.logit_rows)[0]]
-            rows = Rows.of(plan.row_entries[plan.logit_rows], installed, pool, self.backend)
+            rows = Rows(plan.row_entries[plan.logit_rows], installed, pool, self.backend)
         picks = self._sample(plan, self._head(hidden, rows), vocab_sizes[rows.entries])
         if not plan.drafters:
-            return picks.flatten()
+            return picks
         drafts = medusa.draft(plan, hidden, picks[:, 0], rows, self._head, self.backend)
         return torch.cat([picks.flatten(), drafts.flatten()])
 
@@ -72,15 +72,12 @@ def read_result(plan: StepPlan, packed: Tensor | None) -> StepResult:
     """The step's one transfer to the host."""
     if packed is None:
         return StepResult([], [], [], [], [])
-    top, values = _top_count(plan), packed.cpu().numpy()
-    picks, guesses = np.split(values, [len(plan.logit_rows) * _pick_width(top)])
-    picks = picks.reshape(len(plan.logit_rows), -1)
+    top, values = _top_count(plan), packed.cpu().numpy().ravel()
+    end = len(plan.logit_rows) * _pick_width(top)
+    picks, guesses = values[:end].reshape(len(plan.logit_rows), -1), values[end:]
     tokens = picks[:, 0].astype(int).tolist()
-    drafts = (
-        [row[row >= 0].astype(int).tolist() for row in guesses.reshape(len(plan.drafters), -1)]
-        if plan.drafters
-        else []
-    )
+    padded = guesses.astype(int).reshape(len(plan.drafters), -1).tolist() if plan.drafters else []
+    drafts = [[token for token in row if token >= 0] for row in padded]
     if top < 0:
         return StepResult(tokens, [], [], [], drafts)
     top_tokens, top_logprobs = picks[:, 2 : 2 + top].astype(int), picks[:, 2 + top :]

@@ -34,12 +34,13 @@ class Draws(NamedTuple):
 def sample(logits: Tensor, draws: Draws, top: int, backend: Backend) -> Tensor:
     """Float64 rows of: the token, or -1 for logits that are not finite; then, unless `top` is -1, its
     log-probability, the `top` likeliest tokens and theirs. `logits` is overwritten."""
-    finite = logits.sum(dim=-1).isfinite()
+    tokens = backend.argmax(logits)
+    finite = logits.gather(1, tokens[:, None]).abs() < torch.inf  # a NaN counts as the largest
     logprobs = logits.log_softmax(dim=-1) if top >= 0 else None
     if draws.adjustments:
         _adjust(logits, draws.adjustments)
+        tokens = backend.argmax(logits)
 
-    tokens = backend.argmax(logits)
     random = np.flatnonzero((draws.sampling["temperature"] >= _MIN_TEMPERATURE) & (draws.targets < 0))
     if len(random):
         (rows,) = upload(logits.device, random)
@@ -48,10 +49,10 @@ def sample(logits: Tensor, draws: Draws, top: int, backend: Backend) -> Tensor:
         (targets,) = upload(logits.device, draws.targets)
         tokens = torch.where(targets >= 0, targets, tokens)
 
-    columns = [torch.where(finite, tokens, -1)[:, None]]
-    if logprobs is not None:
-        columns += [logprobs.gather(1, tokens[:, None]), *_likeliest(logprobs, top)]
-    return torch.cat([column.double() for column in columns], dim=1)
+    picks = torch.where(finite, tokens[:, None], -1).double()
+    if logprobs is None:
+        return picks
+    return torch.cat([picks, logprobs.gather(1, tokens[:, None]), *_likeliest(logprobs, top)], dim=1)
 
 
 def uniform(streams: NDArray[np.uint64], positions: Ints) -> NDArray[np.float32]:
@@ -69,12 +70,8 @@ def _likeliest(logprobs: Tensor, top: int) -> tuple[Tensor, Tensor]:
 
 
 def _draw(logits: Tensor, sampling: NDArray[np.void], positions: Ints, backend: Backend) -> Tensor:
-    settings = (
-        sampling["temperature"],
-        sampling["top_p"],
-        sampling["min_p"],
-        uniform(sampling["stream"], positions),
-    )
+    settings = [sampling[name] for name in ("temperature", "top_p", "min_p")]
+    settings.append(uniform(sampling["stream"], positions))
     temperature, top_p, min_p, luck = (column[:, None] for column in upload(logits.device, *settings))
     weights = (logits / temperature).softmax(dim=-1)
 
@@ -95,9 +92,8 @@ def _draw(logits: Tensor, sampling: NDArray[np.void], positions: Ints, backend: 
 def _adjust(logits: Tensor, adjustments: Sequence[Adjustment]) -> None:
     """Apply penalties, biases and grammar masks, touching only the logits that they name."""
     edits = [_edits(adjustment) for adjustment in adjustments]
-    rows = np.repeat(
-        [adjustment.logit for adjustment in adjustments], [len(tokens) for tokens, _, _ in edits]
-    )
+    counts = [len(tokens) for tokens, _, _ in edits]
+    rows = np.repeat([adjustment.logit for adjustment in adjustments], counts)
     if len(rows):
         tokens, penalties, shifts = map(np.concatenate, zip(*edits, strict=True))
         where = tuple(upload(logits.device, rows, tokens))

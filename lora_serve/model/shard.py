@@ -87,9 +87,8 @@ class Shard:
         plan.validate(self.capacity.pages, self.capacity.max_model_len)
         if self._cuda:
             self._cuda.select()
-        return read_result(
-            plan, self.runner.run(plan, [self._look_up(entry) for entry in plan.entries], self.pool)
-        )
+        installed = [self._look_up(entry) for entry in plan.entries]
+        return read_result(plan, self.runner.run(plan, installed, self.pool))
 
     def read_adapter(self, info: AdapterInfo) -> Footprint:
         image, contents = self._read(info)

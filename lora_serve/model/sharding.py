@@ -55,9 +55,8 @@ class ShardMap:
             case Role.K | Role.V:
                 own = slice(self.kv_heads.start * head_size, self.kv_heads.stop * head_size)
             case Role.GATE | Role.UP | Role.DOWN | Role.HEAD:
-                part = share(
-                    module.inputs if site.role == Role.DOWN else module.outputs, self.size, self.rank
-                )
+                width = module.inputs if site.role == Role.DOWN else module.outputs
+                part = share(width, self.size, self.rank)
                 own = slice(part.start, part.stop)
             case _:
                 return Cut(outputs, inputs, adds_bias=True)

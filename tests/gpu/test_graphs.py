@@ -34,9 +34,8 @@ def model(tmp_path_factory):
 @pytest.fixture
 def cuda(monkeypatch, launches):
     cuda = FrozenCuda()
-    monkeypatch.setattr(
-        "lora_serve.model.graph_buffers.MAX_RANK", 32
-    )  # Each idle program costs the interpreter.
+    # Each idle program costs the interpreter.
+    monkeypatch.setattr("lora_serve.model.graph_buffers.MAX_RANK", 32)
     monkeypatch.setattr("lora_serve.model.shard.cuda_of", lambda device: cuda)
     return cuda
 

@@ -94,9 +94,8 @@ def attend(
                 values = _keys(layer, pages[at // BLOCK_TOKENS], kv_head) + BLOCK_TOKENS * size
                 ahead = _keys(layer, pages[min(at + BLOCK_TOKENS, end - 1) // BLOCK_TOKENS], kv_head)
                 depth, ahead = min(BLOCK_TOKENS, end - at), ahead + BLOCK_TOKENS * size
-                multiply(
-                    out, shifted(weights, at), count, values, size, depth, size, at > start, ahead, _PACE
-                )
+                own = shifted(weights, at)
+                multiply(out, own, count, values, size, depth, size, at > start, ahead, _PACE)
 
 
 @routine
@@ -110,9 +109,9 @@ def _softmax(scores: Pointer, start: int, first_seen: int, last_seen: int, end: 
         weights = exp((load(scores, i, last_seen, -np.inf) - peak) * scale)
         store(scores, i, i + LANES, weights)
         sums = sums + weights
-    share = 1 / total(sums)
+    inverse = 1 / total(sums)
     for i in range(first_seen, last_seen, LANES):
-        store(scores, i, i + LANES, load(scores, i, i + LANES, 0) * share)
+        store(scores, i, i + LANES, load(scores, i, i + LANES, 0) * inverse)
     for i in range(start, first_seen):
         scores[i] = 0
     for i in range(last_seen, end):

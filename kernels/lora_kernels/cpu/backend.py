@@ -40,8 +40,7 @@ class CpuBackend(Backend, Recording):
         """Python's turn between two kernels is slow, since the weights have pushed it out of the caches."""
         self._empty = self._scratch.empty
         try:
-            with self._launch.recording() as launches:
-                result = work()
+            launches, result = self._launch.record(work)
         finally:
             self._empty = torch.empty
 
@@ -55,6 +54,9 @@ class CpuBackend(Backend, Recording):
         bias = None if bias is None else bias.float().clone()
         return Linear(pack_panels(weight, self.weight_dtype, self._arena), bias, weight.shape[-2])
 
+    def first_outputs(self, linear: Linear, count: int) -> Linear:
+        return Linear(linear.weight, None, count)
+
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         return self.grouped_linear(x, linear, _all_rows(x.shape[0]))
 
@@ -62,9 +64,8 @@ class CpuBackend(Backend, Recording):
         rows, inputs = x.shape
         y = self._empty(rows, linear.outputs)
         weight = linear.weight.data_ptr(), _PANEL_ELEMENTS[self.weight_dtype], _floats(linear.bias)
-        self._launch(
-            linear_kernel, _floats(y), _floats(x), inputs, linear.outputs, *weight, *_segments(experts)
-        )
+        matrices = _floats(y), _floats(x), inputs, linear.outputs
+        self._launch(linear_kernel, *matrices, *weight, *_segments(experts))
         return y
 
     def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
@@ -78,7 +79,7 @@ class CpuBackend(Backend, Recording):
         y = self._empty(x.shape[0], strips * TILE_ROWS)
         place = self._pool(pool), descriptor, matrix.first_tile
         self._launch(lora.paged_linear, _floats(y), _floats(x), *x.shape, strips, *place)
-        return y[:, : matrix.rows].contiguous()
+        return y[:, : matrix.rows].contiguous() if matrix.rows % TILE_ROWS else y
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         y = self._empty(*x.shape)

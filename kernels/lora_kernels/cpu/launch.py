@@ -1,16 +1,17 @@
 """Running kernels on all cores: one at a time, or a recorded series of them without returning to Python."""
 
 import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
 
 from lora_kernels.cpu.jit import LINE_WORDS, Kernel, entry_point, parallel, routine
 from lora_kernels.cpu.memory import Pointer, call_kernel, fetch_and_increment, pointer, read_counter, sleep
+
+T = TypeVar("T")
 
 _LAUNCH_BYTES = 256
 """A launch is the address of a kernel's entry point, and then its arguments."""
@@ -40,17 +41,17 @@ class Launcher:
         else:
             self._recording += launch
 
-    @contextmanager
-    def recording(self) -> Iterator[bytearray]:
-        """Collects launches for `run`, instead of running them."""
+    def record(self, work: Callable[[], T]) -> tuple[bytes, T]:
+        """The launches of `work`, collected for `run` instead of being run, and its result."""
         self._recording = bytearray()
         try:
-            yield self._recording
+            result = work()
+            return bytes(self._recording), result
         finally:
             self._recording = None
 
-    def run(self, launches: bytes | bytearray) -> None:
-        _run(self.threads, np.frombuffer(bytes(launches), np.uint8))
+    def run(self, launches: bytes) -> None:
+        _run(self.threads, np.frombuffer(launches, np.uint8))
 
 
 def _flatten(arguments: tuple[Any, ...]) -> list[Any]:

@@ -43,11 +43,8 @@ def linear(
     spans_address: int,
     segments: int,
 ) -> None:
-    y, x, bias = (
-        pointer(y_address, np.float32),
-        pointer(x_address, np.float32),
-        pointer(bias_address, np.float32),
-    )
+    y, x = pointer(y_address, np.float32), pointer(x_address, np.float32)
+    bias = pointer(bias_address, np.float32)
     rows, spans = pointer(rows_address, np.int32), pointer(spans_address, np.int32)
     line_bytes = PANEL * (4 if isinstance(element, np.float32) else 2)
     panels, panel_bytes = -(-outputs // PANEL), inputs * line_bytes

@@ -73,9 +73,8 @@ def add_lora(
             if count:
                 rows = listed_rows(x, inputs, listed, count)
                 out = listed_rows(y + bounds[which], bounds[-1], listed, count)
-                _update(
-                    out, rows, count, inputs, bounds[which + 1] - bounds[which], pool, descriptor, site, room
-                )
+                outputs = bounds[which + 1] - bounds[which]
+                _update(out, rows, count, inputs, outputs, pool, descriptor, site, room)
 
 
 @routine

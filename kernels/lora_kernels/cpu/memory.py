@@ -75,7 +75,6 @@ def read_counter(_: Any, counter: Any) -> Any:
 
 @intrinsic
 def sleep(_: Any, microseconds: Any) -> Any:
-
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         return call(builder, "usleep", _INT32, args[0])
 

@@ -62,10 +62,8 @@ def emit_load_pairs(builder: Any, source: Any, lanes: int) -> Any:
     """Widen words that each hold two bfloat16, of lanes REGISTER_LANES apart. That takes no shuffle."""
     words = ir.VectorType(_INT32, lanes // 2)
     pairs = builder.load(builder.bitcast(source, words.as_pointer()), align=4)
-    low, high = (
-        builder.shl(pairs, words([16] * words.count)),
-        builder.and_(pairs, words([-65536] * words.count)),
-    )
+    low = builder.shl(pairs, words([16] * words.count))
+    high = builder.and_(pairs, words([-65536] * words.count))
     order = [
         half + start + lane
         for start in range(0, words.count, REGISTER_LANES)
@@ -153,9 +151,8 @@ def emit_load_part(builder: Any, source: Any, count: Any, fill: Any) -> Any:
             loaded = [(emit_load(builder, source, types.float32, lanes), builder.block)]
         with part:
             arguments = source, _INT32(4), _emit_mask(builder, count, lanes), fill
-            loaded.append(
-                (call(builder, f"llvm.masked.load.v{lanes}f32.p0", fill.type, *arguments), builder.block)
-            )
+            masked = call(builder, f"llvm.masked.load.v{lanes}f32.p0", fill.type, *arguments)
+            loaded.append((masked, builder.block))
     value = builder.phi(fill.type)
     for incoming in loaded:
         value.add_incoming(*incoming)
