@@ -49,9 +49,7 @@ class LLM:
     def __init__(self, model: Source, **options: Any) -> None:
         config = EngineConfig.parse({"model": os.fspath(model), **options})
         base = BaseModel.find(config.model)
-        self._limits = ModelLimits(
-            config.context_length(base.spec), base.spec.vocab_size, base.spec.end_tokens
-        )
+        self._limits = ModelLimits.of(base.spec, config.context_length(base.spec))
         self._folder = base.folder(weights=True)
         self._checkpoint = Checkpoint(self._folder, base.spec)
         scratch = tempfile.TemporaryDirectory(prefix="lora-serve-")
@@ -76,9 +74,8 @@ class LLM:
             raise RequestError("give token ids as a list for each prompt, as in [[1, 2, 3]]", "prompts")
         adapters = self._resolve_each(adapter, len(prompts))
         pairs = zip(prompts, adapters, strict=True)
-        return self._run(
-            [self._tokenizer(a).encode(p) if isinstance(p, str) else p for p, a in pairs], params, adapters
-        )
+        ids = [self._tokenizer(info).encode(text) if isinstance(text, str) else text for text, info in pairs]
+        return self._run(ids, params, adapters)
 
     def chat(
         self,
@@ -87,9 +84,8 @@ class LLM:
         adapter: AdapterChoice | list[AdapterChoice] = None,
     ) -> list[Completion]:
         """Reply to a list of `{"role": ..., "content": ...}` messages, or to each of several such lists."""
-        chats: Any = (
-            [conversations] if conversations and isinstance(conversations[0], Mapping) else conversations
-        )
+        is_one = conversations and isinstance(conversations[0], Mapping)
+        chats: Any = [conversations] if is_one else conversations
         adapters = self._resolve_each(adapter, len(chats))
         pairs = zip(chats, adapters, strict=True)
         return self._run([self._tokenizer(info).encode_chat(chat) for chat, info in pairs], params, adapters)
@@ -115,9 +111,8 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None,
         adapters: list[AdapterInfo | None],
     ) -> list[Completion]:
-        each = zip(
-            prompts, _one_each(params or SamplingParams(), len(prompts), "params"), adapters, strict=True
-        )
+        all_params = _one_each(params or SamplingParams(), len(prompts), "params")
+        each = zip(prompts, all_params, adapters, strict=True)
         requests = [admit(prompt, settings, adapter, self._limits) for prompt, settings, adapter in each]
         completions = {request.id: Completion(request.prompt) for request in requests}
         unfinished = {request.id: self._detokenizer(request) for request in requests}

@@ -71,13 +71,10 @@ def _expand_blocks(path: str, parts: Parts, blocks: BlockDiagonal) -> None:
     count, rank = blocks.nblocks, parts[Part.A].shape[0]
     for part, names in (Part.A, blocks.target_modules_bd_a), (Part.B, blocks.target_modules_bd_b):
         if any(name in path for name in names or ()):
-            if (
-                rank % count
-                or parts[part].shape[0] % count
-                or len(parts[part].data) * count > limits.WEIGHT_BYTES
-            ):
+            raw = parts[part]
+            if rank % count or raw.shape[0] % count or len(raw.data) * count > limits.WEIGHT_BYTES:
                 raise AdapterError(f"use_bdlora: {path}.{part} is not made of {count} blocks")
-            parts[part] = Raw.of(torch.block_diag(*parts[part].tensor().chunk(count)))
+            parts[part] = Raw.of(torch.block_diag(*raw.tensor().chunk(count)))
 
 
 def _check_targets(paths: Collection[str], settings: LoraSettings, spec: ModelSpec, matcher: Matcher) -> None:
@@ -121,9 +118,8 @@ def _scales(
         if saved != rank:
             setting = "rank_pattern" if name in ranks else "r"
             raise AdapterError(f"{setting} gives {path} rank {rank}, but its tensors have rank {saved}")
-        scales[path] = alphas.get(name, settings.lora_alpha) / (
-            math.sqrt(rank) if settings.use_rslora else rank
-        )
+        alpha = alphas.get(name, settings.lora_alpha)
+        scales[path] = alpha / (math.sqrt(rank) if settings.use_rslora else rank)
     return scales
 
 

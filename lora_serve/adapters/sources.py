@@ -87,6 +87,7 @@ def _from_hub(path: str) -> Path:
     from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 
     repository, _, revision = path.partition("@")
+    absent = errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError
 
     def get(names: list[str]) -> Path:
         # All from one commit, so that a push in between cannot mix two versions.
@@ -98,21 +99,15 @@ def _from_hub(path: str) -> Path:
             info = HfApi().model_info(
                 repository, revision=revision or None, files_metadata=True, timeout=_HUB_TIMEOUT_SECONDS
             )
-        except (
-            errors.RepositoryNotFoundError,
-            errors.RevisionNotFoundError,
-            errors.HFValidationError,
-        ) as error:
+        except absent as error:
             raise AdapterError(f"{path!r} is no folder, and the Hub lacks it or denies access") from error
         except errors.OfflineModeIsEnabled:
             for config in LORA_CONFIG, MODEL_CONFIG:
-                if isinstance(
-                    cached := try_to_load_from_cache(repository, config, revision=revision or None), str
-                ):
+                cached = try_to_load_from_cache(repository, config, revision=revision or None)
+                if isinstance(cached, str):
                     return Path(cached).parent
-            raise AdapterError(
-                f"{path!r} is no folder, HF_HUB_OFFLINE is set, and it is not cached"
-            ) from None
+            reason = "HF_HUB_OFFLINE is set, and it is not cached"
+            raise AdapterError(f"{path!r} is no folder, {reason}") from None
         return _download({file.rfilename: file.size or 0 for file in info.siblings or ()}, get, path)
 
 

@@ -160,6 +160,5 @@ def _with_trainable_tokens(side: _Side, rows: ReplacedRows, length: int) -> Repl
 
 
 def _changed_rows(saved: Tensor, weight: Tensor) -> Tensor:
-    return torch.cat([(saved[rows] != weight[rows]).any(dim=1) for rows in row_blocks(weight)]).nonzero()[
-        :, 0
-    ]
+    changed = torch.cat([(saved[rows] != weight[rows]).any(dim=1) for rows in row_blocks(weight)])
+    return changed.nonzero()[:, 0]

@@ -126,9 +126,8 @@ def _check_length(files: Files, name: str) -> None:
 def _unpickle(name: str, data: bytes) -> dict[str, Raw]:
     try:
         if data.startswith(b"PK"):
-            _check_expansion(
-                name, sum(entry.file_size for entry in zipfile.ZipFile(io.BytesIO(data)).filelist)
-            )
+            members = zipfile.ZipFile(io.BytesIO(data)).filelist
+            _check_expansion(name, sum(member.file_size for member in members))
         state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         _check_expansion(name, sum(tensor.nbytes for tensor in state.values()))
         return {str(key): Raw.of(tensor) for key, tensor in state.items()}

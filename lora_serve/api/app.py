@@ -47,9 +47,8 @@ def build_api(service: Service, tokenizer: Tokenizer, config: ServerConfig, traf
 
     def openapi() -> dict[str, Any]:
         document = get_openapi(title="lora-serve", version=version("lora-serve"), routes=app.routes)
-        document.setdefault("components", {}).setdefault("schemas", {}).update(
-            body_schemas([clients, admins])
-        )
+        schemas = document.setdefault("components", {}).setdefault("schemas", {})
+        schemas.update(body_schemas([clients, admins]))
         return document
 
     app.openapi = cache(openapi)  # type: ignore[method-assign]
@@ -58,8 +57,7 @@ def build_api(service: Service, tokenizer: Tokenizer, config: ServerConfig, traf
 
 async def _no_such_route(request: Request, refusal: HTTPException) -> Response:
     kind = WrongMethodError if refusal.status_code == 405 else NoRouteError
-    response = error_response(
-        kind(f"nothing answers {request.method} {request.scope['path']}"), request.scope
-    )
+    error = kind(f"nothing answers {request.method} {request.scope['path']}")
+    response = error_response(error, request.scope)
     response.headers.update(refusal.headers or {})
     return response

@@ -50,9 +50,9 @@ class Catalog:
         return await self._target("(sum)", weighted_sum(parts))
 
     async def _target(self, label: str, adapter: AdapterInfo | None) -> Target:
-        tokenizer = (
-            await self._own_tokenizer(adapter) if adapter and adapter.has_tokenizer else self._tokenizer
-        )
+        tokenizer = self._tokenizer
+        if adapter and adapter.has_tokenizer:
+            tokenizer = await self._own_tokenizer(adapter)
         return Target(label, adapter, tokenizer, self._service.limits.max_model_len)
 
     async def _own_tokenizer(self, adapter: AdapterInfo) -> Tokenizer:

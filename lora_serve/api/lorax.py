@@ -89,6 +89,7 @@ class Parameters(Body):
     def sampling(self, *, stream: bool, grammar: str | None) -> SamplingParams:
         """As in LoRAX, the default is greedy, and any setting that only sampling reads turns it on."""
         samples = self.do_sample or (self.temperature, self.top_k, self.top_p) != (1.0, 0, 1.0)
+        shows_tokens = stream or self.details or self.decoder_input_details
         return SamplingParams(
             max_tokens=self.max_new_tokens,
             temperature=self.temperature if samples else 0.0,
@@ -98,9 +99,7 @@ class Parameters(Body):
             seed=self.seed,
             stop=tuple(self.stop),
             ignore_eos=self.ignore_eos_token,
-            logprobs=self.return_k_alternatives
-            if stream or self.details or self.decoder_input_details
-            else None,
+            logprobs=self.return_k_alternatives if shows_tokens else None,
             prompt_logprobs=0 if self.decoder_input_details else None,
             grammar=grammar,
         )

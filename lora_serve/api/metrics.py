@@ -14,8 +14,6 @@ from lora_serve.api.service import ClusterStatus
 from lora_serve.api.traffic import BUCKET_SECONDS, MAX_MODEL_LABELS, Histogram, Traffic
 from lora_serve.engine.stats import EngineStats
 
-__all__ = ["Traffic", "render_metrics"]
-
 _Reading = tuple[str, Callable[[EngineStats], float]]
 
 _REPLICA_GAUGES: dict[str, _Reading] = {

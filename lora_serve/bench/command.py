@@ -19,6 +19,7 @@ from lora_serve.bench.workloads import FIRST_TOKEN, POPULARITY, Call, Traffic
 from lora_serve.errors import ConfigError
 
 WORKLOADS = [*POPULARITY, "trace"]
+RECORDED = ("requests", "concurrency", "prompt_tokens", "output_tokens", "rate", "zipf", "cold", "seed")
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -59,18 +60,8 @@ def run(args: argparse.Namespace) -> int:
         if summary.cut_short:
             print(f"{name}: {summary.cut_short} replies ended early despite ignore_eos", file=sys.stderr)
     if args.json:
-        recorded = (
-            "requests",
-            "concurrency",
-            "prompt_tokens",
-            "output_tokens",
-            "rate",
-            "zipf",
-            "cold",
-            "seed",
-        )
         results = {
-            "settings": {name: getattr(args, name) for name in recorded},
+            "settings": {name: getattr(args, name) for name in RECORDED},
             "workloads": {name: asdict(summary) for name, summary in summaries.items()},
         }
         args.json.write_text(json.dumps(results, indent=2) + "\n")

@@ -153,9 +153,6 @@ class TableLog:
             self._publish(TableUpdate(*self._versions(), bound=bound, unbound=unbound))
         return self.table
 
-    def unbind(self, *names: AdapterName) -> PlacementTable:
-        return self.bind({}, names)
-
     def set_replicas(self, live: Iterable[ReplicaId]) -> PlacementTable:
         """Set the live replicas. A newcomer has no pins until the next `place`."""
         return self._arrange(reseat(self.table.seats, live), self.table.placements)

@@ -32,11 +32,8 @@ class AdapterFolders:
             folder = confine(path, self.root)
         except ForbiddenError:
             return None
-        return (
-            AdapterName(str(folder.relative_to(self.root)))
-            if folder != self.root and fingerprint(folder)
-            else None
-        )
+        holds_adapter = folder != self.root and fingerprint(folder)
+        return AdapterName(str(folder.relative_to(self.root))) if holds_adapter else None
 
     def path(self, name: str) -> Path:
         return confine(name, self.root)

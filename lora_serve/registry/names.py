@@ -139,9 +139,8 @@ class Names:
                 raise ConfigError(f"lora_modules: {name}: {error}") from None
             # A load made at run time outlasts a flag that has not changed since.
             if (old := self._records.get(name)) is None or applied.get(name) != info.digest:
-                self._records[name] = Record(
-                    info=info, source=path, origin="flag", pinned=bool(old and old.pinned)
-                )
+                pinned = bool(old and old.pinned)
+                self._records[name] = Record(info=info, source=path, origin="flag", pinned=pinned)
 
     async def _list_folders(self) -> None:
         folders = await asyncio.to_thread(self._folders.names) - {self._config.base_name}
@@ -183,14 +182,8 @@ class Names:
     async def _commit(self, name: AdapterName, record: Record | None) -> None:
         """If the write fails, nothing has changed."""
         async with self._saving:
-            if (
-                record
-                and record.pinned
-                and not self._pins_fit(list((self.pinned | {name: record.info}).values()))
-            ):
-                raise RequestError(
-                    "pinned adapters may take only half of a replica's adapter budget", "pinned"
-                )
+            if record and record.pinned:
+                self._require_room_to_pin(name, record.info)
             buried = {name} if record is None and self._folders.name_of(name) == name else set()
             others = {other: kept for other, kept in self._records.items() if other != name}
             tombstones = self._registry.tombstones - {name} | buried
@@ -203,6 +196,10 @@ class Names:
             else:
                 self._records.pop(name, None)
                 self._publish({}, [name])
+
+    def _require_room_to_pin(self, name: AdapterName, info: AdapterInfo) -> None:
+        if not self._pins_fit(list((self.pinned | {name: info}).values())):
+            raise RequestError("pinned adapters may take only half of a replica's adapter budget", "pinned")
 
     async def _write(self, records: dict[AdapterName, Record], tombstones: set[AdapterName]) -> None:
         registry = self._registry.model_copy(update={"records": records, "tombstones": tombstones})
@@ -219,17 +216,13 @@ class Names:
         return await self._is_served_folder(name) and self._folders.path(name) != source
 
     async def _is_served_folder(self, name: AdapterName) -> bool:
-        return (
-            name not in self._registry.tombstones
-            and await asyncio.to_thread(self._folders.name_of, name) == name
-        )
+        is_unloaded = name in self._registry.tombstones
+        return not is_unloaded and await asyncio.to_thread(self._folders.name_of, name) == name
 
     def _is_allowed_repository(self, name: str) -> bool:
         repository = name.partition("@")[0]
-        return (
-            any(fnmatchcase(repository, pattern) for pattern in self._config.allow_hub)
-            and kind_of(name) == "hub"
-        )
+        matches = any(fnmatchcase(repository, pattern) for pattern in self._config.allow_hub)
+        return matches and kind_of(name) == "hub"
 
     @asynccontextmanager
     async def _turn(self, name: str) -> AsyncIterator[None]:

@@ -52,9 +52,8 @@ class RegistryFile:
 
     def __init__(self, state_dir: str, spec: ModelSpec) -> None:
         self._storage = Storage(state_dir)
-        self.found = self._read(
-            f"{spec.family}: {spec.layers} layers of {spec.hidden_size}, {spec.vocab_size} tokens"
-        )
+        model = f"{spec.family}: {spec.layers} layers of {spec.hidden_size}, {spec.vocab_size} tokens"
+        self.found = self._read(model)
         self.epoch = self._stored_epoch() + 1
         self._storage.write(_EPOCH, str(self.epoch).encode())
 

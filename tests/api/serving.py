@@ -13,7 +13,7 @@ import openai
 import uvicorn
 
 from lora_serve.api.app import build_api
-from lora_serve.api.metrics import Traffic
+from lora_serve.api.traffic import Traffic
 from lora_serve.config import ServerConfig
 
 

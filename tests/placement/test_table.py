@@ -94,7 +94,7 @@ def test_an_adapter_is_placed_until_its_last_name_goes():
     log.set_replicas(["p"])
     log.bind({"a": info("X"), "b": info("X")})
     log.place({"X": Placement(("p",), pinned=True)})
-    assert log.unbind("a").pins("p") == [info("X")]
+    assert log.bind({}, ["a"]).pins("p") == [info("X")]
     assert log.bind({"c": info("X")}, unbind=["b"]).pins("p") == [info("X")]
     assert log.bind({"c": info("Y")}).pins("p") == []
 
