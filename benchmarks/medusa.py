@@ -1,6 +1,6 @@
 """Measures what Medusa heads gain for a single greedy request, through lora_serve.LLM.
 
-Train the heads with examples/train_medusa.py. These questions share no topic or template with its own.
+Train the heads with examples/train_medusa.py. It trains on other questions, which the model makes up.
 Each is asked once on each side, so the prefix cache holds only the system prompt. Times include prefill.
 """
 

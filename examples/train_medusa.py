@@ -1,7 +1,7 @@
 """Trains version 2 Medusa heads for the example model, on the model's own greedy answers.
 
-The model is frozen, so it runs once: its last hidden states are kept as it answers, and the heads
-train on those. Serve the result like any adapter, with --lora-modules medusa=FOLDER.
+The model is frozen, so its last hidden states are computed once, and the heads train on those. Serve the
+result like any adapter, with --lora-modules medusa=FOLDER.
 """
 
 import argparse
@@ -9,92 +9,87 @@ import json
 from pathlib import Path
 
 import torch
-from questions import questions
 from safetensors.torch import save_file
+from self_talk import Talk, conversations
 from torch import Tensor, nn
 from torch.nn import functional as F
-from train_adapters import MODEL, chat_prompt
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from train_adapters import MODEL
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
-PROMPTS_AT_ONCE = 50
-ANSWER_TOKENS = 160
+CONVERSATIONS_AT_ONCE = 8
 BATCH = 256
+TRAINED_TOKENS = 5000
 TEACHER_TEMPERATURE = 0.7
+DROPOUT = 0.1
 
 
-def answer_states(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, asked: list[str]
-) -> list[Tensor]:
-    """For each question, the hidden state that chose each token of the answer: [tokens, hidden]."""
-    steps: list[Tensor] = []
-    prompts = [chat_prompt(tokenizer, question) for question in asked]
-    batch = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
-    with model.lm_head.register_forward_pre_hook(lambda _, inputs: steps.append(inputs[0][:, -1].clone())):
-        output = model.generate(**batch, max_new_tokens=ANSWER_TOKENS, do_sample=False)
-    ended = output[:, batch.input_ids.shape[1] :] == tokenizer.eos_token_id
-    lengths = (ended.cumsum(1) == 0).sum(1) + 1
-    return [states[:length].clone() for states, length in zip(torch.stack(steps, 1), lengths, strict=True)]
-
-
-def collect(model: PreTrainedModel, prompts: int, cache: Path) -> list[Tensor]:
-    """Carries on from what `cache` already holds."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    asked = questions()[:prompts]
-    answers: list[Tensor] = torch.load(cache, weights_only=True) if cache.exists() else []
-    while len(answers) < len(asked):
-        answers += answer_states(model, tokenizer, asked[len(answers) :][:PROMPTS_AT_ONCE])
-        cache.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(answers, partial := cache.with_suffix(".partial"))
-        partial.replace(cache)
-        print(f"Answered {len(answers)} of {len(asked)} questions", flush=True)
-    return answers[:prompts]
+def answer_states(model: PreTrainedModel, talks: list[Talk], saved: Path) -> list[Tensor]:
+    """For each answer, the hidden state that chose each of its tokens: [tokens, hidden]."""
+    if saved.exists():
+        return torch.load(saved, weights_only=True)
+    talks = sorted(talks, key=lambda talk: sum(map(len, talk)))
+    answers = []
+    for start in range(0, len(talks), CONVERSATIONS_AT_ONCE):
+        batch = talks[start : start + CONVERSATIONS_AT_ONCE]
+        # Padding comes last, where no real token attends to it.
+        ids = nn.utils.rnn.pad_sequence([torch.tensor(prompt + answer) for prompt, answer in batch], True)
+        hidden = model.model(ids, use_cache=False).last_hidden_state
+        for states, (prompt, answer) in zip(hidden, batch, strict=True):
+            answers.append(states[len(prompt) - 1 :][: len(answer)].clone())
+    torch.save(answers, partial := saved.with_suffix(".partial"))
+    partial.replace(saved)
+    return answers
 
 
 def train_head(now: Tensor, later: Tensor, vocabulary: Tensor, epochs: int) -> dict[str, Tensor]:
     """Fits x + silu(Wx + b) so that from each of `now` it predicts what the model does from `later`."""
-    # The states' dimensions differ widely in scale. Train on standardised ones, and fold that in afterwards.
-    mean, deviation = now.mean(0), now.std(0)
+    # The states' directions differ widely in scale. Train on whitened ones, and fold that in afterwards.
+    mean, (variances, directions) = now.mean(0), torch.linalg.eigh(torch.cov(now.T))
+    whiten = directions / (variances + variances.median()).sqrt()
+    whitened = (now - mean) @ whiten
     linear = nn.Linear(len(mean), len(mean))
     nn.init.zeros_(linear.weight)
-    optimizer = torch.optim.AdamW(linear.parameters(), lr=5e-3, weight_decay=0.1)
+    optimizer = torch.optim.AdamW(linear.parameters(), lr=6e-3, weight_decay=0.1, fused=True)
     batches = [rows for _ in range(epochs) for rows in torch.randperm(len(now)).split(BATCH)]
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.02, total_iters=len(batches))
     for step, rows in enumerate(batches):
-        guess = now[rows] + F.silu(linear((now[rows] - mean) / deviation))
-        teacher = F.softmax(later[rows] @ vocabulary.T / TEACHER_TEMPERATURE, dim=1)
+        guess = now[rows] + F.silu(linear(F.dropout(whitened[rows], DROPOUT)))
+        teacher = F.softmax(later[rows] / TEACHER_TEMPERATURE @ vocabulary.T, dim=1)
         loss = F.cross_entropy(guess @ vocabulary.T, teacher)
         loss.backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        if step % 100 == 0:
+        if step % 200 == 0:
             print(f"  step {step} of {len(batches)}: loss {loss.item():.2f}", flush=True)
-    weight = linear.weight.detach() / deviation
+    weight = linear.weight.detach() @ whiten.T
     return {"weight": weight, "bias": linear.bias.detach() - weight @ mean}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path, help="the folder to write")
-    parser.add_argument("--heads", type=int, default=2)
-    parser.add_argument("--prompts", type=int, default=len(questions()))
+    parser.add_argument("--heads", type=int, default=3)
+    parser.add_argument("--conversations", type=int, default=1152)
     parser.add_argument("--epochs", type=int, default=4)
-    parser.add_argument("--cache", type=Path, default=Path.home() / ".cache/lora-serve/medusa-states.pt")
+    parser.add_argument("--cache", type=Path, default=Path.home() / ".cache/lora-serve")
     args = parser.parse_args()
 
     torch.manual_seed(0)
     torch.set_flush_denormal(True)  # A sharp softmax is full of them, and they are slow.
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
-    answers = collect(model, args.prompts, args.cache)
-    # A softmax over only the tokens in the answers costs a tenth of a full one.
-    used = torch.cat([model.lm_head(states).argmax(1) for states in answers]).unique()
+    talks = conversations(args.conversations, args.cache / "self-talk.jsonl")
+    answers = answer_states(model, talks, args.cache / f"states-{len(talks)}.pt")
+    # A softmax over only the tokens that the answers use most costs a tenth of a full one.
+    counts = torch.tensor([token for _, answer in talks for token in answer]).bincount()
+    vocabulary = model.lm_head.weight[counts.argsort(descending=True)[:TRAINED_TOKENS]]
 
     tensors = {}
     for head in range(args.heads):
         print(f"Training head {head}", flush=True)
         now = torch.cat([states[: -head - 1] for states in answers])
         later = torch.cat([states[head + 1 :] for states in answers])
-        trained = train_head(now, later, model.lm_head.weight[used], args.epochs)
+        trained = train_head(now, later, vocabulary, args.epochs)
         tensors |= {f"{head}.0.linear.{name}": tensor.half() for name, tensor in trained.items()}
 
     args.output.mkdir(parents=True, exist_ok=True)
