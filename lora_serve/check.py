@@ -85,9 +85,7 @@ def _compare(model_folder: Path, folder: Path, validated: Validated, spec: Model
     return {
         "PEFT": f"log-probabilities differ by at most {difference:.1e}, {verdict} {TOLERANCE:g}",
         "effect": f"in PEFT the adapter moves them by up to {effect:.2g}",
-        "note": "PEFT did not find all the tensors under their names, and ran without them"
-        if skipped
-        else "",
+        "note": "PEFT did not find some tensors by their names, and ran without them" if skipped else "",
     }
 
 
@@ -106,9 +104,8 @@ def _served_logprobs(
     pool = 8 * validated.info.parameters + 32 * (len(tokens) + 256) * spec.layers * spec.hidden_size
     options = {"max_model_len": len(tokens) + 1, "max_num_seqs": 1, "max_num_batched_tokens": 128}
     with LLM(model_folder, dtype="float32", pool_memory=4 * pool + (64 << 20), **options) as llm:
-        (scored,) = llm.generate(
-            [tokens], SamplingParams(max_tokens=0, prompt_logprobs=_ALTERNATIVES), folder
-        )
+        params = SamplingParams(max_tokens=0, prompt_logprobs=_ALTERNATIVES)
+        (scored,) = llm.generate([tokens], params, folder)
     return tokens, {
         (position, token_id): logprob
         for position, token in enumerate(scored.prompt_logprobs)

@@ -24,7 +24,7 @@ def busy_scheduler(sequences: int) -> Scheduler:
     loader = Loader(
         read=lambda info: scheduler.loads.on_read(info.digest, Footprint(pages=4)),
         copy=lambda resident: scheduler.loads.on_copied(resident, succeeded=True),
-        drop=lambda resident, for_good: None,
+        drop=lambda entry, host_copy: None,
     )
     scheduler = Scheduler(Capacity(sequences * 400, 2**20, LIMITS.max_model_len, sequences, 4096), loader)
     for call in Traffic(PROMPT_TOKENS).burst([f"{i:064x}" for i in range(sequences)]):

@@ -9,6 +9,7 @@ from lora_kernels.interface import Backend
 from lora_kernels.pool import Pool
 from lora_serve.engine.plan import StepPlan
 from lora_serve.model.batch import Installed, Rows, upload
+from lora_serve.model.packing import BIAS_COLUMNS
 from lora_serve.model.vocabulary import Head
 
 
@@ -54,7 +55,8 @@ def _logits(
     for blocks, output in heads:
         x = states
         for block in blocks:
-            x = x + silu(backend.paged_linear(pad(x, (0, 1), value=1), pool, descriptor, block))
+            with_ones = pad(x, (0, BIAS_COLUMNS), value=1)
+            x = x + silu(backend.paged_linear(with_ones, pool, descriptor, block))
         ends.append(backend.paged_linear(x, pool, descriptor, output) if output else x)
     if heads[0].output:
         return head.gather(torch.cat(ends))

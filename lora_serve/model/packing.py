@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lora_kernels.image import Image, ImageBuilder
 from lora_kernels.pool import PagedMatrix, PoolLayout
@@ -12,6 +13,9 @@ from lora_serve.adapters.canonical import Adapter, MedusaHead, Update
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.errors import AdapterError
 from lora_serve.model.sharding import ShardMap
+
+BIAS_COLUMNS = 8
+"""One would do, but a GPU loads rows faster when their length is a multiple of 8."""
 
 
 class PagedRows(NamedTuple):
@@ -28,7 +32,7 @@ class PagedFactors(NamedTuple):
 
 class PagedMedusaHead(NamedTuple):
     blocks: tuple[PagedMatrix, ...]
-    """Each weight, with its bias as one more column."""
+    """Each weight, followed by BIAS_COLUMNS: its bias, then zeros."""
     output: PagedMatrix | None
 
 
@@ -95,7 +99,7 @@ class _Packer:
 
     def add_medusa_head(self, head: MedusaHead) -> None:
         add = self.builder.add_matrix
-        blocks = tuple(add(torch.column_stack(block)) for block in head.blocks)
+        blocks = tuple(add(pad(torch.column_stack(block), (0, BIAS_COLUMNS - 1))) for block in head.blocks)
         output = None if head.output is None else add(head.output[self._shard.cuts[Site(Role.HEAD)].outputs])
         self.contents.medusa_heads.append(PagedMedusaHead(blocks, output))
 

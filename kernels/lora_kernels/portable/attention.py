@@ -39,6 +39,5 @@ def attend(qkv: Tensor, layer: AttentionLayer, batch: Sequences) -> Tensor:
 def _blocks(layer: AttentionLayer, batch: Sequences) -> Tensor:
     """[pages, BLOCK_TOKENS, key heads and then value heads, head_size]"""
     size = 2 * layer.kv_heads * BLOCK_TOKENS * layer.head_size
-    return batch.pool.kv.narrow(1, layer.number * size, size).unflatten(
-        1, (BLOCK_TOKENS, -1, layer.head_size)
-    )
+    shares = batch.pool.kv.narrow(1, layer.number * size, size)
+    return shares.unflatten(1, (BLOCK_TOKENS, -1, layer.head_size))

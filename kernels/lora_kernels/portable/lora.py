@@ -52,9 +52,8 @@ def read_matrices(
     across = ceil_div(columns, TILE_COLUMNS)
     grid = torch.arange(strips * across, device=descriptors.device).view(strips, across)
     present = grid // across * TILE_ROWS < rows[:, None, None]
-    places = pool.locate(
-        descriptors[:, None, None], torch.where(present, first_tiles[:, None, None] + grid, 0)
-    )
+    numbers = torch.where(present, first_tiles[:, None, None] + grid, 0)
+    places = pool.locate(descriptors[:, None, None], numbers)
     tiles = torch.where(present[..., None, None], pool.weights.view(-1, TILE_ROWS, TILE_COLUMNS)[places], 0)
     return tiles.transpose(2, 3).flatten(3).flatten(1, 2)[..., :columns]
 

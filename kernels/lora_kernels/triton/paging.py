@@ -95,9 +95,8 @@ def load_block(
     rows = row + tl.arange(0, ROWS)[:, None]
     along = column // TILE_COLUMNS + tl.arange(0, COLUMNS // TILE_COLUMNS)[None, :]
     present = (rows < matrix.height) & (along < across)
-    places = locate(
-        matrix.page_list, matrix.first_tile + rows // TILE_ROWS * across + along, present, PAGE_TILES
-    )
+    tiles = matrix.first_tile + rows // TILE_ROWS * across + along
+    places = locate(matrix.page_list, tiles, present, PAGE_TILES)
     starts = matrix.weights + (places * TILE_ROWS + rows % TILE_ROWS) * TILE_COLUMNS
     block = starts[:, :, None] + tl.arange(0, TILE_COLUMNS)[None, None, :]
     return tl.reshape(tl.load(block, mask=present[:, :, None], other=0.0), (ROWS, COLUMNS))

@@ -59,9 +59,8 @@ def add_and_normalise(
     elements, inside = rows * WIDTH + columns, (rows < count) & (columns < WIDTH)
     values = tl.load(x + elements, mask=inside, other=0.0).to(tl.float32)
     if add is not None:
-        total = (values + tl.load(add + elements, mask=inside, other=0.0).to(tl.float32)).to(
-            x.dtype.element_ty
-        )
+        values += tl.load(add + elements, mask=inside, other=0.0).to(tl.float32)
+        total = values.to(x.dtype.element_ty)
         tl.store(x + elements, total, mask=inside)
         values = total.to(tl.float32)
     if CENTRED:

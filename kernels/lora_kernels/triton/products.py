@@ -101,6 +101,5 @@ def sgmv_expand(
         update = tl.dot(shrunk, factors.to(shrunk.dtype), update, input_precision="ieee")
     columns = column + tl.arange(0, COLUMNS)[None, :]
     inside = live & (columns < b.width)
-    tl.store(
-        y_rows + columns, tl.load(y_rows + columns, mask=inside).to(tl.float32) + scale * update, mask=inside
-    )
+    before = tl.load(y_rows + columns, mask=inside)
+    tl.store(y_rows + columns, before.to(tl.float32) + scale * update, mask=inside)

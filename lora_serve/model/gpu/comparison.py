@@ -59,9 +59,8 @@ class Comparison:
         if name == "store_kv":
             first.clamp_(-8, 8)  # Some models have keys so large that their last bit sways the softmax.
         twin = first.clone()
-        expected = getattr(self._reference, name)(
-            twin, *(twin if a is first else self._adapt(a) for a in others)
-        )
+        adapted = (twin if argument is first else self._adapt(argument) for argument in others)
+        expected = getattr(self._reference, name)(twin, *adapted)
         actual = operation(first, *others)
         if name == "store_kv":  # What it leaves in the place of k is each backend's own affair.
             first, twin = (qkv[:, : others[1].heads * others[1].head_size] for qkv in (first, twin))
