@@ -19,6 +19,7 @@ from lora_serve.errors import AdapterError
 # Widest first, so that packing in this order keeps every tensor aligned.
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_NUMPY_DTYPES = {"F32": np.float32, "F16": np.float16}
 _INFINITY_BITS = {"F64": 0x7FF << 52, "F32": 0xFF << 23, "F16": 0x1F << 10, "BF16": 0xFF << 7}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -37,6 +38,8 @@ class Raw(NamedTuple):
         return cls(dtype, tuple(tensor.shape), bytearray(flat.view(torch.uint8).numpy().data))
 
     def tensor(self) -> Tensor:
+        if self.dtype in _NUMPY_DTYPES:  # the quicker way
+            return torch.from_numpy(np.ndarray(self.shape, _NUMPY_DTYPES[self.dtype], self.data))
         return torch.frombuffer(self.data, dtype=DTYPES[self.dtype]).view(self.shape)
 
 

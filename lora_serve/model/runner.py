@@ -1,16 +1,19 @@
 """One step on one shard: plan in, tokens out."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from lora_kernels.interface import Recording
 from lora_kernels.pool import Pool
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.engine.plan import InvalidPlanError, StepPlan, StepResult
 from lora_serve.model import medusa
 from lora_serve.model.batch import Installed, Rows, sequences_of, upload
 from lora_serve.model.decoder import Decoder
-from lora_serve.model.graphs import DecodeGraphs
+from lora_serve.model.graphs import Capture, DecodeGraphs
 from lora_serve.model.layers import Parts
 from lora_serve.model.sampler import Draws, sample
 from lora_serve.model.vocabulary import Head, Lookup
@@ -26,6 +29,9 @@ class Runner:
         has_positions = Site(Role.POSITIONS) in parts.shard.numbers
         self._positions = Lookup(parts, Role.POSITIONS) if has_positions else None
         self.decoder = Decoder(parts, max_length)
+        self.capture: Capture | None = None
+        if isinstance(parts.backend, Recording) and self.decoder.is_only_kernels:
+            self.capture = parts.backend.capture
         self.graphs: DecodeGraphs | None = None
         self._head = Head(parts)
 
@@ -40,10 +46,7 @@ class Runner:
         x = self._embedding(plan.tokens, rows)
         if self._positions:
             x += self._positions(plan.positions, rows)
-        if self.graphs and self.graphs.holds(plan, rows):
-            hidden = self.graphs(x, plan, rows)
-        else:
-            hidden = self.decoder(x, sequences_of(plan, pool, self.backend.device), rows.adapters)
+        hidden = self._run_layers(x, plan, rows)
         if not len(plan.logit_rows):
             return None
 
@@ -55,6 +58,13 @@ class Runner:
             return picks
         drafts = medusa.draft(plan, hidden, picks[:, 0], rows, self._head, self.backend)
         return torch.cat([picks.flatten(), drafts.flatten()])
+
+    def _run_layers(self, x: Tensor, plan: StepPlan, rows: Rows) -> Tensor:
+        if self.graphs and self.graphs.holds(plan, rows):
+            return self.graphs(x, plan, rows)
+        layers = partial(self.decoder, x, sequences_of(plan, rows.pool, x.device), rows.adapters)
+        # Even a recording that is played once pays: the kernels then never wait for the interpreter.
+        return self.capture(layers)() if self.capture else layers()
 
     def _sample(self, plan: StepPlan, logits: Tensor, vocab_sizes: np.ndarray) -> Tensor:
         draws = Draws(plan.sampling, plan.positions[plan.logit_rows], plan.targets, plan.adjustments)

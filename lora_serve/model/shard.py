@@ -8,7 +8,6 @@ from typing import Protocol
 
 import torch
 
-from lora_kernels.interface import Recording
 from lora_kernels.pool import BLOCK_TOKENS, Pool, PoolLayout
 from lora_serve.adapters.canonical import Adapter, Factors, Update
 from lora_serve.checkpoint.spec import ModelSpec, Role
@@ -67,10 +66,9 @@ class Shard:
         layout = PoolLayout(len(self._map.numbers), kv_elements, backend.weight_dtype, backend.dtype)
         self._allocate(layout, config.pool_memory or self._default_pool_bytes(layout))
         settings.require_room_for_longest(self.capacity)
-        if isinstance(backend, Recording) and (decoder := self.runner.decoder).is_only_kernels:
-            self.runner.graphs = DecodeGraphs(
-                decoder, self._parts, self.pool, self.capacity, backend.capture, CPU_SIZES
-            )
+        if capture := self.runner.capture:
+            layers = self.runner.decoder, self._parts
+            self.runner.graphs = DecodeGraphs(*layers, self.pool, self.capacity, capture, CPU_SIZES)
 
     def warm_up(self) -> None:
         """Run the largest steps once, so that compilation and a lack of memory show before any request."""
