@@ -49,7 +49,8 @@ class Engine:
         self._emit = emit
         self._on_crash = on_crash
         self._inbox = Inbox()
-        self._loader_threads = ThreadPoolExecutor(4, "adapter-loader")
+        self._readers = ThreadPoolExecutor(4, "adapter-reader")
+        self._copiers = ThreadPoolExecutor(2, "adapter-copier")  # so that no copy waits behind reads
         loader = Loader(self._read_adapter, self._copy_adapter, self._drop_adapter)
         self._scheduler = Scheduler(capacity, loader)
         self._guides: dict[str, Guide] = {}
@@ -92,7 +93,7 @@ class Engine:
         except BaseException as error:
             self._on_crash(error)
         finally:
-            for threads in (self._loader_threads, self._grammar_threads):
+            for threads in (self._readers, self._copiers, self._grammar_threads):
                 threads.shutdown(wait=False, cancel_futures=True)
 
     def _step(self) -> bool:
@@ -156,20 +157,24 @@ class Engine:
         def record(outcome: Footprint | Exception) -> None:
             self._scheduler.loads.on_read(info.digest, None if isinstance(outcome, Exception) else outcome)
 
-        self._load(info, partial(self._executor.read_adapter, info), record)
+        self._load(self._readers, info, partial(self._executor.read_adapter, info), record)
 
     def _copy_adapter(self, resident: Resident) -> None:
         def record(error: Exception | None) -> None:
             self._scheduler.loads.on_copied(resident, succeeded=not error)
 
-        info = resident.info
-        self._load(info, partial(self._executor.copy_adapter, info, resident.pages, resident.entry), record)
+        work = partial(self._executor.copy_adapter, resident.info, resident.pages, resident.entry)
+        self._load(self._copiers, resident.info, work, record)
 
     def _drop_adapter(self, entry: Entry | None, host_copy: Digest | None) -> None:
-        self._loader_threads.submit(self._executor.drop_adapter, entry, host_copy)
+        self._copiers.submit(self._executor.drop_adapter, entry, host_copy)
 
     def _load(
-        self, info: AdapterInfo, work: Callable[[], T], record: Callable[[T | Exception], None]
+        self,
+        threads: ThreadPoolExecutor,
+        info: AdapterInfo,
+        work: Callable[[], T],
+        record: Callable[[T | Exception], None],
     ) -> None:
         """One stage of a load. If it fails, so do the requests for that adapter, and no others."""
         started = time.monotonic()
@@ -183,7 +188,7 @@ class Engine:
                 waiting = [sequence for sequence in self._scheduler.waiting if sequence.digest == info.digest]
                 self._fail(waiting, _explained(outcome, AdapterError, "the adapter could not be loaded"))
 
-        self._inbox.after(self._loader_threads, work, finish)
+        self._inbox.after(threads, work, finish)
 
 
 def _explained(error: Exception, kind: type[LoraServeError], what: str) -> LoraServeError:

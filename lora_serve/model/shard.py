@@ -32,6 +32,8 @@ from lora_serve.model.packing import Packed, pack
 from lora_serve.model.runner import Runner, read_result
 from lora_serve.model.sharding import ShardMap
 
+_TURN_SECONDS = 0.1
+
 
 class AdapterSource(Protocol):
     def load(self, info: AdapterInfo, base: Weights) -> Adapter: ...
@@ -60,7 +62,7 @@ class Shard:
         self.runner = Runner(replace(self._parts, weights=open_weights()), config.context_length(spec))
         self.host_cache = HostCache(settings.host_cache_bytes(device))
         self._installed: dict[int, tuple[int, Installed]] = {}
-        self._lock = threading.Lock()
+        self._lock, self._reading = threading.Lock(), threading.Lock()
 
         kv_elements = spec.layers * 2 * self._map.most_kv_heads * BLOCK_TOKENS * spec.head_size
         layout = PoolLayout(len(self._map.numbers), kv_elements, backend.weight_dtype, backend.dtype)
@@ -144,7 +146,8 @@ class Shard:
 
     def _read(self, info: AdapterInfo) -> Packed:
         if (packed := self.host_cache.get(info.digest)) is None:
-            packed = self._pack(self._source.load(info, self._base))
+            with _turn(self._reading):
+                packed = self._pack(self._source.load(info, self._base))
             self.host_cache.put(info.digest, packed)
         return packed
 
@@ -158,6 +161,17 @@ class Shard:
             packed.image.write(self.pool, pages)
         with self._lock:
             self._installed[entry.descriptor] = entry.generation, Installed(entry.descriptor, packed.contents)
+
+
+@contextmanager
+def _turn(lock: threading.Lock) -> Iterator[None]:
+    """Reads that share the interpreter all end late, so they take turns. None waits long for a slow one."""
+    has_turn = lock.acquire(timeout=_TURN_SECONDS)
+    try:
+        yield
+    finally:
+        if has_turn:
+            lock.release()
 
 
 def _stand_in_adapter(spec: ModelSpec) -> Adapter:

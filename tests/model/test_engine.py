@@ -86,7 +86,7 @@ def test_two_hundred_load_use_unload_cycles_return_all_memory(model, lora):
             llm.generate([PROMPT], greedy(1), folders[cycle % 3])
             llm._engine.retire(llm._read(folders[cycle % 3]).digest)
         stats, shard, accounts = llm.stats(), llm.executor.shards[0], llm._engine._scheduler.accounts
-        llm._engine._loader_threads.shutdown()
+        llm._engine._copiers.shutdown()
         assert (stats.counters.loads, accounts.held, accounts.cached) == (200, 0, 0)
         assert (shard.host_cache.bytes, shard._installed) == (0, {})
 
