@@ -79,6 +79,26 @@ def test_a_stalled_load_stalls_nobody_else_and_a_failed_one_evicts_nothing(model
         assert (len(stats.resident), stats.counters.evictions, stats.waiting) == (1, 0, 0)
 
 
+def test_a_stalled_store_read_holds_up_no_other_adapters_read(model, lora, monkeypatch):
+    slow, quick = lora(seed=1), lora(seed=2)
+    entered, release = threading.Event(), threading.Event()
+
+    def stall_once(*args):
+        if not entered.is_set():
+            entered.set()
+            release.wait(60)
+        return load(*args)
+
+    with LocalLLM(model) as llm, ThreadPoolExecutor(1) as thread:
+        load = llm._store.load
+        monkeypatch.setattr(llm._store, "load", stall_once)
+        stalled = thread.submit(llm.generate, [PROMPT], greedy(), slow)
+        assert entered.wait(60)
+        assert llm.generate([PROMPT], greedy(), quick)[0].tokens and not stalled.done()
+        release.set()
+        assert stalled.result(60)[0].tokens
+
+
 def test_two_hundred_load_use_unload_cycles_return_all_memory(model, lora):
     folders = [lora(seed=seed) for seed in range(3)]
     with LocalLLM(model) as llm:
