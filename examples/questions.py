@@ -1,4 +1,4 @@
-"""Everyday questions for the training scripts, made from model-written topics and templates."""
+"""Everyday questions for training the example adapters, made from model-written topics and templates."""
 
 import random
 
