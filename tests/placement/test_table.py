@@ -34,7 +34,7 @@ CHANGES = st.one_of(
 def test_a_receiver_ends_with_the_controllers_table_however_often_it_polls(steps):
     log, received, names = TableLog(epoch=1, keep=3), PlacementTable(), {}
     for (method, argument), polls in steps:
-        table = getattr(log, method)(argument)
+        table = log.bind({}, [argument]) if method == "unbind" else getattr(log, method)(argument)
         if method == "bind":
             names |= argument
         elif method == "unbind":
