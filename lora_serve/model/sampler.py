@@ -34,13 +34,12 @@ class Draws(NamedTuple):
 def sample(logits: Tensor, draws: Draws, top: int, backend: Backend) -> Tensor:
     """Float64 rows of: the token, or -1 for logits that are not finite; then, unless `top` is -1, its
     log-probability, the `top` likeliest tokens and theirs. `logits` is overwritten."""
-    tokens = backend.argmax(logits)
-    finite = logits.gather(1, tokens[:, None]).abs() < torch.inf  # a NaN counts as the largest
+    finite = logits.sum(dim=-1).isfinite()
     logprobs = logits.log_softmax(dim=-1) if top >= 0 else None
     if draws.adjustments:
         _adjust(logits, draws.adjustments)
-        tokens = backend.argmax(logits)
 
+    tokens = backend.argmax(logits)
     random = np.flatnonzero((draws.sampling["temperature"] >= _MIN_TEMPERATURE) & (draws.targets < 0))
     if len(random):
         (rows,) = upload(logits.device, random)
@@ -49,7 +48,7 @@ def sample(logits: Tensor, draws: Draws, top: int, backend: Backend) -> Tensor:
         (targets,) = upload(logits.device, draws.targets)
         tokens = torch.where(targets >= 0, targets, tokens)
 
-    picks = torch.where(finite, tokens[:, None], -1).double()
+    picks = torch.where(finite, tokens, -1)[:, None].double()
     if logprobs is None:
         return picks
     return torch.cat([picks, logprobs.gather(1, tokens[:, None]), *_likeliest(logprobs, top)], dim=1)
