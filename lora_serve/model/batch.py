@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lora_kernels.batch import IndexTable, Segments, Sequences
 from lora_kernels.interface import Backend
-from lora_kernels.pool import Pool
+from lora_kernels.pool import Pool, ceil_div
 from lora_serve.engine.plan import Ints, StepPlan
 from lora_serve.model.packing import Contents
 
@@ -86,8 +86,6 @@ def sequences_of(plan: StepPlan, pool: Pool, device: torch.device) -> Sequences:
 
 def upload(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
     """Copy arrays of one dtype in one transfer that does not wait for the device."""
-    if device.type == "cpu":
-        return [torch.from_numpy(array.copy()) for array in arrays]
     starts = list(accumulate((aligned(array.size) for array in arrays), initial=0))
     packed = np.zeros(starts[-1], arrays[0].dtype)
     for start, array in zip(starts, arrays, strict=False):
@@ -98,7 +96,7 @@ def upload(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
 
 def aligned(count: int) -> int:
     """Where the next array may start: Triton compiles a kernel anew for each pattern of alignments."""
-    return -(-count // 16) * 16
+    return ceil_div(count, 16) * 16
 
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:

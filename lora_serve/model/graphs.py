@@ -78,7 +78,7 @@ class DecodeGraphs:
             self._graphs[key] = self._capture(lambda: self._run_on_buffers(size, reach))
         self._buffers.fill(*inputs)  # again after a capture, which may change the rows
         hidden = self._run_on_buffers(size, reach) if self.mode == "imitate" else self._graphs[key]()
-        return hidden if used == size else hidden[:used]
+        return hidden[:used]
 
     def _least_reach(self, rows: Rows) -> _Reach:
         low_rank, affine = rows.low_rank_sites & self._sites, rows.affine_sites & self._sites
