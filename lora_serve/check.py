@@ -22,6 +22,7 @@ from lora_serve.errors import ConfigError
 TOLERANCE = 1e-3
 _TEXT = "The lighthouse keeper counted 42 ships, then wrote:\n\ndef tally(ships):\n    return len(ships)"
 _ALTERNATIVES = 5
+_SKIPPED = "PEFT did not find all the tensors under their names, and ran without them"
 
 
 def check(model: str, adapter: str, against_peft: bool = False) -> str:
@@ -85,7 +86,7 @@ def _compare(model_folder: Path, folder: Path, validated: Validated, spec: Model
     return {
         "PEFT": f"log-probabilities differ by at most {difference:.1e}, {verdict} {TOLERANCE:g}",
         "effect": f"in PEFT the adapter moves them by up to {effect:.2g}",
-        "note": "PEFT did not find some tensors by their names, and ran without them" if skipped else "",
+        "note": _SKIPPED if skipped else "",
     }
 
 

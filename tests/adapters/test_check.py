@@ -51,7 +51,7 @@ def test_against_peft(llama):
 def test_against_peft_where_peft_fails(llama):
     compiled = summary(llama, llama.edited(rename=lambda key: f"_orig_mod.{key}"), against_peft=True)
     assert "OVER" in compiled["PEFT"]
-    assert "did not find some tensors" in compiled["note"]
+    assert "did not find all the tensors" in compiled["note"]
     assert (
         "nothing was compared" in summary(llama, llama.edited(rank_pattern=None), against_peft=True)["PEFT"]
     )

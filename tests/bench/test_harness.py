@@ -4,6 +4,7 @@ import mmap
 import os
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 
 import psutil
@@ -15,7 +16,9 @@ from benchmarks.harness.inputs import ranked_adapters
 from benchmarks.harness.pairs import Result, interleave, ratios
 from benchmarks.harness.processes import MIB, family, resident_beyond
 from benchmarks.harness.runs import SMOKE, Runs
-from tests.cluster.server import eventually
+from tests.cluster import server as cluster
+
+eventually = partial(cluster.eventually, seconds=10)
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
