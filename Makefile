@@ -5,10 +5,13 @@ BIN := .venv/bin
 # The tests in a file may share a server, so each file stays on one worker.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: serve test test-all lint
+.PHONY: serve test-fast test test-all lint
 
 serve: .venv/.serve
 	$(BIN)/lora-serve serve HuggingFaceTB/SmolLM2-135M-Instruct --adapter-dir examples/adapters
+
+test-fast: .venv/.dev
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test: .venv/.dev
 	$(PYTEST) $(ARGS)
