@@ -18,6 +18,7 @@ _METAVARS = {
     "allow_hub": "PATTERN",
     "state_dir": "DIR_OR_URL",
     "pool_memory": "SIZE",
+    "ignore_adapter_settings": "KEY",
     "api_key": "KEY",
     "admin_key": "KEY",
 }

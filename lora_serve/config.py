@@ -42,6 +42,8 @@ class EngineConfig(BaseModel):
     """Memory for KV and adapters on each shard, as in 2GiB. The default suits the device."""
     max_loras: PositiveInt | None = None
     """An optional cap on the adapters resident on a replica."""
+    ignore_adapter_settings: list[str] = []
+    """Unknown keys of adapter_config.json that change no result, and so refuse no adapter."""
 
     def context_length(self, spec: ModelSpec) -> int:
         if self.max_model_len and self.max_model_len > spec.max_length:

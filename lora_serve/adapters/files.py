@@ -102,6 +102,19 @@ class Files:
         return parse_json(name, self.read(name)) if name in self else {}
 
 
+def download(sizes: Mapping[str, int], get: Callable[[list[str]], Path], source: str) -> Path:
+    """Have `get` fetch the files that will be read: the configs first, since they say which weights are."""
+    sizes = {name: size for name, size in sizes.items() if "/" not in name and is_relevant(name)}
+    listed = Files(Path(), sizes)
+    if not listed.texts:
+        raise AdapterError(f"{source} holds no adapter")
+    listed.check_sizes(listed.texts)
+    files = Files(get(listed.texts), sizes)
+    weights = files.weights()
+    files.check_sizes(weights)
+    return get(weights) if weights else files.folder
+
+
 def parse_json(name: str, data: bytes) -> dict[str, Any]:
     if not data.strip():
         raise AdapterError(f"{name} is empty")

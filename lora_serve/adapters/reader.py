@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,8 @@ class Validated:
     packed: bytes
     """The source's bytes, which the digest is taken of."""
     tokenizer_archive: bytes | None
+    warnings: tuple[str, ...] = ()
+    """What its author probably did not intend, though it is served as PEFT would run it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +49,11 @@ class _Contents:
     generation: dict[str, Any]
 
 
-def read_adapter(folder: Path, base: Weights, base_folder: Path) -> Validated:
-    contents = read_whole(folder, _read_files)
+def read_adapter(
+    folder: Path, base: Weights, base_folder: Path, ignored_settings: Collection[str] = ()
+) -> Validated:
+    """Read and check an adapter. `ignored_settings` are unknown keys of its config that do no harm."""
+    contents = read_whole(folder, partial(_read_files, ignored_settings=ignored_settings))
     if contents.settings:
         source = lora.resolve(contents.modules, contents.settings, base)
     elif stray := [path for path in contents.modules if not path.startswith(MEDUSA)]:
@@ -75,8 +82,8 @@ def read_adapter(folder: Path, base: Weights, base_folder: Path) -> Validated:
     return Validated(info, adapter, source, packed, tokenizer.archive if tokenizer else None)
 
 
-def _read_files(files: Files) -> _Contents:
-    settings = parse_settings(files.json(LORA_CONFIG)) if LORA_CONFIG in files else None
+def _read_files(files: Files, ignored_settings: Collection[str]) -> _Contents:
+    settings = parse_settings(files.json(LORA_CONFIG), ignored_settings) if LORA_CONFIG in files else None
     is_medusa = files.is_medusa()
     if not settings and not is_medusa:
         raise AdapterError(_what_it_is(files))

@@ -1,5 +1,6 @@
 """`adapter_config.json`: each setting is used, is known to change nothing, or is refused by name."""
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
@@ -14,7 +15,7 @@ _HARMLESS = frozenset(
         *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
         # Training only.
         *("lora_dropout", "inference_mode", "runtime_config", "velora_config", "monteclora_config"),
-        *("megatron_config", "megatron_core", "merge_weights"),
+        *("megatron_config", "megatron_core", "merge_weights", "unsloth_training_method"),
         # Options of `init_lora_weights`, which decides.
         *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
         # The tensors show their effect.
@@ -71,7 +72,8 @@ class LoraSettings(BaseModel):
     peft_version: str = ""
 
 
-def parse_settings(config: dict[str, Any]) -> LoraSettings:
+def parse_settings(config: dict[str, Any], ignored: Collection[str] = ()) -> LoraSettings:
+    """Check a config. `ignored` excuses unknown keys only: a setting with a known effect keeps it."""
     config = {name: value for name, value in config.items() if value not in (None, [], {}, "")}
     _check_kind(config)
     # A switch that is off is no setting, whatever its type when on.
@@ -79,9 +81,10 @@ def parse_settings(config: dict[str, Any]) -> LoraSettings:
     for name in config:
         if name in _REFUSED:
             raise AdapterError(f"{name} is not supported: {_REFUSED[name]}")
-        if name not in _HARMLESS and name not in LoraSettings.model_fields:
+        if name not in _HARMLESS and name not in LoraSettings.model_fields and name not in ignored:
             raise AdapterError(
-                f"{LORA_CONFIG} has the unknown setting {name[:80]!r}; remove it if it is unused"
+                f"{LORA_CONFIG} has the unknown setting {name[:80]!r}; if it changes no result, "
+                "remove it or list it in --ignore-adapter-settings"
             )
     try:
         settings = LoraSettings.model_validate(config)

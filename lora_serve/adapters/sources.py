@@ -3,27 +3,43 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from lora_serve.adapters.files import LORA_CONFIG, MODEL_CONFIG, Files, is_relevant, stamps
+from lora_serve.adapters.files import download, is_relevant, stamps
+from lora_serve.adapters.hub import HubSource, current_commit, fetch_snapshot
 from lora_serve.adapters.storage import open_url
 from lora_serve.errors import AdapterError, ForbiddenError, LoraServeError, UnavailableError
 
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*(@(?!.*\.\.)\w[\w./-]*)?", re.ASCII)
 _SCHEMES = ("s3://", "gs://")
-_HUB_TIMEOUT_SECONDS = 20
 _ATTEMPTS = 3
 
 
 def kind_of(path: str, adapter_dir: str | Path | None = None) -> Literal["folder", "hub", "url"]:
-    """`org/name` is a folder if one exists, in the working directory or in `adapter_dir`."""
+    """`org/name`, or a path under it, is a folder if one exists in the working directory or `adapter_dir`."""
     if "://" in path:
         return "url"
-    is_folder = any(os.path.isdir(os.path.join(root, path)) for root in (".", adapter_dir or "."))
-    return "hub" if _REPOSITORY.fullmatch(path) and not is_folder else "folder"
+    source = HubSource.parse(path)
+    if source is None:
+        return "folder"
+    local_names = (path, source.repository) if source.prefix else (path,)
+    roots = (".", adapter_dir or ".")
+    is_folder = any(os.path.isdir(os.path.join(root, name)) for root in roots for name in local_names)
+    return "folder" if is_folder else "hub"
+
+
+def hub_commit(source: str) -> str:
+    """The commit that `fetch` would read for a Hub source now. It fails, or uses the cache, as that does."""
+    return current_commit(_hub_source(source))
+
+
+def _hub_source(path: str) -> HubSource:
+    source = HubSource.parse(path)
+    if source is None:
+        raise AdapterError(f"{path!r} is not of the form org/name[/folder][@revision]")
+    return source
 
 
 @contextmanager
@@ -34,7 +50,7 @@ def fetch(path: str | Path) -> Iterator[Path]:
             raise AdapterError(f"{str(path)!r} is not a folder")
         yield Path(folder)
     elif kind == "hub":
-        yield _from_hub(path)
+        yield fetch_snapshot(_hub_source(path))
     else:
         with tempfile.TemporaryDirectory(prefix="lora-serve-") as scratch:
             yield _from_object_store(path, Path(scratch))
@@ -71,46 +87,6 @@ def _stamps_if_readable(folder: Path) -> tuple[tuple[str, Hashable], ...]:
         return ()
 
 
-def _download(sizes: dict[str, int], get: Callable[[list[str]], Path], path: str) -> Path:
-    """The configs first, since they say which weights are needed."""
-    sizes = {name: size for name, size in sizes.items() if "/" not in name and is_relevant(name)}
-    listed = Files(Path(), sizes)
-    if not listed.texts:
-        raise AdapterError(f"{path} holds no adapter")
-    listed.check_sizes(listed.texts)
-    files = Files(get(listed.texts), sizes)
-    files.check_sizes(weights := files.weights())
-    return get(weights) if weights else files.folder
-
-
-def _from_hub(path: str) -> Path:
-    from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
-
-    repository, _, revision = path.partition("@")
-    absent = errors.RepositoryNotFoundError, errors.RevisionNotFoundError, errors.HFValidationError
-
-    def get(names: list[str]) -> Path:
-        # All from one commit, so that a push in between cannot mix two versions.
-        files = [hf_hub_download(repository, name, revision=info.sha) for name in names]
-        return Path(files[0]).parent
-
-    with _reporting(path):
-        try:
-            info = HfApi().model_info(
-                repository, revision=revision or None, files_metadata=True, timeout=_HUB_TIMEOUT_SECONDS
-            )
-        except absent as error:
-            raise AdapterError(f"{path!r} is no folder, and the Hub lacks it or denies access") from error
-        except errors.OfflineModeIsEnabled:
-            for config in LORA_CONFIG, MODEL_CONFIG:
-                cached = try_to_load_from_cache(repository, config, revision=revision or None)
-                if isinstance(cached, str):
-                    return Path(cached).parent
-            reason = "HF_HUB_OFFLINE is set, and it is not cached"
-            raise AdapterError(f"{path!r} is no folder, {reason}") from None
-        return _download({file.rfilename: file.size or 0 for file in info.siblings or ()}, get, path)
-
-
 def _from_object_store(url: str, scratch: Path) -> Path:
     if not url.startswith(_SCHEMES) or re.search(r"::|[*?\[\s]", url):
         raise AdapterError(f"{url!r} is not a plain s3:// or gs:// URL")
@@ -132,7 +108,7 @@ def _from_object_store(url: str, scratch: Path) -> Path:
         for attempt in range(_ATTEMPTS):
             (folder := scratch / str(attempt)).mkdir()
             before = listing()
-            _download({name: entry["size"] for name, entry in before.items()}, get, url)
+            download({name: entry["size"] for name, entry in before.items()}, get, url)
             if listing() == before:
                 return folder
     raise AdapterError(f"the files of {url} keep changing; try again once they are written")

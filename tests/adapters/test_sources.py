@@ -30,14 +30,17 @@ def tree(tmp_path, monkeypatch):
 
 def test_kinds(tree):
     kinds = {
-        "hub": ["org/name", "org/name-1.5@v2", "org/name@refs/pr/1", "team/pirate"],
+        "hub": ["org/name", "org/name-1.5@v2", "org/name@refs/pr/1", "team/pirate", "a/b/c/d-1@v2"],
         "url": ["s3://bucket/a", "https://example.com/a"],
         "folder": [
             "adapters/team",
             "./org/name",
             "/org/name",
             "name",
-            "a/b/c",
+            "a/b/../c",
+            "a/b/./c",
+            "a/b//c",
+            "adapters/team/missing",
             "../a",
             "~/a",
             "a/b@../c",
@@ -224,7 +227,10 @@ def test_the_hub(llama, hub):
     assert llama.add(v2) == llama.add(llama.adapter("larger_vocabulary"))
     assert "model.safetensors" not in os.listdir(model)
     llama.assert_refuses(model, "full model")
-    reasons = ["AdapterError.*Hub lacks it"] * 2 + ["AdapterError.*over the limit", "UnavailableError.*500"]
+    reasons = ["AdapterError.*no revision", "AdapterError.*Hub lacks it"] + [
+        "AdapterError.*over the limit",
+        "UnavailableError.*500",
+    ]
     assert [bool(re.match(*pair)) for pair in zip(reasons, refusals, strict=True)] == [True] * 4, refusals
 
     cached, missing = hub.fetch(f"org/a@{Path(v2).name}", "org/b", HF_HUB_OFFLINE="1")
