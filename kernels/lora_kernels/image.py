@@ -26,6 +26,9 @@ from lora_kernels.pool import (
     ceil_div,
 )
 
+BIAS_COLUMNS = 8
+"""One would do, but a GPU loads rows faster when their length is a multiple of 8."""
+
 
 @dataclass(frozen=True)
 class Image:
@@ -43,23 +46,52 @@ class Image:
         pages = pages[: self.pages]
         for page, part in zip(pages, self.bytes.split(self.layout.page_bytes), strict=True):
             pool.bytes[page, : len(part)].copy_(part, non_blocking=True)
-        page_list = pool.words[pages[0], self.layout.page_list_word :][: len(pages)]
-        page_list.copy_(torch.tensor(pages, dtype=torch.int32), non_blocking=True)
+        self.write_page_list(pool, pages)
+
+    def write_page_list(self, pool: Pool, pages: Sequence[int]) -> None:
+        """Tell the descriptor where the image lies. This must follow the copy of the image's bytes."""
+        entries = torch.tensor(pages[: self.pages], dtype=torch.int32)
+        first_word = self.layout.page_list_word
+        for page in pages:
+            room = pool.words[page, first_word:][: len(entries)]
+            room.copy_(entries[: len(room)], non_blocking=True)
+            entries = entries[len(room) :]
+            first_word = 0
+            if not len(entries):
+                break
 
 
 class ImageBuilder:
-    """`build` raises OverflowError for an adapter that the layout cannot hold.
+    """Lays out an adapter's matrices by their shapes. Nothing is read or copied before `build`.
 
-    It tiles all matrices of one shape together, since a torch call costs more than a small factor's bytes.
+    Tiles are numbered as they are added, so the page list that precedes them gets its room first, for
+    `num_listed_pages`. If `num_pages` comes out higher, lay the adapter out again with that number.
     """
 
-    def __init__(self, layout: PoolLayout) -> None:
+    def __init__(self, layout: PoolLayout, num_listed_pages: int = 512) -> None:
+        self.num_listed_pages = num_listed_pages
         self._layout = layout
         self._sites = np.zeros((layout.sites, SITE_WORDS), np.int32)
         self._matrices: dict[tuple[torch.Size, torch.dtype, bool], dict[int, Tensor]] = defaultdict(dict)
         """By shape, type and whether they are to be transposed, and then by first tile."""
-        self._affines: dict[int, Tensor] = {}
-        self._tiles = ceil_div(layout.descriptor_bytes, layout.tile_bytes)
+        self._biased_matrices: dict[int, tuple[Tensor, Tensor]] = {}
+        self._affines: dict[int, tuple[Tensor, Tensor]] = {}
+        self._num_tiles = self._num_descriptor_tiles(num_listed_pages)
+
+    @property
+    def num_pages(self) -> int:
+        """The pages that the image takes, with a page list that names them all."""
+        layout = self._layout
+        num_data_tiles = self._num_tiles - self._num_descriptor_tiles(self.num_listed_pages)
+        num_pages = ceil_div(self._num_tiles, layout.tiles_per_page)
+        num_listed = self.num_listed_pages
+        while num_listed < num_pages:  # A longer list may itself take another page.
+            num_listed = num_pages
+            num_tiles = self._num_descriptor_tiles(num_listed) + num_data_tiles
+            num_pages = ceil_div(num_tiles, layout.tiles_per_page)
+        if layout.page_list_word + num_pages > layout.num_direct_pages * layout.page_words:
+            raise OverflowError(f"its {num_pages} pages of {layout.page_bytes} bytes are too many to address")
+        return num_pages
 
     def add_factors(self, site: int, a: Tensor, b: Tensor, scale: float) -> None:
         """`a` is [rank, inputs] and `b` is [outputs, rank]."""
@@ -69,32 +101,55 @@ class ImageBuilder:
         words.view(np.float32)[SCALE] = scale
 
     def add_affine(self, site: int, gain: Tensor, bias: Tensor) -> None:
-        pairs = pad(torch.stack([gain.float(), bias.float()]), (0, -len(gain) % AFFINE_COLUMNS))
-        tiles = pairs.view(2, -1, AFFINE_COLUMNS).transpose(0, 1).flatten(1)
-        self._sites[site, AFFINE_TILE], self._affines[self._tiles] = self._tiles, tiles
-        self._tiles += len(tiles)
+        self._sites[site, AFFINE_TILE] = self._num_tiles
+        self._affines[self._num_tiles] = gain, bias
+        self._num_tiles += ceil_div(len(gain), AFFINE_COLUMNS)
 
     def add_matrix(self, matrix: Tensor, *, transposed: bool = False) -> PagedMatrix:
         shape = matrix.shape
         rows, columns = shape[::-1] if transposed else shape
-        self._matrices[shape, matrix.dtype, transposed][first := self._tiles] = matrix
-        self._tiles += ceil_div(rows, TILE_ROWS) * ceil_div(columns, TILE_COLUMNS)
-        return PagedMatrix(first, rows, columns)
+        self._matrices[shape, matrix.dtype, transposed][self._num_tiles] = matrix
+        return self._reserve(rows, columns)
+
+    def add_biased_matrix(self, weight: Tensor, bias: Tensor) -> PagedMatrix:
+        """Add `weight` followed by BIAS_COLUMNS: its bias, then zeros."""
+        rows, columns = weight.shape
+        self._biased_matrices[self._num_tiles] = weight, bias
+        return self._reserve(rows, columns + BIAS_COLUMNS)
 
     def build(self, *, pinned: bool = False) -> Image:
+        """Copy everything into an image. Raises OverflowError for values that its type cannot hold."""
         layout = self._layout
-        if (pages := ceil_div(self._tiles, layout.tiles_per_page)) > layout.max_adapter_pages:
-            raise OverflowError(f"it needs {pages} pages, of at most {layout.max_adapter_pages}")
-        data = torch.zeros(self._tiles, layout.tile_bytes, dtype=torch.uint8, pin_memory=pinned)
+        if self.num_pages > self.num_listed_pages:
+            raise ValueError(f"the page list has room for {self.num_listed_pages} of {self.num_pages} pages")
+        data = torch.zeros(self._num_tiles, layout.tile_bytes, dtype=torch.uint8, pin_memory=pinned)
         data.view(torch.int32).view(-1)[: self._sites.size] = torch.from_numpy(self._sites).view(-1)
-        for first, tiles in self._affines.items():
+
+        for first, (gain, bias) in self._affines.items():
+            pairs = pad(torch.stack([gain.float(), bias.float()]), (0, -len(gain) % AFFINE_COLUMNS))
+            tiles = pairs.view(2, -1, AFFINE_COLUMNS).transpose(0, 1).flatten(1)
             data.view(torch.float32)[first : first + len(tiles), : tiles.shape[1]] = tiles
+
+        for first, (weight, bias) in self._biased_matrices.items():
+            joined = pad(torch.column_stack([weight, bias]), (0, BIAS_COLUMNS - 1))
+            tiles = _cut_into_tiles(joined[None], layout.weight_dtype)
+            data[first : first + len(tiles)] = tiles.view(torch.uint8)
+
+        # Matrices of one shape are tiled together, since a torch call costs more than a small factor's bytes.
         for (_, _, transposed), matrices in self._matrices.items():
             stack = torch.stack(list(matrices.values()))
             tiles = _cut_into_tiles(stack.mT if transposed else stack, layout.weight_dtype)
             places = np.add.outer(list(matrices), np.arange(len(tiles) // len(matrices)))
             data.numpy()[places.ravel()] = tiles.view(torch.uint8).numpy()
         return Image(layout, data.view(-1))
+
+    def _reserve(self, rows: int, columns: int) -> PagedMatrix:
+        matrix = PagedMatrix(self._num_tiles, rows, columns)
+        self._num_tiles += ceil_div(rows, TILE_ROWS) * ceil_div(columns, TILE_COLUMNS)
+        return matrix
+
+    def _num_descriptor_tiles(self, num_listed_pages: int) -> int:
+        return ceil_div(4 * (self._layout.page_list_word + num_listed_pages), self._layout.tile_bytes)
 
 
 def _cut_into_tiles(matrices: Tensor, dtype: torch.dtype) -> Tensor:

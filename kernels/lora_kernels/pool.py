@@ -2,12 +2,16 @@
 
 A page holds either the KV of BLOCK_TOKENS positions for every layer, or a part of one adapter. An adapter is
 an *image*: a run of equal tiles, cut into pages that may lie anywhere. It starts with its descriptor, in
-int32 words, all within its first page:
+int32 words:
 
     for each site:  RANK, SCALE (float32 bits), A_TILE, B_TILE, AFFINE_TILE        all zero where it is absent
     then:           the numbers of the adapter's pages, in order
 
 Tile t is tile `t % tiles_per_page` of page `pages[t // tiles_per_page]`, so none straddles a page.
+
+The sites lie within the first page. The page list is as long as its adapter needs, and runs on into the next
+pages if it must: the part of it that lies in the first page says where those are. Only a model with pages of
+a few kilobytes ever needs that second look-up.
 
 A matrix [rows, columns] is padded with zeros to whole tiles of TILE_ROWS x TILE_COLUMNS, stored one strip of
 rows after another. A is [rank, inputs] and B is stored transposed, as [rank, outputs]. An affine tile holds,
@@ -30,6 +34,7 @@ TILE_ELEMENTS = TILE_ROWS * TILE_COLUMNS
 AFFINE_COLUMNS = 128
 RANK, SCALE, A_TILE, B_TILE, AFFINE_TILE = range(5)
 SITE_WORDS = 5
+_MIN_DIRECT_PAGES = 1024
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -53,22 +58,23 @@ class PoolLayout:
         return self.sites * SITE_WORDS
 
     @cached_property
-    def max_adapter_pages(self) -> int:
-        """The room in a descriptor's page list: enough for an adapter as large as the model's shard."""
-        return max(1024, self.kv_elements // 32)
-
-    @cached_property
-    def descriptor_bytes(self) -> int:
-        return 4 * (self.page_list_word + self.max_adapter_pages)
-
-    @cached_property
     def tiles_per_page(self) -> int:
         block_bytes = self.kv_elements * self.kv_dtype.itemsize
-        return ceil_div(max(block_bytes, self.descriptor_bytes), self.tile_bytes)
+        descriptor_bytes = 4 * (self.page_list_word + _MIN_DIRECT_PAGES)
+        return ceil_div(max(block_bytes, descriptor_bytes), self.tile_bytes)
 
     @cached_property
     def page_bytes(self) -> int:
         return self.tiles_per_page * self.tile_bytes
+
+    @cached_property
+    def page_words(self) -> int:
+        return self.page_bytes // 4
+
+    @cached_property
+    def num_direct_pages(self) -> int:
+        """How many entries of a page list lie in the adapter's first page."""
+        return self.page_words - self.page_list_word
 
 
 class PagedMatrix(NamedTuple):
@@ -84,6 +90,8 @@ class Pool:
 
     def __init__(self, layout: PoolLayout, pages: int, device: torch.device) -> None:
         self.layout = layout
+        self.has_long_lists = pages > layout.num_direct_pages
+        """Whether it has room for an adapter whose page list outgrows a page."""
         self.spare_page = pages
         """One page more than was asked for: it takes padding rows' writes and vector loads past the end."""
         size = (pages + 1) * layout.page_bytes
@@ -98,8 +106,16 @@ class Pool:
     def locate(self, descriptors: Tensor | int, tiles: Tensor) -> Tensor:
         """The place in the whole pool, counted in tiles, of tiles of the adapters at `descriptors`."""
         per_page = self.layout.tiles_per_page
-        words = descriptors * self.words.shape[1] + self.layout.page_list_word + tiles.long() // per_page
-        return self.words.view(-1)[words].long() * per_page + tiles % per_page
+        page_words = self.layout.page_words
+        words = self.words.view(-1)
+
+        list_word = self.layout.page_list_word + tiles.long() // per_page
+        holders = descriptors
+        if self.has_long_lists:
+            holders = words[descriptors * page_words + self.layout.page_list_word + list_word // page_words]
+            holders = holders.long()
+            list_word = list_word % page_words
+        return words[holders * page_words + list_word].long() * per_page + tiles % per_page
 
     def gather(self, descriptor: int, matrix: PagedMatrix, rows: Tensor, columns: Tensor) -> Tensor:
         """matrix[rows, columns], with the two index tensors broadcast together."""

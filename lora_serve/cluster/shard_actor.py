@@ -15,7 +15,7 @@ import ray
 from lora_serve.cluster.imports import without_collection
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.setup import Setup
-from lora_serve.engine.capacity import Capacity
+from lora_serve.engine.capacity import Capacity, PoolFormat
 from lora_serve.errors import LoraServeError
 from lora_serve.registry.records import store_location
 
@@ -34,6 +34,7 @@ class Started(NamedTuple):
     address: str
     capacity: Capacity
     bytes_per_parameter: int
+    pool_format: PoolFormat
 
 
 class ShardActor:
@@ -60,7 +61,8 @@ class ShardActor:
         address = f"{folder}lora-serve-{os.urandom(8).hex()}"
         listener = Listener(address, "AF_UNIX", backlog=16, authkey=key)
         threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
-        return Started(address, self._shard.capacity, self._shard.pool.layout.weight_dtype.itemsize)
+        shard = self._shard
+        return Started(address, shard.capacity, shard.pool.layout.weight_dtype.itemsize, shard.pool_format)
 
     def _accept(self, listener: Listener) -> None:
         while True:

@@ -31,7 +31,9 @@ STEP_SECONDS = 300
 class ShardGroup:
     def __init__(self, actors: list[Any], seats: list[Seat], started: list[Started], key: bytes) -> None:
         self.seats = seats
-        self.capacity, self.bytes_per_parameter = started[0].capacity, started[0].bytes_per_parameter
+        self.capacity = started[0].capacity
+        self.bytes_per_parameter = started[0].bytes_per_parameter
+        self.pool_format = started[0].pool_format
         self._actors = actors  # Ray ends an actor when its last handle goes
         self._addresses = [shard.address for shard in started]
         self._key = key

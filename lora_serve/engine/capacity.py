@@ -1,6 +1,7 @@
 """How much one replica can hold and do. The shards measure it; the scheduler keeps within it."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 BLOCK_TOKENS = 16
 """Positions in a KV page."""
@@ -12,6 +13,15 @@ ADAPTER_SHARE = 4
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
+
+
+class PoolFormat(NamedTuple):
+    """How a replica's pools are laid out, as plain data. `model.packing.layout_of` makes it usable."""
+
+    num_sites: int
+    num_kv_elements: int
+    weight_dtype: str
+    kv_dtype: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
+from lora_kernels.image import BIAS_COLUMNS
 from lora_kernels.interface import Backend
 from lora_kernels.pool import Pool
 from lora_serve.engine.plan import StepPlan
 from lora_serve.model.batch import Installed, Rows, upload
-from lora_serve.model.packing import BIAS_COLUMNS
 from lora_serve.model.vocabulary import Head
 
 

@@ -1,21 +1,20 @@
 """One shard's slice of an adapter, as a pool image and a map of what lies in it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lora_kernels.image import Image, ImageBuilder
 from lora_kernels.pool import PagedMatrix, PoolLayout
 from lora_serve.adapters.canonical import Adapter, MedusaHead, Update
-from lora_serve.checkpoint.spec import Role, Site
+from lora_serve.checkpoint.spec import ModelSpec, Role, Site
+from lora_serve.engine.capacity import PoolFormat
 from lora_serve.errors import AdapterError
 from lora_serve.model.sharding import ShardMap
-
-BIAS_COLUMNS = 8
-"""One would do, but a GPU loads rows faster when their length is a multiple of 8."""
 
 
 class PagedRows(NamedTuple):
@@ -58,25 +57,62 @@ class Packed(NamedTuple):
 
 
 def pack(adapter: Adapter, shard: ShardMap, layout: PoolLayout, *, pinned: bool = False) -> Packed:
-    packer = _Packer(adapter, shard, layout)
-    try:
-        # In the order that a step reads them.
-        for site in sorted(adapter.updates, key=shard.numbers.__getitem__):
-            packer.add_update(site, adapter.updates[site])
-        for head in adapter.medusa_heads:
-            packer.add_medusa_head(head)
+    """Slice an adapter for one shard, and copy it into an image."""
+    with _refusing_overflow():
+        packer = _lay_out(adapter, shard, layout)
         return Packed(packer.builder.build(pinned=pinned), packer.contents)
+
+
+def num_pages_needed(adapter: Adapter, spec: ModelSpec, tp_size: int, layout: PoolLayout) -> int:
+    """Count the pages that an adapter takes in a replica's pools, without copying any of its weights."""
+    shards = (ShardMap(spec, rank, tp_size) for rank in range(tp_size))
+    with _refusing_overflow():
+        return max(_lay_out(adapter, shard, layout).builder.num_pages for shard in shards)
+
+
+def layout_of(pool_format: PoolFormat) -> PoolLayout:
+    """Rebuild the layout that a shard described with `format_of`."""
+    weight_dtype = getattr(torch, pool_format.weight_dtype)
+    kv_dtype = getattr(torch, pool_format.kv_dtype)
+    return PoolLayout(pool_format.num_sites, pool_format.num_kv_elements, weight_dtype, kv_dtype)
+
+
+def format_of(layout: PoolLayout) -> PoolFormat:
+    """Describe a layout for processes that do not import torch."""
+    weight_dtype = str(layout.weight_dtype).removeprefix("torch.")
+    kv_dtype = str(layout.kv_dtype).removeprefix("torch.")
+    return PoolFormat(layout.sites, layout.kv_elements, weight_dtype, kv_dtype)
+
+
+@contextmanager
+def _refusing_overflow() -> Iterator[None]:
+    try:
+        yield
     except OverflowError as error:
         raise AdapterError(f"the adapter cannot be served: {error}") from error
 
 
+def _lay_out(adapter: Adapter, shard: ShardMap, layout: PoolLayout) -> "_Packer":
+    """Give every tensor its place. An adapter of many pages takes a second pass, with a longer page list."""
+    packer = _Packer(adapter, shard, ImageBuilder(layout))
+    num_pages = packer.builder.num_pages
+    if num_pages > packer.builder.num_listed_pages:
+        packer = _Packer(adapter, shard, ImageBuilder(layout, num_pages))
+    return packer
+
+
 class _Packer:
-    def __init__(self, adapter: Adapter, shard: ShardMap, layout: PoolLayout) -> None:
-        self.builder = ImageBuilder(layout)
+    def __init__(self, adapter: Adapter, shard: ShardMap, builder: ImageBuilder) -> None:
+        self.builder = builder
         self.contents = Contents(adapter.vocab_size)
         self._shard = shard
+        # In the order that a step reads them.
+        for site in sorted(adapter.updates, key=shard.numbers.__getitem__):
+            self._add_update(site, adapter.updates[site])
+        for head in adapter.medusa_heads:
+            self._add_medusa_head(head)
 
-    def add_update(self, site: Site, update: Update) -> None:
+    def _add_update(self, site: Site, update: Update) -> None:
         builder, contents, shard = self.builder, self.contents, self._shard
         cut, bit = shard.cuts[site], 1 << shard.numbers[site._replace(expert=0) if site.expert else site]
         if (factors := update.factors) and site.role.is_lookup:
@@ -97,10 +133,12 @@ class _Packer:
         elif rows:
             contents.replaced_rows[site.role] = PagedRows(rows.ids, builder.add_matrix(rows.values))
 
-    def add_medusa_head(self, head: MedusaHead) -> None:
-        add = self.builder.add_matrix
-        blocks = tuple(add(pad(torch.column_stack(block), (0, BIAS_COLUMNS - 1))) for block in head.blocks)
-        output = None if head.output is None else add(head.output[self._shard.cuts[Site(Role.HEAD)].outputs])
+    def _add_medusa_head(self, head: MedusaHead) -> None:
+        blocks = tuple(self.builder.add_biased_matrix(weight, bias) for weight, bias in head.blocks)
+        output = None
+        if head.output is not None:
+            own_tokens = self._shard.cuts[Site(Role.HEAD)].outputs
+            output = self.builder.add_matrix(head.output[own_tokens])
         self.contents.medusa_heads.append(PagedMedusaHead(blocks, output))
 
     def _affine(self, site: Site, update: Update) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,7 @@ from lora_serve.adapters.canonical import Adapter, Factors, Update
 from lora_serve.checkpoint.spec import ModelSpec, Role
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.config import EngineConfig
-from lora_serve.engine.capacity import Capacity
+from lora_serve.engine.capacity import Capacity, PoolFormat
 from lora_serve.engine.plan import InvalidPlanError, StepPlan, StepResult
 from lora_serve.engine.rehearsal import warm_up_plans
 from lora_serve.engine.residency import Entry, Footprint, Resident
@@ -28,7 +28,7 @@ from lora_serve.model.gpu.startup import Stage, capture_and_check, kv_pages
 from lora_serve.model.graphs import CPU_SIZES, DecodeGraphs
 from lora_serve.model.host_cache import HostCache
 from lora_serve.model.layers import Parts
-from lora_serve.model.packing import Packed, pack
+from lora_serve.model.packing import Packed, format_of, pack
 from lora_serve.model.runner import Runner, read_result
 from lora_serve.model.sharding import ShardMap
 
@@ -71,6 +71,10 @@ class Shard:
         if capture := self.runner.capture:
             layers = self.runner.decoder, self._parts
             self.runner.graphs = DecodeGraphs(*layers, self.pool, self.capacity, capture, CPU_SIZES)
+
+    @property
+    def pool_format(self) -> PoolFormat:
+        return format_of(self.pool.layout)
 
     def warm_up(self) -> None:
         """Run the largest steps once, so that compilation and a lack of memory show before any request."""

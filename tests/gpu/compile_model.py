@@ -74,4 +74,4 @@ def compile_model(model, shards, dtype, architecture):
 
 
 if __name__ == "__main__":
-    print(json.dumps(compile_model(*sys.argv[1:])))
+    print(json.dumps(compile_model(*sys.argv[1:]), default=str))

@@ -153,6 +153,29 @@ def test_paged_linear_and_gather(backend, rows):
     assert torch.equal(picked.float(), weight[[130, 8]])
 
 
+def test_a_page_list_that_outgrows_the_first_page(backend):
+    shelf = Shelf(backend, sites=2, kv_elements=64, pages=3200)
+    layout = shelf.pool.layout
+    builder = ImageBuilder(layout, num_listed_pages=3200)
+    # It puts what follows among the pages that the third page of the list names.
+    builder.add_matrix(torch.zeros(8, 64 * layout.tiles_per_page * 2 * layout.page_words))
+    a, b, weight = weights(backend, 9, 70), weights(backend, 130, 9), weights(backend, 21, 70)
+    gain, bias = torch.randn(130), torch.randn(130)
+    builder.add_factors(1, a, b, scale=2)
+    builder.add_affine(1, gain, bias)
+    matrix = builder.add_matrix(weight)
+    descriptor = shelf.write(builder)
+
+    x, y = torch.randn(3, 70), torch.zeros(3, 130)
+    table = shelf.table([descriptor, descriptor], [0, 1, 1], 9)
+    backend.add_lora(y, x, Projection(1, (130,)), table)
+    backend.affine(y, y, Projection(1, (130,)), table)
+    close(y, gain * (2 * x @ a.T @ b.T) + bias)
+    close(backend.paged_linear(x, shelf.pool, descriptor, matrix), x @ weight.T)
+    picked = shelf.pool.gather(descriptor, matrix, torch.tensor([[20]]), torch.arange(70))
+    assert torch.equal(picked.float(), weight[[20]])
+
+
 @pytest.mark.parametrize("width", [5, 64, 83])
 def test_norm(backend, width):
     x, add, weight, bias = (

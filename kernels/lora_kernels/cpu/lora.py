@@ -219,9 +219,14 @@ def _segment(pool: PoolView, table: TableView, segment: int, site: int) -> tuple
 def _tile_address(pool: PoolView, descriptor: int, tile: int) -> int:
     address, element, page_bytes, per_page, page_list = pool
     page = np.int64(np.uint32(tile) // np.uint32(per_page))
-    pages = pointer(address + descriptor * page_bytes, np.int32) + page_list
+    words = pointer(address + descriptor * page_bytes, np.int32)
+    word = page_list + page
+    if 4 * word >= page_bytes:  # The list has run on into a later page.
+        holder = np.int64(np.uint32(word) // np.uint32(page_bytes >> 2))
+        word -= holder * (page_bytes >> 2)
+        words = pointer(address + words[page_list + holder] * page_bytes, np.int32)
     tile_bytes = TILE_ELEMENTS * (4 if isinstance(element, np.float32) else 2)
-    return address + pages[page] * page_bytes + (tile - page * per_page) * tile_bytes
+    return address + words[word] * page_bytes + (tile - page * per_page) * tile_bytes
 
 
 @routine

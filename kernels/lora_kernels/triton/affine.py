@@ -9,10 +9,10 @@ from lora_kernels.triton.jit import kernel
 from lora_kernels.triton.paging import (
     AFFINE_COLUMNS,
     AFFINE_TILE,
+    Paging,
     find_columns,
     find_site,
     locate,
-    pool_constants,
 )
 
 _COLUMNS = 1024
@@ -26,7 +26,7 @@ def affine(y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> N
         WIDTHS=widths,
         SITES=len(widths),
         COLUMNS=_COLUMNS,
-        **pool_constants(pool.layout),
+        PAGING=Paging.of(pool),
     )
 
 
@@ -43,9 +43,7 @@ def gain_and_bias(
     WIDTHS: tl.constexpr,
     SITES: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PAGE_TILES: tl.constexpr,
-    PAGE_WORDS: tl.constexpr,
-    LIST_WORD: tl.constexpr,
+    PAGING: tl.constexpr,
 ) -> None:
     """y[row, site's columns] = gain * x[row, the same] + bias"""
     row = tl.program_id(0).to(tl.int64)
@@ -53,7 +51,7 @@ def gain_and_bias(
     if entry < 0:
         return
     part, offset, width, column = find_columns(tl.program_id(1), WIDTHS, SITES, COLUMNS)
-    site, page_list = find_site(words, entries, entry, first_site + part, PAGE_WORDS, LIST_WORD)
+    site, page_list = find_site(words, entries, entry, first_site + part, PAGING)
     first_tile = tl.load(site + AFFINE_TILE)
     if first_tile == 0:
         return
@@ -61,8 +59,8 @@ def gain_and_bias(
     within = tl.arange(0, AFFINE_COLUMNS)[None, :]
     columns = tiles * AFFINE_COLUMNS + within
     inside = columns < width
-    places = locate(page_list, first_tile + tiles, tiles * AFFINE_COLUMNS < width, PAGE_TILES)
-    gains = floats + places * (PAGE_WORDS // PAGE_TILES) + within
+    places = locate(page_list, first_tile + tiles, tiles * AFFINE_COLUMNS < width, PAGING)
+    gains = floats + places * (PAGING.page_words // PAGING.page_tiles) + within
     gain, bias = tl.load(gains, mask=inside), tl.load(gains + AFFINE_COLUMNS, mask=inside)
     elements = row * OUTPUTS + offset + columns
     tl.store(y + elements, gain * tl.load(x + elements, mask=inside).to(tl.float32) + bias, mask=inside)

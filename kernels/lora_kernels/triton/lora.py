@@ -27,9 +27,9 @@ from lora_kernels.triton.paging import (
     SITE_WORDS,
     START,
     Matrix,
+    Paging,
     find_columns,
     find_site,
-    pool_constants,
     read_span,
 )
 from lora_kernels.triton.products import RANKS, bgmv_expand, bgmv_shrink, sgmv_expand, sgmv_shrink
@@ -69,7 +69,7 @@ def add_lora(y: Tensor, x: Tensor, projection: Projection, table: IndexTable) ->
 
     pool = table.pool
     tables = (pool.weights, pool.words, table.entries, rows, spans, len(spans), projection.first_site)
-    constants = pool_constants(pool.layout) | {"ROWS": tiling.rows, "COLUMNS": tiling.columns}
+    constants = {"PAGING": Paging.of(pool), "ROWS": tiling.rows, "COLUMNS": tiling.columns}
     constants |= {"BY_ROW": decoding, "SITES": len(widths), "SPLITS": splits}
     # Loops are short, so latency is hidden by having many programs resident, and not by pipelining.
     constants |= {"num_stages": 1, "num_warps": tiling.warps, "maxnreg": 128}
@@ -96,31 +96,27 @@ def shrink(
     SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PAGE_TILES: tl.constexpr,
-    PAGE_WORDS: tl.constexpr,
-    LIST_WORD: tl.constexpr,
+    PAGING: tl.constexpr,
 ) -> None:
     """partials[row, site, block * splits + split] = x[row, the split's inputs] @ A[the block's ranks].T"""
     entry, start, count, worker, teams = _find_chunk(spans, segments, BY_ROW, ROWS)
     if count == 0:
         return
     part, workers = tl.program_id(2), teams * tl.num_programs(1)
-    site, page_list = find_site(words, entries, entry, first_site + part, PAGE_WORDS, LIST_WORD)
+    site, page_list = find_site(words, entries, entry, first_site + part, PAGING)
     rank = tl.load(site + RANK)
     a = Matrix(weights, page_list, tl.load(site + A_TILE), rank, tl.full((), INPUTS, tl.int32))
     blocks, splits = _share_out(rank, workers, SPLITS)
     if count == 1:
         row = tl.load(segment_rows + start).to(tl.int64)
         for slot in range(worker, blocks * splits, workers):
-            shrunk = bgmv_shrink(
-                x + row * INPUTS, a, slot // splits, slot % splits, splits, COLUMNS, PAGE_TILES
-            )
+            shrunk = bgmv_shrink(x + row * INPUTS, a, slot // splits, slot % splits, splits, COLUMNS, PAGING)
             tl.store(partials + ((row * SITES + part) * slots + slot) * RANKS + tl.arange(0, RANKS), shrunk)
     else:
         rows, live = _read_rows(segment_rows + start, count, ROWS)
         for slot in range(worker, blocks * splits, workers):
             sources = x + rows * INPUTS
-            block = sgmv_shrink(sources, live, a, slot // splits, slot % splits, splits, COLUMNS, PAGE_TILES)
+            block = sgmv_shrink(sources, live, a, slot // splits, slot % splits, splits, COLUMNS, PAGING)
             targets = partials + ((rows * SITES + part) * slots + slot) * RANKS
             tl.store(targets + tl.arange(0, RANKS)[None, :], block, mask=live)
 
@@ -146,15 +142,13 @@ def expand(
     SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PAGE_TILES: tl.constexpr,
-    PAGE_WORDS: tl.constexpr,
-    LIST_WORD: tl.constexpr,
+    PAGING: tl.constexpr,
 ) -> None:
     """y[row, site's columns] += scale * (partials[row, site], summed over splits) @ B.T"""
     entry, start, count, worker, teams = _find_chunk(spans, segments, BY_ROW, ROWS)
     if count == 0:
         return
-    sites, page_list = find_site(words, entries, entry, first_site, PAGE_WORDS, LIST_WORD)
+    sites, page_list = find_site(words, entries, entry, first_site, PAGING)
     workers = teams * tl.num_programs(1)
     # A loop for each path: what the compiler hoists out of a shared one would fill the registers.
     if count == 1:
@@ -165,7 +159,7 @@ def expand(
             if b.height > 0:
                 shrunk = partials + (row * SITES + part) * slots * RANKS
                 target = y + row * OUTPUTS + offset
-                bgmv_expand(target, shrunk, b, scale, column, splits, SPLITS, COLUMNS, PAGE_TILES)
+                bgmv_expand(target, shrunk, b, scale, column, splits, SPLITS, COLUMNS, PAGING)
     else:
         rows, live = _read_rows(segment_rows + start, count, ROWS)
         for task in range(worker, COLUMN_BLOCKS, workers):
@@ -174,7 +168,7 @@ def expand(
             if b.height > 0:
                 shrunks = partials + (rows * SITES + part) * slots * RANKS
                 targets = y + rows * OUTPUTS + offset
-                sgmv_expand(targets, shrunks, live, b, scale, column, splits, SPLITS, COLUMNS, PAGE_TILES)
+                sgmv_expand(targets, shrunks, live, b, scale, column, splits, SPLITS, COLUMNS, PAGING)
 
 
 @triton.jit

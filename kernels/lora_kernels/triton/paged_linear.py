@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lora_kernels.pool import PagedMatrix, Pool, ceil_div
 from lora_kernels.triton.jit import kernel
-from lora_kernels.triton.paging import Matrix, pool_constants
+from lora_kernels.triton.paging import Matrix, Paging
 from lora_kernels.triton.products import RANKS, sgmv_shrink
 
 _ROWS, _COLUMNS = tl.constexpr(16), tl.constexpr(256)
@@ -15,7 +15,7 @@ def paged_linear(x: Tensor, pool: Pool, descriptor: int, matrix: PagedMatrix) ->
     y = x.new_empty(len(x), matrix.rows)
     tables = (pool.weights, pool.words, descriptor, matrix.first_tile)
     paged_product[ceil_div(len(x), _ROWS.value) * ceil_div(matrix.rows, RANKS.value),](
-        y, x, *tables, *y.shape, INPUTS=matrix.columns, num_stages=1, **pool_constants(pool.layout)
+        y, x, *tables, *y.shape, INPUTS=matrix.columns, num_stages=1, PAGING=Paging.of(pool)
     )
     return y
 
@@ -31,16 +31,14 @@ def paged_product(
     count: tl.int32,
     outputs: tl.int32,
     INPUTS: tl.constexpr,
-    PAGE_TILES: tl.constexpr,
-    PAGE_WORDS: tl.constexpr,
-    LIST_WORD: tl.constexpr,
+    PAGING: tl.constexpr,
 ) -> None:
     """y = x @ matrix.T: a shrink whose A is the matrix. Programs that read the same block are neighbours."""
     chunks = (count + _ROWS - 1) // _ROWS
     block = tl.program_id(0) // chunks
     rows = (tl.program_id(0) % chunks * _ROWS + tl.arange(0, _ROWS)[:, None]).to(tl.int64)
-    page_list = words + descriptor.to(tl.int64) * PAGE_WORDS + LIST_WORD
+    page_list = words + descriptor.to(tl.int64) * PAGING.page_words + PAGING.list_word
     matrix = Matrix(weights, page_list, first_tile, outputs, tl.full((), INPUTS, tl.int32))
-    product = sgmv_shrink(x + rows * INPUTS, rows < count, matrix, block, 0, 1, _COLUMNS, PAGE_TILES)
+    product = sgmv_shrink(x + rows * INPUTS, rows < count, matrix, block, 0, 1, _COLUMNS, PAGING)
     columns = block * RANKS + tl.arange(0, RANKS)[None, :]
     tl.store(y + rows * outputs + columns, product, mask=(rows < count) & (columns < outputs))

@@ -1,5 +1,6 @@
 """Reading the index table and the adapters that it points to. `lora_kernels.pool` describes the format."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -25,12 +26,19 @@ class Matrix(NamedTuple):
     width: tl.tensor
 
 
-def pool_constants(layout: pool.PoolLayout) -> dict[str, int]:
-    return {
-        "PAGE_TILES": layout.tiles_per_page,
-        "PAGE_WORDS": layout.page_bytes // 4,
-        "LIST_WORD": layout.page_list_word,
-    }
+@dataclass(frozen=True)
+class Paging:
+    """What a kernel that reads adapters is compiled for. It takes this as one constant."""
+
+    page_tiles: int
+    page_words: int
+    list_word: int
+    has_long_lists: bool
+
+    @classmethod
+    def of(cls, memory: pool.Pool) -> "Paging":
+        layout = memory.layout
+        return cls(layout.tiles_per_page, layout.page_words, layout.page_list_word, memory.has_long_lists)
 
 
 @triton.jit
@@ -45,13 +53,12 @@ def find_site(
     entries: tl.tensor,
     entry: tl.tensor,
     site: tl.tensor,
-    PAGE_WORDS: tl.constexpr,
-    LIST_WORD: tl.constexpr,
+    PAGING: tl.constexpr,
 ) -> tuple:
     """Pointers to an entry's words for `site`, and to its page list."""
-    descriptor = words + tl.load(entries + 2 * entry).to(tl.int64) * PAGE_WORDS
+    descriptor = words + tl.load(entries + 2 * entry).to(tl.int64) * PAGING.page_words
     shift = tl.load(entries + 2 * entry + 1)
-    return descriptor + (site + shift) * SITE_WORDS, descriptor + LIST_WORD
+    return descriptor + (site + shift) * SITE_WORDS, descriptor + PAGING.list_word
 
 
 @triton.jit
@@ -72,10 +79,16 @@ def find_columns(block: tl.tensor, WIDTHS: tl.constexpr, SITES: tl.constexpr, CO
 
 
 @triton.jit
-def locate(page_list: tl.tensor, tiles: tl.tensor, present: tl.tensor, PAGE_TILES: tl.constexpr) -> tl.tensor:
+def locate(page_list: tl.tensor, tiles: tl.tensor, present: tl.tensor, PAGING: tl.constexpr) -> tl.tensor:
     """The place in the whole pool, counted in tiles, of an adapter's `tiles`."""
-    pages = tl.load(page_list + tiles // PAGE_TILES, mask=present, other=0)
-    return pages.to(tl.int64) * PAGE_TILES + tiles % PAGE_TILES
+    entries = page_list + tiles // PAGING.page_tiles
+    if PAGING.has_long_lists:
+        # An entry may lie in a later page of the image. Move by how far that is from where it would follow.
+        holders = (PAGING.list_word + tiles // PAGING.page_tiles) // PAGING.page_words
+        distances = tl.load(page_list + holders, mask=present, other=0) - tl.load(page_list) - holders
+        entries += distances.to(tl.int64) * PAGING.page_words
+    pages = tl.load(entries, mask=present, other=0)
+    return pages.to(tl.int64) * PAGING.page_tiles + tiles % PAGING.page_tiles
 
 
 @triton.jit
@@ -85,7 +98,7 @@ def load_block(
     column: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PAGE_TILES: tl.constexpr,
+    PAGING: tl.constexpr,
 ) -> tl.tensor:
     """matrix[row : row + ROWS, column : column + COLUMNS], with zeros beyond its edges.
 
@@ -96,7 +109,7 @@ def load_block(
     along = column // TILE_COLUMNS + tl.arange(0, COLUMNS // TILE_COLUMNS)[None, :]
     present = (rows < matrix.height) & (along < across)
     tiles = matrix.first_tile + rows // TILE_ROWS * across + along
-    places = locate(matrix.page_list, tiles, present, PAGE_TILES)
+    places = locate(matrix.page_list, tiles, present, PAGING)
     starts = matrix.weights + (places * TILE_ROWS + rows % TILE_ROWS) * TILE_COLUMNS
     block = starts[:, :, None] + tl.arange(0, TILE_COLUMNS)[None, None, :]
     return tl.reshape(tl.load(block, mask=present[:, :, None], other=0.0), (ROWS, COLUMNS))

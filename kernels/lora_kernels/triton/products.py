@@ -17,14 +17,14 @@ def bgmv_shrink(
     split: tl.tensor,
     splits: tl.tensor,
     COLUMNS: tl.constexpr,
-    PAGE_TILES: tl.constexpr,
+    PAGING: tl.constexpr,
 ) -> tl.tensor:
     """[RANKS]: x_row @ a[block].T, over the steps of COLUMNS inputs that belong to `split`."""
     terms = tl.zeros((RANKS, COLUMNS), tl.float32)
     for step in range(split, (a.width + COLUMNS - 1) // COLUMNS, splits):
         columns = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(x_row + columns, mask=columns < a.width, other=0.0)
-        factors = load_block(a, block * RANKS, step * COLUMNS, RANKS, COLUMNS, PAGE_TILES)
+        factors = load_block(a, block * RANKS, step * COLUMNS, RANKS, COLUMNS, PAGING)
         terms += factors.to(tl.float32) * values.to(tl.float32)
     return tl.sum(terms, axis=1)
 
@@ -38,14 +38,14 @@ def sgmv_shrink(
     split: tl.tensor,
     splits: tl.tensor,
     COLUMNS: tl.constexpr,
-    PAGE_TILES: tl.constexpr,
+    PAGING: tl.constexpr,
 ) -> tl.tensor:
     """[rows, RANKS]: the same, for the `live` ones among pointers `x_rows` [rows, 1]."""
     shrunk = tl.zeros((x_rows.shape[0], RANKS), tl.float32)
     for step in range(split, (a.width + COLUMNS - 1) // COLUMNS, splits):
         columns = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(x_rows + columns, mask=live & (columns < a.width), other=0.0)
-        factors = load_block(a, block * RANKS, step * COLUMNS, RANKS, COLUMNS, PAGE_TILES)
+        factors = load_block(a, block * RANKS, step * COLUMNS, RANKS, COLUMNS, PAGING)
         shrunk = tl.dot(values, tl.trans(factors.to(values.dtype)), shrunk, input_precision="ieee")
     return shrunk
 
@@ -60,7 +60,7 @@ def bgmv_expand(
     splits: tl.tensor,
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PAGE_TILES: tl.constexpr,
+    PAGING: tl.constexpr,
 ) -> None:
     """y_row[column : column + COLUMNS] += scale * sum over splits of partials [blocks, splits, RANKS] @ b"""
     columns = column + tl.arange(0, COLUMNS)
@@ -69,7 +69,7 @@ def bgmv_expand(
     terms = tl.zeros((RANKS, COLUMNS), tl.float32)
     for block in range((b.height + RANKS - 1) // RANKS):
         parts = tl.load(partials + (block * splits + split) * RANKS + ranks, mask=split < splits, other=0.0)
-        factors = load_block(b, block * RANKS, column, RANKS, COLUMNS, PAGE_TILES)
+        factors = load_block(b, block * RANKS, column, RANKS, COLUMNS, PAGING)
         terms += factors.to(tl.float32) * tl.sum(parts, axis=1)[:, None]
     tl.store(y_row + columns, before.to(tl.float32) + scale * tl.sum(terms, axis=0), mask=columns < b.width)
 
@@ -85,14 +85,14 @@ def sgmv_expand(
     splits: tl.tensor,
     SPLITS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    PAGE_TILES: tl.constexpr,
+    PAGING: tl.constexpr,
 ) -> None:
     """The same, for the `live` ones among pointers `y_rows` and `partials` [rows, 1]."""
     AT_ONCE: tl.constexpr = min(SPLITS, 4)
     ranks, split = tl.arange(0, RANKS)[None, None, :], tl.arange(0, AT_ONCE)[:, None, None]
     update = tl.zeros((y_rows.shape[0], COLUMNS), tl.float32)
     for block in range((b.height + RANKS - 1) // RANKS):
-        factors = load_block(b, block * RANKS, column, RANKS, COLUMNS, PAGE_TILES)
+        factors = load_block(b, block * RANKS, column, RANKS, COLUMNS, PAGING)
         parts = tl.zeros((AT_ONCE, y_rows.shape[0], RANKS), tl.float32)
         for first in range(0, splits, AT_ONCE):
             sources = partials[None, :, :] + (block * splits + first + split) * RANKS + ranks
