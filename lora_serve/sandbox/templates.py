@@ -1,0 +1,138 @@
+"""Compiling and rendering chat templates in a sandbox, with transformers' own code."""
+
+import dataclasses
+import io
+import pickle
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from lora_serve.errors import AdapterError, RequestError
+from lora_serve.sandbox.pool import Job, Pool, PoolSettings, pack
+from lora_serve.sandbox.worker import ForkServer, LimitError
+
+MAX_TEMPLATE_SECONDS = 3
+MAX_TEMPLATE_MEMORY_BYTES = 512 << 20
+MAX_RENDERED_LENGTH = 20 << 20
+"""In characters. A little more than a request's body can hold."""
+_FIRST_TRY_SECONDS = 0.5
+"""Enough to compile a long template. An ordinary chat renders a thousand times as fast."""
+_MAX_REASON_LENGTH = 1000
+
+_server = ForkServer("transformers.tokenization_utils_base", __name__)
+_second_tries = Pool(
+    _server,
+    PoolSettings(cpu_seconds=MAX_TEMPLATE_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, num_workers=3),
+)
+_first_tries = Pool(
+    _server,
+    PoolSettings(cpu_seconds=_FIRST_TRY_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, interrupts=False),
+    overflow=_second_tries,
+)
+
+
+def check_template(template: str) -> None:
+    """Raise an `AdapterError` with the reason unless the template compiles. Blocks.
+
+    Compiling is not safe in itself, since Jinja works out constants such as `9**999999999`. If the sandbox
+    fails, the error is an `UnavailableError` or an `OverloadedError`, which say nothing of the template.
+    """
+    if not isinstance(template, str):
+        raise AdapterError("its chat template is not text")
+    job: Job[None] = Job(
+        pack(_compile, template), owner=hash(template), subject="compiling its chat template", param="model"
+    )
+    try:
+        _first_tries.submit(job).result()
+    except LimitError as error:
+        raise AdapterError(f"{error}; simplify the template") from None
+
+
+def render_template(
+    template: str, messages: Sequence[Any], arguments: Mapping[str, Any], *, owner: Hashable
+) -> Job[str]:
+    """Start `apply_chat_template(messages, **arguments)`. `owner` is the model whose turn this takes."""
+    buffer = io.BytesIO()
+    try:
+        _PlainPickler(buffer, pickle.HIGHEST_PROTOCOL).dump((_render, (template, messages, arguments)))
+    except (RecursionError, pickle.PicklingError):
+        raise RequestError("the messages must be plain data, and not nested deeply", "messages") from None
+    job: Job[str] = Job(buffer.getvalue(), owner=owner, subject="the chat template", param="messages")
+    return _first_tries.submit(job)
+
+
+def warm_up() -> None:
+    """Start the sandbox in the background, so that the first chat does not wait a second for its imports."""
+    _first_tries.submit(Job(pack(_compile, ""), owner=None, subject="the chat template", param="messages"))
+
+
+class _PlainPickler(pickle.Pickler):
+    """Sends a caller's objects as the plain data that a template sees. A worker cannot import their types."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is _render or value is _identity:
+            return NotImplemented
+        return _identity, (_as_plain(value),)
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+def _as_plain(value: Any) -> Any:
+    if isinstance(value, str):
+        return str.__str__(value)  # an enum's value, not its name
+    for kind, plain in ((int, int), (float, float), (Mapping, dict), (list, list), (tuple, tuple)):
+        if isinstance(value, kind):
+            return plain(value)
+    if not isinstance(value, type):
+        if dataclasses.is_dataclass(value):
+            return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if hasattr(value, "model_dump"):  # pydantic, as in the replies of OpenAI's client
+            return value.model_dump()
+        if getattr(value, "shape", None) == ():  # a numpy scalar
+            return value.item()
+    return f"<{type(value).__name__}>"
+
+
+# The rest runs in a worker.
+
+
+def _compile(template: str) -> None:
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        render_jinja_template([], chat_template=template)  # compiles it, and has nothing to render
+    except TemplateSyntaxError as error:
+        raise AdapterError(f"its chat template is broken at line {error.lineno}: {_reason(error)}") from None
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise AdapterError(f"its chat template cannot be compiled: {_reason(error)}") from None
+
+
+def _render(template: str, messages: Sequence[Any], arguments: Mapping[str, Any]) -> str:
+    try:
+        text = _renderer().apply_chat_template(messages, chat_template=template, tokenize=False, **arguments)
+    except MemoryError:
+        raise
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise RequestError(f"the chat template refused the messages: {_reason(error)}", "messages") from None
+    if not isinstance(text, str):
+        raise RequestError("each message must be an object with a role and content", "messages")
+    if len(text) > MAX_RENDERED_LENGTH:
+        raise RequestError(f"the chat template gives more than {MAX_RENDERED_LENGTH} characters", "messages")
+    return text
+
+
+@cache
+def _renderer() -> Any:
+    """A tokenizer with no vocabulary. The special tokens come with each call's arguments."""
+    from transformers.tokenization_utils_base import PreTrainedTokenizerBase
+
+    return PreTrainedTokenizerBase()
+
+
+def _reason(error: Exception) -> str:
+    return str(error)[:_MAX_REASON_LENGTH]
