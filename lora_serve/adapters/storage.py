@@ -1,5 +1,6 @@
 """Whole files, written atomically, in a folder or under an fsspec URL."""
 
+import hashlib
 import os
 import time
 import uuid
@@ -56,10 +57,10 @@ class Storage:
                 self._fs.pipe_file(self._path(name), data)
 
     def renew(self, name: str, data: bytes) -> None:
-        """`write` for a name that only ever holds `data`. A whole local copy just gets a new time."""
+        """Write a file that may be there already. A local copy with the same bytes just gets a new time."""
         if self._folder:
             with suppress(OSError):
-                if (self._folder / name).stat().st_size == len(data):
+                if _holds(self._folder / name, data):
                     return os.utime(self._folder / name)
         return self.write(name, data)
 
@@ -90,6 +91,11 @@ class Storage:
             yield
         except Exception as error:  # each object store's client has its own kinds
             raise UnavailableError(f"cannot {verb} {self.location.rstrip('/')}/{name}: {error}") from error
+
+
+def _holds(path: Path, data: bytes) -> bool:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest() == hashlib.sha256(data).digest()
 
 
 def _write_durably(path: Path, data: bytes) -> None:

@@ -6,17 +6,14 @@ import uuid
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from lora_serve.adapters.stored_files import StoredFiles
 from lora_serve.checkpoint.locate import BaseModel
 from lora_serve.config import ServerConfig
 from lora_serve.engine.admission import ModelLimits
 from lora_serve.errors import ConfigError
 from lora_serve.identity import AdapterInfo
 from lora_serve.registry.records import store_location
-
-if TYPE_CHECKING:
-    from lora_serve.adapters.store import AdapterStore
 
 
 @dataclass(frozen=True)
@@ -61,10 +58,8 @@ class TokenizerFolders:
         return self._setup.base.folder(weights=False)
 
     @cached_property
-    def _store(self) -> "AdapterStore":
-        from lora_serve.adapters.store import AdapterStore  # brings in torch, which a replica rarely needs
-
-        return AdapterStore(store_location(self._setup.state_dir))
+    def _store(self) -> StoredFiles:
+        return StoredFiles(store_location(self._setup.state_dir))
 
 
 def _absolute(path: str) -> str:

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -123,6 +124,60 @@ def test_adding_again_makes_a_copy_young_and_mends_a_cut_one(llama):
     assert llama.store.load(llama.add(llama.adapter("plain")), llama.base).updates
 
 
+def flip_bit(path, position):
+    data = bytearray(path.read_bytes())
+    data[position] ^= 1
+    path.write_bytes(data)
+
+
+def test_a_flipped_bit_in_the_tensors_is_refused_and_a_second_load_repairs_it(llama, location):
+    store = AdapterStore(location)
+    storage = Storage(location)
+    info = store.add(llama.adapter("plain"), llama.base, llama.folder)
+    name = f"{info.digest}.safetensors"
+    good = storage.read(name)
+    storage.write(name, good[:-1] + bytes([good[-1] ^ 1]))
+    with pytest.raises(AdapterError, match="is damaged; load the adapter again"):
+        store.load(info, llama.base)
+    store.add(llama.adapter("plain"), llama.base, llama.folder)
+    assert storage.read(name) == good
+
+
+@pytest.mark.parametrize("is_sealed", [True, False])
+def test_no_flipped_bit_in_a_stored_tokenizer_changes_its_files(llama, tmp_path, is_sealed):
+    def unpacked():
+        folder = store.tokenizer_folder(digest)
+        return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+    store = AdapterStore(str(tmp_path))
+    digest = store.add(llama.adapter("larger_vocabulary"), llama.base, llama.folder).digest
+    path = tmp_path / f"{digest}.tokenizer.zip"
+    expected = unpacked()
+    if not is_sealed:
+        path.write_bytes(path.read_bytes()[:-66] + bytes(2))
+    assert unpacked() == expected
+
+    size = path.stat().st_size
+    num_served = 0
+    positions = [*range(0, size - 400, 97), *range(size - 400, size)]  # the index is at the end
+    for position in positions:
+        flip_bit(path, position)
+        with suppress(AdapterError):
+            assert unpacked() == expected
+            num_served += 1
+        flip_bit(path, position)
+    assert num_served <= (0 if is_sealed else len(positions) // 2)
+
+
+def test_another_adapters_tokenizer_is_refused(llama, tmp_path):
+    store = AdapterStore(str(tmp_path))
+    folders = [llama.edited(files={"chat_template.jinja": text}) for text in (b"one", b"two")]
+    one, two = (store.add(folder, llama.base, llama.folder).digest for folder in folders)
+    shutil.copy(tmp_path / f"{one}.tokenizer.zip", tmp_path / f"{two}.tokenizer.zip")
+    with pytest.raises(AdapterError, match="damaged"):
+        store.tokenizer_folder(two)
+
+
 def test_a_refused_adapter_leaves_nothing(llama, tmp_path):
     store = AdapterStore(str(tmp_path))
     with pytest.raises(AdapterError):
@@ -182,7 +237,7 @@ def test_a_folder_that_never_rests_is_refused(llama, monkeypatch):
 def test_imports_stay_light():
     script = """
 import sys
-from lora_serve.adapters import sources, storage, sums
+from lora_serve.adapters import sources, storage, stored_files, sums
 assert "torch" not in sys.modules
 from lora_serve.adapters import store
 assert not {"transformers", "peft"} & sys.modules.keys()
