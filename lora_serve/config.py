@@ -33,7 +33,7 @@ class EngineConfig(BaseModel):
     kernel_backend: Literal["auto", "triton", "cpu", "portable"] = "auto"
     """The default is triton on a GPU and cpu otherwise."""
     max_model_len: Annotated[int, Field(ge=2)] | None = None
-    """The most tokens in a prompt and its reply. The default is the model's own limit."""
+    """The most tokens in a prompt and its reply. The default is the model's own length."""
     max_num_seqs: PositiveInt = 256
     """The most sequences that a replica runs at once."""
     max_num_batched_tokens: PositiveInt | None = None
@@ -46,9 +46,9 @@ class EngineConfig(BaseModel):
     """Unknown keys of adapter_config.json that change no result, and so refuse no adapter."""
 
     def context_length(self, spec: ModelSpec) -> int:
-        if self.max_model_len and self.max_model_len > spec.max_length:
+        if self.max_model_len and self.max_model_len > spec.length_limit:
             raise ConfigError(
-                f"max_model_len is {self.max_model_len}, but the model's limit is {spec.max_length}"
+                f"max_model_len is {self.max_model_len}, but the model's limit is {spec.length_limit}"
             )
         return self.max_model_len or spec.max_length
 

@@ -65,9 +65,11 @@ def read_adapter(
     if not source.modules:
         raise AdapterError("it holds no tensor that changes the base model")
     tokenizer = own_tokenizer(contents.tokenizer_files, base_folder)
-    end_tokens = tuple(sorted(_end_tokens(contents.generation, tokenizer) - base.spec.end_tokens))
+    own_ends = _end_tokens(contents.generation, tokenizer)
+    hashed_ends = own_ends - base.spec.configured_end_tokens
+    end_tokens = tuple(sorted(hashed_ends | (own_ends - base.spec.end_tokens)))
     signature = tokenizer.behaviour.signature if tokenizer else None
-    source = replace(source, end_tokens=end_tokens, tokenizer=signature)
+    source = replace(source, end_tokens=tuple(sorted(hashed_ends)), tokenizer=signature)
     packed = source.to_bytes()
     adapter = convert(source, base)
     _check_vocabulary(adapter.vocab_size, end_tokens, tokenizer)

@@ -21,7 +21,7 @@ class LlamaLike:
     mlp_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     def __call__(self, config: Any, end_tokens: frozenset[int]) -> ModelSpec:
-        _require(config, "hidden_act", "silu")
+        _require(config, "hidden_act", "silu", "swish")
         head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         experts = _experts(config) if self.expert_block else None
         return ModelSpec(
@@ -49,7 +49,7 @@ class LlamaLike:
     def _layer(self, config: Any, layer: int, head_size: int, experts: Experts | None) -> Modules:
         hidden = config.hidden_size
         queries, keys = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
-        bias = getattr(config, "attention_bias", False)
+        bias = _option(config, "attention_bias", False)
 
         def module(role: Role, inputs: int, outputs: int, bias: bool = False) -> Module:
             return Module((Site(role, layer),), inputs, outputs, bias)
@@ -58,7 +58,7 @@ class LlamaLike:
             shapes = (Role.GATE, hidden, width), (Role.UP, hidden, width), (Role.DOWN, width, hidden)
             for name, (role, inputs, outputs) in zip(self.mlp_names, shapes, strict=True):
                 sites = (Site(role, layer, expert),)
-                yield f"{path}.{name}", Module(sites, inputs, outputs, getattr(config, "mlp_bias", False))
+                yield f"{path}.{name}", Module(sites, inputs, outputs, _option(config, "mlp_bias", False))
 
         yield "input_layernorm", module(Role.ATTENTION_NORM, hidden, hidden)
         for role, outputs in (Role.Q, queries), (Role.K, keys), (Role.V, keys):
@@ -77,7 +77,7 @@ class LlamaLike:
 
 
 def _gpt2(config: Any, end_tokens: frozenset[int]) -> ModelSpec:
-    _require(config, "activation_function", "gelu_new", "gelu_pytorch_tanh")
+    _require(config, "activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
     _require(config, "scale_attn_weights", True)
     _require(config, "scale_attn_by_inverse_layer_idx", False)
     _require(config, "add_cross_attention", False)
@@ -127,6 +127,8 @@ FAMILIES: dict[str, Callable[[Any, frozenset[int]], ModelSpec]] = {
 
 
 def _common(config: Any, end_tokens: frozenset[int]) -> dict[str, Any]:
+    if not getattr(config, "is_causal", True):
+        raise ConfigError("the model's is_causal is off, and only causal attention is supported")
     return {
         "family": config.model_type,
         "vocab_size": config.vocab_size,
@@ -137,12 +139,19 @@ def _common(config: Any, end_tokens: frozenset[int]) -> dict[str, Any]:
         "tied_head": config.tie_word_embeddings,
         "dtype": str(config.dtype or "float32").removeprefix("torch."),
         "end_tokens": end_tokens,
+        "configured_end_tokens": end_tokens,
     }
+
+
+def _option(config: Any, setting: str, default: Any) -> Any:
+    """A setting that only some families have. The others' configs keep a stray key, and never act on it."""
+    return getattr(config, setting) if hasattr(type(config), setting) else default
 
 
 def _require(config: Any, setting: str, *supported: object) -> None:
     if (value := getattr(config, setting)) not in supported:
-        raise ConfigError(f"the model's {setting}={value!r} is not supported")
+        choices = " or ".join(map(repr, supported))
+        raise ConfigError(f"the model's {setting}={value!r} is not supported, only {choices}")
 
 
 def _rotary(rope: dict[str, Any]) -> Rotary:
@@ -161,19 +170,26 @@ def _rotary(rope: dict[str, Any]) -> Rotary:
 
 
 def _windows(config: Any) -> tuple[int | None, ...]:
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    # transformers runs a Mistral that has `layer_types` as a Ministral, which heeds them.
+    is_mistral = config.model_type == "mistral"
+    kinds = getattr(config, "layer_types", None) if is_mistral else _option(config, "layer_types", None)
+    kinds = kinds or ["sliding_attention"] * config.num_hidden_layers
+    if others := set(kinds) - {"sliding_attention", "full_attention"}:
+        raise ConfigError(f"the model's layer_types holds {min(others)!r}, which is not supported")
     return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in kinds)
 
 
-def _experts(config: Any) -> Experts:
+def _experts(config: Any) -> Experts | None:
+    if not config.num_experts:
+        return None
     return Experts(
-        count=getattr(config, "num_local_experts", None) or config.num_experts,
+        count=config.num_experts,
         per_token=config.num_experts_per_tok,
-        width=getattr(config, "moe_intermediate_size", config.intermediate_size),
-        renormalise=getattr(config, "norm_topk_prob", True),
+        width=_option(config, "moe_intermediate_size", config.intermediate_size),
+        renormalise=_option(config, "norm_topk_prob", True),
     )
 
 
 def _is_sparse(config: Any, layer: int) -> bool:
-    dense = getattr(config, "mlp_only_layers", None) or ()
-    return layer not in dense and (layer + 1) % getattr(config, "decoder_sparse_step", 1) == 0
+    dense = _option(config, "mlp_only_layers", None) or ()
+    return layer not in dense and (layer + 1) % _option(config, "decoder_sparse_step", 1) == 0

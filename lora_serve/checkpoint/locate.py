@@ -1,17 +1,18 @@
 """Finding a base model in a folder or on the Hub, and reading its config."""
 
-import json
+import glob
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lora_serve.checkpoint.end_tokens import read_end_tokens
 from lora_serve.checkpoint.families import FAMILIES
+from lora_serve.checkpoint.files import CONFIG, preferred_weights, read_json, weight_names
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.errors import ConfigError
 
-_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+_TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,61 +29,78 @@ class BaseModel:
         if (folder := Path(model).expanduser()).is_dir():
             return cls(str(folder.resolve()), None, read_spec(folder))
         repository, _, revision = model.partition("@")
-        folder = _download(repository, revision or None, _TEXT_FILES)
+        folder = _download(repository, revision or None)
         return cls(repository, folder.name, read_spec(folder))
 
     def folder(self, *, weights: bool) -> Path:
         """The model's files on this node, downloaded if they are missing."""
         if self.commit is None:
             return Path(self.source)
-        return _download(self.source, self.commit, _TEXT_FILES + (_WEIGHT_FILES if weights else []))
+        folder = _download(self.source, self.commit)
+        if weights:
+            # Whether the preferred file exists decides whether an index counts.
+            _download(self.source, self.commit, preferred_weights(folder))
+            _download(self.source, self.commit, *weight_names(folder))
+        return folder
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    settings = _read_json(folder / "config.json")
-    family = settings.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise ConfigError(f"architecture {family!r} is not supported; these are: {', '.join(FAMILIES)}")
-    for architecture in settings.get("architectures") or ():
-        if not architecture.endswith(("ForCausalLM", "LMHeadModel")):
-            raise ConfigError(f"architecture {architecture!r} is not a causal language model")
-    if quantisation := settings.get("quantization_config"):
-        method = quantisation.get("quant_method", "unknown method")
-        raise ConfigError(f"quantised checkpoints ({method}) are not supported; serve the original model")
+    settings = read_json(folder / CONFIG)
+    _check_kind(settings)
+    family = settings["model_type"]
 
     # Slow to import, and shards are handed the finished spec.
     from transformers import CONFIG_MAPPING
 
     try:
         config = CONFIG_MAPPING[family].from_dict(dict(settings))
+        end_tokens = read_end_tokens(folder, config)
+        spec = FAMILIES[family](config, end_tokens.served)
+    except ConfigError:
+        raise
     except Exception as error:  # transformers raises many kinds for a bad field
-        raise ConfigError(f"{folder / 'config.json'} is not valid: {error}") from error
-    generation = folder / "generation_config.json"
-    ends = (_read_json(generation).get("eos_token_id") if generation.exists() else None, config.eos_token_id)
-    end_tokens = [token for end in ends for token in (end if isinstance(end, list) else [end])]
-    return FAMILIES[family](config, frozenset(token for token in end_tokens if token is not None))
+        raise ConfigError(f"{folder / CONFIG} is not valid: {error}") from error
+    return replace(spec, configured_end_tokens=end_tokens.configured)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        settings = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        hint = "; this is an adapter, not a model" if (path.parent / "adapter_config.json").exists() else ""
-        raise ConfigError(f"{path.parent} has no {path.name}{hint}") from None
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from error
-    if not isinstance(settings, dict):
-        raise ConfigError(f"{path} must hold a JSON object")
-    return settings
+def _check_kind(settings: dict[str, Any]) -> None:
+    family = settings.get("model_type")
+    if family is None:
+        raise ConfigError(f"{CONFIG} has no model_type; it must be one of: {', '.join(FAMILIES)}")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise ConfigError(f"architecture {family!r} is not supported; these are: {', '.join(FAMILIES)}")
+    architectures = settings.get("architectures") or []
+    for architecture in architectures if isinstance(architectures, list) else [architectures]:
+        if not str(architecture).endswith(("ForCausalLM", "LMHeadModel")):
+            raise ConfigError(
+                f"architecture {architecture!r} is not a causal language model; if it can generate, "
+                f"remove `architectures` from {CONFIG}"
+            )
+    if quantisation := settings.get("quantization_config"):
+        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+        method = method or "unknown method"
+        raise ConfigError(f"quantised checkpoints ({method}) are not supported; serve the original model")
+    if settings.get("per_layer_config"):
+        raise ConfigError("the model's per_layer_config is not supported: all layers must have one shape")
 
 
-def _download(repository: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download, utils
+def _download(repository: str, revision: str | None, *weights: str) -> Path:
+    """The snapshot with the text files and those of `weights` that the repository has."""
+    from huggingface_hub import errors, snapshot_download, utils
 
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
+    patterns = [*_TEXT_FILES, *map(glob.escape, weights)]
     try:
         return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+    except errors.GatedRepoError as error:
+        advice = "accept its terms on the Hub, and set HF_TOKEN to that account's token"
+        raise ConfigError(f"{repository} is gated; {advice}") from error
+    except errors.RevisionNotFoundError as error:
+        raise ConfigError(f"{repository} has no revision {revision!r}") from error
+    except errors.RepositoryNotFoundError as error:
+        reason = "the Hub lacks it or denies access; a private repository needs HF_TOKEN"
+        raise ConfigError(f"{repository!r} is not a folder, and {reason}") from error
     except Exception as error:  # the Hub client's errors have no common base
-        reason = str(error).strip().partition("\n")[0]
+        reason = " ".join(str(error).split())[:500]
         raise ConfigError(f"{repository!r} is not a folder, and the Hub did not give it: {reason}") from error

@@ -100,5 +100,16 @@ class ModelSpec:
     tied_head: bool
     dtype: str
     end_tokens: frozenset[int]
+    configured_end_tokens: frozenset[int]
+    """What the configs alone give. An adapter's digest leaves these out, so their meaning must not change."""
     modules: Mapping[str, Module]
     """By path, as in `model.layers.0.self_attn.q_proj`. Experts are listed one by one."""
+    has_separate_head: bool = False
+    """The config ties the head, but the checkpoint holds two different tables. Only `Weights` can tell."""
+
+    @property
+    def length_limit(self) -> int:
+        """The longest context that may be asked for. Linear rope stretches `max_length` by its factor."""
+        if self.rotary and self.rotary.kind == "linear":
+            return max(self.max_length, int(self.max_length * self.rotary.factor))
+        return self.max_length
