@@ -45,12 +45,30 @@ def test_a_replay_reads_new_inputs_and_reuses_only_dead_activations(backend):
     assert len(backend._scratch._blocks) == 4
 
 
+EVERY_FLOAT16 = """
+import torch
+from lora_kernels import load_backend
+
+backend = load_backend("cpu", torch.device("cpu"), torch.float16)
+values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
+widened = backend.linear(torch.ones(1, 1), backend.pack(values[:, None]))
+torch.testing.assert_close(widened[0], values.float(), rtol=0, atol=0, equal_nan=True)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
+def test_every_float16_is_read_exactly_without_f16c():
+    variables = os.environ | {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": ""}
+    run = subprocess.run([sys.executable, "-c", EVERY_FLOAT16], env=variables, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+
+
 @pytest.mark.exhaustive
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 @pytest.mark.parametrize(("name", "features"), [("haswell", "+avx2,+fma,+f16c"), ("x86-64", "")])
 def test_the_operations_on_narrower_processors(name, features):
-    wanted = "cpu-bfloat16 or cpu-float32" if name == "x86-64" else "cpu-"
-    command = [sys.executable, "-m", "pytest", Path(__file__).with_name("test_operations.py"), "-k", wanted]
+    command = [sys.executable, "-m", "pytest", Path(__file__).with_name("test_operations.py"), "-k", "cpu-"]
     variables = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     run = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:]

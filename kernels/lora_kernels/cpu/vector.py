@@ -15,8 +15,12 @@ from numba.extending import models, overload, register_model
 from lora_kernels.cpu.jit import routine
 from lora_kernels.cpu.memory import call, intrinsic
 
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+_CONVERTS_HALVES = not _TRIPLE.startswith("x86") or {"+f16c", "+avx"} <= set(_FEATURES.split(","))
+"""Without F16C, LLVM would call a conversion routine that numba does not link, and so jump to address 0."""
+
 LANES = 16
-REGISTER_LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
+REGISTER_LANES = 16 if "+avx512f" in _FEATURES else 8
 """What the register blocks are sized for: AVX-512's 32 registers, or AVX2's 16 narrower ones."""
 
 Vector = Any
@@ -51,11 +55,39 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 def emit_load(builder: Any, source: Any, element: Any, lanes: int) -> Any:
     """Load whole lanes of `element`, widened to float32."""
     floats, integers = ir.VectorType(_FLOAT, lanes), ir.VectorType(_INT32, lanes)
-    stored = {types.float32: _FLOAT, types.int16: ir.HalfType(), types.uint16: ir.IntType(16)}[element]
-    value = builder.load(builder.bitcast(source, ir.VectorType(stored, lanes).as_pointer()), align=2)
+    stored = ir.VectorType(_FLOAT if element == types.float32 else ir.IntType(16), lanes)
+    if element == types.int16 and _CONVERTS_HALVES:
+        stored = ir.VectorType(ir.HalfType(), lanes)
+    value = builder.load(builder.bitcast(source, stored.as_pointer()), align=2)
+    if element == types.float32:
+        return value
     if element == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(value, integers), integers([16] * lanes)), floats)
-    return builder.fpext(value, floats) if element == types.int16 else value
+    if _CONVERTS_HALVES:
+        return builder.fpext(value, floats)
+    return _emit_widen_halves(builder, builder.zext(value, integers))
+
+
+def _emit_widen_halves(builder: Any, bits: Any) -> Any:
+    """Convert the bits of float16 values to float32, exactly, without an instruction for it."""
+    lanes = bits.type.count
+    floats = ir.VectorType(_FLOAT, lanes)
+
+    def every(number: int) -> Any:
+        return bits.type([number] * lanes)
+
+    magnitude = builder.and_(bits, every(0x7FFF))
+    sign = builder.shl(builder.xor(bits, magnitude), every(16))
+    moved = builder.shl(magnitude, every(13))
+
+    normal = builder.add(moved, every((127 - 15) << 23))
+    subnormal = builder.fmul(builder.sitofp(magnitude, floats), floats([2.0**-24] * lanes))
+    not_finite = builder.or_(moved, every(0xFF << 23))
+
+    is_subnormal = builder.icmp_signed("<", magnitude, every(0x0400))
+    is_finite = builder.icmp_signed("<", magnitude, every(0x7C00))
+    finite = builder.select(is_subnormal, builder.bitcast(subnormal, bits.type), normal)
+    return builder.bitcast(builder.or_(sign, builder.select(is_finite, finite, not_finite)), floats)
 
 
 def emit_load_pairs(builder: Any, source: Any, lanes: int) -> Any:
