@@ -2,8 +2,10 @@
 
 import random
 
+import numba
 import pytest
 
+from lora_kernels.cpu import launch
 from lora_serve import SamplingParams
 from tests.local import LocalLLM, greedy
 from tests.tiny import VARIANTS, make_medusa, make_model
@@ -67,15 +69,30 @@ def test_batch_chunks_cache_and_preemption_change_no_bit(tmp_path, family, dtype
         assert counters.preemptions and counters.evictions
 
 
-def test_the_thread_count_changes_no_bit(model, lora):
-    adapter, results = lora(), []
-    for threads in 1, 2, 5:
+def test_the_thread_count_changes_no_bit(model, lora, monkeypatch):
+    """Each launch is cut into as many parts as there are threads. numba runs them on the cores it has."""
+    adapters = [lora(), lora("dora"), lora("saved_head", seed=1), lora(r=70, seed=2), None]
+    prompts = [list(range(length)) for length in (40, 3, 17, 70, 9)]
+    params = SamplingParams(max_tokens=4, seed=1, logprobs=3, prompt_logprobs=1, ignore_eos=True)
+    run_launches = launch._run
+    counts_used = []
+
+    def note_and_run(threads, launches):
+        counts_used.append(threads)
+        run_launches(threads, launches)
+
+    def generate_with(threads):
+        counts_used.clear()
+        monkeypatch.setattr(numba, "get_num_threads", lambda: threads)
         with LocalLLM(model) as llm:
-            llm.executor.shards[0].runner.backend._threads = threads  # numba runs them on the cores it has
-            results.append(
-                bits(llm.generate([list(range(40))] * 2, SamplingParams(seed=1, logprobs=3), [adapter, None]))
-            )
-    assert results[0] == results[1] == results[2]
+            completions = llm.generate(prompts, params, adapters)
+        assert set(counts_used) == {threads}
+        return bits(completions)
+
+    monkeypatch.setattr(launch, "_run", note_and_run)
+    alone = generate_with(1)
+    for threads in 2, 5, 16:
+        assert generate_with(threads) == alone
 
 
 @pytest.mark.parametrize(("version", "heads", "shards"), [(1, 1, 1), (2, 5, 1), (1, 3, 2), (2, 2, 2)])
