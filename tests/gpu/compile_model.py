@@ -12,6 +12,8 @@ from functools import partial
 import torch
 
 from benchmarks.harness.gpu_model import LLAMA_3_8B, RandomWeights, spec_of
+from lora_serve.adapters.canonical import Adapter, Factors, MedusaHead, Update
+from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.config import EngineConfig
 from lora_serve.engine.rehearsal import StandIn, rehearsal_plan
 from lora_serve.engine.request import SamplingParams
@@ -36,6 +38,17 @@ class FirstOf(Collective):
 
     def all_gather(self, x):
         return [x] * self.size
+
+
+def later_adapters(spec):
+    """Adapters whose matrices have widths of their own: LoRA on the embedding, and last a Medusa head."""
+    vocab_size, width = spec.vocab_size, spec.hidden_size
+    adapters = []
+    for rank in (5, 8, 16):
+        factors = Factors(torch.zeros(rank, vocab_size), torch.zeros(width, rank), scale=1)
+        adapters.append(Adapter({Site(Role.EMBEDDING): Update(factors)}, vocab_size))
+    block = torch.zeros(width, width, dtype=torch.bfloat16), torch.zeros(width, dtype=torch.bfloat16)
+    return [*adapters, Adapter({}, vocab_size, (MedusaHead((block,), None),))]
 
 
 def compile_model(model, shards, dtype, architecture):
@@ -67,6 +80,10 @@ def compile_model(model, shards, dtype, architecture):
             [StandIn(4000, 96, all_), *[StandIn(1, 511, few)] * 17],
         ):
             step(rehearsal_plan(stand_ins, pages))
+
+        with shard._stand_ins(later_adapters(shard._map.spec), gains.pages[-1] + 1) as residents:
+            residents[-1].draft_heads = 1
+            step(rehearsal_plan([StandIn(1, 9, resident) for resident in residents], pages))
     return {
         "kernels": [describe(*kernel) for kernel in kernels.values()],
         "compiled_later": len(kernels) - at_start,

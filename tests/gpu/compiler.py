@@ -56,5 +56,6 @@ def describe(kernel, constants):
         "wide_loads": len(re.findall(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg.*0x10", ptx)),
         "narrow_loads": len(re.findall(r"ld\.global\S*\.b16", ptx)),
         "matrix_instructions": len(re.findall(r"mma\.sync|wgmma\.mma_async", ptx)),
+        "hopper_shapes": sorted(set(re.findall(r"wgmma\.mma_async\S*\.(m\d+n\d+)k", ptx))),
         "atomics": len(re.findall(r"\b(atom|red)\.", ptx)),
     }

@@ -9,6 +9,9 @@ from itertools import product
 from pathlib import Path
 
 import pytest
+import triton
+
+pytestmark = pytest.mark.slow
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 """The most that a program may have."""
@@ -61,6 +64,18 @@ def test_every_launch_compiles_well(reports, case):
         assert kernel["shared_bytes"] <= SHARED_BYTES[architecture], kernel
         assert bool(kernel["matrix_instructions"]) == (kernel["name"] in ON_TENSOR_CORES), kernel
         assert kernel["wide_loads"] and not kernel["narrow_loads"], kernel
+        assert "m64n8" not in kernel["hopper_shapes"], kernel  # Triton has miscompiled it more than once.
+    assert any(kernel["hopper_shapes"] for kernel in report["kernels"]) == (architecture == 90)
+
+
+@pytest.mark.exhaustive
+def test_the_documented_ways_around_a_hopper_miscompile(monkeypatch):
+    monkeypatch.setenv("DISABLE_MMA_V3", "1")
+    monkeypatch.setenv("TRITON_PTXAS_PATH", triton.knobs.nvidia.ptxas_blackwell.path)
+    for kernel in compile_model((LLAMA, 1, "bfloat16", 90))["kernels"]:
+        assert not kernel["hopper_shapes"], kernel
+        assert bool(kernel["matrix_instructions"]) == (kernel["name"] in ON_TENSOR_CORES), kernel
+        assert kernel["shared_bytes"] <= SHARED_BYTES[90], kernel
 
 
 @pytest.mark.exhaustive
@@ -75,3 +90,20 @@ def test_the_cpu_needs_the_interpreter():
         "-c", "import torch, lora_kernels as k; k.load_backend('triton', torch.device('cpu'), torch.half)"
     )
     assert "TRITON_INTERPRET=1" in run.stderr.splitlines()[-1]
+
+
+def test_a_missing_c_compiler_is_named_before_any_weights_load(monkeypatch, tmp_path):
+    """Triton's own driver does the building. Only the GPU and the place of libcuda are made up."""
+    monkeypatch.setenv("CC", "/bin/false")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("TRITON_LIBCUDA_PATH", str(tmp_path))
+    script = """
+import torch
+from lora_kernels import load_backend
+torch.cuda.is_available = lambda: True
+torch.cuda.get_device_capability = lambda device: (9, 0)
+load_backend("triton", torch.device("cuda", 0), torch.bfloat16)
+"""
+    message = run_uninterpreted("-c", script).stderr.splitlines()[-1]
+    assert "/bin/false" in message
+    assert "gcc and python3-dev" in message

@@ -7,7 +7,7 @@ from lora_kernels.interface import Activation, Backend, Linear, Norm
 from lora_kernels.pool import PagedMatrix, Pool
 from lora_kernels.triton import affine, attention, kv, lora, pointwise
 from lora_kernels.triton.experts import grouped_linear
-from lora_kernels.triton.jit import INTERPRETED
+from lora_kernels.triton.jit import INTERPRETED, require_toolchain
 from lora_kernels.triton.paged_linear import paged_linear
 
 
@@ -27,6 +27,8 @@ class TritonBackend(Backend):
             raise RuntimeError(
                 f"{name} is not an NVIDIA GPU of compute capability 8.0 or later; use portable"
             )
+        if device.type == "cuda":
+            require_toolchain()
         super().__init__(device, weight_dtype)
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:

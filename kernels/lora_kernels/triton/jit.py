@@ -35,6 +35,23 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
     return partial(Kernel, aligned=aligned)
 
 
+@triton.jit
+def _nothing(unused: tl.int32) -> None:
+    pass
+
+
+def require_toolchain() -> None:
+    """Launch an empty kernel, so that a missing compiler shows before any weights are loaded."""
+    try:
+        _nothing[1,](0)
+    except Exception as error:
+        raise RuntimeError(
+            f"Triton cannot build and launch a kernel ({type(error).__name__}: {error}). It needs a C "
+            "compiler, Python's headers (on Debian: gcc and python3-dev), the driver's libcuda.so.1, and a "
+            "TRITON_CACHE_DIR that it can write to"
+        ) from error
+
+
 def power_of_two(count: int) -> int:
     """The least one that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()

@@ -45,11 +45,16 @@ class _Tiling(NamedTuple):
     columns: int
     max_splits: int
     programs: int
-    warps: int
+    shrink_warps: int
+    expand_warps: int
 
 
 # Decode waits on latency, so it is cut finely. Prefill reuses each weight for more rows.
-_DECODE, _PREFILL = _Tiling(16, 256, 16, 1024, 4), _Tiling(SEGMENT_ROWS, 128, 4, 4096, 8)
+_DECODE = _Tiling(rows=16, columns=256, max_splits=16, programs=1024, shrink_warps=4, expand_warps=4)
+# With 8 warps, a shrink on Hopper becomes wgmma of width 8, which Triton has miscompiled more than once.
+_PREFILL = _Tiling(
+    rows=SEGMENT_ROWS, columns=128, max_splits=4, programs=4096, shrink_warps=4, expand_warps=8
+)
 
 
 def add_lora(y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
@@ -72,9 +77,9 @@ def add_lora(y: Tensor, x: Tensor, projection: Projection, table: IndexTable) ->
     constants = {"PAGING": Paging.of(pool), "ROWS": tiling.rows, "COLUMNS": tiling.columns}
     constants |= {"BY_ROW": decoding, "SITES": len(widths), "SPLITS": splits}
     # Loops are short, so latency is hidden by having many programs resident, and not by pipelining.
-    constants |= {"num_stages": 1, "num_warps": tiling.warps, "maxnreg": 128}
+    constants |= {"num_stages": 1, "maxnreg": 128, "num_warps": tiling.shrink_warps}
     shrink[teams, shrinkers, len(widths)](x, partials, slots, *tables, INPUTS=inputs, **constants)
-    constants |= {"OUTPUTS": y.shape[1], "COLUMN_BLOCKS": column_blocks}
+    constants |= {"OUTPUTS": y.shape[1], "COLUMN_BLOCKS": column_blocks, "num_warps": tiling.expand_warps}
     expand[teams, expanders](y, partials, slots, shrinkers, *tables, WIDTHS=widths, **constants)
 
 

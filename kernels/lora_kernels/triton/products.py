@@ -23,6 +23,8 @@ def bgmv_shrink(
     terms = tl.zeros((RANKS, COLUMNS), tl.float32)
     for step in range(split, (a.width + COLUMNS - 1) // COLUMNS, splits):
         columns = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        if COLUMNS < 256:  # So short a row would be spread over the threads in 16-bit pieces.
+            columns = tl.broadcast_to(columns, (RANKS, COLUMNS))
         values = tl.load(x_row + columns, mask=columns < a.width, other=0.0)
         factors = load_block(a, block * RANKS, step * COLUMNS, RANKS, COLUMNS, PAGING)
         terms += factors.to(tl.float32) * values.to(tl.float32)

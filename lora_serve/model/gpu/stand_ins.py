@@ -8,6 +8,7 @@ from lora_serve.model.graphs import ATTENTION_ROLES
 
 MAX_RANK = 20
 _EXPERTS = 8
+_LOOKUP_RANK = 3
 
 
 def stand_in_adapters(spec: ModelSpec) -> list[Adapter]:
@@ -35,4 +36,6 @@ def stand_in_adapters(spec: ModelSpec) -> list[Adapter]:
     rest = {site: Update(None, 1 + noise(width) / 4, noise(width) / 4) for site, (_, width) in shapes.items()}
     rows = ReplacedRows(torch.arange(2), noise(2, spec.hidden_size) / spec.hidden_size**0.5)
     rest[Site(Role.HEAD)] = Update(gain=rest[Site(Role.HEAD)].gain, rows=rows)
+    a, b = noise(_LOOKUP_RANK, spec.vocab_size), noise(spec.hidden_size, _LOOKUP_RANK)
+    rest[Site(Role.EMBEDDING)] = Update(Factors(a, b, scale=0.01))
     return [Adapter(updates, spec.vocab_size) for updates in (attention, linears, rest)]
