@@ -1,7 +1,7 @@
 """Packing an adapter into the bytes that the pool will hold. `pool` describes the format."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,20 +41,19 @@ class Image:
     def pages(self) -> int:
         return ceil_div(len(self.bytes), self.layout.page_bytes)
 
-    def write(self, pool: Pool, pages: Sequence[int]) -> None:
-        """Copy into `pages`. The first of them is then the adapter's descriptor."""
+    def write(
+        self, pool: Pool, pages: Sequence[int], copy: Callable[[Tensor, Tensor], object] = Tensor.copy_
+    ) -> None:
+        """Copy into `pages` with `copy(target, source)`. The first is then the adapter's descriptor."""
         pages = pages[: self.pages]
         for page, part in zip(pages, self.bytes.split(self.layout.page_bytes), strict=True):
-            pool.bytes[page, : len(part)].copy_(part, non_blocking=True)
-        self.write_page_list(pool, pages)
+            copy(pool.bytes[page, : len(part)], part)
 
-    def write_page_list(self, pool: Pool, pages: Sequence[int]) -> None:
-        """Tell the descriptor where the image lies. This must follow the copy of the image's bytes."""
-        entries = torch.tensor(pages[: self.pages], dtype=torch.int32)
+        entries = torch.tensor(pages, dtype=torch.int32)
         first_word = self.layout.page_list_word
         for page in pages:
             room = pool.words[page, first_word:][: len(entries)]
-            room.copy_(entries[: len(room)], non_blocking=True)
+            copy(room.view(torch.uint8), entries[: len(room)].view(torch.uint8))
             entries = entries[len(room) :]
             first_word = 0
             if not len(entries):
@@ -117,12 +116,12 @@ class ImageBuilder:
         self._biased_matrices[self._num_tiles] = weight, bias
         return self._reserve(rows, columns + BIAS_COLUMNS)
 
-    def build(self, *, pinned: bool = False) -> Image:
+    def build(self) -> Image:
         """Copy everything into an image. Raises OverflowError for values that its type cannot hold."""
         layout = self._layout
         if self.num_pages > self.num_listed_pages:
             raise ValueError(f"the page list has room for {self.num_listed_pages} of {self.num_pages} pages")
-        data = torch.zeros(self._num_tiles, layout.tile_bytes, dtype=torch.uint8, pin_memory=pinned)
+        data = torch.zeros(self._num_tiles, layout.tile_bytes, dtype=torch.uint8)
         data.view(torch.int32).view(-1)[: self._sites.size] = torch.from_numpy(self._sites).view(-1)
 
         for first, (gain, bias) in self._affines.items():

@@ -3,11 +3,13 @@
 import gc
 import logging
 import os
+import socket
 import sys
 import threading
 from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection, Listener
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, Listener, answer_challenge, deliver_challenge
 from typing import Any, NamedTuple
 
 import ray
@@ -20,6 +22,9 @@ from lora_serve.errors import LoraServeError
 from lora_serve.registry.records import store_location
 
 logger = logging.getLogger(__name__)
+
+HANDSHAKE_SECONDS = 30
+"""A caller that has not shown the key by then is hung up on."""
 
 
 class Seat(NamedTuple):
@@ -59,19 +64,22 @@ class ShardActor:
         # On Linux the name is abstract, so that a killed shard leaves no file.
         folder = "\0" if sys.platform == "linux" else "/tmp/"
         address = f"{folder}lora-serve-{os.urandom(8).hex()}"
-        listener = Listener(address, "AF_UNIX", backlog=16, authkey=key)
-        threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
+        listener = Listener(address, "AF_UNIX", backlog=16)
+        threading.Thread(target=self._accept, args=(listener, key), daemon=True).start()
         shard = self._shard
         return Started(address, shard.capacity, shard.pool.layout.weight_dtype.itemsize, shard.pool_format)
 
-    def _accept(self, listener: Listener) -> None:
+    def _accept(self, listener: Listener, key: bytes) -> None:
+        """The handshake is left to each connection's own thread, so that a silent caller blocks no other."""
         while True:
-            with suppress(Exception):  # a caller without the key
-                threading.Thread(target=self._answer, args=(listener.accept(),), daemon=True).start()
+            with suppress(OSError, RuntimeError):  # out of descriptors or threads, until callers leave
+                connection = listener.accept()
+                threading.Thread(target=self._answer, args=(connection, key), daemon=True).start()
 
-    def _answer(self, connection: Connection) -> None:
+    def _answer(self, connection: Connection, key: bytes) -> None:
         """Each of the replica's threads has a connection, so a slow load never delays a step."""
-        with connection, suppress(EOFError, OSError):
+        with connection, suppress(EOFError, OSError, AuthenticationError):
+            _authenticate(connection, key)
             while True:
                 method, args = connection.recv()
                 try:
@@ -82,6 +90,18 @@ class ShardActor:
                     logger.exception("%s failed", method)
                     result = RuntimeError(f"{type(error).__name__}: {error}")
                 connection.send(result)
+
+
+def _authenticate(connection: Connection, key: bytes) -> None:
+    """Do the handshake that a `Listener` with a key does, but within a time limit."""
+    with socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as duplicate:
+        hang_up = threading.Timer(HANDSHAKE_SECONDS, duplicate.shutdown, [socket.SHUT_RDWR])
+        hang_up.start()
+        try:
+            deliver_challenge(connection, key)
+            answer_challenge(connection, key)
+        finally:
+            hang_up.cancel()
 
 
 def _prepare_process(setup: Setup, gpus: list[str]) -> None:
@@ -95,9 +115,6 @@ def _prepare_process(setup: Setup, gpus: list[str]) -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # Ray shows an actor only its own GPU, and NCCL needs to see its peers' to reach them directly.
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    if sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     # A step gives up the interpreter at every kernel, and must get it back quickly from a loading thread.
     sys.setswitchinterval(0.0002)
 
@@ -116,21 +133,14 @@ def _build_shard(setup: Setup, rank: int, on_gpu: bool, rendezvous: str) -> Any:
 
         from lora_serve.adapters.store import AdapterStore
         from lora_serve.checkpoint.weights import Checkpoint
-        from lora_serve.model.collective import Alone, ProcessGroup
+        from lora_serve.model.collective import join_shards
+        from lora_serve.model.settings import choose_device
         from lora_serve.model.shard import Shard
 
-    device, size = torch.device("cpu"), setup.config.tensor_parallel_size
-    if on_gpu and torch.cuda.is_available():
-        torch.cuda.set_device(device := torch.device("cuda", rank))
-    elif on_gpu:
-        logger.warning("Ray gave this shard a GPU, but torch cannot use it: it runs on the CPU")
-    if size > 1:
-        # A file needs no port. The shards of a replica share a node.
-        store = torch.distributed.FileStore(rendezvous, size)
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+    device = choose_device(setup.config, reserved_gpu=rank) if on_gpu else torch.device("cpu")
+    collective = join_shards(rendezvous, rank, setup.config.tensor_parallel_size, device)
     open_weights = partial(Checkpoint, setup.base.folder(weights=True), setup.base.spec)
     adapters = AdapterStore(store_location(setup.state_dir))
-    shard = Shard(setup.config, open_weights, adapters, ProcessGroup() if size > 1 else Alone(), device)
+    shard = Shard(setup.config, open_weights, adapters, collective, device)
     shard.warm_up()
     return shard

@@ -29,6 +29,7 @@ class Capacity:
     pages: int
     page_bytes: int
     max_model_len: int
+    """The context that is served. Where the user set none, it may be below the model's own limit."""
     max_sequences: int
     max_step_tokens: int
     max_adapters: int | None = None
@@ -37,3 +38,8 @@ class Capacity:
     def adapter_budget(self) -> int:
         """Pages that adapters never give up to KV. They may use more while KV does not need them."""
         return self.pages // ADAPTER_SHARE
+
+    @property
+    def max_kv_tokens(self) -> int:
+        """The longest sequence that fits beside the adapter budget."""
+        return (self.pages - self.adapter_budget) * BLOCK_TOKENS

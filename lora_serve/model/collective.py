@@ -1,5 +1,7 @@
 """How the shards of a replica combine their results."""
 
+import os
+import sys
 from typing import Protocol
 
 import torch
@@ -56,3 +58,23 @@ class ProcessGroup(Collective):
             return super().all_reduce(x)
         distributed.all_reduce(x)
         return x
+
+
+def join_shards(rendezvous: str, rank: int, size: int, device: torch.device) -> Collective:
+    """Meet the other shards of this node through a file, which needs no port.
+
+    The caller may remove the file once all have met.
+    """
+    if size == 1:
+        return Alone()
+    if sys.platform == "linux":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        # NCCL's monitor thread opens the file again and again, for as long as the process runs. Held open,
+        # it lasts exactly that long, and a killed replica leaves nothing behind.
+        held = os.open(rendezvous, os.O_RDWR | os.O_CREAT, 0o600)
+        rendezvous = f"/proc/self/fd/{held}"
+    store = distributed.FileStore(rendezvous, size)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+    return ProcessGroup()

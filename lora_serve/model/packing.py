@@ -56,11 +56,11 @@ class Packed(NamedTuple):
     contents: Contents
 
 
-def pack(adapter: Adapter, shard: ShardMap, layout: PoolLayout, *, pinned: bool = False) -> Packed:
+def pack(adapter: Adapter, shard: ShardMap, layout: PoolLayout) -> Packed:
     """Slice an adapter for one shard, and copy it into an image."""
     with _refusing_overflow():
         packer = _lay_out(adapter, shard, layout)
-        return Packed(packer.builder.build(pinned=pinned), packer.contents)
+        return Packed(packer.builder.build(), packer.contents)
 
 
 def num_pages_needed(adapter: Adapter, spec: ModelSpec, tp_size: int, layout: PoolLayout) -> int:

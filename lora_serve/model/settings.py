@@ -1,5 +1,6 @@
 """What `auto` and the unset options mean on each device."""
 
+import logging
 import os
 
 import torch
@@ -11,14 +12,45 @@ from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.config import EngineConfig
 from lora_serve.engine.capacity import ADAPTER_SHARE, Capacity, blocks_for
 from lora_serve.errors import ConfigError
+from lora_serve.model.gpu import driver
+
+logger = logging.getLogger(__name__)
 
 _CPU_POOL_BYTES = 2 * 2**30
 
 
-def choose_device(config: EngineConfig) -> torch.device:
-    if config.kernel_backend != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+def choose_device(config: EngineConfig, reserved_gpu: int | None = None) -> torch.device:
+    """Pick the GPU if there is one, and refuse to fall back to the CPU by accident.
+
+    `reserved_gpu` is the index of the GPU that a cluster holds for this shard.
+    """
+    backend = config.kernel_backend
+    cpu = torch.device("cpu")
+    if backend == "cpu":
+        return cpu
+    try:
+        return driver.open_device(reserved_gpu)
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
+
+    gpu = driver.find_gpu()
+    is_reserved = reserved_gpu is not None
+    is_interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET")
+    if is_interpreted or not (gpu or is_reserved):
+        return cpu
+
+    found = f"{gpu.name}, driver {gpu.driver_version}" if gpu else "no NVIDIA driver answers"
+    build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built for the CPU"
+    problem = f"torch {torch.__version__}, {build}, cannot use the GPU ({found}): {reason}"
+    # Installing torch's CPU build is a choice of the CPU. A CUDA build beside a real GPU is not.
+    meant_the_gpu = backend == "triton" or (gpu and torch.version.cuda) or (is_reserved and backend == "auto")
+    if meant_the_gpu:
+        raise ConfigError(
+            f"{problem}. Install a CUDA build of torch that the driver supports (CUDA 13 needs driver 580 or "
+            "later), or serve on the CPU with --kernel-backend cpu"
+        )
+    logger.warning("Running on the CPU, since %s", problem)
+    return cpu
 
 
 def backend_name(config: EngineConfig, device: torch.device) -> str:
@@ -63,13 +95,3 @@ def capacity_of(
     return Capacity(
         pages, layout.page_bytes, config.context_length(spec), sequences, step_tokens, config.max_loras
     )
-
-
-def require_room_for_longest(capacity: Capacity) -> None:
-    if (room := capacity.pages - capacity.adapter_budget) < (needed := blocks_for(capacity.max_model_len)):
-        mebibytes = capacity.page_bytes / 2**20
-        raise ConfigError(
-            f"a sequence of {capacity.max_model_len} tokens needs {needed * mebibytes:.1f} MiB of KV, but "
-            f"the pool has {room * mebibytes:.1f} MiB beside the adapter budget; "
-            "raise --pool-memory or lower --max-model-len"
-        )

@@ -19,7 +19,7 @@ from lora_serve.engine.rehearsal import warm_up_plans
 from lora_serve.engine.residency import Entry, Footprint, Resident
 from lora_serve.errors import ConfigError
 from lora_serve.identity import AdapterInfo, Digest
-from lora_serve.model import settings
+from lora_serve.model import memory, settings
 from lora_serve.model.batch import Installed
 from lora_serve.model.collective import Collective
 from lora_serve.model.gpu.cuda import cuda_of
@@ -59,7 +59,8 @@ class Shard:
         self._cuda = cuda_of(device)
         backend = settings.choose_backend(config, spec, device)
         self._parts = Parts(self._base, self._map, backend, collective)
-        self.runner = Runner(replace(self._parts, weights=open_weights()), config.context_length(spec))
+        with memory.explaining_out_of_memory("the weights", self._remedy_for_weights()):
+            self.runner = Runner(replace(self._parts, weights=open_weights()), config.context_length(spec))
         self.host_cache = HostCache(settings.host_cache_bytes(device))
         self._installed: dict[int, tuple[int, Installed]] = {}
         self._lock, self._reading = threading.Lock(), threading.Lock()
@@ -67,7 +68,8 @@ class Shard:
         kv_elements = spec.layers * 2 * self._map.most_kv_heads * BLOCK_TOKENS * spec.head_size
         layout = PoolLayout(len(self._map.numbers), kv_elements, backend.weight_dtype, backend.dtype)
         self._allocate(layout, config.pool_memory or self._default_pool_bytes(layout))
-        settings.require_room_for_longest(self.capacity)
+        fills_the_gpu = bool(self._cuda) and not config.pool_memory
+        self.capacity: Capacity = memory.fit_context(self.capacity, config, fills_the_gpu=fills_the_gpu)
         if capture := self.runner.capture:
             layers = self.runner.decoder, self._parts
             self.runner.graphs = DecodeGraphs(*layers, self.pool, self.capacity, capture, CPU_SIZES)
@@ -78,14 +80,11 @@ class Shard:
 
     def warm_up(self) -> None:
         """Run the largest steps once, so that compilation and a lack of memory show before any request."""
-        spec = self._map.spec
-        if self._cuda and settings.backend_name(self._config, self.pool.bytes.device) == "triton":
-            with self._stand_ins(stand_in_adapters(spec), kv_pages(self.capacity).stop) as adapters:
-                stage = Stage(self.runner, self._parts, self.pool, self.capacity, adapters, self.step)
-                capture_and_check(stage, self._cuda)
-        with self._stand_ins([_stand_in_adapter(spec)], 0) as (adapter,):
-            for plan in warm_up_plans(self.capacity, adapter, range(len(adapter.pages), self.capacity.pages)):
-                self.step(plan)
+        remedy = memory.SMALLER_STEPS
+        if self._config.pool_memory:
+            remedy = f"lower --pool-memory, or {remedy}"
+        with memory.explaining_out_of_memory("the largest steps", remedy):
+            self._run_warm_up()
 
     def step(self, plan: StepPlan) -> StepResult:
         plan.validate(self.capacity.pages, self.capacity.max_model_len)
@@ -108,10 +107,30 @@ class Shard:
         if host_copy:
             self.host_cache.discard(host_copy)
 
+    def _run_warm_up(self) -> None:
+        spec = self._map.spec
+        if self._cuda and settings.backend_name(self._config, self.pool.bytes.device) == "triton":
+            with self._stand_ins(stand_in_adapters(spec), kv_pages(self.capacity).stop) as adapters:
+                stage = Stage(self.runner, self._parts, self.pool, self.capacity, adapters, self.step)
+                capture_and_check(stage, self._cuda)
+        with self._stand_ins([_stand_in_adapter(spec)], 0) as (adapter,):
+            for plan in warm_up_plans(self.capacity, adapter, range(len(adapter.pages), self.capacity.pages)):
+                self.step(plan)
+
     def _allocate(self, layout: PoolLayout, pool_bytes: int) -> None:
         device, pages = self._parts.backend.device, max(pool_bytes, 0) // layout.page_bytes
-        self.capacity: Capacity = settings.capacity_of(self._config, self._map.spec, device, layout, pages)
-        self.pool = Pool(layout, pages, device)
+        self.capacity = settings.capacity_of(self._config, self._map.spec, device, layout, pages)
+        remedy = "lower --pool-memory" if self._config.pool_memory else self._remedy_for_weights()
+        with memory.explaining_out_of_memory(f"a pool of {pool_bytes / 2**20:.0f} MiB", remedy):
+            self.pool = Pool(layout, pages, device)
+
+    def _remedy_for_weights(self) -> str:
+        remedies = ["end other programs that hold memory"]
+        if self._parts.backend.weight_dtype == torch.float32:
+            remedies.append("halve the weights with --dtype bfloat16")
+        if self._cuda:
+            remedies.append(memory.MORE_SHARDS)
+        return f"{', '.join(remedies)}, or serve a smaller model"
 
     def _default_pool_bytes(self, layout: PoolLayout) -> int:
         """On a GPU: what the tightest shard has left after a whole warm-up over a small pool."""
@@ -156,7 +175,7 @@ class Shard:
         return packed
 
     def _pack(self, adapter: Adapter) -> Packed:
-        return pack(adapter, self._map, self.pool.layout, pinned=self.pool.bytes.is_cuda)
+        return pack(adapter, self._map, self.pool.layout)
 
     def _install(self, packed: Packed, pages: list[int], entry: Entry) -> None:
         if self._cuda:

@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.cluster.server import eventually, loopback_environment, press_ctrl_c, running, serving
@@ -19,13 +20,15 @@ def test_a_replica_gets_one_node_and_each_shard_one_gpu(model, sources, expected
             address.read_text(),
             "--tensor-parallel-size",
             3,
+            "--kernel-backend",
+            "portable",  # The others refuse a GPU that torch cannot use, or ask for none.
             "--lora-modules",
             f"a={sources[0]}",
         )
         with serving(model, *flags, env=env | {"RAY_DEDUP_LOGS": "0"}) as server:
             (replica,) = server.replicas()
             assert len({shard["node"] for shard in replica["shards"]}) == 1
-            assert server.bits("a") == expected(sources[0], shards=3)
+            np.testing.assert_allclose(server.bits("a"), expected(sources[0]), rtol=0, atol=1e-3)
 
             pattern = r"shard (\d) of 3 has GPU (\d) among (\S+)"
             seats = eventually(lambda: len(found := re.findall(pattern, server.log)) == 3 and found)

@@ -27,6 +27,7 @@ def calls(monkeypatch):
     for name in USED:
         calls.attach_mock(mock := create_autospec(getattr(torch.cuda, name)), name)
         monkeypatch.setattr(torch.cuda, name, mock)
+    monkeypatch.setattr("lora_serve.model.gpu.cuda.StagingRing", calls.StagingRing)
     calls.stream.return_value = calls.side = MagicMock()
     return calls
 

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -85,6 +86,13 @@ def test_experts_drafts_and_gains_are_replayed(tmp_path, cuda):
     assert len(cuda.graphs) < len(cuda.replayed) == 3
 
 
+def raising(error):
+    def call(*args, **kwargs):
+        raise error
+
+    return call
+
+
 class WithPeer(Alone):
     """As if there were another shard, which sends `answers` in turn and then agrees."""
 
@@ -148,6 +156,43 @@ def test_a_wrong_replay_turns_graphs_off(model, cuda, monkeypatch, caplog):
 
 
 @pytest.mark.usefixtures("only_the_checked_graph")
+def test_a_capture_that_raises_names_the_way_around_it(model, cuda, monkeypatch):
+    monkeypatch.setattr(cuda, "capture", raising(RuntimeError("operation not permitted when capturing")))
+    with pytest.raises(ConfigError, match=r"not permitted.*LORA_SERVE_NO_CUDA_GRAPHS=1"):
+        open_shard(model).warm_up()
+
+    monkeypatch.setenv("LORA_SERVE_NO_CUDA_GRAPHS", "1")
+    shard = open_shard(model)
+    shard.warm_up()
+    assert shard.runner.graphs is None
+
+
+@pytest.mark.usefixtures("cuda")
+def test_a_kernel_that_faults_is_not_blamed_on_graphs(model, monkeypatch):
+    monkeypatch.setattr(TritonBackend, "norm", raising(RuntimeError("CUDA error: an illegal memory access")))
+    with pytest.raises(ConfigError, match=r"kernels failed.*illegal memory.*DISABLE_MMA_V3=1.*portable"):
+        open_shard(model).warm_up()
+
+
+@pytest.mark.usefixtures("cuda")
+def test_the_reference_uses_no_fused_attention(model, monkeypatch):
+    flags = torch.backends.cuda
+    enabled = []
+
+    def note_and_stop(*args, **kwargs):
+        enabled.append(flags.math_sdp_enabled())
+        enabled.append(flags.cudnn_sdp_enabled() or flags.flash_sdp_enabled())
+        enabled.append(flags.mem_efficient_sdp_enabled())
+        raise ConfigError("seen enough")
+
+    monkeypatch.setattr("lora_kernels.portable.attention.scaled_dot_product_attention", note_and_stop)
+    with pytest.raises(ConfigError, match="seen enough"):
+        open_shard(model).warm_up()
+    assert enabled == [True, False, False]
+    assert flags.flash_sdp_enabled()
+
+
+@pytest.mark.usefixtures("only_the_checked_graph")
 def test_shards_agree_on_the_outcome(model, cuda, caplog):
     with pytest.raises(ConfigError, match="another shard"):
         open_shard(model, True, True).warm_up()
@@ -168,5 +213,37 @@ def test_the_pool_takes_what_the_tightest_shard_has_left(model, cuda, monkeypatc
         capacity = open_shard(model, peer, pool_memory=None).capacity
         assert capacity.pages == expected // capacity.page_bytes
     assert len(trials) == 2
-    with pytest.raises(ConfigError, match="--max-model-len"):
+    with pytest.raises(ConfigError, match="no memory for KV; lower --max-num-batched-tokens"):
         open_shard(model, -5, pool_memory=None)
+
+
+@pytest.mark.usefixtures("cuda")
+def test_the_context_is_what_the_tightest_shard_holds(model, monkeypatch):
+    monkeypatch.setattr(Shard, "warm_up", lambda shard: None)
+    monkeypatch.setattr(settings, "trial_pool_bytes", lambda layout: 2**20)
+    peer_bytes = 8 * open_shard(model).capacity.page_bytes
+    assert open_shard(model, peer_bytes, pool_memory=None, max_model_len=None).capacity.max_model_len == 96
+
+    with pytest.raises(ConfigError, match=r"--tensor-parallel-size.* --max-model-len to 96$") as caught:
+        open_shard(model, peer_bytes, pool_memory=None, max_model_len=97)
+    assert "--pool-memory" not in str(caught.value)
+
+
+@pytest.mark.usefixtures("cuda")
+@pytest.mark.parametrize(
+    ("where", "advice"),
+    [
+        ("lora_kernels.interface.Backend.pack", "the weights.*--dtype bfloat16.*--tensor-parallel-size"),
+        ("lora_kernels.pool.huge_bytes", "a pool of 2 MiB; lower --pool-memory$"),
+        ("lora_kernels.triton.TritonBackend.norm", "steps; lower --pool-memory.*--max-num-batched-tokens"),
+    ],
+    ids=["weights", "pool", "warm-up"],
+)
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("Tried to allocate"), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")],
+    ids=["torch", "cublas"],
+)
+def test_a_lack_of_memory_says_what_to_change(model, where, advice, error):
+    with patch(where, raising(error)), pytest.raises(ConfigError, match=advice):
+        open_shard(model).warm_up()

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lora_kernels.batch import IndexTable, Sequences
 from lora_kernels.interface import Backend
@@ -60,7 +61,9 @@ class Comparison:
             first.clamp_(-8, 8)  # Some models have keys so large that their last bit sways the softmax.
         twin = first.clone()
         adapted = (twin if argument is first else self._adapt(argument) for argument in others)
-        expected = getattr(self._reference, name)(twin, *adapted)
+        # A fault in the fused attention that torch would choose, such as cuDNN's, would be blamed on Triton.
+        with sdpa_kernel(SDPBackend.MATH):
+            expected = getattr(self._reference, name)(twin, *adapted)
         actual = operation(first, *others)
         if name == "store_kv":  # What it leaves in the place of k is each backend's own affair.
             first, twin = (qkv[:, : others[1].heads * others[1].head_size] for qkv in (first, twin))

@@ -1,6 +1,7 @@
 """Every call that needs a real GPU. With a stand-in for these, the rest also runs on the CPU."""
 
 import gc
+import threading
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from lora_kernels.image import Image
 from lora_kernels.pool import Pool
+from lora_serve.model.gpu.staging import StagingRing
 from lora_serve.model.graphs import Replay
 
 _HEADROOM = 0.1
@@ -21,6 +23,8 @@ class Cuda:
         self._device = device
         self.select()
         self._copy_stream = torch.cuda.Stream(device)
+        self._staging = StagingRing()
+        self._staging_lock = threading.Lock()
         self._capture_stream = torch.cuda.Stream(device)
         self._graph_memory = torch.cuda.graph_pool_handle()
 
@@ -33,8 +37,8 @@ class Cuda:
         self.select()  # or leaving the side stream would open a context on the thread's default device
         # A step without logits returns before the device is done, and may still use these pages.
         self._copy_stream.wait_stream(torch.cuda.default_stream(self._device))
-        with torch.cuda.stream(self._copy_stream):
-            image.write(pool, pages)
+        with self._staging_lock, torch.cuda.stream(self._copy_stream):
+            image.write(pool, pages, self._staging.copy)
         self._copy_stream.synchronize()
 
     def capture(self, work: Replay) -> Replay:

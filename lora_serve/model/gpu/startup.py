@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import cycle, islice
 from typing import NamedTuple
 
@@ -15,17 +16,21 @@ from lora_serve.engine.plan import StepPlan, StepResult
 from lora_serve.engine.rehearsal import StandIn, rehearsal_plan
 from lora_serve.engine.request import SamplingParams
 from lora_serve.engine.residency import Resident
-from lora_serve.errors import ConfigError
+from lora_serve.errors import ConfigError, LoraServeError
 from lora_serve.model.gpu import stand_ins
 from lora_serve.model.gpu.comparison import TOLERANCES, Comparison
 from lora_serve.model.gpu.cuda import Cuda
 from lora_serve.model.graphs import DecodeGraphs
 from lora_serve.model.layers import Parts
+from lora_serve.model.memory import is_out_of_memory
 from lora_serve.model.runner import Runner
 
 logger = logging.getLogger(__name__)
 
 NO_GRAPHS_VARIABLE = "LORA_SERVE_NO_CUDA_GRAPHS"
+_KERNEL_REMEDIES = (
+    "On an H100 or H200, try DISABLE_MMA_V3=1; --kernel-backend portable serves without the kernels, slowly"
+)
 _LONG_PROMPT = 520
 """Enough for the LoRA kernels' prefill tiling, and for attention to split the context afterwards."""
 _SHORT_PROMPTS = (3, 1, 2)
@@ -48,32 +53,33 @@ def kv_pages(capacity: Capacity) -> range:
 
 
 def capture_and_check(stage: Stage, cuda: Cuda) -> None:
-    """Raises if a kernel is wrong, and leaves the runner without graphs if a replay is. All shards agree."""
+    """Raises if a kernel is wrong, and leaves the runner without graphs if a replay is. All shards agree.
+
+    The kernels run on their own before any capture, so that a failure is laid at the right door.
+    """
     graphs = stage.runner.graphs = None
     cuda.release()
     if not _on_any_shard(stage, bool(os.environ.get(NO_GRAPHS_VARIABLE))):
-        graphs = stage.runner.graphs = DecodeGraphs(
-            stage.runner.decoder, stage.parts, stage.pool, stage.capacity, cuda.capture
-        )
-        for plan in capture_plans(stage, graphs.sizes):
-            stage.step(plan)
+        graphs = DecodeGraphs(stage.runner.decoder, stage.parts, stage.pool, stage.capacity, cuda.capture)
         graphs.mode = "imitate"
+        stage.runner.graphs = graphs
 
     prefill, decode = check_plans(stage)
-    kv_pool = Pool(stage.pool.layout, len(kv_pages(stage.capacity)), stage.parts.backend.device)
-    comparison = Comparison(stage.parts.backend, kv_pool, stand_ins.MAX_RANK)
-    with comparison.watching():
-        stage.step(prefill)
-        stage.step(decode)
-    if _on_any_shard(stage, bool(comparison.differences)):
-        what = "; ".join(comparison.differences.values()) or "another shard found a difference"
-        raise ConfigError(
-            f"the triton kernels disagree with plain PyTorch on this GPU: {what}. "
-            "--kernel-backend portable serves without them, slowly"
-        )
+    with _explaining("the triton kernels failed on this GPU", _KERNEL_REMEDIES):
+        _check_kernels(stage, [prefill, decode])
+    cuda.release()  # What the reference used is no part of a step's peak.
+    if not graphs:
+        return
 
-    if graphs and _on_any_shard(stage, bool(what := _replay_difference(stage, graphs, decode))):
-        logger.warning("Serving without CUDA graphs: %s.", what or "a replay was wrong on another shard")
+    with _explaining("a CUDA graph failed", f"{NO_GRAPHS_VARIABLE}=1 serves without graphs"):
+        graphs.mode = "capture"
+        for plan in capture_plans(stage, graphs.sizes):
+            stage.step(plan)
+        difference = _replay_difference(stage, graphs, decode)
+    if _on_any_shard(stage, bool(difference)):
+        logger.warning(
+            "Serving without CUDA graphs: %s.", difference or "a replay was wrong on another shard"
+        )
         stage.runner.graphs = None
 
 
@@ -107,7 +113,34 @@ def _prompt_lengths(capacity: Capacity) -> list[int]:
     return lengths[: capacity.max_step_tokens]
 
 
+def _check_kernels(stage: Stage, plans: list[StepPlan]) -> None:
+    kv_pool = Pool(stage.pool.layout, len(kv_pages(stage.capacity)), stage.parts.backend.device)
+    comparison = Comparison(stage.parts.backend, kv_pool, stand_ins.MAX_RANK)
+    with comparison.watching():
+        for plan in plans:
+            stage.step(plan)
+    if _on_any_shard(stage, bool(comparison.differences)):
+        what = "; ".join(comparison.differences.values()) or "another shard found a difference"
+        raise ConfigError(
+            f"the triton kernels disagree with plain PyTorch on this GPU: {what}. {_KERNEL_REMEDIES}"
+        )
+
+
+@contextmanager
+def _explaining(what: str, remedy: str) -> Iterator[None]:
+    """End start-up with a remedy. It cannot go on, since CUDA's errors persist and other shards wait."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, LoraServeError) or is_out_of_memory(error):
+            raise
+        logger.exception(what)
+        first_line = str(error).strip().partition("\n")[0]
+        raise ConfigError(f"{what} ({type(error).__name__}: {first_line}). {remedy}") from error
+
+
 def _replay_difference(stage: Stage, graphs: DecodeGraphs, decode: StepPlan) -> str:
+    graphs.mode = "imitate"
     expected = np.nan_to_num(stage.step(decode).top_logprobs)
     graphs.mode = "replay"
     errors = np.abs(np.nan_to_num(stage.step(decode).top_logprobs) - expected).max(axis=1)
