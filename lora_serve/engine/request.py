@@ -1,10 +1,12 @@
 """What goes into the engine and what comes out: tokens, never text."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from lora_serve.engine.coercion import as_float, as_integer, describe
 from lora_serve.errors import LoraServeError, RequestError
 from lora_serve.identity import AdapterInfo
 
@@ -38,30 +40,93 @@ class SamplingParams:
     """An llguidance grammar that the reply must follow."""
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop))
-        for name, (low, high) in _RANGES.items():
-            value = getattr(self, name)
-            if value is not None and not low <= value <= high:
-                bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
-                raise RequestError(f"{name} must be {bounds}, got {value}", name)
-        if not all(-100 <= bias <= 100 for bias in self.logit_bias.values()):
-            raise RequestError("logit_bias values must be between -100 and 100", "logit_bias")
-        if "" in self.stop:
-            raise RequestError("stop must not hold an empty string", "stop")
+        """Check each field, and give it the exact type that it is declared with."""
+        checked: dict[str, object] = {name: _in_range(name, getattr(self, name)) for name in _RANGES}
+        checked["logit_bias"] = _checked_biases(self.logit_bias)
+        checked["stop"] = _checked_stops(self.stop)
+        checked["ignore_eos"] = _checked_flag(self.ignore_eos, "ignore_eos")
+        if self.grammar is not None:
+            checked["grammar"] = _checked_text(self.grammar, "grammar")
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+class _Range(NamedTuple):
+    convert: Callable[[object, str], float]
+    low: float
+    high: float
+    is_optional: bool = False
 
 
 _RANGES = {
-    "max_tokens": (0, math.inf),
-    "temperature": (0, 100),
-    "top_k": (-1, math.inf),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-    "repetition_penalty": (0.01, 100),
-    "logprobs": (0, MAX_TOP_LOGPROBS),
-    "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
+    "max_tokens": _Range(as_integer, 0, math.inf, is_optional=True),
+    "temperature": _Range(as_float, 0, 100),
+    "top_k": _Range(as_integer, -1, math.inf),
+    "top_p": _Range(as_float, 0, 1),
+    "min_p": _Range(as_float, 0, 1),
+    "presence_penalty": _Range(as_float, -2, 2),
+    "frequency_penalty": _Range(as_float, -2, 2),
+    "repetition_penalty": _Range(as_float, 0.01, 100),
+    "seed": _Range(as_integer, -math.inf, math.inf, is_optional=True),
+    "logprobs": _Range(as_integer, 0, MAX_TOP_LOGPROBS, is_optional=True),
+    "prompt_logprobs": _Range(as_integer, 0, MAX_TOP_LOGPROBS, is_optional=True),
 }
+
+
+def _in_range(name: str, value: object) -> float | None:
+    convert, low, high, is_optional = _RANGES[name]
+    if value is None and is_optional:
+        return None
+    number = convert(value, name)
+    if not low <= number <= high:  # NaN fails too
+        bounds = f"at least {low}" if high == math.inf else f"between {low} and {high}"
+        raise RequestError(f"{name} must be {bounds}, got {number}", name)
+    return number
+
+
+def _checked_biases(biases: object) -> dict[int, float]:
+    """A copy, since the caller could change the original while the request runs."""
+    if biases is None:
+        return {}
+    if not isinstance(biases, Mapping):
+        raise RequestError(f"logit_bias must map token ids to numbers, got {describe(biases)}", "logit_bias")
+    try:
+        checked = {as_integer(key, "a key"): as_float(bias, "a value") for key, bias in biases.items()}
+    except RequestError as error:
+        raise RequestError(f"in logit_bias, {error}", "logit_bias") from None
+    if not all(-100 <= bias <= 100 for bias in checked.values()):
+        raise RequestError("logit_bias values must be between -100 and 100", "logit_bias")
+    return checked
+
+
+def _checked_stops(stops: object) -> tuple[str, ...]:
+    if stops is None:
+        return ()
+    try:
+        each = [stops] if isinstance(stops, str) else list(stops)  # type: ignore[call-overload]
+    except TypeError:
+        raise RequestError(f"stop must be a string or a list, got {describe(stops)}", "stop") from None
+    checked = tuple(_checked_text(stop, "stop") for stop in each)
+    if "" in checked:
+        raise RequestError("stop must not hold an empty string", "stop")
+    return checked
+
+
+def _checked_text(text: object, name: str) -> str:
+    if not isinstance(text, str):
+        raise RequestError(f"{name} must be text, got {describe(text)}", name)
+    try:
+        return text.encode().decode()
+    except UnicodeError:
+        raise RequestError(f"{name} is not valid Unicode text", name) from None
+
+
+def _checked_flag(flag: object, name: str) -> bool:
+    """Not by truthiness, which would take "false" for true."""
+    with suppress(RequestError):
+        if flag is None or as_float(flag, name) in (0, 1):
+            return bool(flag)
+    raise RequestError(f"{name} must be True or False, got {describe(flag)}", name)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
