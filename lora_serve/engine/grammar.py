@@ -1,9 +1,12 @@
 """Which tokens a grammar allows next. It may be slow, so it runs beside the step loop."""
 
+import json
+import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakValueDictionary
 
 from lora_serve.engine.request import Request
 from lora_serve.errors import RequestError
@@ -15,6 +18,9 @@ if TYPE_CHECKING:
 TokenizerFolders = Callable[[AdapterInfo | None], Path]
 """Gives the folder of an adapter's own tokenizer, or of the base model's for None."""
 
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+"""Without this, llguidance runs the tokenizer on any text that the grammar dictates."""
+
 
 class Guide:
     """Follows one request through its grammar. One thread at a time may use it."""
@@ -23,6 +29,7 @@ class Guide:
         self._request = request
         self._vocab_size = request.adapter.vocab_size if request.adapter else vocab_size
         self._folders = folders
+        self._compiled: _Compiled | None = None
         self._matcher: LLMatcher | None = None
 
     def masks(self, accepted: Sequence[int], drafts: Sequence[int]) -> list[bytes]:
@@ -41,23 +48,87 @@ class Guide:
         return masks
 
     def _start(self) -> "LLMatcher":
-        from llguidance import LLMatcher
-
         request = self._request
-        folder = self._folders(request.adapter if request.adapter and request.adapter.has_tokenizer else None)
-        ends = tuple(sorted(token for token in request.end_tokens if token < self._vocab_size))
-        tokenizer = _tokenizer(folder, self._vocab_size, ends)
-        return LLMatcher(tokenizer, request.params.grammar or "", log_level=0)
+        base_folder = self._folders(None)
+        has_own = request.adapter and request.adapter.has_tokenizer
+        source = _Source(
+            grammar=request.params.grammar or "",
+            folder=self._folders(request.adapter) if has_own else base_folder,
+            base_folder=base_folder,
+            vocab_size=self._vocab_size,
+            end_tokens=tuple(sorted(token for token in request.end_tokens if token < self._vocab_size)),
+        )
+        with _compiled_lock:
+            self._compiled = _compiled.setdefault(source, _Compiled(source))
+        return self._compiled.new_matcher()
+
+
+class _Source(NamedTuple):
+    """All that a compiled grammar depends on."""
+
+    grammar: str
+    folder: Path
+    base_folder: Path
+    vocab_size: int
+    end_tokens: tuple[int, ...]
+
+
+class _Compiled:
+    """One compilation, for as long as any guide follows the grammar. A copy is far smaller and quicker."""
+
+    def __init__(self, source: _Source) -> None:
+        self._source = source
+        self._lock = threading.Lock()
+        self._matcher: LLMatcher | None = None
+
+    def new_matcher(self) -> "LLMatcher":
+        with self._lock:
+            if self._matcher is None:
+                self._matcher = _compile(self._source)
+            return self._matcher.deep_copy()
+
+
+_compiled: WeakValueDictionary[_Source, _Compiled] = WeakValueDictionary()
+_compiled_lock = threading.Lock()
+_tokenizer_lock = threading.Lock()
+
+
+def _compile(source: _Source) -> "LLMatcher":
+    from llguidance import LLMatcher
+
+    grammar = source.grammar
+    with _tokenizer_lock:  # building one holds the GIL anyway, and a burst must build it once
+        tokenizer = _tokenizer(source.folder, source.vocab_size, source.end_tokens)
+        is_trusted = source.folder == source.base_folder or _rules(source.folder) == _rules(
+            source.base_folder
+        )
+    # An adapter's own normaliser or regular expressions could take any time and memory.
+    if not is_trusted and not grammar.lstrip().startswith("{"):
+        grammar = _NO_FORCING + grammar
+    matcher = LLMatcher(tokenizer, grammar, log_level=0)
+    if not matcher.is_error():
+        matcher.compute_bitmask()  # the copies inherit the lexer's states
+    return matcher
 
 
 @lru_cache(maxsize=8)
 def _tokenizer(folder: Path, vocab_size: int, end_tokens: tuple[int, ...]) -> "LLTokenizer":
     from llguidance import LLTokenizer
 
-    if (file := folder / "tokenizer.json").exists():
-        description = file.read_text(encoding="utf-8")
-    else:
-        from transformers import AutoTokenizer
+    return LLTokenizer(_description(folder), n_vocab=vocab_size, eos_token=list(end_tokens) or None)
 
-        description = AutoTokenizer.from_pretrained(folder).backend_tokenizer.to_str()
-    return LLTokenizer(description, n_vocab=vocab_size, eos_token=list(end_tokens) or None)
+
+@lru_cache(maxsize=1024)
+def _rules(folder: Path) -> int:
+    """A hash of how the tokenizer treats a text, apart from its vocabulary."""
+    parts = json.loads(_description(folder))
+    rules = [parts.get("normalizer"), parts.get("pre_tokenizer"), parts["model"].get("type")]
+    return hash(json.dumps(rules, sort_keys=True))
+
+
+def _description(folder: Path) -> str:
+    if (file := folder / "tokenizer.json").exists():
+        return file.read_text(encoding="utf-8")
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, mistral_format=False).backend_tokenizer.to_str()

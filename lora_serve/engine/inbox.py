@@ -20,14 +20,16 @@ class Inbox:
         self, threads: ThreadPoolExecutor, work: Callable[[], T], then: Callable[[T | Exception], None]
     ) -> Future[None]:
         """Run `work` on one of `threads`, and `then` on the loop with its result or its error."""
+        return threads.submit(self.report, work, then)
 
-        def run() -> None:
-            try:
-                self.put(partial(then, work()))
-            except Exception as error:
-                self.put(partial(then, error))
-
-        return threads.submit(run)
+    def report(self, work: Callable[[], T], then: Callable[[T | Exception], None]) -> None:
+        """Run `work` on this thread, and `then` on the loop with its result or its error."""
+        try:
+            self.put(partial(then, work()))
+        except Exception as error:
+            self.put(partial(then, error))
+        except BaseException as error:  # a panic in Rust code, for which someone would wait for ever
+            self.put(partial(then, RuntimeError(f"{type(error).__name__}: {error}")))
 
     def run_all(self, *, wait: bool) -> None:
         """Run what has arrived, in order. With `wait`, first wait for something to arrive."""

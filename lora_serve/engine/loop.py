@@ -11,6 +11,7 @@ from typing import TypeVar
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.executor import Executor, ExecutorLostError
 from lora_serve.engine.grammar import Guide
+from lora_serve.engine.grammar_threads import GrammarThreads
 from lora_serve.engine.inbox import Inbox
 from lora_serve.engine.loading import Loader
 from lora_serve.engine.outcome import apply_result
@@ -54,7 +55,8 @@ class Engine:
         loader = Loader(self._read_adapter, self._copy_adapter, self._drop_adapter)
         self._scheduler = Scheduler(capacity, loader)
         self._guides: dict[str, Guide] = {}
-        self._grammar_threads = ThreadPoolExecutor(8, "grammar")
+        self._grammar_threads = GrammarThreads()
+        self._mask_tasks: dict[str, Future[None]] = {}
         self._is_open = True
         self._thread = threading.Thread(target=self._run, name="step-loop", daemon=True)
         self._thread.start()
@@ -93,7 +95,8 @@ class Engine:
         except BaseException as error:
             self._on_crash(error)
         finally:
-            for threads in (self._readers, self._copiers, self._grammar_threads):
+            self._grammar_threads.close()
+            for threads in (self._readers, self._copiers):
                 threads.shutdown(wait=False, cancel_futures=True)
 
     def _step(self) -> bool:
@@ -115,13 +118,21 @@ class Engine:
 
     def _add(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            sequence = self._scheduler.add(request)
-            if request.params.grammar:
-                self._guides[request.id] = self._make_guide(request)
-                self._request_masks(sequence, list(request.output))
+            try:
+                self._add_one(request)
+            except Exception as error:  # it is one request's fault, so the loop goes on
+                self._remove(request.id)
+                failure = _explained(error, RequestError, "the request could not be started")
+                self._emit([Output(request.id, error=failure)])
+
+    def _add_one(self, request: Request) -> None:
+        sequence = self._scheduler.add(request)
+        if request.params.grammar:
+            self._guides[request.id] = self._make_guide(request)
+            self._request_masks(sequence, list(request.output))
 
     def _remove(self, request_id: str) -> None:
-        self._guides.pop(request_id, None)
+        self._forget_guide(request_id)
         if sequence := self._scheduler.sequences.get(request_id):
             self._scheduler.remove(sequence)
 
@@ -134,7 +145,7 @@ class Engine:
         started = []
         for output in outputs:
             if output.is_last:
-                self._guides.pop(output.request_id, None)
+                self._forget_guide(output.request_id)
             elif output.request_id in self._guides:
                 sequence = self._scheduler.sequences[output.request_id]
                 started.append(self._request_masks(sequence, [token.id for token in output.tokens]))
@@ -150,8 +161,17 @@ class Engine:
                 sequence.masks, sequence.drafts = masks, sequence.drafts[: len(masks) - 1]
 
         sequence.masks = None
-        work = partial(self._guides[sequence.request.id].masks, accepted, sequence.drafts)
-        return self._inbox.after(self._grammar_threads, work, take)
+        request = sequence.request
+        work = partial(self._guides[request.id].masks, accepted, sequence.drafts)
+        owner = hash(request.params.grammar)
+        task = self._grammar_threads.submit(owner, partial(self._inbox.report, work, take))
+        self._mask_tasks[request.id] = task
+        return task
+
+    def _forget_guide(self, request_id: str) -> None:
+        self._guides.pop(request_id, None)
+        if task := self._mask_tasks.pop(request_id, None):
+            task.cancel()
 
     def _read_adapter(self, info: AdapterInfo) -> None:
         def record(outcome: Footprint | Exception) -> None:
