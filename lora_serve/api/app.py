@@ -1,5 +1,6 @@
 """The HTTP application."""
 
+from collections.abc import Awaitable, Callable
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -24,13 +25,14 @@ from lora_serve.api.service import Service
 from lora_serve.api.tokens import add_tokens
 from lora_serve.api.traffic import Traffic
 from lora_serve.config import ServerConfig
+from lora_serve.sandbox import templates
 from lora_serve.text.tokenizer import Tokenizer
 
 
 def build_api(service: Service, tokenizer: Tokenizer, config: ServerConfig, traffic: Traffic) -> FastAPI:
     context = Context(service, config, Catalog(service, tokenizer, config.base_name), traffic)
     access = Access(config)
-    public = Routes()
+    public = Routes(dependencies=[Depends(_warming_up(service, tokenizer))])
     clients = Routes(dependencies=[Depends(access.require_client)])
     admins = Routes(dependencies=[Depends(access.require_admin)])
     add_public(public, context)
@@ -53,6 +55,19 @@ def build_api(service: Service, tokenizer: Tokenizer, config: ServerConfig, traf
 
     app.openapi = cache(openapi)  # type: ignore[method-assign]
     return app
+
+
+def _warming_up(service: Service, tokenizer: Tokenizer) -> Callable[[Request], Awaitable[None]]:
+    """Starts the templates' sandbox at the first good health check: after the start, before most chats."""
+    is_due = tokenizer.chat_template() is not None
+
+    async def warm_up_once(request: Request) -> None:
+        nonlocal is_due
+        if is_due and request.scope["path"].endswith("/health") and service.is_ready():
+            is_due = False
+            templates.warm_up()
+
+    return warm_up_once
 
 
 async def _no_such_route(request: Request, refusal: HTTPException) -> Response:

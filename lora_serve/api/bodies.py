@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Annotated, Any, TypeVar
 
+import numpy as np
 from fastapi import Request
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
@@ -15,6 +17,8 @@ from lora_serve.errors import RequestError
 T = TypeVar("T")
 
 _QUICK_SIZE = 4096
+_QUICK_BODY_BYTES = 32 << 10
+_body_bytes = ContextVar("body_bytes", default=0)
 
 Name = Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
@@ -59,6 +63,11 @@ async def off_loop_if_large(size: int, work: Callable[[], T]) -> T:
     return work() if size <= _QUICK_SIZE else await asyncio.to_thread(work)
 
 
+async def off_loop_if_body_is_large(work: Callable[[], T]) -> T:
+    """For work on the current request that takes no longer than parsing its body did."""
+    return work() if _body_bytes.get() <= _QUICK_BODY_BYTES else await asyncio.to_thread(work)
+
+
 async def read_body(request: Request, model: type[B]) -> B:
     too_large = TooLargeError(f"the body is larger than the limit of {limits.MAX_BODY_BYTES} bytes")
     declared = request.headers.get("content-length", "")
@@ -69,10 +78,27 @@ async def read_body(request: Request, model: type[B]) -> B:
         raw += chunk
         if len(raw) > limits.MAX_BODY_BYTES:
             raise too_large
+    _body_bytes.set(len(raw))
     return await off_loop_if_large(len(raw), lambda: _parse(bytes(raw), model))
 
 
+def count_containers(text: bytes) -> int:
+    """How many arrays and objects a JSON text has, or somewhat more while that is within the limit.
+
+    The parser holds the GIL, and the garbage collector's work on millions of them would take seconds.
+    """
+    num_brackets = text.count(b"[") + text.count(b"{")
+    if num_brackets <= limits.MAX_JSON_CONTAINERS:
+        return num_brackets
+    codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    is_quoted = np.logical_xor.accumulate(codes == ord('"'))
+    is_bracket = (codes == ord("[")) | (codes == ord("{"))
+    return int(np.count_nonzero(is_bracket & ~is_quoted))
+
+
 def _parse(raw: bytes, model: type[B]) -> B:
+    if count_containers(raw) > limits.MAX_JSON_CONTAINERS:
+        raise RequestError(f"the body has more than {limits.MAX_JSON_CONTAINERS} arrays and objects")
     try:
         fields = from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:

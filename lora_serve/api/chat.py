@@ -1,9 +1,6 @@
 """POST /v1/chat/completions."""
 
-import asyncio
-import secrets
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -11,15 +8,16 @@ from fastapi import Response
 from pydantic import Field
 
 from lora_serve.api.bodies import Body, only
+from lora_serve.api.choice import Delta
 from lora_serve.api.context import Context
 from lora_serve.api.conversation import Conversation, FunctionName, Tool
-from lora_serve.api.generation import Delta
+from lora_serve.api.grammars import checked_grammar, schema_grammar
 from lora_serve.api.logprobs import chat_logprobs
 from lora_serve.api.openai import Fields, GenerationBody, reply
 from lora_serve.api.routing import Routes
 from lora_serve.engine.request import MAX_TOP_LOGPROBS
 from lora_serve.errors import RequestError
-from lora_serve.text.grammar import json_grammar
+from lora_serve.text.call_ids import new_call_id
 from lora_serve.text.tokenizer import Tokenizer
 from lora_serve.text.tool_parser import CallPiece, ToolParser
 from lora_serve.text.tools import PLAIN, CallFormat, call_format, calls_grammar, tag_ids
@@ -77,22 +75,16 @@ def add_chat(routes: Routes, context: Context) -> None:
         target = await body.target(context.catalog)
         tokenizer, tools = target.tokenizer, body.callable_tools()
         style = call_format(tokenizer) if tools else PLAIN
-        build_grammar = _grammar_builder(body, tokenizer, style, tools)
         params = body.sampling(
             max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
-            grammar=await context.compile(build_grammar) if build_grammar else None,
+            grammar=await _grammar(body, tokenizer, style, tools),
         )
+        text = await body.render(target, body.tools if tools else [])
+        prompt = await target.encode(text, "messages", add_special_tokens=body.add_special_tokens)
+        options = body.text_options(target, tag_ids(tokenizer, style))
         generation = context.generation(target, request_id)
-
-        def admit_conversation() -> None:
-            text = body.render(tokenizer, body.tools if tools else [])
-            prompt = target.encode(text, "messages", add_special_tokens=body.add_special_tokens)
-            options = body.text_options(target, tag_ids(tokenizer, style))
-            generation.add_prompt(prompt, params, options, body.n, body.cache_salt)
-
-        # Even a short conversation: an adapter's template may take any time.
-        await asyncio.to_thread(admit_conversation)
+        await generation.add_prompt(prompt, params, options, body.n, body.cache_salt)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         describe = _Describer(body, tokenizer, style, tools)
         return await reply(body, generation, f"chatcmpl-{request_id}", kind, describe)
@@ -100,12 +92,10 @@ def add_chat(routes: Routes, context: Context) -> None:
     routes.accept("/v1/chat/completions", ChatBody, create_chat_completion)
 
 
-def _grammar_builder(
-    body: ChatBody, tokenizer: Tokenizer, style: CallFormat, tools: list[Tool]
-) -> Callable[[], str] | None:
+async def _grammar(body: ChatBody, tokenizer: Tokenizer, style: CallFormat, tools: list[Tool]) -> str | None:
     schema, optional = body.answer_schema(), body.tool_choice == "auto"
     if not tools:
-        return None if schema is None else partial(json_grammar, schema)
+        return await schema_grammar(schema)
     if optional and style == PLAIN:
         raise RequestError(
             'tool_choice "auto" needs a chat template in the Hermes/Qwen or Llama 3 format; '
@@ -114,11 +104,12 @@ def _grammar_builder(
         )
     if optional and schema is None and not any(tool.function.strict for tool in tools):
         return None
-    functions = [tool.function.model_dump() for tool in tools]
+    functions = [dict(tool.function) for tool in tools]
     parallel = body.parallel_tool_calls and not isinstance(body.tool_choice, ChosenTool)
-    return partial(
+    build = partial(
         calls_grammar, tokenizer, style, functions, parallel=parallel, optional=optional, answer_schema=schema
     )
+    return await checked_grammar(build, "tools")
 
 
 class _Describer:
@@ -151,4 +142,4 @@ class _Describer:
         if piece.name is None:
             return call | {"function": {"arguments": piece.arguments}}
         function = {"name": piece.name, "arguments": piece.arguments}
-        return call | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+        return call | {"id": new_call_id(), "type": "function", "function": function}

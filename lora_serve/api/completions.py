@@ -1,22 +1,23 @@
 """POST /v1/completions."""
 
-from collections.abc import Sequence
-from functools import partial
+import asyncio
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Annotated
 
 from fastapi import Response
 from pydantic import Field
 
 from lora_serve.api import limits
-from lora_serve.api.bodies import TokenIds, off_loop_if_large, only
+from lora_serve.api.bodies import TokenIds, only
+from lora_serve.api.choice import Delta
 from lora_serve.api.context import Context
-from lora_serve.api.generation import Delta
+from lora_serve.api.grammars import schema_grammar
 from lora_serve.api.logprobs import completion_logprobs
 from lora_serve.api.openai import Fields, GenerationBody, reply
 from lora_serve.api.routing import Routes
 from lora_serve.engine.request import MAX_TOP_LOGPROBS, Token
 from lora_serve.text.detokenizer import Detokenizer
-from lora_serve.text.grammar import json_grammar
 from lora_serve.text.tokenizer import Tokenizer
 
 Prompt = str | TokenIds
@@ -40,25 +41,26 @@ def add_completions(routes: Routes, context: Context) -> None:
     async def create_completion(body: CompletionBody, request_id: str) -> Response:
         """Continue one prompt or several, given as text or as token ids."""
         target = await body.target(context.catalog)
-        schema = body.answer_schema()
         params = body.sampling(
             max_tokens=body.max_tokens,
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,
-            grammar=None if schema is None else await context.compile(partial(json_grammar, schema)),
+            grammar=await schema_grammar(body.answer_schema()),
         )
-        generation, prompts = context.generation(target, request_id), body.prompts()
-
-        def admit_prompts() -> None:
-            options = body.text_options(target)
-            for prompt in prompts:
-                if isinstance(prompt, str):
-                    prompt = target.encode(prompt, "prompt", add_special_tokens=body.add_special_tokens)
-                generation.add_prompt(prompt, params, options, body.n, body.cache_salt)
-
-        await off_loop_if_large(sum(map(len, prompts)) * body.n, admit_prompts)
+        generation = context.generation(target, request_id)
+        options = body.text_options(target)
+        for position, prompt in enumerate(body.prompts()):
+            if position:
+                await asyncio.sleep(0)  # many small prompts add up
+            token_ids: Sequence[int]
+            if isinstance(prompt, str):
+                token_ids = await target.encode(prompt, "prompt", add_special_tokens=body.add_special_tokens)
+            else:
+                token_ids = prompt
+            await generation.add_prompt(token_ids, params, options, body.n, body.cache_salt)
         describe = _Describer(body, target.tokenizer)
-        return await reply(body, generation, f"cmpl-{request_id}", "text_completion", describe)
+        reply_id = f"cmpl-{request_id}"
+        return await reply(body, generation, reply_id, "text_completion", describe, echoes=body.echo)
 
     routes.accept("/v1/completions", CompletionBody, create_completion)
 
@@ -70,26 +72,29 @@ class _Describer:
         self._echo_lengths: dict[int, int] = {}
 
     def __call__(self, delta: Delta) -> Fields:
-        if self._body.echo:
-            delta = self._after_prompt(delta)
-        if self._body.logprobs is None:
-            return {"text": delta.text, "logprobs": None}
-        return {
-            "text": delta.text,
-            "logprobs": completion_logprobs(self._tokenizer, delta.tokens, delta.offsets),
-        }
-
-    def _after_prompt(self, delta: Delta) -> Delta:
         choice = delta.choice
-        text, tokens = "", []
-        offsets: list[int] = []
-        if delta.is_first:
+        echoes = self._body.echo and delta.is_first
+        echoed_text = ""
+        echoed_offsets: list[int] = []
+        if echoes:
             given = self._body.prompts()[choice.index // self._body.n]
-            text, offsets = _lay_out(self._tokenizer, given, choice.request.prompt)
-            tokens = [Token(choice.request.prompt[0]), *choice.prompt_logprobs]
-            self._echo_lengths[choice.index] = len(text)
-        offsets += [self._echo_lengths[choice.index] + offset for offset in delta.offsets]
-        return delta._replace(text=text + delta.text, tokens=tokens + delta.tokens, offsets=offsets)
+            if isinstance(given, str) and self._body.logprobs is None:
+                echoed_text = given
+            else:
+                echoed_text, echoed_offsets = _lay_out(self._tokenizer, given, choice.request.prompt)
+            self._echo_lengths[choice.index] = len(echoed_text)
+        text = echoed_text + delta.text
+        if self._body.logprobs is None:
+            return {"text": text, "logprobs": None}
+
+        def tokens() -> Iterable[Token]:
+            if echoes:
+                return chain([Token(choice.request.prompt[0])], choice.prompt_logprobs, delta.tokens)
+            return delta.tokens
+
+        shift = self._echo_lengths.get(choice.index, 0)
+        offsets = chain(echoed_offsets, (shift + offset for offset in delta.offsets))
+        return {"text": text, "logprobs": completion_logprobs(self._tokenizer, tokens, offsets)}
 
 
 def _lay_out(tokenizer: Tokenizer, given: Prompt, token_ids: Sequence[int]) -> tuple[str, list[int]]:

@@ -3,13 +3,17 @@
 import json
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
 from lora_serve.api import limits
-from lora_serve.api.bodies import Body, only
-from lora_serve.text.tokenizer import Json, Tokenizer
+from lora_serve.api.bodies import Body, count_containers, off_loop_if_body_is_large, only
+from lora_serve.api.catalog import Target
+from lora_serve.errors import RequestError
+from lora_serve.text.call_ids import needs_short_ids, shorten
+from lora_serve.text.tokenizer import ChatOptions, Json
 from lora_serve.text.tools import spell_out
 
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
@@ -68,32 +72,61 @@ class Conversation(Body):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
 
-    def render(self, tokenizer: Tokenizer, tools: Sequence[Tool]) -> str:
-        template = tokenizer.chat_template(tools=bool(tools)) or ""
-        messages = [_for_template(message, template) for message in self.messages]
-        offered: list[Json] = [tool.model_dump(exclude_unset=True) for tool in tools]
-        if "tools" not in template and "tool_calls" not in template:
-            messages, offered = spell_out(messages, offered), []
+    async def render(self, target: Target, tools: Sequence[Tool]) -> str:
+        template = target.tokenizer.chat_template(tools=bool(tools)) or ""
+        messages, offered = await off_loop_if_body_is_large(partial(self._for_template, template, tools))
         opens_reply = self.add_generation_prompt
-        return tokenizer.render_chat(
-            messages,
-            offered,
+        options = ChatOptions(
             add_generation_prompt=not self.continue_final_message if opens_reply is None else opens_reply,
             continue_final_message=self.continue_final_message,
             variables=self.chat_template_kwargs,
         )
+        return await target.tokenizer.render_chat(messages, offered, options, owner=target.digest).wait()
+
+    def _for_template(self, template: str, tools: Sequence[Tool]) -> tuple[list[Json], list[Json]]:
+        """The messages and the tools, in the form that the template can take."""
+        messages = _plain_messages(self.messages, template)
+        offered: list[Json] = [tool.model_dump(exclude_unset=True) for tool in tools]
+        if "tools" not in template and "tool_calls" not in template:
+            return spell_out(messages, offered), []
+        return messages, offered
 
 
-def _for_template(message: Message, template: str) -> Json:
+def _plain_messages(messages: Sequence[Message], template: str) -> list[Json]:
+    plain = [_as_plain(message) for message in messages]
+    calls = [call for message in plain for call in message.get("tool_calls", ())]
+    results = [message for message in plain if "tool_call_id" in message]
+    _parse_arguments([call["function"] for call in calls])
+    if (calls or results) and needs_short_ids(template):
+        for call in calls:
+            call["id"] = shorten(call["id"])
+        for result in results:
+            result["tool_call_id"] = shorten(result["tool_call_id"])
+    if "developer" not in template:
+        for message in plain:
+            if message["role"] == "developer":
+                message["role"] = "system"
+    return list(plain)
+
+
+def _as_plain(message: Message) -> dict[str, Any]:
     fields = message.model_dump(exclude_none=True)
-    if message.role == "developer" and "developer" not in template:
-        fields["role"] = "system"
     if not isinstance(message.content, str):
         fields["content"] = "\n".join(part.text for part in message.content)
-    for call in fields["tool_calls"]:
-        # Templates expect an object. Arguments that were cut short stay text.
-        with suppress(TypeError, ValueError, RecursionError):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     if not message.tool_calls:
         del fields["tool_calls"]
     return fields
+
+
+def _parse_arguments(functions: Sequence[dict[str, Any]]) -> None:
+    """Templates expect an object. Arguments that were cut short stay text."""
+    num_containers = 0
+    for function in functions:
+        if not isinstance(function["arguments"], str):
+            continue
+        num_containers += count_containers(function["arguments"].encode())
+        if num_containers > limits.MAX_JSON_CONTAINERS:
+            most = f"{limits.MAX_JSON_CONTAINERS} arrays and objects"
+            raise RequestError(f"the arguments of the tool calls have more than {most}", "messages")
+        with suppress(ValueError, RecursionError):
+            function["arguments"] = json.loads(function["arguments"])

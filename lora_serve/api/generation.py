@@ -1,103 +1,48 @@
-"""Running the sequences of one HTTP request, and turning their tokens into text."""
+"""Running the sequences of one HTTP request."""
 
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, Sequence, Set
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import replace
 
 from lora_serve.api import limits
+from lora_serve.api.bodies import off_loop_if_large
 from lora_serve.api.catalog import Target
+from lora_serve.api.choice import Choice, Delta, TextOptions
 from lora_serve.api.service import Service
 from lora_serve.api.traffic import Traffic
+from lora_serve.api.unsent import Backlog, WholeReply
 from lora_serve.engine.admission import admit
-from lora_serve.engine.request import FinishReason, Output, Request, SamplingParams, Token
-from lora_serve.errors import GenerationError, RequestError
-from lora_serve.text.detokenizer import Detokenizer
+from lora_serve.engine.request import Output, Request, SamplingParams
+from lora_serve.errors import GenerationError, OverloadedError, RequestError
 
+_STARTS_PER_PAUSE = 32
+_TOKENS_PER_PAUSE = 4096
+_RETRY_SECONDS = 0.25
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TextOptions:
-    stop_tokens: Set[int] = frozenset()
-    shown_special_tokens: Set[int] = frozenset()
-    include_stop_string: bool = False
-
-
-class Delta(NamedTuple):
-    """What a choice gained: from one step, or from all of them."""
-
-    choice: "Choice"
-    text: str
-    tokens: list[Token]
-    offsets: list[int]
-    """Where each token begins in the choice's whole text."""
-    is_first: bool
-    finish_reason: FinishReason | None
-
-
-class Choice:
-    """One sequence, and its totals so far."""
-
-    def __init__(self, index: int, request: Request, target: Target, options: TextOptions) -> None:
-        self.index = index
-        self.request = request
-        self.prompt_logprobs: tuple[Token, ...] = ()
-        self.cached_tokens = self.generated = self.drafted = self.accepted = 0
-        self._has_begun = False
-        self._options = options
-        self._text = Detokenizer(
-            target.tokenizer, request.prompt, request.params.stop, shown=options.shown_special_tokens
-        )
-
-    @property
-    def met_stop_string(self) -> bool:
-        return self._text.stopped
-
-    def advance(self, output: Output) -> Delta:
-        """Tokens after the one that completes a stop string are dropped."""
-        is_first, self._has_begun = not self._has_begun, True
-        if is_first:
-            self.prompt_logprobs, self.cached_tokens = output.prompt_logprobs, output.cached_tokens
-        text, tokens, offsets, reason = "", [], [], output.finish_reason
-        for token in output.tokens:
-            tokens.append(token)
-            offsets.append(self._text.length)
-            is_end = self._is_end(token.id)
-            if not is_end:
-                text += self._text.add(token.id)
-            if is_end or self._text.stopped:
-                reason = "stop"
-                break
-        if reason:
-            text += self._text.flush()
-            if self._options.include_stop_string:
-                text += self._text.stop_string or ""
-        self.generated += len(tokens)
-        self.drafted += output.drafted
-        self.accepted += min(output.accepted, len(tokens))
-        return Delta(self, text, tokens, offsets, is_first, reason)
-
-    def _is_end(self, token_id: int) -> bool:
-        if token_id in self.request.end_tokens and not self.request.params.ignore_eos:
-            return True
-        return token_id in self._options.stop_tokens
+Deliver = Callable[[Delta], None]
 
 
 class Generation:
-    """`n` choices for each prompt. Nothing runs until `stream` or `complete` is awaited."""
+    """`n` choices for each prompt. Nothing runs until `stream` or `complete` is awaited.
+
+    Each choice travels to its replica with its own copy of the prompt, biases and grammar. So where those are
+    large, only some choices run at once, and the others follow as they end.
+    """
 
     def __init__(self, service: Service, traffic: Traffic, target: Target, request_id: str) -> None:
         self.choices: list[Choice] = []
         self._service = service
         self._traffic = traffic
         self._target = target
-        self._prompt_logprobs = 0
+        self._num_prompt_logprobs = 0
+        self._shared_ids: dict[int, int] = {}
         # A client may send one id twice, and the engine needs them distinct.
         self._id = f"{request_id}-{secrets.token_hex(6)}"
 
-    def add_prompt(
+    async def add_prompt(
         self,
         prompt: Sequence[int],
         params: SamplingParams,
@@ -110,97 +55,113 @@ class Generation:
         if params.grammar and params.ignore_eos:
             raise RequestError("ignore_eos cannot be used with a response format or tools", "ignore_eos")
         if params.prompt_logprobs is not None:
-            self._prompt_logprobs += len(prompt) * n * (params.prompt_logprobs + 1)
-            if self._prompt_logprobs > limits.MAX_PROMPT_LOGPROBS:
+            self._num_prompt_logprobs += len(prompt) * n * (params.prompt_logprobs + 1)
+            if self._num_prompt_logprobs > limits.MAX_PROMPT_LOGPROBS:
                 most = f"{limits.MAX_PROMPT_LOGPROBS} log-probabilities of prompts"
                 raise RequestError(f"one reply may hold {most}; send fewer prompts", "logprobs")
-        prompt = tuple(prompt)
-        for choice in range(n):
-            index = len(self.choices)
-            request = admit(
-                prompt,
-                params,
-                self._target.adapter,
-                self._service.limits,
-                request_id=f"{self._id}-{index}",
-                choice=choice,
-                cache_salt=cache_salt,
-            )
-            self.choices.append(Choice(index, request, self._target, options))
 
-    def stream(self) -> AsyncGenerator[Delta, None]:
-        """Yields nothing until every choice has begun, so that any one can still be refused with a 429."""
-        runs = [self._run(choice) for choice in self.choices]
-        return runs[0] if len(runs) == 1 else _interleave(runs)
+        def add_choices() -> None:
+            first = admit(prompt, params, self._target.adapter, self._service.limits, cache_salt=cache_salt)
+            token_ids = self._share_ids(first.prompt) if self.choices else first.prompt
+            for number in range(n):
+                index = len(self.choices)
+                request = replace(first, id=f"{self._id}-{index}", prompt=token_ids, choice=number)
+                self.choices.append(Choice(index, request, self._target.tokenizer, options))
+
+        await off_loop_if_large(len(prompt) * n + len(params.logit_bias), add_choices)
+
+    async def stream(self) -> AsyncGenerator[Delta, None]:
+        """Yields nothing until the choices that run at once have begun, so that a 429 is still possible."""
+        backlog = Backlog(self.choices, self._num_at_once())
+        producer = asyncio.create_task(self._run_all(backlog.add))
+        producer.add_done_callback(lambda _: backlog.close())
+        try:
+            while delta := await backlog.take():
+                yield delta
+            producer.result()
+        finally:
+            producer.cancel()
+            await asyncio.gather(producer, return_exceptions=True)
 
     async def complete(self) -> list[Delta]:
         """Each choice as one delta."""
-        parts: list[list[Delta]] = [[] for _ in self.choices]
-        async with aclosing(self.stream()) as deltas:
-            async for delta in deltas:
-                parts[delta.choice.index].append(delta)
-        return [_join(deltas) for deltas in parts]
+        reply = WholeReply(self.choices)
+        await self._run_all(reply.add)
+        return reply.deltas()
 
-    async def _run(self, choice: Choice) -> AsyncGenerator[Delta, None]:
+    def _share_ids(self, token_ids: tuple[int, ...]) -> tuple[int, ...]:
+        """One object for each distinct id makes many long prompts a fifth of the size."""
+        return tuple(map(self._shared_ids.setdefault, token_ids, token_ids))
+
+    def _num_at_once(self) -> int:
+        largest = max(_bytes_in_flight(choice.request) for choice in self.choices)
+        return min(len(self.choices), max(limits.MAX_BYTES_IN_FLIGHT // largest, 1))
+
+    async def _run_all(self, deliver: Deliver) -> None:
+        """The first failure cancels the other choices."""
+        if len(self.choices) == 1:
+            await self._run(self.choices[0], deliver, waits_for_room=False)
+            return
+        num_at_once = self._num_at_once()
+        later_choices = iter(self.choices[num_at_once:])
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for number, choice in enumerate(self.choices[:num_at_once], 1):
+                    tasks.create_task(self._run_in_turn(choice, later_choices, deliver))
+                    if number % _STARTS_PER_PAUSE == 0:
+                        await asyncio.sleep(0)
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _run_in_turn(self, first: Choice, later_choices: Iterator[Choice], deliver: Deliver) -> None:
+        await self._run(first, deliver, waits_for_room=False)
+        for choice in later_choices:
+            await self._run(choice, deliver, waits_for_room=True)
+
+    async def _run(self, choice: Choice, deliver: Deliver, *, waits_for_room: bool) -> None:
+        label = self._traffic.count_request(self._target.label)
+        while True:
+            try:
+                return await self._follow(choice, label, deliver)
+            except OverloadedError:
+                if choice.has_begun or not waits_for_room:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _follow(self, choice: Choice, label: str, deliver: Deliver) -> None:
         traffic = self._traffic
-        label = traffic.count_request(self._target.label)
         sent = first = time.monotonic()
         async with aclosing(self._service.generate(choice.request)) as outputs:
             async for output in outputs:
+                if output.prompt_logprobs and not choice.has_begun:
+                    await _keep_prompt_logprobs(choice, output)
+                    output = output._replace(prompt_logprobs=())
                 delta = choice.advance(output)
                 traffic.generated_tokens[label] += len(delta.tokens)
                 if delta.is_first:
                     first = time.monotonic()
                     traffic.first_token.observe(first - sent)
                     traffic.prompt_tokens[label] += len(choice.request.prompt)
-                    traffic.cached_tokens[label] += choice.cached_tokens
+                    traffic.cached_tokens[label] += choice.num_cached_tokens
                 if delta.finish_reason:
                     break
-                yield delta
+                deliver(delta)
             else:
                 raise GenerationError("the sequence ended without a reason")
-        if choice.generated > 1:
-            traffic.per_token.observe((time.monotonic() - first) / (choice.generated - 1))
-        traffic.drafts.update(accepted=choice.accepted, rejected=choice.drafted - choice.accepted)
-        # After the close: the engine must not run on past a stop string while a slow client reads.
-        yield delta
+        if choice.num_generated > 1:
+            traffic.per_token.observe((time.monotonic() - first) / (choice.num_generated - 1))
+        traffic.drafts.update(accepted=choice.num_accepted, rejected=choice.num_drafted - choice.num_accepted)
+        deliver(delta)
 
 
-def _join(deltas: Sequence[Delta]) -> Delta:
-    return deltas[-1]._replace(
-        text="".join(delta.text for delta in deltas),
-        tokens=[token for delta in deltas for token in delta.tokens],
-        offsets=[offset for delta in deltas for offset in delta.offsets],
-        is_first=True,
-    )
+async def _keep_prompt_logprobs(choice: Choice, output: Output) -> None:
+    for start in range(0, len(output.prompt_logprobs), _TOKENS_PER_PAUSE):
+        choice.prompt_logprobs.extend(output.prompt_logprobs[start : start + _TOKENS_PER_PAUSE])
+        await asyncio.sleep(0)
 
 
-async def _interleave(runs: Sequence[AsyncGenerator[Delta, None]]) -> AsyncGenerator[Delta, None]:
-    """The first failure cancels the other runs."""
-    queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(runs))
-
-    async def pump(run: AsyncGenerator[Delta, None]) -> None:
-        try:
-            async with aclosing(run):
-                async for delta in run:
-                    await queue.put(delta)
-        except Exception as error:
-            await queue.put(error)
-
-    pumps = [asyncio.create_task(pump(run)) for run in runs]
-    begun, finished, held = 0, 0, []
-    try:
-        while finished < len(runs):
-            if isinstance(item := await queue.get(), Exception):
-                raise item
-            begun += item.is_first
-            finished += item.finish_reason is not None
-            held.append(item)
-            if begun == len(runs):
-                for delta in held:
-                    yield delta
-                held.clear()
-    finally:
-        for task in pumps:
-            task.cancel()
-        await asyncio.wait(pumps)
+def _bytes_in_flight(request: Request) -> int:
+    """About what one choice costs a replica: its pickle, and the Python objects that are made from it."""
+    params = request.params
+    num_characters = len(params.grammar or "") + sum(map(len, params.stop))
+    return 48 * len(request.prompt) + 128 * len(params.logit_bias) + 4 * num_characters

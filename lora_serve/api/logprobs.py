@@ -1,12 +1,15 @@
 """Log-probabilities in OpenAI's two shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from lora_serve.api.json_pieces import LazyArray
 from lora_serve.engine.request import Token
 from lora_serve.text.tokenizer import Tokenizer
 
 _IMPOSSIBLE = -9999.0
+TOKENS_PER_BATCH = 32
+"""With their alternatives, which may be long."""
 
 
 def finite(logprob: float | None) -> float | None:
@@ -15,24 +18,26 @@ def finite(logprob: float | None) -> float | None:
 
 
 def completion_logprobs(
-    tokenizer: Tokenizer, tokens: Sequence[Token], offsets: Sequence[int]
+    tokenizer: Tokenizer, tokens: Callable[[], Iterable[Token]], offsets: Iterable[int]
 ) -> dict[str, Any]:
+    """`tokens` is called once for each array."""
     return {
-        "tokens": [_spelling(tokenizer, token.id) for token in tokens],
-        "token_logprobs": [finite(token.logprob) for token in tokens],
-        "top_logprobs": [_alternatives(tokenizer, token) for token in tokens],
-        "text_offset": offsets,
+        "tokens": LazyArray(_spelling(tokenizer, token.id) for token in tokens()),
+        "token_logprobs": LazyArray(finite(token.logprob) for token in tokens()),
+        "top_logprobs": LazyArray((_alternatives(tokenizer, token) for token in tokens()), TOKENS_PER_BATCH),
+        "text_offset": LazyArray(offsets),
     }
 
 
-def chat_logprobs(tokenizer: Tokenizer, tokens: Sequence[Token]) -> dict[str, Any]:
+def chat_logprobs(tokenizer: Tokenizer, tokens: Iterable[Token]) -> dict[str, Any]:
     def entry(token_id: int, logprob: float | None) -> dict[str, Any]:
         spelling, data = _spelling(tokenizer, token_id), tokenizer.token_bytes(token_id)
         return {"token": spelling, "logprob": finite(logprob), "bytes": list(data)}
 
-    return {
-        "content": [{**entry(t.id, t.logprob), "top_logprobs": [entry(*a) for a in t.top]} for t in tokens]
-    }
+    def with_alternatives(token: Token) -> dict[str, Any]:
+        return {**entry(token.id, token.logprob), "top_logprobs": [entry(*other) for other in token.top]}
+
+    return {"content": LazyArray(map(with_alternatives, tokens), TOKENS_PER_BATCH)}
 
 
 def _alternatives(tokenizer: Tokenizer, token: Token) -> dict[str, float | None] | None:

@@ -1,8 +1,8 @@
 """LoRAX's protocol: POST /, /generate and /generate_stream."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from functools import partial
+from itertools import chain
 from typing import Annotated, Any, Literal, Self
 
 from fastapi import Response
@@ -10,16 +10,18 @@ from pydantic import Field, field_validator, model_validator
 
 from lora_serve.adapters.limits import SUM_PARTS
 from lora_serve.api import limits
-from lora_serve.api.bodies import Body, Name, Seed, Stops, off_loop_if_large, only
+from lora_serve.api.bodies import Body, Name, Seed, Stops, only
 from lora_serve.api.catalog import Catalog, Target
+from lora_serve.api.choice import Choice, Delta, TextOptions
 from lora_serve.api.context import Context
-from lora_serve.api.generation import Choice, Delta, Generation, TextOptions
-from lora_serve.api.logprobs import finite
+from lora_serve.api.generation import Generation
+from lora_serve.api.grammars import schema_grammar
+from lora_serve.api.json_pieces import LazyArray, built_if_small
+from lora_serve.api.logprobs import TOKENS_PER_BATCH, finite
 from lora_serve.api.routing import EventStream, Routes, json_reply
 from lora_serve.engine.request import MAX_TOP_LOGPROBS, SamplingParams, Token
 from lora_serve.errors import RequestError
 from lora_serve.text.detokenizer import Detokenizer
-from lora_serve.text.grammar import json_grammar
 from lora_serve.text.tokenizer import Tokenizer
 
 
@@ -119,12 +121,11 @@ def add_lorax(routes: Routes, context: Context) -> None:
             raise RequestError("decoder_input_details cannot be streamed", "decoder_input_details")
         target = await given.target(context.catalog)
         shape = given.response_format
-        grammar = await context.compile(partial(json_grammar, shape.definition)) if shape else None
-        encode = partial(target.encode, body.inputs, "inputs", add_special_tokens=True)
-        prompt = await off_loop_if_large(len(body.inputs), encode)
+        grammar = await schema_grammar(shape.definition if shape else None)
+        prompt = await target.encode(body.inputs, "inputs", add_special_tokens=True)
         generation = context.generation(target, request_id)
         params = given.sampling(stream=stream, grammar=grammar)
-        generation.add_prompt(prompt[-(given.truncate or len(prompt)) :], params, TextOptions())
+        await generation.add_prompt(prompt[-(given.truncate or len(prompt)) :], params, TextOptions())
         return _Reply(body, generation, target.tokenizer)
 
     async def generate(body: LoraxBody, request_id: str) -> Response:
@@ -140,7 +141,7 @@ def add_lorax(routes: Routes, context: Context) -> None:
     async def generate_either(body: LoraxBody, request_id: str) -> Response:
         """What lorax-client calls. A whole reply comes in an array."""
         reply = await start(body, request_id, stream=body.stream)
-        return EventStream(reply.events()) if body.stream else json_reply([await reply.whole()])
+        return EventStream(reply.events()) if body.stream else json_reply(await reply.whole(in_array=True))
 
     routes.accept("/", LoraxBody, generate_either)
     routes.accept("/generate", LoraxBody, generate)
@@ -158,45 +159,61 @@ class _Reply:
         self._detokenizer = Detokenizer(tokenizer, self._choice.request.prompt)
         self._pieces = [body.inputs] if self._given.return_full_text else []
 
-    async def whole(self) -> dict[str, Any]:
+    async def whole(self, *, in_array: bool = False) -> object:
         (delta,) = await self._generation.complete()
-        tokens = self._tokens(delta)
-        reply: dict[str, Any] = {"generated_text": "".join(self._pieces)}
-        if self._given.details or self._given.decoder_input_details:
-            reply["details"] = self._details(delta) | {"prefill": self._prefill(), "tokens": tokens}
-        return reply
+
+        def build() -> object:
+            tokens = LazyArray(self._tokens(delta), TOKENS_PER_BATCH)
+            reply: dict[str, Any] = {"generated_text": "".join(self._pieces)}
+            if self._given.details or self._given.decoder_input_details:
+                reply["details"] = self._details(delta) | {"prefill": self._prefill(), "tokens": tokens}
+            return [reply] if in_array else reply
+
+        size = len(delta.tokens) * (1 + self._given.return_k_alternatives) + len(self._choice.prompt_logprobs)
+        return built_if_small(size, build)
 
     async def events(self) -> AsyncGenerator[dict[str, Any], None]:
         async with aclosing(self._generation.stream()) as deltas:
             async for delta in deltas:
-                events = [{"token": t, "generated_text": None, "details": None} for t in self._tokens(delta)]
+                events: list[dict[str, Any]] = [
+                    {"token": token, "generated_text": None, "details": None} for token in self._tokens(delta)
+                ]
                 if delta.finish_reason:
                     details = self._details(delta) if self._given.details else None
                     events[-1] |= {"generated_text": "".join(self._pieces), "details": details}
                 for event in events:
                     yield event
 
-    def _tokens(self, delta: Delta) -> list[Any]:
-        tokens = []
-        for position, token in enumerate(delta.tokens, 1):
-            is_last = delta.finish_reason is not None and position == len(delta.tokens)
-            is_end = is_last and self._finish_reason(delta) == "eos_token"
-            text = "" if is_end else self._detokenizer.add(token.id)
-            self._pieces.append(text + self._detokenizer.flush() if is_last else text)
-            fields = self._describe(token.id, token.logprob)
-            fields["special"] = is_end or token.id in self._tokenizer.special_ids
-            if not fields["special"]:
-                fields["text"] = self._pieces[-1]
-            if token.top:
-                fields["alternative_tokens"] = [self._describe(*other) for other in token.top]
-            tokens.append(fields)
-        return tokens
+    def _tokens(self, delta: Delta) -> Iterator[dict[str, Any]]:
+        """Decodes the delta at once, and describes each token when it is asked for."""
+        ends_with_eos = delta.finish_reason is not None and self._finish_reason(delta) == "eos_token"
+        end_position = len(delta.tokens) - 1 if ends_with_eos else None
+        texts = [
+            "" if position == end_position else self._detokenizer.add(token.id)
+            for position, token in enumerate(delta.tokens)
+        ]
+        if texts and delta.finish_reason:
+            texts[-1] += self._detokenizer.flush()
+        self._pieces += texts
+        return (
+            self._describe_generated(token, texts[position], is_end=position == end_position)
+            for position, token in enumerate(delta.tokens)
+        )
 
-    def _prefill(self) -> list[dict[str, Any]]:
+    def _describe_generated(self, token: Token, text: str, *, is_end: bool) -> dict[str, Any]:
+        fields = self._describe(token.id, token.logprob)
+        fields["special"] = is_end or token.id in self._tokenizer.special_ids
+        if not fields["special"]:
+            fields["text"] = text
+        if token.top:
+            fields["alternative_tokens"] = [self._describe(*other) for other in token.top]
+        return fields
+
+    def _prefill(self) -> LazyArray:
         if not self._given.decoder_input_details:
-            return []
-        tokens = [Token(self._choice.request.prompt[0]), *self._choice.prompt_logprobs]
-        return [self._describe(token.id, token.logprob) for token in tokens]
+            return LazyArray(())
+        tokens = chain([Token(self._choice.request.prompt[0])], self._choice.prompt_logprobs)
+        return LazyArray(self._describe(token.id, token.logprob) for token in tokens)
 
     def _describe(self, token_id: int, logprob: float | None) -> dict[str, Any]:
         return {"id": token_id, "text": self._tokenizer.token_text(token_id), "logprob": finite(logprob)}
@@ -206,7 +223,7 @@ class _Reply:
         return {
             "finish_reason": self._finish_reason(delta),
             "prompt_tokens": len(request.prompt),
-            "generated_tokens": self._choice.generated,
+            "generated_tokens": self._choice.num_generated,
             "seed": request.seed if request.params.temperature else None,
         }
 

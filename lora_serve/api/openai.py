@@ -3,6 +3,7 @@
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence, Set
 from contextlib import aclosing
+from functools import partial
 from typing import Annotated, Any, Literal, Self
 
 from fastapi import Response
@@ -10,9 +11,11 @@ from pydantic import Field, model_validator
 
 from lora_serve.adapters.limits import SUM_PARTS
 from lora_serve.api import limits
-from lora_serve.api.bodies import Body, Name, Seed, Stop, Stops, TokenIds, off_loop_if_large, only
+from lora_serve.api.bodies import Body, Name, Seed, Stop, Stops, TokenIds, only
 from lora_serve.api.catalog import Catalog, Target
-from lora_serve.api.generation import Choice, Delta, Generation, TextOptions
+from lora_serve.api.choice import Choice, Delta, TextOptions
+from lora_serve.api.generation import Generation
+from lora_serve.api.json_pieces import LazyArray, built_if_small
 from lora_serve.api.routing import EventStream, json_reply
 from lora_serve.engine.request import SamplingParams
 from lora_serve.errors import RequestError
@@ -124,56 +127,88 @@ async def reply(
     reply_id: str,
     kind: str,
     describe: Callable[[Delta], Fields],
+    *,
+    echoes: bool = False,
 ) -> Response:
-    """`describe` gives the fields of a choice that are particular to the route."""
+    """Run `generation`, and answer with a stream or a whole reply.
+
+    `describe` gives the fields of a choice that are particular to the route. `echoes` says that they repeat
+    the prompt.
+    """
     head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": body.model}
 
     def choice_of(delta: Delta) -> Fields:
         fields = {"index": delta.choice.index, "finish_reason": delta.finish_reason, **describe(delta)}
         if body.return_token_ids:
-            fields["token_ids"] = [token.id for token in delta.tokens]
+            fields["token_ids"] = LazyArray(token.id for token in delta.tokens)
             if delta.is_first:
                 fields["prompt_token_ids"] = delta.choice.request.prompt
         return fields
 
-    if body.stream:
-        return EventStream(_chunks(generation, head, choice_of, body.stream_options), b"data: [DONE]\n\n")
-    deltas = await generation.complete()
-    usage = _usage(generation.choices)
-    return await off_loop_if_large(
-        usage["total_tokens"],
-        lambda: json_reply({**head, "choices": [*map(choice_of, deltas)], "usage": usage}),
-    )
+    def size_of(delta: Delta) -> int:
+        request = delta.choice.request
+        num_tokens = len(delta.tokens)
+        if delta.is_first and (echoes or body.return_token_ids):
+            num_tokens += len(request.prompt)
+        return num_tokens * (1 + (request.params.logprobs or 0)) + len(delta.text) // 16
 
+    async def chunks() -> AsyncGenerator[object, None]:
+        options = body.stream_options
+        usage = _Usage(generation.choices)
+        fields: Fields = {**head, "usage": None} if options.include_usage else head
 
-async def _chunks(
-    generation: Generation, head: Fields, choice_of: Callable[[Delta], Fields], options: StreamOptions
-) -> AsyncGenerator[Fields, None]:
-    if options.include_usage:
-        head = {**head, "usage": None}
-    async with aclosing(generation.stream()) as deltas:
-        async for delta in deltas:
-            chunk = {**head, "choices": [choice_of(delta)]}
+        def chunk_of(delta: Delta) -> Fields:
+            chunk = {**fields, "choices": [choice_of(delta)]}
             if options.continuous_usage_stats:
-                chunk["usage"] = _usage(generation.choices)
-            yield chunk
-    if options.include_usage:
-        yield {**head, "choices": [], "usage": _usage(generation.choices)}
+                chunk["usage"] = usage.as_fields()
+            return chunk
+
+        async with aclosing(generation.stream()) as deltas:
+            async for delta in deltas:
+                usage.add(delta)
+                yield built_if_small(size_of(delta), partial(chunk_of, delta))
+        if options.include_usage:
+            yield {**fields, "choices": [], "usage": usage.as_fields()}
+
+    if body.stream:
+        return EventStream(chunks(), b"data: [DONE]\n\n")
+    deltas = await generation.complete()
+
+    def whole() -> Fields:
+        usage = _Usage(generation.choices)
+        for delta in deltas:
+            usage.add(delta)
+        return {**head, "choices": LazyArray(map(choice_of, deltas), 1), "usage": usage.as_fields()}
+
+    return json_reply(built_if_small(sum(map(size_of, deltas)), whole))
 
 
-def _usage(choices: Sequence[Choice]) -> Fields:
-    """A prompt counts once, however many choices it has."""
-    firsts = [choice for choice in choices if choice.request.choice == 0]
-    prompt = sum(len(choice.request.prompt) for choice in firsts)
-    generated = sum(choice.generated for choice in choices)
-    accepted = sum(choice.accepted for choice in choices)
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": generated,
-        "total_tokens": prompt + generated,
-        "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
-        "completion_tokens_details": {
-            "accepted_prediction_tokens": accepted,
-            "rejected_prediction_tokens": sum(choice.drafted for choice in choices) - accepted,
-        },
-    }
+class _Usage:
+    """The totals of the deltas so far. A prompt counts once, however many choices it has."""
+
+    def __init__(self, choices: Sequence[Choice]) -> None:
+        requests = [choice.request for choice in choices]
+        self._num_prompt_tokens = sum(len(request.prompt) for request in requests if request.choice == 0)
+        self._num_cached_tokens = 0
+        self._num_generated = 0
+        self._num_drafted = 0
+        self._num_accepted = 0
+
+    def add(self, delta: Delta) -> None:
+        if delta.is_first and delta.choice.request.choice == 0:
+            self._num_cached_tokens += delta.choice.num_cached_tokens
+        self._num_generated += len(delta.tokens)
+        self._num_drafted += delta.num_drafted
+        self._num_accepted += delta.num_accepted
+
+    def as_fields(self) -> Fields:
+        return {
+            "prompt_tokens": self._num_prompt_tokens,
+            "completion_tokens": self._num_generated,
+            "total_tokens": self._num_prompt_tokens + self._num_generated,
+            "prompt_tokens_details": {"cached_tokens": self._num_cached_tokens},
+            "completion_tokens_details": {
+                "accepted_prediction_tokens": self._num_accepted,
+                "rejected_prediction_tokens": self._num_drafted - self._num_accepted,
+            },
+        }

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
-from json import JSONEncoder
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -13,13 +12,34 @@ from starlette.types import Receive, Scope, Send
 
 from lora_serve.api.bodies import B, Body, read_body
 from lora_serve.api.errors import report
-
-# ASCII only, because some clients end a line at U+2028.
-_encode = JSONEncoder(separators=(",", ":"), check_circular=False).encode
+from lora_serve.api.json_pieces import LargeJson, encode_whole
 
 
 def json_reply(content: object) -> Response:
-    return Response(_encode(content), media_type="application/json")
+    if isinstance(content, LargeJson):
+        return _LargeReply(content)
+    return Response(encode_whole(content), media_type="application/json")
+
+
+class _LargeReply(Response):
+    """Sent in chunks, each of which is encoded only when the client has room for it."""
+
+    media_type = "application/json"
+
+    def __init__(self, content: LargeJson) -> None:
+        self._content = content
+        self.background = None
+        self.init_headers()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with _until_disconnect(receive):
+            pieces = self._content.pieces()
+            first = await anext(pieces)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await _send_part(send, first)
+            async for piece in pieces:
+                await _send_part(send, piece)
+        await send({"type": "http.response.body", "body": b""})
 
 
 class EventStream(Response):
@@ -37,18 +57,32 @@ class EventStream(Response):
         async with _until_disconnect(receive), aclosing(self._events) as events:
             first = await anext(events)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            await send({"type": "http.response.body", "body": _frame(first), "more_body": True})
+            await _send_event(send, first)
             ending = self._ending
             try:
                 async for event in events:
-                    await send({"type": "http.response.body", "body": _frame(event), "more_body": True})
+                    await _send_event(send, event)
             except Exception as error:
                 ending = _frame(report(error, scope)) + ending
         await send({"type": "http.response.body", "body": ending})
 
 
+async def _send_event(send: Send, event: object) -> None:
+    if not isinstance(event, LargeJson):
+        await _send_part(send, _frame(event))
+        return
+    await _send_part(send, b"data: ")
+    async for piece in event.pieces():
+        await _send_part(send, piece)
+    await _send_part(send, b"\n\n")
+
+
+def _send_part(send: Send, part: bytes) -> Awaitable[None]:
+    return send({"type": "http.response.body", "body": part, "more_body": True})
+
+
 def _frame(event: object) -> bytes:
-    return f"data: {_encode(event)}\n\n".encode()
+    return f"data: {encode_whole(event)}\n\n".encode()
 
 
 @asynccontextmanager

@@ -1,15 +1,13 @@
 """POST /tokenize and /detokenize, and GET /tokenizer_info, in vLLM's shapes."""
 
-import asyncio
-from functools import partial
-
 from fastapi import Response
 from pydantic import Field
 
 from lora_serve.api import limits
-from lora_serve.api.bodies import Body, Name, TokenIds, off_loop_if_large
+from lora_serve.api.bodies import Body, Name, TokenIds
 from lora_serve.api.context import Context
 from lora_serve.api.conversation import Conversation, Message
+from lora_serve.api.json_pieces import LazyArray, built_if_small
 from lora_serve.api.routing import Routes, json_reply
 from lora_serve.errors import RequestError
 
@@ -35,13 +33,13 @@ def add_tokens(routes: Routes, context: Context) -> None:
         target = await context.catalog.find(body.model)
         text = body.prompt
         if text is None:
-            text = await asyncio.to_thread(body.render, target.tokenizer, body.tools)
+            text = await body.render(target, body.tools)
         if len(text) > limits.MAX_TOKENIZE_LENGTH:
             raise RequestError(f"the text is over {limits.MAX_TOKENIZE_LENGTH} characters", "prompt")
         add_special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
-        encode = partial(target.tokenizer.encode, text, add_special_tokens=add_special)
-        tokens = await off_loop_if_large(len(text), encode)
-        return json_reply({"tokens": tokens, "count": len(tokens), "max_model_len": target.max_model_len})
+        tokens = await target.tokenizer.encode_async(text, "prompt", add_special_tokens=add_special)
+        reply = {"tokens": LazyArray(tokens), "count": len(tokens), "max_model_len": target.max_model_len}
+        return json_reply(built_if_small(len(tokens), lambda: reply))
 
     async def detokenize(body: DetokenizeBody, request_id: str) -> Response:
         """The text of token ids, special tokens included."""
@@ -49,7 +47,7 @@ def add_tokens(routes: Routes, context: Context) -> None:
         vocab_size = (target.adapter or context.service.limits).vocab_size
         if max(body.tokens, default=0) >= vocab_size:
             raise RequestError(f"tokens holds an id outside the vocabulary of {vocab_size}", "tokens")
-        text = await off_loop_if_large(len(body.tokens), partial(target.tokenizer.decode, body.tokens))
+        text = await target.tokenizer.decode_async(body.tokens)
         return json_reply({"prompt": text})
 
     routes.accept("/tokenize", TokenizeBody, tokenize)

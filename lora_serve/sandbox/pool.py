@@ -5,9 +5,10 @@ import pickle
 import threading
 import time
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -110,10 +111,17 @@ class Pool:
             if turn.job.future.cancelled():
                 self._queue.finish(turn, None)
                 continue
-            prepared = (slot for slot in reversed(self._idle) if slot.setup == turn.job.setup)
-            slot = next(prepared, self._idle[0])
+            slot = self._choose_slot(turn.job.setup)
             self._idle.remove(slot)
             slot.start(turn)
+
+    def _choose_slot(self, setup: Call | None) -> "_Slot":
+        """The latest that is prepared for the job, or else one with nothing to lose, or else the oldest."""
+        for wanted in (setup, None):
+            for slot in reversed(self._idle):
+                if slot.setup == wanted:
+                    return slot
+        return self._idle[0]
 
     def _run(self, slot: "_Slot", turn: Turn[Job[Any]]) -> None:
         """On the slot's thread."""
@@ -145,6 +153,11 @@ class Pool:
 
 def _has_waited_too_long(job: Job[Any]) -> bool:
     return time.monotonic() - job.created > MAX_WAIT_SECONDS
+
+
+def _interrupt_if_cancelled(worker: Worker, future: Future[Any]) -> None:
+    if future.cancelled():
+        worker.interrupt()
 
 
 class _Slot:
@@ -183,10 +196,14 @@ class _Slot:
     def _attempt(self, job: Job[Any], call: Call) -> Reply:
         try:
             worker = self._prepared_worker(job.setup)
+            if job.future.cancelled():
+                raise CancelledError
             if self._settings.interrupts:
-                job.future.add_done_callback(lambda future: future.cancelled() and worker.interrupt())
+                job.future.add_done_callback(partial(_interrupt_if_cancelled, worker))
             reply = worker.call(call)
-        except BaseException:
+        except CancelledError:
+            raise
+        except Exception:
             self._discard_worker()
             raise
         # What one job leaves in a cache must not use up the memory of the next owner's.

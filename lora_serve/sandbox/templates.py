@@ -82,9 +82,11 @@ def _identity(value: Any) -> Any:
 def _as_plain(value: Any) -> Any:
     if isinstance(value, str):
         return str.__str__(value)  # an enum's value, not its name
-    for kind, plain in ((int, int), (float, float), (Mapping, dict), (list, list), (tuple, tuple)):
+    if isinstance(value, Mapping):
+        return dict(value)
+    for kind in (int, float, list, tuple):
         if isinstance(value, kind):
-            return plain(value)
+            return kind(value)  # type: ignore[arg-type]
     if not isinstance(value, type):
         if dataclasses.is_dataclass(value):
             return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

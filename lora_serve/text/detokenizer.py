@@ -25,9 +25,10 @@ class Detokenizer:
         shown: Set[int] = frozenset(),
     ) -> None:
         self._tokenizer = tokenizer
-        self._stop = stop
-        self._hidden = tokenizer.special_ids - shown if shown else tokenizer.special_ids
-        self._opens_text = all(token_id in self._hidden for token_id in prompt)
+        self._stop = sorted(stop)
+        self._special = tokenizer.special_ids
+        self._shown = shown
+        self._opens_text = self._special.issuperset(prompt) and shown.isdisjoint(prompt)
         self._held = ""
         self.length = 0
         """Characters so far, those held back included."""
@@ -45,13 +46,14 @@ class Detokenizer:
 
     def add(self, token_id: int) -> str:
         """New text that is safe to show: no split character, and nothing that may begin a stop string."""
-        if token_id in self._hidden or self.stop_string is not None:
+        is_hidden = token_id in self._special and token_id not in self._shown
+        if is_hidden or self.stop_string is not None:
             return ""
         piece = self._tokenizer.token_bytes(token_id)
         if self._opens_text and piece:
             self._opens_text = False
-            if self._tokenizer.decode([token_id]) != self._tokenizer.token_text(token_id):
-                piece = piece.removeprefix(b" ")  # SentencePiece's mark for the start of a text
+            if self._tokenizer.loses_opening_space(token_id):
+                piece = piece.removeprefix(b" ")
         text = self._utf8.decode(piece)
         self.length += len(text)
         return self._release(self._held + text) if self._stop else text
@@ -62,7 +64,7 @@ class Detokenizer:
         return "" if self.stopped else rest
 
     def _release(self, text: str) -> str:
-        if match := first_match(text, self._stop):
+        if match := first_match(text, self._stop, len(self._held)):
             end, self.stop_string = match
         else:
             end = safe_length(text, self._stop)

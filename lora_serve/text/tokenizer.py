@@ -1,132 +1,160 @@
 """A model's tokenizer and chat template. Safe to share between threads."""
 
+import asyncio
+import copy
 import inspect
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
+from weakref import WeakValueDictionary
 
-from lora_serve.errors import ConfigError, RequestError
+from lora_serve.errors import AdapterError, ConfigError, RequestError
+from lora_serve.sandbox.pool import Job
+from lora_serve.sandbox.templates import render_template
+from lora_serve.sandbox.worker import LimitError
+from lora_serve.text import sandboxed
+from lora_serve.text.vocabulary import LoadedVocabulary, Vocabulary
 
 Json = Mapping[str, Any]
 
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_MAX_INLINE_LENGTH = 4096
+"""Handing a shorter text to a thread costs more than tokenising it."""
+_MAX_THREAD_LENGTH = 512 << 10
+"""A longer text could take a gigabyte, so it is tokenised in a sandbox."""
+_MAX_THREAD_DECODED_LENGTH = 8 << 20
 
 
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a printable byte as itself, and the others in order from U+0100."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(0x100) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(0x100 + i): byte for i, byte in enumerate(others)}
-
-
-_BYTE_OF = _byte_level_alphabet()
+class ChatOptions(NamedTuple):
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: Json | None = None
+    """For the template to read, as Qwen's `enable_thinking`."""
 
 
 class Tokenizer:
-    """Gives the ids that transformers gives, and the bytes that each token stands for."""
+    """Gives the ids that transformers gives, and the bytes that each token stands for.
+
+    The constructor trusts its folder. An adapter's tokenizer comes from `of_adapter`, which does not.
+    """
 
     def __init__(self, folder: Path) -> None:
-        # Slow to import, and most users of this module are handed a finished tokenizer.
-        from transformers import AutoTokenizer
-
-        try:
-            self._hf: Any = AutoTokenizer.from_pretrained(
-                str(folder), trust_remote_code=False, local_files_only=True
-            )
-            self._backend: Any = self._hf.backend_tokenizer
-        except Exception as error:  # transformers and tokenizers raise many kinds for a bad file
-            reason = str(error).strip().partition("\n")[0]
-            raise ConfigError(f"cannot read the tokenizer in {folder}: {reason}") from error
-        # A tokenizer saved after training often still carries the trainer's settings.
-        self._backend.no_truncation()
-        self._backend.no_padding()
-
-        added = self._backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self._anchor = self.encode("a", add_special_tokens=False)
-        if not self._anchor:
-            raise ConfigError(f"{folder} holds no tokenizer vocabulary")
-        self._anchor_length = len(self.decode(self._anchor))
-        self._bytes: dict[int, bytes] = {}
-        self.longest_token: int = max(map(len, self._backend.get_vocab()))
-        """In characters. It bounds the text that can fit a context, without tokenising it."""
-
-    @property
-    def named_tokens(self) -> dict[str, str]:
+        loaded = LoadedVocabulary(folder)
+        self.named_tokens = loaded.named_tokens
         """As in {"eos_token": "</s>"}."""
-        return dict(self._hf.special_tokens_map)
+        self._chat_templates = loaded.chat_templates
+        self._folder = folder
+        self._loaded: LoadedVocabulary | None = loaded
+        self._adopt(loaded)
+        self._relatives: WeakValueDictionary[bytes, Self] = WeakValueDictionary()
+        """The adapters' tokenizers that are in use, by the digests of their vocabularies."""
+
+    def of_adapter(self, folder: Path) -> Self:
+        """Load an adapter's own tokenizer in a sandbox. Blocks. Call it on the base model's."""
+        assert self._loaded
+        try:
+            description = sandboxed.describe(folder, self._loaded.digest).result()
+        except (ConfigError, LimitError) as error:
+            raise AdapterError(str(error), "model") from None
+        return self._derive(folder, description)
+
+    async def of_adapter_async(self, folder: Path) -> Self:
+        base_digest = await asyncio.to_thread(getattr, self._loaded, "digest")
+        try:
+            description = await sandboxed.describe(folder, base_digest).wait()
+        except (ConfigError, LimitError) as error:
+            raise AdapterError(str(error), "model") from None
+        return self._derive(folder, description)
 
     def chat_template(self, *, tools: bool = False) -> str | None:
         """Some models have a second template for conversations with tools."""
-        templates = self._hf.chat_template
+        templates = self._chat_templates
         if isinstance(templates, dict):
             return (templates.get("tool_use") if tools else None) or templates.get("default")
         return templates
-
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        try:
-            # Unlike `encode`, the batch call lets go of the GIL.
-            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        except (TypeError, UnicodeError):
-            raise RequestError("the prompt is not valid Unicode text", "prompt") from None
 
     def render_chat(
         self,
         messages: Sequence[Json],
         tools: Sequence[Json] | None = None,
+        options: ChatOptions | None = None,
         *,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        variables: Json | None = None,
-    ) -> str:
-        """`variables` are for the template to read, as Qwen's `enable_thinking`."""
+        owner: Hashable = None,
+    ) -> Job[str]:
+        """Start to render a conversation in a sandbox, where each `owner` waits only for its own turn."""
+        options = options or ChatOptions()
+        variables = options.variables or {}
         template = self.chat_template(tools=bool(tools))
         if template is None:
             raise RequestError("this model has no chat template; send it a plain prompt", "messages")
-        render = self._hf.apply_chat_template
-        if variables and (reserved := variables.keys() & inspect.signature(render).parameters):
+        if variables and (reserved := _reserved_variables() & variables.keys()):
             raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
-        try:
-            return render(
-                list(messages),
-                tools=tools or None,
-                chat_template=template,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                **(variables or {}),
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise RequestError(f"the chat template refused the messages: {error}", "messages") from None
+        arguments = {
+            **self.named_tokens,
+            **variables,
+            "tools": tools or None,
+            "add_generation_prompt": options.add_generation_prompt,
+            "continue_final_message": options.continue_final_message,
+        }
+        return render_template(template, list(messages), arguments, owner=owner)
 
-    def encode_chat(self, messages: Sequence[Json], tools: Sequence[Json] | None = None) -> list[int]:
-        """The conversation, up to where the assistant's reply begins."""
-        return self.encode(self.render_chat(messages, tools), add_special_tokens=False)
+    def encode_chat(
+        self, messages: Sequence[Json], tools: Sequence[Json] | None = None, *, owner: Hashable = None
+    ) -> list[int]:
+        """The conversation, up to where the assistant's reply begins. Blocks."""
+        text = self.render_chat(messages, tools, owner=owner).result()
+        return self.encode(text, add_special_tokens=False)
 
-    def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        return self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        if self._loaded and len(text) <= _MAX_THREAD_LENGTH:
+            return self._loaded.encode(text, add_special_tokens=add_special_tokens)
+        return sandboxed.encode(self._folder, text, add_special_tokens, "prompt").result().tolist()
 
-    def token_id(self, token: str) -> int | None:
-        return self._backend.token_to_id(token)
+    async def encode_async(self, text: str, param: str, *, add_special_tokens: bool) -> Sequence[int]:
+        if self._loaded and len(text) <= _MAX_THREAD_LENGTH:
+            encode = partial(self._loaded.encode, text, add_special_tokens=add_special_tokens)
+            return encode() if len(text) <= _MAX_INLINE_LENGTH else await asyncio.to_thread(encode)
+        return await sandboxed.encode(self._folder, text, add_special_tokens, param).wait()
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Special tokens included."""
+        if self._loaded:
+            return self._loaded.decode(token_ids)
+        return sandboxed.decode(self._folder, token_ids).result()
+
+    async def decode_async(self, token_ids: Sequence[int]) -> str:
+        if self._loaded and len(token_ids) * self.longest_token <= _MAX_THREAD_DECODED_LENGTH:
+            decode = partial(self._loaded.decode, token_ids)
+            return decode() if len(token_ids) <= _MAX_INLINE_LENGTH else await asyncio.to_thread(decode)
+        return await sandboxed.decode(self._folder, token_ids).wait()
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
 
-    def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds in the middle of a text. Nothing, for the padding rows of an embedding."""
-        try:
-            return self._bytes[token_id]
-        except KeyError:
-            return self._bytes.setdefault(token_id, self._find_bytes(token_id))
+    def _adopt(self, vocabulary: Vocabulary) -> None:
+        self.special_ids = vocabulary.special_ids
+        self.longest_token = vocabulary.longest_token
+        self.token_bytes = vocabulary.token_bytes
+        self.token_id = vocabulary.token_id
+        self.loses_opening_space = vocabulary.loses_opening_space
 
-    def _find_bytes(self, token_id: int) -> bytes:
-        # After another token, because SentencePiece drops the space that opens a text.
-        text = self.decode([*self._anchor, token_id])[self._anchor_length :]
-        if "\ufffd" in text:
-            spelling = self._backend.id_to_token(token_id)
-            if fallback := _FALLBACK_BYTE.fullmatch(spelling):
-                return bytes.fromhex(fallback[1])
-            if all(letter in _BYTE_OF for letter in spelling):
-                return bytes(_BYTE_OF[letter] for letter in spelling)
-        return text.encode()
+    def _derive(self, folder: Path, description: sandboxed.Description) -> Self:
+        """Most adapters change only the template, and those of one trainer share the rest."""
+        relative = self if description.table is None else self._relatives.get(description.digest)
+        own = copy.copy(relative or self)
+        own.named_tokens = description.named_tokens
+        own._chat_templates = description.chat_templates
+        if description.table is not None:
+            if relative is None:
+                own._folder = folder
+                own._loaded = None
+                own._adopt(description.table)
+            self._relatives[description.digest] = own
+        return own
+
+
+@cache
+def _reserved_variables() -> frozenset[str]:
+    from transformers.tokenization_utils_base import PreTrainedTokenizerBase
+
+    return frozenset(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters)

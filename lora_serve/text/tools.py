@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lora_serve.errors import RequestError
-from lora_serve.text.grammar import checked, json_rule
+from lora_serve.text.grammar import json_rule, within_limit
 from lora_serve.text.tokenizer import Json, Tokenizer
 
 
@@ -68,10 +68,7 @@ def calls_grammar(
     optional: bool = False,
     answer_schema: Json | None = None,
 ) -> str:
-    """A reply that calls `functions`. If `optional` it may answer instead, freely or by `answer_schema`.
-
-    Blocks while the grammar is compiled.
-    """
+    """A reply that calls `functions`. If `optional` it may answer instead, freely or by `answer_schema`."""
     opener, closer = (_tag(tokenizer, tag) for tag in (style.opener, style.closer))
     rules = {
         "start": f"{opener} calls",
@@ -87,7 +84,7 @@ def calls_grammar(
         rules |= {"start": f"{opener} calls | answer", "answer": json_rule(answer_schema)}
     elif optional:
         rules |= _text_or_calls(tokenizer, style)
-    return checked("\n".join(f"{name}: {rule}" for name, rule in rules.items()), "tools")
+    return within_limit("\n".join(f"{name}: {rule}" for name, rule in rules.items()), "tools")
 
 
 def _text_or_calls(tokenizer: Tokenizer, style: CallFormat) -> dict[str, str]:

@@ -8,10 +8,13 @@ from tests.local import LocalLLM
 
 
 class EngineService(LocalLLM):
-    def __init__(self, model, adapter_folders):
-        super().__init__(model)
+    def __init__(self, model, adapter_folders, **options):
+        super().__init__(model, **options)
         self.limits = self._limits
         self._adapters = {name: self._read(folder) for name, folder in adapter_folders.items()}
+
+    def is_ready(self):
+        return True
 
     async def resolve(self, name):
         if name not in self._adapters:

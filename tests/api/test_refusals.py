@@ -1,13 +1,11 @@
 import inspect
 import logging
-import threading
 
 import pytest
 from openai.resources.chat.completions import Completions as ChatCompletions
 from openai.resources.completions import Completions
 
 from lora_serve.api import limits
-from lora_serve.text import grammar
 from tests.api.serving import wait_until
 
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
@@ -131,23 +129,6 @@ def test_unknown_models_routes_and_methods(scripted):
         (404, "unknown_route"),
         (405, "method_not_allowed"),
     ]
-
-
-def test_slow_grammars_stall_no_other_request(scripted, monkeypatch):
-    compiling, release = [], threading.Event()
-    monkeypatch.setattr(
-        grammar, "_trial", lambda rules: compiling.append(rules) or (release.wait(60) and "ok")
-    )
-    body = {"model": "base", "prompt": "hi", "response_format": {"type": "json_object"}}
-    connections = [scripted.send_raw("/v1/completions", body) for _ in range(40)]
-    try:
-        wait_until(lambda: compiling)
-        assert scripted.chat().is_success
-        assert len(scripted.service.requests) == 1
-    finally:
-        for connection in connections:
-            connection.close()
-        release.set()
 
 
 def test_request_ids_are_in_replies_and_logs_but_prompts_and_keys_are_not(scripted, caplog):

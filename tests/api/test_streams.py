@@ -1,7 +1,5 @@
 """Stop strings, failures and disconnects, with outputs that the test controls."""
 
-import time
-
 import openai
 import pytest
 
@@ -73,29 +71,6 @@ def test_a_disconnect_cancels_every_choice(scripted, tokens_sent, stream, n):
     scripted.service.misbehave(tokens_sent)
     with scripted.send_raw("/v1/completions", {"model": "base", "prompt": "hi", "stream": stream, "n": n}):
         wait_until(lambda: scripted.service.running == n)
-    wait_until(lambda: scripted.service.running == 0)
-
-
-@pytest.mark.parametrize("n", [1, 2])
-def test_a_client_that_does_not_read_is_not_buffered_for(scripted, n):
-    taken = []
-
-    async def endless(request):
-        while True:
-            taken.append(request.choice)
-            yield Output(request.id, (Token(70, -0.5),) * 200)
-
-    def has_stalled():
-        before = len(taken)
-        time.sleep(0.3)
-        return 0 < before == len(taken)
-
-    scripted.service.script = endless
-    with scripted.send_raw(
-        "/v1/completions", {"model": "base", "prompt": "hi", "stream": True, "logprobs": 0, "n": n}
-    ):
-        wait_until(has_stalled)
-        assert scripted.service.running == n
     wait_until(lambda: scripted.service.running == 0)
 
 

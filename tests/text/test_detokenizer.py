@@ -79,7 +79,7 @@ def test_a_character_comes_whole_and_an_unfinished_one_is_replaced(pair):
 def test_stop_strings_agree_with_a_search_of_every_prefix(pair, text, stop):
     ours, _ = pair
     token_ids = ours.encode(text)
-    whole = ours.decode(token_ids, skip_special_tokens=True)
+    whole = ours.decode([token_id for token_id in token_ids if token_id not in ours.special_ids])
     hits = [(end, end - len(s)) for end in range(len(whole) + 1) for s in stop if whole[:end].endswith(s)]
     detokenizer = Detokenizer(ours, (), stop)
     assert "".join(pieces_of(detokenizer, token_ids)) == (whole[: min(hits)[1]] if hits else whole)

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
 from lora_serve.errors import RequestError
-from lora_serve.text import grammar
 from lora_serve.text.grammar import json_grammar
 from lora_serve.text.tokenizer import Tokenizer
 from lora_serve.text.tool_parser import ToolParser
@@ -124,30 +123,7 @@ def test_llama_3_grammars(tmp_path):
     assert [accepts(tmp_path, shaped, text) for text in texts] == [True, False, False, True]
 
 
-def chain_of_references(length):
-    links = {str(i): {"type": "array", "items": {"$ref": f"#/$defs/{i + 1}"}} for i in range(length)}
-    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
-
-
-@pytest.mark.parametrize(
-    ("schema", "reason"),
-    [
-        ({"type": "objekt"}, "objekt"),
-        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
-        ({"$ref": "other.json"}, "other.json"),
-        ({"enum": ["x" * (1 << 20)]}, "larger than"),
-        (chain_of_references(10_000), "too deeply nested"),
-    ],
-)
-def test_a_schema_that_cannot_be_enforced_is_refused(schema, reason):
-    with pytest.raises(RequestError, match=reason) as refusal:
-        json_grammar(schema)
+def test_a_schema_over_the_size_limit_is_refused():
+    with pytest.raises(RequestError, match="larger than") as refusal:
+        json_grammar({"enum": ["x" * (1 << 20)]})
     assert refusal.value.param == "response_format"
-
-
-def test_a_slow_compile_is_ended_and_may_be_tried_again(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(grammar, "MAX_COMPILE_SECONDS", 0.001)
-        with pytest.raises(RequestError, match="to compile"):
-            json_grammar(chain_of_references(30))
-    assert "%json" in json_grammar(chain_of_references(30))

@@ -1,0 +1,169 @@
+"""Tokenizers in a sandbox: an adapter's own, and any tokenizer for a long text.
+
+A tokenizer's normaliser, regular expressions and decoder can take any time and memory, loading one holds the
+GIL for seconds, and an honest one takes 300 bytes for each byte of text.
+"""
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from lora_serve.errors import ConfigError, LoraServeError, RequestError
+from lora_serve.sandbox.messages import Call
+from lora_serve.sandbox.pool import Job, Pool, PoolSettings, pack
+from lora_serve.sandbox.worker import ForkServer
+from lora_serve.text.vocabulary import LoadedVocabulary
+
+T = TypeVar("T")
+
+MAX_LOAD_SECONDS = 30
+MAX_ENCODE_SECONDS = 10
+MAX_TOKENIZER_MEMORY_BYTES = 1 << 30
+MAX_DECODED_LENGTH = 32 << 20
+"""In characters."""
+MAX_TOKEN_BYTES = 16 << 10
+"""The text of one token of an adapter's tokenizer."""
+MAX_VOCABULARY_BYTES = 32 << 20
+"""The text of all its tokens, with 8 bytes for each id."""
+NUM_LOADED_TOKENIZERS = 16
+_MAX_TAG_LENGTH = 64
+
+_server = ForkServer("transformers.models.auto.tokenization_auto", __name__)
+_readers = Pool(
+    _server,
+    PoolSettings(cpu_seconds=MAX_LOAD_SECONDS, memory_bytes=MAX_TOKENIZER_MEMORY_BYTES, max_per_owner=1),
+)
+_encoders = Pool(
+    _server,
+    PoolSettings(
+        cpu_seconds=MAX_ENCODE_SECONDS,
+        memory_bytes=MAX_TOKENIZER_MEMORY_BYTES,
+        num_workers=NUM_LOADED_TOKENIZERS,
+        max_per_owner=1,
+    ),
+)
+
+
+@dataclass
+class TokenTable:
+    """A `Vocabulary` as plain data, so that replies are decoded without the tokenizer."""
+
+    special_ids: frozenset[int]
+    longest_token: int
+    pieces: bytes
+    starts: "array[int]"
+    """Where each token begins in `pieces`, and where the last one ends."""
+    opens_without_space: bytes
+    """A flag for each token."""
+    tag_ids: dict[str, int]
+    """The tokens that are spelt like `<tool_call>`."""
+
+    def token_bytes(self, token_id: int) -> bytes:
+        if token_id + 1 >= len(self.starts):
+            return b""
+        return self.pieces[self.starts[token_id] : self.starts[token_id + 1]]
+
+    def loses_opening_space(self, token_id: int) -> bool:
+        return bool(self.opens_without_space[token_id])
+
+    def token_id(self, token: str) -> int | None:
+        return self.tag_ids.get(token)
+
+
+class Description(NamedTuple):
+    """All that is needed of a tokenizer, apart from encoding and decoding whole texts."""
+
+    chat_templates: str | dict[str, str] | None
+    named_tokens: dict[str, str]
+    digest: bytes
+    table: TokenTable | None
+    """None if it encodes and decodes as the base model's does."""
+
+
+def describe(folder: Path, base_digest: bytes) -> Job[Description]:
+    payload = pack(_describe, folder, base_digest)
+    return _readers.submit(Job(payload, owner=folder, subject="loading its tokenizer", param="model"))
+
+
+def encode(folder: Path, text: str, add_special_tokens: bool, param: str) -> Job["array[int]"]:
+    return _submit(folder, pack(_encode, folder, text, add_special_tokens), "tokenising the text", param)
+
+
+def decode(folder: Path, token_ids: Sequence[int]) -> Job[str]:
+    return _submit(folder, pack(_decode, folder, token_ids), "decoding the tokens", "tokens")
+
+
+def _submit(folder: Path, payload: bytes, subject: str, param: str) -> Job[Any]:
+    load = Call(pack(_prepare, folder), MAX_LOAD_SECONDS, MAX_TOKENIZER_MEMORY_BYTES)
+    return _encoders.submit(Job(payload, owner=folder, subject=subject, param=param, setup=load))
+
+
+# The rest runs in a worker.
+
+_loaded = lru_cache(maxsize=1)(LoadedVocabulary)
+
+
+def _prepare(folder: Path) -> None:
+    _loaded(folder)
+
+
+def _encode(folder: Path, text: str, add_special_tokens: bool) -> "array[int]":
+    def work() -> list[int]:
+        return _loaded(folder).encode(text, add_special_tokens=add_special_tokens)
+
+    return array("I", _explaining_failure(work, RequestError))
+
+
+def _decode(folder: Path, token_ids: Sequence[int]) -> str:
+    text = _explaining_failure(lambda: _loaded(folder).decode(token_ids), RequestError)
+    if len(text) > MAX_DECODED_LENGTH:
+        raise RequestError(f"the tokens make over {MAX_DECODED_LENGTH} characters; send fewer", "tokens")
+    return text
+
+
+def _describe(folder: Path, base_digest: bytes) -> Description:
+    def work() -> Description:
+        loaded = LoadedVocabulary(folder)
+        table = None if loaded.digest == base_digest else _tabulate(loaded)
+        return Description(loaded.chat_templates, loaded.named_tokens, loaded.digest, table)
+
+    return _explaining_failure(work, ConfigError)
+
+
+def _tabulate(loaded: LoadedVocabulary) -> TokenTable:
+    spellings = loaded.spellings()
+    num_ids = max(spellings.values()) + 1
+    pieces = bytearray()
+    starts = array("I", [0])
+    for token_id in range(num_ids):
+        piece = loaded.token_bytes(token_id)
+        pieces += piece
+        starts.append(len(pieces))
+        if len(piece) > MAX_TOKEN_BYTES:
+            raise ConfigError(f"token {token_id} of its tokenizer has over {MAX_TOKEN_BYTES} bytes")
+        if len(pieces) + 8 * num_ids > MAX_VOCABULARY_BYTES:
+            raise ConfigError(f"the tokens of its tokenizer have over {MAX_VOCABULARY_BYTES} bytes in all")
+    return TokenTable(
+        special_ids=loaded.special_ids,
+        longest_token=loaded.longest_token,
+        pieces=bytes(pieces),
+        starts=starts,
+        opens_without_space=bytes(map(loaded.loses_opening_space, range(num_ids))),
+        tag_ids={spelling: token_id for spelling, token_id in spellings.items() if _is_tag(spelling)},
+    )
+
+
+def _is_tag(spelling: str) -> bool:
+    return spelling.startswith("<") and spelling.endswith(">") and len(spelling) <= _MAX_TAG_LENGTH
+
+
+def _explaining_failure(work: Callable[[], T], kind: type[LoraServeError]) -> T:
+    try:
+        return work()
+    except (LoraServeError, MemoryError):
+        raise
+    except BaseException as error:  # a regular expression that backtracks too far ends in Rust's panic
+        raise kind(f"the model's tokenizer failed: {error!s:.500}") from None
