@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from itertools import chain
 
 from lora_serve.api import limits
 from lora_serve.api.bodies import off_loop_if_large
@@ -18,7 +19,9 @@ from lora_serve.engine.admission import admit
 from lora_serve.engine.request import Output, Request, SamplingParams
 from lora_serve.errors import GenerationError, OverloadedError, RequestError
 
-_STARTS_PER_PAUSE = 32
+_BYTES_PER_PAUSE = 4 << 20
+_BYTES_PER_CALL = 128 << 10
+"""About what takes as long to pickle as any call to a replica takes."""
 _TOKENS_PER_PAUSE = 4096
 _RETRY_SECONDS = 0.25
 
@@ -38,6 +41,8 @@ class Generation:
         self._traffic = traffic
         self._target = target
         self._num_prompt_logprobs = 0
+        self._num_bytes_since_pause = 0
+        self._starting = asyncio.Lock()
         self._shared_ids: dict[int, int] = {}
         # A client may send one id twice, and the engine needs them distinct.
         self._id = f"{request_id}-{secrets.token_hex(6)}"
@@ -106,17 +111,23 @@ class Generation:
         later_choices = iter(self.choices[num_at_once:])
         try:
             async with asyncio.TaskGroup() as tasks:
-                for number, choice in enumerate(self.choices[:num_at_once], 1):
+                for choice in self.choices[:num_at_once]:
                     tasks.create_task(self._run_in_turn(choice, later_choices, deliver))
-                    if number % _STARTS_PER_PAUSE == 0:
-                        await asyncio.sleep(0)
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
     async def _run_in_turn(self, first: Choice, later_choices: Iterator[Choice], deliver: Deliver) -> None:
-        await self._run(first, deliver, waits_for_room=False)
-        for choice in later_choices:
-            await self._run(choice, deliver, waits_for_room=True)
+        for choice in chain([first], later_choices):
+            await self._pace(choice)
+            await self._run(choice, deliver, waits_for_room=choice is not first)
+
+    async def _pace(self, choice: Choice) -> None:
+        """Let other requests in during a burst of starts, since each choice is pickled on the event loop."""
+        async with self._starting:
+            self._num_bytes_since_pause += _BYTES_PER_CALL + _bytes_in_flight(choice.request)
+            if self._num_bytes_since_pause > _BYTES_PER_PAUSE:
+                self._num_bytes_since_pause = 0
+                await asyncio.sleep(0)
 
     async def _run(self, choice: Choice, deliver: Deliver, *, waits_for_room: bool) -> None:
         label = self._traffic.count_request(self._target.label)

@@ -12,26 +12,22 @@ from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
 from lora_serve.errors import RequestError
-from lora_serve.sandbox.pool import Job, Pool, PoolSettings, pack
+from lora_serve.sandbox.pool import Job, PoolSettings, pack, tiers
 from lora_serve.sandbox.worker import ForkServer, MemoryLimitError, TimeLimitError
 
 MAX_COMPILE_SECONDS = 10
 MAX_COMPILE_MEMORY_BYTES = 512 << 20
-_FIRST_TRY_SECONDS = 0.5
 _STACK_BYTES = 2 << 20
 """Well under any platform's default, so that a grammar that passes here is safe in the engine."""
 _MAX_REMEMBERED = 4096
 _SUBJECT = "compiling it"
 
 _server = ForkServer("llguidance", __name__)
-_second_tries = Pool(
+_pool = tiers(
     _server,
+    PoolSettings(cpu_seconds=0.05, memory_bytes=MAX_COMPILE_MEMORY_BYTES),  # an ordinary schema takes 5 ms
+    PoolSettings(cpu_seconds=1, memory_bytes=MAX_COMPILE_MEMORY_BYTES, num_workers=3),
     PoolSettings(cpu_seconds=MAX_COMPILE_SECONDS, memory_bytes=MAX_COMPILE_MEMORY_BYTES, num_workers=3),
-)
-_first_tries = Pool(
-    _server,
-    PoolSettings(cpu_seconds=_FIRST_TRY_SECONDS, memory_bytes=MAX_COMPILE_MEMORY_BYTES),
-    overflow=_second_tries,
 )
 
 _problems: OrderedDict[bytes, str] = OrderedDict()
@@ -73,7 +69,7 @@ def _digest(grammar: str) -> bytes:
 
 
 def _start_trial(grammar: str, digest: bytes, param: str) -> Job[str]:
-    return _first_tries.submit(Job(pack(_find_problem, grammar), owner=digest, subject=_SUBJECT, param=param))
+    return _pool.submit(Job(pack(_find_problem, grammar), owner=digest, subject=_SUBJECT, param=param))
 
 
 def _problem_of(digest: bytes, error: TimeLimitError | MemoryLimitError) -> str:

@@ -151,6 +151,12 @@ class Pool:
             job.settle(value, error)
 
 
+def tiers(server: ForkServer, *settings: PoolSettings) -> Pool:
+    """Pools with ever more time, each the overflow of the last. Quick jobs then never wait for slow ones."""
+    first, *others = settings
+    return Pool(server, first, tiers(server, *others) if others else None)
+
+
 def _has_waited_too_long(job: Job[Any]) -> bool:
     return time.monotonic() - job.created > MAX_WAIT_SECONDS
 

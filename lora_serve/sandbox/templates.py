@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from lora_serve.errors import AdapterError, RequestError
-from lora_serve.sandbox.pool import Job, Pool, PoolSettings, pack
+from lora_serve.sandbox.pool import Job, PoolSettings, pack, tiers
 from lora_serve.sandbox.worker import ForkServer, LimitError
 
 MAX_TEMPLATE_SECONDS = 3
@@ -20,14 +20,10 @@ _FIRST_TRY_SECONDS = 0.5
 _MAX_REASON_LENGTH = 1000
 
 _server = ForkServer("transformers.tokenization_utils_base", __name__)
-_second_tries = Pool(
-    _server,
-    PoolSettings(cpu_seconds=MAX_TEMPLATE_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, num_workers=3),
-)
-_first_tries = Pool(
+_pool = tiers(
     _server,
     PoolSettings(cpu_seconds=_FIRST_TRY_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, interrupts=False),
-    overflow=_second_tries,
+    PoolSettings(cpu_seconds=MAX_TEMPLATE_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, num_workers=3),
 )
 
 
@@ -43,7 +39,7 @@ def check_template(template: str) -> None:
         pack(_compile, template), owner=hash(template), subject="compiling its chat template", param="model"
     )
     try:
-        _first_tries.submit(job).result()
+        _pool.submit(job).result()
     except LimitError as error:
         raise AdapterError(f"{error}; simplify the template") from None
 
@@ -58,12 +54,12 @@ def render_template(
     except (RecursionError, pickle.PicklingError):
         raise RequestError("the messages must be plain data, and not nested deeply", "messages") from None
     job: Job[str] = Job(buffer.getvalue(), owner=owner, subject="the chat template", param="messages")
-    return _first_tries.submit(job)
+    return _pool.submit(job)
 
 
 def warm_up() -> None:
     """Start the sandbox in the background, so that the first chat does not wait a second for its imports."""
-    _first_tries.submit(Job(pack(_compile, ""), owner=None, subject="the chat template", param="messages"))
+    _pool.submit(Job(pack(_compile, ""), owner=None, subject="the chat template", param="messages"))
 
 
 class _PlainPickler(pickle.Pickler):
