@@ -1,5 +1,7 @@
 """Small tokenizers of the two common styles, saved as transformers saves them."""
 
+import json
+
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
@@ -59,3 +61,16 @@ LLAMA_3 = (
     "{{ tools | tojson }}{% for m in messages %}"
     "<|start_header_id|>{{ 'ipython' if m.role == 'tool' else m.role }}\n{{ m.content }}</s>{% endfor %}"
 )
+ENDLESS = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+
+
+def save_changed(folder, **parts):
+    """The byte-level tokenizer, with some parts of its tokenizer.json replaced."""
+    file = save_byte_level(folder) / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | parts))
+    return folder
+
+
+def replacing(pattern, content, times=1):
+    step = {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
+    return {"type": "Sequence", "normalizers": [step] * times}
