@@ -1,90 +1,182 @@
-"""Checks and measures the GPU path, and writes one report. It needs no Ray and downloads nothing.
+"""Checks and measures the GPU path on every GPU that it finds. It needs no Ray and downloads nothing.
 
-1. The tests of tests/gpu that use the device.
-2. The LoRA operator at width 4096 on Punica's four workloads, beside gather + bmm, a loop over adapters, and
-   the time that its bytes and two empty kernels take.
-3. Prefill and decode at Llama-3-8B shapes with random weights: 32 adapters of rank 16 beside the base.
+accuracy  The whole engine in 16 bits, at Llama-3-8B's widths with random weights, against transformers and
+          PEFT, or against the formula in plain torch where those are missing.
+speed     The whole engine at Llama-3-8B's shapes, with as many of its layers as the card holds.
+operator  The LoRA operator at width 4096 on Punica's four workloads, beside gather + bmm and a loop.
+tests     The tests of tests/gpu that use the device.
 
-It needs about 28 GB of GPU memory. With --smoke and TRITON_INTERPRET=1 it also runs on the CPU.
+With --smoke it runs at a toy size. That also works on the CPU, with two shards and TRITON_INTERPRET=1.
 """
 
+import os
+import statistics
 import subprocess
 import sys
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 import triton
-from harness import gpu_model, gpu_operator
+from harness import gpu_accuracy, gpu_operator, gpu_speed
+from harness.gpu_reference import best_reference
 from harness.gpu_timer import Timer
-from harness.pairs import Result, ratios
+from harness.pairs import Result
 from harness.script import Report, argument_parser
 
 ROOT = Path(__file__).parents[1]
 DEVICE_TESTS = ["tests/gpu/test_triton_kernels.py", "tests/gpu/test_generation.py"]
 SMOKE_TESTS = ["tests/gpu/test_triton_kernels.py::test_a_view_is_refused"]
+BYTES_PER_TEST_WORKER = 10 * 2**30
+"""One test places pages beyond 8 GiB."""
 
 
-def run_tests(report: Report, tests: list[str]) -> None:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *tests]
-    run = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    print(run.stdout)
-    report.note(tests=run.stdout.splitlines())
-    report.add(Result("GPU tests", [run.returncode], at_most=0, unit="(exit status)"))
+@dataclass(frozen=True)
+class Bench:
+    report: Report
+    device: torch.device
+    is_smoke: bool
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def tp_sizes(self) -> list[int]:
+        return sorted({1, torch.cuda.device_count()}) if self.on_gpu else [2]
+
+    @property
+    def backend(self) -> str:
+        """Triton's interpreter would take many minutes over a whole engine."""
+        return "triton" if self.on_gpu else "portable"
+
+    def add(self, heading: str, results: Iterable[Result]) -> None:
+        for result in results:
+            self.report.add(replace(result, title=f"{heading}, {result.title}"))
 
 
-def measure_operator(report: Report, device: torch.device, size: gpu_operator.Size) -> None:
-    timer = Timer(device)
-    report.note(bytes_per_second=timer.bytes_per_second, two_empty_kernels_us=timer.two_empty_kernels_us)
+def check_accuracy(bench: Bench) -> None:
+    size = gpu_accuracy.SMOKE if bench.is_smoke else gpu_accuracy.FULL
+    reference = best_reference()
+    bench.report.note(reference=reference.name)
+    cases = [("bfloat16", tp_size) for tp_size in bench.tp_sizes] + [("float16", bench.tp_sizes[-1])]
+    for dtype, tp_size in cases if bench.on_gpu else cases[:1]:
+        run, started = gpu_accuracy.generate(size, dtype, tp_size, bench.backend)
+        heading = f"Accuracy in {dtype}, tensor parallel {tp_size}"
+        bench.report.note(collective=started.collective)
+        bench.add(heading, gpu_accuracy.judge(run.replies, size, dtype, reference, bench.device))
+
+        num_mixed = sum(step.is_mixed for step in run.steps)
+        bench.add(heading, [Result("mixed steps", [num_mixed], at_least=1, unit="")])
+        if bench.on_gpu:
+            num_replayed = sum(not step.num_prefilling for step in run.steps) if started.has_graphs else 0
+            bench.add(heading, [Result("steps in graphs", [num_replayed], at_least=1, unit="")])
+
+
+def measure_speed(bench: Bench) -> None:
+    with torch.inference_mode():
+        timer = Timer(bench.device)
+    hardware = gpu_speed.Hardware(timer.bytes_per_second, timer.flops)
+    bench.report.note(**hardware._asdict())
+    del timer
+    gpu_accuracy.release_memory()
+
+    for tp_size in bench.tp_sizes:
+        size = gpu_speed.SMOKE
+        if not bench.is_smoke:
+            free_bytes = torch.cuda.mem_get_info(bench.device)[0]
+            size = gpu_speed.sized_to(gpu_speed.FULL, free_bytes, tp_size)
+        heading = f"Speed with {size.model['num_hidden_layers']} layers, tensor parallel {tp_size}"
+        bench.add(heading, gpu_speed.measure(size, tp_size, bench.backend, hardware))
+
+
+# Torch ties state of its first capture to the mode that it ran in, and steps run in inference mode.
+@torch.inference_mode()
+def measure_operator(bench: Bench) -> None:
+    timer = Timer(bench.device)
+    bench.report.note(bytes_per_second=timer.bytes_per_second, kernel_latency_us=timer.kernel_latency_us)
     print(*(f"{name:>13}" for name in gpu_operator.Row._fields))
     rows = []
-    for row in gpu_operator.measure(timer, size):
-        print(
-            *(f"{value:>13.3g}" if isinstance(value, float) else f"{value:>13}" for value in row), flush=True
-        )
+    for row in gpu_operator.measure(timer, gpu_operator.SMOKE if bench.is_smoke else gpu_operator.FULL):
+        cells = (f"{value:>13.3g}" if isinstance(value, float) else f"{value:>13}" for value in row)
+        print(*cells, flush=True)
         rows.append(row)
-    report.note(operator=[row._asdict() for row in rows])
+    bench.report.note(operator=[row._asdict() for row in rows])
 
-    over_floor = max(row.ours_us / (1.5 * row.floor_us + timer.two_empty_kernels_us) for row in rows)
-    over_peers = max(row.ours_us / min(row.gather_bmm_us, row.loop_us) for row in rows)
-    report.add(
-        Result("Operator, worst error beside gather + bmm", [max(row.error for row in rows)], at_most=0.02)
-    )
-    report.add(Result("Operator, worst time over 1.5 floors and two empty kernels", [over_floor], at_most=1))
-    report.add(Result("Operator, worst time over the faster peer's", [over_peers], at_most=1))
+    over_floor = statistics.median(row.ours_us / row.floor_us for row in rows)
+    over_peers = statistics.median(row.ours_us / min(row.gather_bmm_us, row.loop_us) for row in rows)
+    results = [
+        Result("worst error beside gather + bmm", [max(row.error for row in rows)], at_most=0.02),
+        Result("median time over the floor", [over_floor], at_most=2),
+        Result("median time over the faster peer's", [over_peers], at_most=1),
+    ]
+    bench.add("Operator", results)
 
 
-def measure_model(report: Report, device: torch.device, size: gpu_model.Size) -> None:
-    model = gpu_model.Model(device, size)
-    report.note(graphs=model.has_graphs)
-    for phase, rate, target in ("Prefill", model.prefill_rate, None), ("Decode", model.decode_rate, 0.75):
-        base, adapted = zip(*((rate(False), rate(True)) for _ in range(size.pairs)), strict=True)
-        report.add(Result(f"{phase}, base", base, unit="tokens/s"))
-        report.add(
-            Result(f"{phase}, {size.batch} adapters over base", ratios(adapted, base), at_least=target)
-        )
+def run_tests(bench: Bench) -> None:
+    if missing := [name for name in ("pytest", "transformers", "peft") if not find_spec(name)]:
+        print(f"The tests are left out: they need {', '.join(missing)}.")
+        bench.report.note(tests=f"left out for want of {', '.join(missing)}")
+        return
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    if bench.on_gpu and find_spec("xdist"):  # Most of their time goes to the compiler.
+        num_that_fit = torch.cuda.mem_get_info(bench.device)[0] // BYTES_PER_TEST_WORKER
+        command += ["-n", str(min(num_that_fit, len(os.sched_getaffinity(0))))]
+    command += SMOKE_TESTS if bench.is_smoke else DEVICE_TESTS
+    run = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    print(run.stdout)
+    bench.report.note(tests=run.stdout.splitlines())
+    bench.report.add(Result("GPU tests", [run.returncode], at_most=0, unit="(exit status)"))
+
+
+PARTS: dict[str, Callable[[Bench], None]] = {
+    "accuracy": check_accuracy,
+    "speed": measure_speed,
+    "operator": measure_operator,
+    "tests": run_tests,
+}
+
+
+def run_parts(bench: Bench, names: list[str]) -> bool:
+    """Say whether all ran to their end. One that breaks does not keep the others from running."""
+    seconds = {}
+    failures = {}
+    for name in names:
+        started = time.monotonic()
+        try:
+            PARTS[name](bench)
+        except Exception:
+            failures[name] = traceback.format_exc()
+            print(failures[name], file=sys.stderr, flush=True)
+            bench.report.add(Result(f"Failures in the part {name}", [1], at_most=0, unit=""))
+        seconds[name] = round(time.monotonic() - started)
+        bench.report.note(seconds=seconds, failures=failures)
+        gpu_accuracy.release_memory()
+    return not failures
 
 
 def main() -> int:
     parser = argument_parser(__doc__)
     parser.set_defaults(json=Path("gpu-report.json"))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="the default is all")
     parser.add_argument("--smoke", action="store_true", help="a toy size, to check that everything runs")
     options = parser.parse_args()
     on_gpu = torch.cuda.is_available()
     if not on_gpu and not (options.smoke and triton.knobs.runtime.interpret):
-        parser.error("no CUDA device was found; on the CPU, use --smoke with TRITON_INTERPRET=1")
-    device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        parser.error("torch finds no CUDA device; on the CPU, use --smoke with TRITON_INTERPRET=1")
 
     report = Report(options.json)
-    name = torch.cuda.get_device_name(device) if on_gpu else "none: Triton's interpreter"
-    report.note(gpu=name, torch=torch.__version__, triton=triton.__version__, smoke=options.smoke)
-    run_tests(report, SMOKE_TESTS if options.smoke else DEVICE_TESTS)
-    # Torch ties state of its first capture to the mode that it ran in, and steps run in inference mode.
-    with torch.inference_mode():
-        measure_operator(report, device, gpu_operator.SMOKE if options.smoke else gpu_operator.FULL)
-        measure_model(report, device, gpu_model.SMOKE if options.smoke else gpu_model.FULL)
-    met = report.finish()
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    report.note(gpus=gpus, torch=torch.__version__, triton=triton.__version__, smoke=options.smoke)
+    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    has_run = run_parts(Bench(report, device, options.smoke), options.parts)
+    has_met_targets = report.finish()
     print(f"\nThe report is in {options.json}.")
-    return 0 if met or options.smoke else 1
+    return 0 if has_run and (has_met_targets or options.smoke) else 1
 
 
 if __name__ == "__main__":

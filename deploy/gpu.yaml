@@ -1,4 +1,4 @@
-# One replica on one GPU of 24 GB or more. From the repository root:
+# One replica on one GPU of 24 GB or more; docs/gpu.md says what else the machine needs. From the repository root:
 #   mkdir -p adapters
 #   LORA_SERVE_ADMIN_KEY=... serve run deploy/gpu.yaml
 # Set LORA_SERVE_API_KEY too before you open the host to other machines.

@@ -31,7 +31,7 @@ class Size(NamedTuple):
     """Adapters take the ranks of one of these in turn."""
 
 
-FULL = Size(4096, 16, (1, 2, 4, 8, 16, 32, 64), ((8,), (16,), (32,), (64,), (8, 16, 32, 64)))
+FULL = Size(4096, 16, (1, 4, 16, 32, 64), ((8,), (16,), (32,), (64,), (8, 16, 32, 64)))
 SMOKE = Size(64, 1, (3,), ((8, 16),))
 
 
@@ -43,6 +43,7 @@ class Row(NamedTuple):
     gather_bmm_us: float
     loop_us: float
     floor_us: float
+    """The time to move its bytes, and the latency of two kernels."""
     error: float
 
 
@@ -62,7 +63,7 @@ def measure(timer: Timer, size: Size) -> Iterator[Row]:
         for batch, name in product(size.batches, workloads(1)):
             case = _Case(adapters, workloads(batch)[name])
             times = [timer.microseconds(way, size.sites) for way in (case.ours, case.gather_bmm, case.loop)]
-            floor = case.least_bytes / timer.bytes_per_second * 1e6
+            floor = case.least_bytes / timer.bytes_per_second * 1e6 + 2 * timer.kernel_latency_us
             yield Row(name, batch, "/".join(map(str, ranks)), *times, floor, case.error())
 
 

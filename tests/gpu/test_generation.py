@@ -1,62 +1,140 @@
 """Tiny models generate through the triton backend and match PEFT.
 
 In the interpreter, bounds are checked and free pages hold NaN. On a GPU, this is the whole path with its
-start-up and real graphs.
+start-up and real graphs, and several shards are processes that meet over NCCL.
 """
 
-import pytest
+from unittest.mock import patch
 
+import pytest
+import torch
+
+from benchmarks.harness.gpu_shards import ProcessShards
 from lora_serve import LLM
+from lora_serve.adapters.store import AdapterStore
+from lora_serve.model import settings
+from tests.gpu.sources import SavedModel
 from tests.interpreter import DEVICE
 from tests.local import LocalLLM, error_against, greedy
-from tests.tiny import FAMILIES, VARIANTS, make_adapter, make_model, reference_logprobs
+from tests.tiny import FAMILIES, VARIANTS, VOCAB_SIZE, make_adapter, make_model, reference_logprobs
+
+pytestmark = pytest.mark.slow
 
 ON_GPU = DEVICE.type == "cuda"
+UNLESS_ON_GPU = () if ON_GPU else pytest.mark.exhaustive
+TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
+"""Of log-probabilities, against PEFT in float32."""
+
+
+class ProcessLLM(LLM):
+    def __init__(self, model, shards, **options):
+        self._size = shards
+        with patch("lora_serve.llm.AdapterStore", wraps=AdapterStore) as self._make_store:
+            super().__init__(model, **options)
+
+    def _start_shards(self, config):
+        sources = SavedModel(self._folder, self._checkpoint.spec, self._make_store.call_args.args[0])
+        self.shards = ProcessShards(config, sources, self._size)
+        return self.shards, self.shards.started.capacity
+
+    def close(self):
+        super().close()
+        self.shards.close()
+
+
+@pytest.fixture(autouse=True)
+def activations_as_on_a_gpu(monkeypatch):
+    """On the CPU they would be float32, whatever the weights are."""
+    load_backend = settings.load_backend
+
+    def load_narrow_backend(name, device, dtype):
+        backend = load_backend(name, device, dtype)
+        backend.dtype = dtype
+        return backend
+
+    monkeypatch.setattr(settings, "load_backend", load_narrow_backend)
 
 
 def open_llm(model, shards=1, **options):
     options = {"kernel_backend": "triton", "dtype": "float32", "pool_memory": "32MiB"} | options
-    return LLM(model, max_num_seqs=8, **options) if ON_GPU else LocalLLM(model, shards, **options)
+    if not ON_GPU:
+        return LocalLLM(model, shards, **options)
+    if shards > torch.cuda.device_count():
+        pytest.skip(f"it needs {shards} GPUs")
+    if shards == 1:
+        return LLM(model, max_num_seqs=8, **options)
+    return ProcessLLM(model, shards, max_num_seqs=8, **options)
 
 
 def check_against_peft(model, adapters, completions, tolerance=1e-3):
+    """Each adapter must also differ from the base model by more, or the comparison could not fail."""
     for adapter, completion in zip(adapters, completions, strict=True):
         tokens = [*completion.prompt_token_ids, *completion.token_ids]
-        assert error_against(reference_logprobs(model, adapter, tokens), completion) < tolerance, adapter
-        if adapter and "medusa_v" not in adapter.name and max(tokens) < 258:
-            base = reference_logprobs(model, None, tokens)
-            assert (
-                max(
-                    abs(t.logprob - base[i - len(completion.tokens) - 1, t.id])
-                    for i, t in enumerate(completion.tokens)
-                )
-                > tolerance
-            )
+        expected = reference_logprobs(model, adapter, tokens)
+        assert error_against(expected, completion) < tolerance, adapter
+        if adapter and "medusa_v" not in adapter.name and expected.shape[1] == VOCAB_SIZE:
+            assert error_against(reference_logprobs(model, None, tokens), completion) > tolerance, adapter
 
 
-def generate_with_variants(folder, family, variants, shards=1, **model_settings):
+def save_variants(folder, family, variants, **model_settings):
+    """A model, its adapters and None for itself, and a prompt for each."""
     model = make_model(folder / "model", family, **model_settings)
-    adapters = [
-        *(VARIANTS[name](folder / name, model) for name in variants if VARIANTS[name].fits(model)),
-        None,
-    ]
+    adapters = [VARIANTS[name](folder / name, model) for name in variants if VARIANTS[name].fits(model)]
+    adapters.append(None)
     prompts = [list(range(3 + i, 3 + i + (17 if i == 0 else 2))) for i in range(len(adapters))]
-    with open_llm(model, shards) as llm:
-        check_against_peft(model, adapters, llm.generate(prompts, greedy(3), adapters))
+    return model, adapters, prompts
+
+
+def generate_with_variants(folder, family, variants, shards=1, dtype="float32", **model_settings):
+    model, adapters, prompts = save_variants(folder, family, variants, **model_settings)
+    with open_llm(model, shards, dtype=dtype) as llm:
+        completions = llm.generate(prompts, greedy(3), adapters)
+    check_against_peft(model, adapters, completions, TOLERANCES[dtype])
+
+
+BATCHES = {
+    "mistral": (["patterns", "dora", "medusa_with_lora"], {}),
+    "qwen3_moe": (["experts_split", "saved_norms"], {"num_hidden_layers": 1}),
+    "gpt2": (["lora_bias", "larger_vocabulary_lora"], {"n_layer": 1}),
+}
 
 
 @pytest.mark.parametrize(
-    ("family", "variants", "settings"),
+    ("family", "dtype"),
     [
-        ("mistral", ["patterns", "dora", "medusa_with_lora"], {}),
-        ("qwen3_moe", ["experts_split", "saved_norms"], {"num_hidden_layers": 1}),
-        ("gpt2", ["lora_bias", "larger_vocabulary_lora"], {"n_layer": 1}),
+        ("mistral", "float32"),
+        ("qwen3_moe", "float32"),
+        ("gpt2", "float32"),
+        ("gpt2", "float16"),
+        pytest.param("mistral", "bfloat16", marks=UNLESS_ON_GPU),
+        pytest.param("qwen3_moe", "float16", marks=UNLESS_ON_GPU),
     ],
-    ids=["mistral", "qwen3_moe", "gpt2"],
 )
-def test_a_mixed_batch_matches_peft(tmp_path, launches, family, variants, settings):
-    generate_with_variants(tmp_path, family, variants, **settings)
+def test_a_mixed_batch_matches_peft(tmp_path, launches, family, dtype):
+    variants, model_settings = BATCHES[family]
+    if family == "qwen3_moe" and dtype != "float32":
+        # Every row goes to every expert, since rounding could otherwise send it to another one than PEFT's.
+        model_settings = model_settings | {"num_experts_per_tok": 5}
+    generate_with_variants(tmp_path, family, variants, dtype=dtype, **model_settings)
     assert {"shrink", "expand", "gain_and_bias", "attend_to_pages"} <= {launch.kernel for launch in launches}
+
+
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(name, marks=UNLESS_ON_GPU) for name in ("float16", "bfloat16")]
+)
+def test_two_shards_match_peft(tmp_path, launches, dtype):
+    generate_with_variants(tmp_path, "llama", ["plain", "dora", "medusa_with_lora"], shards=2, dtype=dtype)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.skipif(ON_GPU, reason="there the test above uses processes")
+def test_two_processes_match_peft(tmp_path):
+    model, adapters, prompts = save_variants(tmp_path, "llama", ["plain", "dora", "medusa_with_lora"])
+    options = {"dtype": "float32", "pool_memory": "32MiB", "max_num_seqs": 8, "max_model_len": 32}
+    with ProcessLLM(model, 2, kernel_backend="portable", **options) as llm:
+        assert llm.shards.started.collective == "gloo"
+        completions = llm.generate(prompts, greedy(3), adapters)
+    check_against_peft(model, adapters, completions)
 
 
 @pytest.mark.exhaustive

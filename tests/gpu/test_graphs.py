@@ -55,6 +55,7 @@ def generate_and_check(llm, model, adapters, prompts, tokens=2):
         assert error_against(logprobs, completion) < 1e-3
 
 
+@pytest.mark.slow
 def test_captured_with_one_segment_and_replayed_with_four_then_two(tmp_path, model, cuda):
     a, b, c, d = (make_adapter(tmp_path / str(rank), model, rank, r=rank) for rank in (1, 5, 32, 17))
     with LocalLLM(model, kernel_backend="triton") as llm:
@@ -74,6 +75,7 @@ def test_captured_with_one_segment_and_replayed_with_four_then_two(tmp_path, mod
     assert lora.kernels.count("shrink") == lora.kernels.count("expand") == 4
 
 
+@pytest.mark.slow
 def test_experts_drafts_and_gains_are_replayed(tmp_path, cuda):
     model = make_model(tmp_path / "model", "mixtral", **SMALL)
     experts, dora = (VARIANTS[name](tmp_path / name, model) for name in ("experts_split", "dora"))
@@ -116,6 +118,7 @@ def only_the_checked_graph(monkeypatch):
     monkeypatch.setattr("lora_serve.model.shard.warm_up_plans", lambda *args: [])
 
 
+@pytest.mark.slow
 def test_start_up_captures_every_graph_and_passes_its_check(model, cuda, caplog):
     shard = open_shard(model)
     shard.warm_up()
@@ -129,6 +132,7 @@ def test_start_up_captures_every_graph_and_passes_its_check(model, cuda, caplog)
 
 
 @pytest.mark.usefixtures("only_the_checked_graph", "cuda")
+@pytest.mark.slow
 def test_wrong_kernels_are_named_and_refused(model, monkeypatch):
     add_lora, attend = TritonBackend.add_lora, TritonBackend.attend
     monkeypatch.setattr(
@@ -143,6 +147,7 @@ def test_wrong_kernels_are_named_and_refused(model, monkeypatch):
 
 
 @pytest.mark.usefixtures("only_the_checked_graph")
+@pytest.mark.slow
 def test_a_wrong_replay_turns_graphs_off(model, cuda, monkeypatch, caplog):
     def capture_with_stale_rows(work):
         result = work()
@@ -156,6 +161,7 @@ def test_a_wrong_replay_turns_graphs_off(model, cuda, monkeypatch, caplog):
 
 
 @pytest.mark.usefixtures("only_the_checked_graph")
+@pytest.mark.slow
 def test_a_capture_that_raises_names_the_way_around_it(model, cuda, monkeypatch):
     monkeypatch.setattr(cuda, "capture", raising(RuntimeError("operation not permitted when capturing")))
     with pytest.raises(ConfigError, match=r"not permitted.*LORA_SERVE_NO_CUDA_GRAPHS=1"):
@@ -193,6 +199,7 @@ def test_the_reference_uses_no_fused_attention(model, monkeypatch):
 
 
 @pytest.mark.usefixtures("only_the_checked_graph")
+@pytest.mark.slow
 def test_shards_agree_on_the_outcome(model, cuda, caplog):
     with pytest.raises(ConfigError, match="another shard"):
         open_shard(model, True, True).warm_up()
