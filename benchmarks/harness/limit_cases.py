@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 Fields = dict[str, Any]
 
 BODY_BYTES = (16 << 20) - 4096
-CONTAINERS = (1 << 19) - 64
+NODES = (1 << 19) - 64
 VOCAB_SIZE = 49_152
 LETTER_A = 81
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -46,7 +46,7 @@ def _stops_that_nearly_match() -> list[str]:
 
 
 def _tools(count: int) -> list[Fields]:
-    parameters = {"type": "object", "properties": {word: {"type": "string"} for word in _words(30, 20)}}
+    parameters = {"type": "object", "properties": {word: {"type": "string"} for word in _words(4, 20)}}
     return [
         {"type": "function", "function": {"name": f"f{i}", "parameters": parameters}} for i in range(count)
     ]
@@ -166,7 +166,7 @@ CASES = {
         lambda _: {
             "messages": HELLO,
             "max_tokens": 1,
-            "chat_template_kwargs": dict.fromkeys(_words(BODY_BYTES // 9, 4), 0),
+            "chat_template_kwargs": dict.fromkeys(_words(NODES, 26), 0),
         },
     ),
     "strings": Case(
@@ -174,9 +174,10 @@ CASES = {
         lambda _: {
             "messages": HELLO,
             "max_tokens": 1,
-            "chat_template_kwargs": {"x": _words(BODY_BYTES // 6, 3)},
+            "chat_template_kwargs": {"x": _words(NODES, 28)},
         },
     ),
+    "too-many-keys": Case(COMPLETIONS, lambda _: {"user": dict.fromkeys(_words(BODY_BYTES // 9, 4), 0)}),
     "numbers-in-a-schema": Case(
         COMPLETIONS,
         lambda _: {"prompt": "a", "response_format": _format({"enum": [0.1] * (BODY_BYTES // 4)})},
@@ -198,16 +199,14 @@ CASES = {
     "content-parts": Case(
         CHAT,
         lambda _: {
-            "messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * CONTAINERS}],
+            "messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * (NODES // 5)}],
             "max_tokens": 1,
         },
     ),
     "tool-calls": Case(
         CHAT,
         lambda _: {
-            "messages": [
-                {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * (CONTAINERS // 2)}
-            ]
+            "messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * (NODES // 5)}]
         },
     ),
     "arrays-in-a-call": Case(CHAT, lambda _: {"messages": _call("[" + "[]," * (BODY_BYTES // 3) + "0]")}),

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 _QUICK_SIZE = 4096
 _QUICK_BODY_BYTES = 32 << 10
+_LARGE_BODY_BYTES = 1 << 20
+_PAUSE_SECONDS = 0.02
 _body_bytes = ContextVar("body_bytes", default=0)
 
 Name = Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
@@ -79,32 +81,45 @@ async def read_body(request: Request, model: type[B]) -> B:
         if len(raw) > limits.MAX_BODY_BYTES:
             raise too_large
     _body_bytes.set(len(raw))
-    return await off_loop_if_large(len(raw), lambda: _parse(bytes(raw), model))
+    if len(raw) <= _LARGE_BODY_BYTES:
+        return await off_loop_if_large(len(raw), lambda: _validate(_parse(raw), model))
+    # Each stage holds the GIL for up to half a second. Back to back, they would be one long stall.
+    fields = await asyncio.to_thread(_parse, raw)
+    await asyncio.sleep(_PAUSE_SECONDS)
+    body = await asyncio.to_thread(_validate, fields, model)
+    await asyncio.sleep(_PAUSE_SECONDS)
+    return body
 
 
-def count_containers(text: bytes) -> int:
-    """How many arrays and objects a JSON text has, or somewhat more while that is within the limit.
+def count_nodes(text: bytes) -> int:
+    """How many arrays, objects and strings a JSON text has, or somewhat more while that is within the limit.
 
-    The parser holds the GIL, and the garbage collector's work on millions of them would take seconds.
+    The parser holds the GIL, and would take seconds over millions of them.
     """
-    num_brackets = text.count(b"[") + text.count(b"{")
-    if num_brackets <= limits.MAX_JSON_CONTAINERS:
-        return num_brackets
-    codes = np.frombuffer(text.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    upper_bound = text.count(b"[") + text.count(b"{") + text.count(b'"') // 2
+    if upper_bound <= limits.MAX_JSON_NODES:
+        return upper_bound
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+    codes = np.frombuffer(unescaped, np.uint8)
     is_quoted = np.logical_xor.accumulate(codes == ord('"'))
     is_bracket = (codes == ord("[")) | (codes == ord("{"))
-    return int(np.count_nonzero(is_bracket & ~is_quoted))
+    return int(np.count_nonzero(is_bracket & ~is_quoted)) + unescaped.count(b'"') // 2
 
 
-def _parse(raw: bytes, model: type[B]) -> B:
-    if count_containers(raw) > limits.MAX_JSON_CONTAINERS:
-        raise RequestError(f"the body has more than {limits.MAX_JSON_CONTAINERS} arrays and objects")
+def _parse(raw: bytearray) -> dict[str, Any]:
+    text = bytes(raw).removeprefix(b"\xef\xbb\xbf")
+    if count_nodes(text) > limits.MAX_JSON_NODES:
+        raise RequestError(f"the body has more than {limits.MAX_JSON_NODES} arrays, objects and strings")
     try:
-        fields = from_json(raw.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        fields = from_json(text, allow_inf_nan=False)
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise RequestError("the body must be a JSON object")
+    return fields
+
+
+def _validate(fields: dict[str, Any], model: type[B]) -> B:
     try:
         return model.model_validate(fields)
     except ValidationError as error:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field
 
 from lora_serve.api import limits
-from lora_serve.api.bodies import Body, count_containers, off_loop_if_body_is_large, only
+from lora_serve.api.bodies import Body, count_nodes, off_loop_if_body_is_large, only
 from lora_serve.api.catalog import Target
 from lora_serve.errors import RequestError
 from lora_serve.text.call_ids import needs_short_ids, shorten
@@ -120,13 +120,13 @@ def _as_plain(message: Message) -> dict[str, Any]:
 
 def _parse_arguments(functions: Sequence[dict[str, Any]]) -> None:
     """Templates expect an object. Arguments that were cut short stay text."""
-    num_containers = 0
+    num_nodes = 0
     for function in functions:
         if not isinstance(function["arguments"], str):
             continue
-        num_containers += count_containers(function["arguments"].encode())
-        if num_containers > limits.MAX_JSON_CONTAINERS:
-            most = f"{limits.MAX_JSON_CONTAINERS} arrays and objects"
+        num_nodes += count_nodes(function["arguments"].encode())
+        if num_nodes > limits.MAX_JSON_NODES:
+            most = f"{limits.MAX_JSON_NODES} arrays, objects and strings"
             raise RequestError(f"the arguments of the tool calls have more than {most}", "messages")
         with suppress(ValueError, RecursionError):
             function["arguments"] = json.loads(function["arguments"])

@@ -3,8 +3,8 @@
 MAX_BODY_BYTES = 16 << 20
 MAX_JSON_DEPTH = 200
 """Set by pydantic's JSON parser."""
-MAX_JSON_CONTAINERS = 1 << 19
-"""Arrays and objects in a body."""
+MAX_JSON_NODES = 1 << 19
+"""Arrays, objects and strings in a body, keys included. Numbers are cheap, and do not count."""
 MAX_FIELDS = 256
 MAX_N = 128
 MAX_SEQUENCES = 1024

@@ -38,10 +38,6 @@ def admit(
     vocab_size = adapter.vocab_size if adapter else limits.vocab_size
     if not prompt:
         raise RequestError("prompt must hold at least one token", "prompt")
-    for name, tokens in (("prompt", prompt), ("logit_bias", params.logit_bias)):
-        if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
-            raise RequestError(f"{name} holds a token id outside the vocabulary of {vocab_size}", name)
-
     room = limits.max_model_len - len(prompt)
     max_tokens = max(room, 1) if params.max_tokens is None else params.max_tokens
     if max_tokens > room:
@@ -50,6 +46,9 @@ def admit(
             f"but the prompt has {len(prompt)} and max_tokens adds {max_tokens}",
             "max_tokens" if room > 0 else "prompt",
         )
+    for name, tokens in (("prompt", prompt), ("logit_bias", params.logit_bias)):
+        if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
+            raise RequestError(f"{name} holds a token id outside the vocabulary of {vocab_size}", name)
     return Request(
         id=request_id or uuid.uuid4().hex,
         prompt=tuple(prompt),

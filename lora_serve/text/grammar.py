@@ -1,5 +1,6 @@
 """JSON schemas as llguidance grammars. `sandbox.grammars` must check one before an engine sees it."""
 
+import io
 import json
 
 from lora_serve.errors import RequestError
@@ -11,9 +12,17 @@ MAX_GRAMMAR_BYTES = 1 << 20
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+def json_text(value: object, *, ensure_ascii: bool = True) -> str:
+    """What `json.dumps` gives. That would hold the GIL for a second over a client's millions of numbers."""
+    text = io.StringIO()
+    for fragment in json.JSONEncoder(ensure_ascii=ensure_ascii).iterencode(value):
+        text.write(fragment)
+    return text.getvalue()
+
+
 def json_rule(schema: Json) -> str:
     """The right-hand side of a Lark rule that matches the schema's values."""
-    return "%json " + json.dumps({**schema, "x-guidance": _LAYOUT})
+    return "%json " + json_text({**schema, "x-guidance": _LAYOUT})
 
 
 def json_grammar(schema: Json) -> str:

@@ -166,4 +166,4 @@ def _explaining_failure(work: Callable[[], T], kind: type[LoraServeError]) -> T:
     except (LoraServeError, MemoryError):
         raise
     except BaseException as error:  # a regular expression that backtracks too far ends in Rust's panic
-        raise kind(f"the model's tokenizer failed: {error!s:.500}") from None
+        raise kind(f"the model's tokenizer failed, perhaps for want of memory: {error!s:.500}") from None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lora_serve.errors import RequestError
-from lora_serve.text.grammar import json_rule, within_limit
+from lora_serve.text.grammar import json_rule, json_text, within_limit
 from lora_serve.text.tokenizer import Json, Tokenizer
 
 
@@ -46,7 +46,7 @@ def spell_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
     """The conversation in plain text, for a chat template that would drop its tools and calls."""
     spelt = [_spell_out_message(message) for message in messages]
     if tools:
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        listing = "\n".join(json_text(tool["function"], ensure_ascii=False) for tool in tools)
         preamble = f'Functions, each called as {{"name": ..., "arguments": {{...}}}}:\n{listing}\n\n'
         spelt[0] = {**spelt[0], "content": preamble + spelt[0]["content"]}
     return spelt
@@ -55,7 +55,7 @@ def spell_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
 def _spell_out_message(message: Json) -> Json:
     if message["role"] == "tool":
         return {"role": "user", "content": f"The function returned: {message['content']}"}
-    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
+    calls = (json_text(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
     return {**message, "content": "\n".join(filter(None, [message["content"], *calls]))}
 
 

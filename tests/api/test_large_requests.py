@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lora_serve.api import json_pieces, limits
-from lora_serve.api.bodies import count_containers
+from lora_serve.api.bodies import count_nodes
 from lora_serve.engine.request import Output, Token
 from lora_serve.errors import OverloadedError
 from tests.api.serving import events_of, wait_until
@@ -159,13 +159,13 @@ def test_continuous_usage_counts_what_has_been_sent(scripted):
 
 
 def test_too_many_arrays_are_refused_but_brackets_in_text_are_not(scripted):
-    arrays = [[]] * limits.MAX_JSON_CONTAINERS
+    arrays = [[]] * limits.MAX_JSON_NODES
     call = {"function": {"name": "f", "arguments": json.dumps(arrays)}}
     for response in (
         scripted.complete(user=arrays),
         scripted.chat(messages=[{"role": "assistant", "tool_calls": [call]}]),
     ):
-        assert (response.status_code, "524288 arrays and objects" in response.text) == (400, True)
+        assert (response.status_code, "524288 arrays, objects and strings" in response.text) == (400, True)
     assert scripted.complete(user=json.dumps(arrays)).is_success
 
 
@@ -177,12 +177,12 @@ _values = st.recursive(
 
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 @given(value=_values)
-def test_containers_are_counted_exactly(value):
+def test_nodes_are_counted_exactly(value):
     def count(value):
         if isinstance(value, str):
-            return 0
-        return 1 + sum(map(count, value.values() if isinstance(value, dict) else value))
+            return 1
+        return 1 + sum(map(count, [*value, *value.values()] if isinstance(value, dict) else value))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(limits, "MAX_JSON_CONTAINERS", 0)
-        assert count_containers(json.dumps(value, ensure_ascii=False).encode()) == count(value)
+        patch.setattr(limits, "MAX_JSON_NODES", 0)
+        assert count_nodes(json.dumps(value, ensure_ascii=False).encode()) == count(value)
