@@ -11,6 +11,8 @@ from lora_serve.errors import AdapterError, RequestError
 from lora_serve.sandbox.pool import Job, PoolSettings, pack, tiers
 from lora_serve.sandbox.worker import ForkServer, LimitError
 
+MAX_TEMPLATE_LENGTH = 256 << 10
+"""In characters. Each chat that waits holds a copy."""
 MAX_TEMPLATE_SECONDS = 3
 MAX_TEMPLATE_MEMORY_BYTES = 512 << 20
 MAX_RENDERED_LENGTH = 20 << 20
@@ -33,8 +35,7 @@ def check_template(template: str) -> None:
     Compiling is not safe in itself, since Jinja works out constants such as `9**999999999`. If the sandbox
     fails, the error is an `UnavailableError` or an `OverloadedError`, which say nothing of the template.
     """
-    if not isinstance(template, str):
-        raise AdapterError("its chat template is not text")
+    _require_short_text(template)
     job: Job[None] = Job(
         pack(_compile, template), owner=hash(template), subject="compiling its chat template", param="model"
     )
@@ -48,6 +49,7 @@ def render_template(
     template: str, messages: Sequence[Any], arguments: Mapping[str, Any], *, owner: Hashable
 ) -> Job[str]:
     """Start `apply_chat_template(messages, **arguments)`. `owner` is the model whose turn this takes."""
+    _require_short_text(template)
     buffer = io.BytesIO()
     try:
         _PlainPickler(buffer, pickle.HIGHEST_PROTOCOL).dump((_render, (template, messages, arguments)))
@@ -60,6 +62,13 @@ def render_template(
 def warm_up() -> None:
     """Start the sandbox in the background, so that the first chat does not wait a second for its imports."""
     _pool.submit(Job(pack(_compile, ""), owner=None, subject="the chat template", param="messages"))
+
+
+def _require_short_text(template: object) -> None:
+    if not isinstance(template, str):
+        raise AdapterError("its chat template is not text")
+    if len(template) > MAX_TEMPLATE_LENGTH:
+        raise AdapterError(f"its chat template is over the limit of {MAX_TEMPLATE_LENGTH} characters")
 
 
 class _PlainPickler(pickle.Pickler):

@@ -14,14 +14,12 @@ from typing import Any, NamedTuple, TypeVar
 from lora_serve.errors import ConfigError, LoraServeError, RequestError
 from lora_serve.sandbox.messages import Call
 from lora_serve.sandbox.pool import Job, Pool, PoolSettings, pack
-from lora_serve.sandbox.worker import ForkServer
+from lora_serve.sandbox.tokenizers import MAX_LOAD_SECONDS, MAX_TOKENIZER_MEMORY_BYTES, loaders, server
 from lora_serve.text.vocabulary import LoadedVocabulary
 
 T = TypeVar("T")
 
-MAX_LOAD_SECONDS = 30
 MAX_ENCODE_SECONDS = 10
-MAX_TOKENIZER_MEMORY_BYTES = 1 << 30
 MAX_DECODED_LENGTH = 32 << 20
 """In characters."""
 MAX_TOKEN_BYTES = 16 << 10
@@ -31,13 +29,8 @@ MAX_VOCABULARY_BYTES = 32 << 20
 NUM_LOADED_TOKENIZERS = 16
 _MAX_TAG_LENGTH = 64
 
-_server = ForkServer("transformers.models.auto.tokenization_auto", __name__)
-_readers = Pool(
-    _server,
-    PoolSettings(cpu_seconds=MAX_LOAD_SECONDS, memory_bytes=MAX_TOKENIZER_MEMORY_BYTES, max_per_owner=1),
-)
 _encoders = Pool(
-    _server,
+    server,
     PoolSettings(
         cpu_seconds=MAX_ENCODE_SECONDS,
         memory_bytes=MAX_TOKENIZER_MEMORY_BYTES,
@@ -85,7 +78,7 @@ class Description(NamedTuple):
 
 def describe(folder: Path, base_digest: bytes) -> Job[Description]:
     payload = pack(_describe, folder, base_digest)
-    return _readers.submit(Job(payload, owner=folder, subject="loading its tokenizer", param="model"))
+    return loaders.submit(Job(payload, owner=folder, subject="loading its tokenizer", param="model"))
 
 
 def encode(folder: Path, text: str, add_special_tokens: bool, param: str) -> Job["array[int]"]:
