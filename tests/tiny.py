@@ -103,10 +103,11 @@ def make_tokenizer():
     )
 
 
-def make_adapter(folder, model_folder, seed=0, *, vocab_size=None, **lora_config) -> Path:
+def make_adapter(folder, model_folder, seed=0, *, vocab_size=None, save_tables=None, **lora_config) -> Path:
     """Save an adapter with PEFT, every trainable tensor moved off its initial value.
 
     The default is rank 4 on all linear layers. `vocab_size` resizes the embedding and the head first.
+    `save_tables` is PEFT's `save_embedding_layers`.
     """
     from peft import LoraConfig, get_peft_model
 
@@ -117,7 +118,9 @@ def make_adapter(folder, model_folder, seed=0, *, vocab_size=None, **lora_config
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data += 0.05 * torch.randn_like(parameter)
-        model.save_pretrained(folder, save_embedding_layers=True if vocab_size else "auto")
+        if save_tables is None:
+            save_tables = True if vocab_size else "auto"
+        model.save_pretrained(folder, save_embedding_layers=save_tables)
     return Path(folder)
 
 
@@ -147,14 +150,20 @@ def reference_model(model_folder, adapter_folder=None):
 
     if adapter_folder is None or not (Path(adapter_folder) / "adapter_config.json").exists():
         return _load_base(model_folder)
-    saved = load_file(Path(adapter_folder) / "adapter_model.safetensors")
-    tables = ("embed_tokens.weight", "wte.weight", "lm_head.weight")
-    sizes = [
-        len(saved[key]) for key in saved if re.sub(r"\.(token_adapter|base_layer)", "", key).endswith(tables)
-    ]
     with warnings.catch_warnings(action="ignore"):
-        base = _load_base(model_folder, sizes[0] if sizes else None)
+        base = _load_base(model_folder, _trained_vocab_size(Path(model_folder), Path(adapter_folder)))
         return PeftModel.from_pretrained(base, adapter_folder).eval()
+
+
+def _trained_vocab_size(model_folder, adapter_folder):
+    """PEFT leaves it to its user to resize the base as the trainer did."""
+    tables = ("embed_tokens.weight", "wte.weight", "lm_head.weight", "lm_head.lora_B.weight")
+    for key, tensor in load_file(adapter_folder / "adapter_model.safetensors").items():
+        if re.sub(r"\.(token_adapter|base_layer)", "", key).endswith(tables):
+            return len(tensor)
+    trained = json.loads((adapter_folder / "adapter_config.json").read_bytes()).get("trainable_token_indices")
+    lists = trained.values() if isinstance(trained, dict) else [trained or []]
+    return max([Names.of(model_folder).vocab_size, *(token + 1 for tokens in lists for token in tokens)])
 
 
 def reference_logprobs(model_folder, adapter_folder, token_ids) -> torch.Tensor:
@@ -323,6 +332,21 @@ VARIANTS = {
     "trainable_tokens_by_module": Variant(
         lambda n: _on_attention(n, trainable_token_indices={n.embedding: [101, 3], "lm_head": [7, 32, 5]}),
         lambda n: not n.tied,
+    ),
+    "trainable_tokens_under_head_lora": Variant(
+        lambda n: _on_attention(
+            n,
+            "lm_head",
+            trainable_token_indices=[3, n.vocab_size, n.vocab_size + 1],
+            vocab_size=n.vocab_size + 2,
+        ),
+        lambda n: n.tied,
+    ),
+    "larger_vocabulary_tied": Variant(
+        lambda n: _on_attention(
+            n, modules_to_save=[n.embedding], ensure_weight_tying=True, vocab_size=n.vocab_size + 2
+        ),
+        lambda n: n.tied,
     ),
     "larger_vocabulary": Variant(
         lambda n: _on_attention(n, modules_to_save=n.tables, vocab_size=n.vocab_size + 4), then=_add_tokenizer

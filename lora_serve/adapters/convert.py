@@ -9,13 +9,40 @@ from lora_serve.adapters.experts import is_stack, split_stack
 from lora_serve.adapters.keys import MEDUSA, Part
 from lora_serve.adapters.linear import linear_updates, norm_update
 from lora_serve.adapters.medusa import medusa_heads
-from lora_serve.adapters.source import Source
-from lora_serve.adapters.tables import EMBEDDING, HEAD, POSITIONS, table_updates
-from lora_serve.checkpoint.spec import Site
+from lora_serve.adapters.source import Source, check_shape
+from lora_serve.adapters.tables import EMBEDDING, HEAD, POSITIONS, table_updates, vocabulary_size
+from lora_serve.checkpoint.spec import ModelSpec, Site
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.errors import AdapterError
 
 _TABLES = frozenset((EMBEDDING, POSITIONS, HEAD))
+
+
+def check_fit(source: Source, spec: ModelSpec) -> None:
+    """Refuse an adapter of another model from its names and shapes, before any tensor is read."""
+    vocab_size = vocabulary_size(source.modules, spec)
+    for path, parts in source.modules.items():
+        module = spec.modules.get(path)
+        if module is None:
+            if not path.startswith(MEDUSA) and not is_stack(path):
+                raise _no_such_module(path, spec)
+        elif Part.A in parts and not module.sites[0].role.is_norm:
+            rank = parts[Part.A].shape[0]
+            inputs = vocab_size if module.sites[0] == EMBEDDING else module.inputs
+            outputs = vocab_size if module.sites[0] == HEAD else module.outputs
+            check_shape(path, parts, Part.A, rank, inputs)
+            check_shape(path, parts, Part.B, outputs, rank)
+
+
+def _no_such_module(path: str, spec: ModelSpec) -> AdapterError:
+    if path.partition(".")[0] in ("score", "classifier", "v_head", "qa_outputs"):
+        advice = "it is the head of a classifier or a reward model, and only text generation is served"
+    elif any(known.partition(".")[2] == path for known in spec.modules):
+        advice = "it was trained on the model without its head, as for embeddings; train it as CAUSAL_LM"
+    else:
+        advice = "was it trained on another model?"
+    model = f"this {spec.family} model with {spec.layers} layers"
+    return AdapterError(f"{path} is not a module of {model}; {advice}")
 
 
 def convert(source: Source, base: Weights) -> Adapter:
@@ -29,9 +56,7 @@ def convert(source: Source, base: Weights) -> Adapter:
         elif module is None and is_stack(path):
             _place(updates, path, split_stack(path, parts, scale, spec))
         elif module is None:
-            raise AdapterError(
-                f"{path} is not a module of this {spec.family} model with {spec.layers} layers"
-            )
+            raise _no_such_module(path, spec)
         elif module.sites[0] in _TABLES:
             has_tables = True
         elif module.sites[0].role.is_norm:

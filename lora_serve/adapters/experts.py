@@ -32,6 +32,12 @@ def name_stacks(modules: dict[str, Parts], spec: ModelSpec, peft_version: str) -
     return named
 
 
+def has_old_layout(modules: dict[str, Parts], spec: ModelSpec, peft_version: str) -> bool:
+    """Whether `name_stacks` has to transpose any stack."""
+    named = name_stacks(modules, spec, peft_version)
+    return any(new is not saved for new, saved in zip(named.values(), modules.values(), strict=True))
+
+
 def is_stack(path: str) -> bool:
     return _STACK.fullmatch(path) is not None
 

@@ -62,6 +62,12 @@ def group_by_module(tensors: Mapping[str, Raw]) -> dict[str, Parts]:
     return modules
 
 
+def is_as_peft_saves_it(key: str) -> bool:
+    """Whether the key has PEFT's prefix once, and no wrapper's name."""
+    prefix = _PREFIX.match(key)
+    return prefix is not None and prefix[0] == "base_model.model." and not _WRAPPERS.search(key)
+
+
 @lru_cache(maxsize=1 << 16)  # adapters of one model share their keys
 def _parse(key: str) -> tuple[str, Part] | None:
     """The module's path and the part, or None for a tensor that inference never reads."""

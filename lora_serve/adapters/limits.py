@@ -4,7 +4,11 @@ WEIGHT_BYTES = 8 << 30
 """All the weight files of one adapter."""
 CONFIG_BYTES = 4 << 20
 TOKENIZER_BYTES = 64 << 20
-"""Each tokenizer file."""
+"""Each tokenizer file, and the named chat templates together."""
+NAMED_TEMPLATES = 16
+TOKENIZER_SECONDS = 30
+"""Of CPU time, to load a tokenizer and try it on one line."""
+TOKENIZER_MEMORY_BYTES = 1 << 30
 RANK = 1024
 PATTERN_SECONDS = 1.0
 """Matching all the regular expressions in one config."""

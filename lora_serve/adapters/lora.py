@@ -6,6 +6,7 @@ from collections.abc import Collection
 import torch
 
 from lora_serve.adapters import experts, limits
+from lora_serve.adapters.files import LORA_CONFIG
 from lora_serve.adapters.keys import Part, Parts
 from lora_serve.adapters.patterns import Matcher, is_listed
 from lora_serve.adapters.settings import BlockDiagonal, LoraSettings
@@ -17,6 +18,7 @@ from lora_serve.checkpoint.weights import Weights
 from lora_serve.errors import AdapterError
 
 _LORA_PARTS = frozenset((Part.A, Part.B, Part.LORA_BIAS, Part.MAGNITUDE))
+_SAME_RUN = "use the config that was saved with these weights"
 
 
 def resolve(modules: dict[str, Parts], settings: LoraSettings, base: Weights) -> Source:
@@ -26,8 +28,8 @@ def resolve(modules: dict[str, Parts], settings: LoraSettings, base: Weights) ->
     adapted = {path: parts for path, parts in modules.items() if not _LORA_PARTS.isdisjoint(parts)}
     for path, parts in adapted.items():
         _check_parts(path, parts, settings, spec)
-        if settings.use_bdlora:
-            _expand_blocks(path, parts, settings.use_bdlora)
+    if settings.use_bdlora:
+        _expand_blocks(adapted, settings.use_bdlora)
     matcher = Matcher()
     _check_targets(adapted, settings, spec, matcher)
     scales = _scales(adapted, settings, spec, matcher)
@@ -38,6 +40,8 @@ def resolve(modules: dict[str, Parts], settings: LoraSettings, base: Weights) ->
         modules = {names[path]: parts for path, parts in modules.items()}
         scales = {names[path]: scale for path, scale in scales.items()}
     _check_saved_modules(modules, settings, spec)
+    if settings.ensure_weight_tying and spec.tied_head:
+        _drop_replaced_originals(modules, settings, spec)
     for path, parts in modules.items():
         if (Part.WEIGHT in parts or Part.BASE_WEIGHT in parts) and path in spec.modules:
             _classify_copy(path, parts, settings)
@@ -49,7 +53,7 @@ def resolve(modules: dict[str, Parts], settings: LoraSettings, base: Weights) ->
 def _check_parts(path: str, parts: Parts, settings: LoraSettings, spec: ModelSpec) -> None:
     for part in Part.A, Part.B:
         if part not in parts:
-            raise AdapterError(f"{path}.{part} is missing")
+            raise AdapterError(f"{path}.{part} is missing; save the adapter again")
         if len(parts[part].shape) != 2:
             raise AdapterError(f"{path}.{part} has shape {list(parts[part].shape)}, which is not a matrix")
     if settings.use_dora != (Part.MAGNITUDE in parts):
@@ -62,19 +66,22 @@ def _check_parts(path: str, parts: Parts, settings: LoraSettings, spec: ModelSpe
 
 def _mismatch(setting: str, is_set: bool, key: str) -> AdapterError:
     if is_set:
-        return AdapterError(f"{setting} is set, but {key} is missing")
-    return AdapterError(f"{key} is saved, but {setting} is not set")
+        return AdapterError(f"{setting} is set, but {key} is missing; {_SAME_RUN}")
+    return AdapterError(f"{key} is saved, but {setting} is not set; {_SAME_RUN}")
 
 
-def _expand_blocks(path: str, parts: Parts, blocks: BlockDiagonal) -> None:
+def _expand_blocks(adapted: dict[str, Parts], blocks: BlockDiagonal) -> None:
     """BD-LoRA saves only the diagonal blocks of one factor."""
-    count, rank = blocks.nblocks, parts[Part.A].shape[0]
-    for part, names in (Part.A, blocks.target_modules_bd_a), (Part.B, blocks.target_modules_bd_b):
-        if any(name in path for name in names or ()):
-            raw = parts[part]
-            if rank % count or raw.shape[0] % count or len(raw.data) * count > limits.WEIGHT_BYTES:
-                raise AdapterError(f"use_bdlora: {path}.{part} is not made of {count} blocks")
-            parts[part] = Raw.of(torch.block_diag(*raw.tensor().chunk(count)))
+    names = {Part.A: blocks.target_modules_bd_a or [], Part.B: blocks.target_modules_bd_b or []}
+    packed = [(path, part) for path in adapted for part in names if any(name in path for name in names[part])]
+    size = blocks.nblocks * sum(len(adapted[path][part].data) for path, part in packed)
+    if size > limits.WEIGHT_BYTES:
+        raise AdapterError(f"use_bdlora expands to {size:,} bytes, over the limit of {limits.WEIGHT_BYTES:,}")
+    for path, part in packed:
+        parts = adapted[path]
+        if parts[Part.A].shape[0] % blocks.nblocks or parts[part].shape[0] % blocks.nblocks:
+            raise AdapterError(f"use_bdlora: {path}.{part} is not made of {blocks.nblocks} blocks")
+        parts[part] = Raw.of(torch.block_diag(*parts[part].tensor().chunk(blocks.nblocks)))
 
 
 def _check_targets(paths: Collection[str], settings: LoraSettings, spec: ModelSpec, matcher: Matcher) -> None:
@@ -116,8 +123,12 @@ def _scales(
         if spec.experts and experts.is_stack(path):
             saved //= spec.experts.count
         if saved != rank:
+            if name not in ranks and "r" not in settings.model_fields_set:
+                raise AdapterError(f'{LORA_CONFIG} has no r, and {path} has rank {saved}; add "r": {saved}')
             setting = "rank_pattern" if name in ranks else "r"
-            raise AdapterError(f"{setting} gives {path} rank {rank}, but its tensors have rank {saved}")
+            raise AdapterError(
+                f"{setting} gives {path} rank {rank}, but its tensors have rank {saved}; {_SAME_RUN}"
+            )
         alpha = alphas.get(name, settings.lora_alpha)
         scales[path] = alpha / (math.sqrt(rank) if settings.use_rslora else rank)
     return scales
@@ -129,7 +140,20 @@ def _check_saved_modules(modules: dict[str, Parts], settings: LoraSettings, spec
         raise AdapterError("the weights are a full model's, not an adapter's; serve it as the base model")
     for path in spec.modules if settings.modules_to_save else ():
         if is_listed(path, settings.modules_to_save) and Part.WEIGHT not in modules.get(path, ()):
-            raise AdapterError(f"modules_to_save names {path}, but {path}.weight is missing")
+            raise AdapterError(f"modules_to_save names {path}, but {path}.weight is missing; {_SAME_RUN}")
+
+
+def _drop_replaced_originals(modules: dict[str, Parts], settings: LoraSettings, spec: ModelSpec) -> None:
+    """PEFT replaces a tied head along with the embedding, unlisted, and may save the original of both too."""
+    paths = table_paths(spec)
+    if not is_listed(paths[EMBEDDING], settings.modules_to_save):
+        return
+    if is_listed(paths[HEAD], settings.modules_to_save):
+        return
+    embedding, head = modules[paths[EMBEDDING]], modules.get(paths[HEAD], {})
+    if Part.WEIGHT in head and head.get(Part.BASE_WEIGHT, head[Part.WEIGHT]) != head[Part.WEIGHT]:
+        del head[Part.BASE_WEIGHT]
+        embedding.pop(Part.BASE_WEIGHT, None)
 
 
 def _classify_copy(path: str, parts: Parts, settings: LoraSettings) -> None:
@@ -167,7 +191,7 @@ def _drop_unchanged_copies(modules: dict[str, Parts], base: Weights) -> None:
     if copied:
         vocabulary_size(modules, base.spec)  # while the copies can still contradict the factors
     unchanged = {path for path in copied if _is_base_weight(path, modules[path][Part.BASE_WEIGHT], base)}
-    if unchanged and base.spec.tied_head:
+    if unchanged and base.spec.shares_table:
         paths = table_paths(base.spec)
         tied = {paths[EMBEDDING], paths[HEAD]}.intersection(copied)
         if not tied <= unchanged:  # they contradict each other, which conversion reports

@@ -10,20 +10,24 @@ from typing import Any
 
 from lora_serve.adapters import lora
 from lora_serve.adapters.canonical import Adapter
-from lora_serve.adapters.convert import convert, count_parameters, features
+from lora_serve.adapters.convert import check_fit, convert, count_parameters, features
 from lora_serve.adapters.files import (
     GENERATION_CONFIG,
     LORA_CONFIG,
     MODEL_CONFIG,
-    TOKENIZER_FILES,
     Files,
+    is_tokenizer_file,
+    list_folder,
+    no_weights_error,
     read_whole,
 )
 from lora_serve.adapters.keys import MEDUSA, Parts, group_by_module
-from lora_serve.adapters.settings import LoraSettings, parse_settings
+from lora_serve.adapters.pitfalls import find_pitfalls
+from lora_serve.adapters.settings import parse_settings
 from lora_serve.adapters.source import Source
-from lora_serve.adapters.tensors import Raw, read_weights
+from lora_serve.adapters.tensors import Raw
 from lora_serve.adapters.tokenizer import OwnTokenizer, own_tokenizer
+from lora_serve.adapters.weight_files import read_weights
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.errors import AdapterError
 from lora_serve.identity import AdapterInfo, Digest
@@ -34,8 +38,8 @@ class Validated:
     info: AdapterInfo
     adapter: Adapter
     source: Source
-    packed: bytes
-    """The source's bytes, which the digest is taken of."""
+    packed: bytearray
+    """The source's bytes, which the digest is taken of. Most tensors of `adapter` are views of them."""
     tokenizer_archive: bytes | None
     warnings: tuple[str, ...] = ()
     """What its author probably did not intend, though it is served as PEFT would run it."""
@@ -43,74 +47,97 @@ class Validated:
 
 @dataclass(frozen=True, slots=True)
 class _Contents:
-    settings: LoraSettings | None
-    modules: dict[str, Parts]
-    tokenizer_files: dict[str, bytes]
-    generation: dict[str, Any]
+    """All that is taken from the folder."""
+
+    source: Source
+    packed: bytearray
+    tokenizer: OwnTokenizer | None
+    end_tokens: set[int]
+    model_config: dict[str, Any]
 
 
 def read_adapter(
     folder: Path, base: Weights, base_folder: Path, ignored_settings: Collection[str] = ()
 ) -> Validated:
     """Read and check an adapter. `ignored_settings` are unknown keys of its config that do no harm."""
-    contents = read_whole(folder, partial(_read_files, ignored_settings=ignored_settings))
-    if contents.settings:
-        source = lora.resolve(contents.modules, contents.settings, base)
-    elif stray := [path for path in contents.modules if not path.startswith(MEDUSA)]:
-        raise AdapterError(
-            f"{stray[0]} is no Medusa tensor, and there is no {LORA_CONFIG}; is it a full model?"
-        )
-    else:
-        source = Source(contents.modules, {})
-    if not source.modules:
-        raise AdapterError("it holds no tensor that changes the base model")
-    tokenizer = own_tokenizer(contents.tokenizer_files, base_folder)
-    own_ends = _end_tokens(contents.generation, tokenizer)
-    hashed_ends = own_ends - base.spec.configured_end_tokens
-    end_tokens = tuple(sorted(hashed_ends | (own_ends - base.spec.end_tokens)))
-    signature = tokenizer.behaviour.signature if tokenizer else None
-    source = replace(source, end_tokens=tuple(sorted(hashed_ends)), tokenizer=signature)
-    packed = source.to_bytes()
+    read = partial(_read_files, base=base, base_folder=base_folder, ignored_settings=ignored_settings)
+    contents = read_whole(folder, read)
+    source, tokenizer = contents.source, contents.tokenizer
     adapter = convert(source, base)
+    end_tokens = tuple(sorted({*source.end_tokens, *(contents.end_tokens - base.spec.end_tokens)}))
     _check_vocabulary(adapter.vocab_size, end_tokens, tokenizer)
     info = AdapterInfo(
-        digest=Digest(hashlib.sha256(packed).hexdigest()),
+        digest=Digest(hashlib.sha256(contents.packed).hexdigest()),
         parameters=count_parameters(adapter),
         vocab_size=adapter.vocab_size,
         has_tokenizer=tokenizer is not None,
         end_tokens=end_tokens,
         unsummable=next(iter(features(source, adapter, base)), None),
     )
-    return Validated(info, adapter, source, packed, tokenizer.archive if tokenizer else None)
+    warnings = tuple(find_pitfalls(adapter, contents.model_config, base.spec.rotary))
+    return Validated(
+        info, adapter, source, contents.packed, tokenizer.archive if tokenizer else None, warnings
+    )
 
 
-def _read_files(files: Files, ignored_settings: Collection[str]) -> _Contents:
+def _read_files(
+    files: Files, base: Weights, base_folder: Path, ignored_settings: Collection[str]
+) -> _Contents:
+    """Check all that the small files and the headers can show, and only then read the tensors."""
+    files.check_links()
+    files.check_sizes(files.texts)
+    source = _resolve(files, base, ignored_settings)
+    check_fit(source, base.spec)
+    tokenizer_files = {name: files.read(name) for name in files.texts if is_tokenizer_file(name)}
+    tokenizer = own_tokenizer(tokenizer_files, base_folder)
+    end_tokens = _end_tokens(files.json(GENERATION_CONFIG), tokenizer)
+    source = replace(
+        source,
+        end_tokens=tuple(sorted(end_tokens - base.spec.configured_end_tokens)),
+        tokenizer=tokenizer.behaviour.signature if tokenizer else None,
+    )
+    packed, source = source.pack()
+    return _Contents(source, packed, tokenizer, end_tokens, files.json(MODEL_CONFIG))
+
+
+def _resolve(files: Files, base: Weights, ignored_settings: Collection[str]) -> Source:
     settings = parse_settings(files.json(LORA_CONFIG), ignored_settings) if LORA_CONFIG in files else None
     is_medusa = files.is_medusa()
     if not settings and not is_medusa:
         raise AdapterError(_what_it_is(files))
-    if not (names := files.weights()):
-        raise AdapterError("it has a config but no weights, such as adapter_model.safetensors")
+    modules = _open_modules(files)
+    others = [path for path in modules if not path.startswith(MEDUSA)]
+    if is_medusa and len(others) == len(modules):
+        raise AdapterError(f"{MODEL_CONFIG} has medusa_num_heads, but there are no Medusa tensors")
+    if settings and not others:
+        raise AdapterError(f"there is an {LORA_CONFIG}, but no LoRA tensors")
+    if others and not settings:
+        raise AdapterError(
+            f"{others[0]} is no Medusa tensor, and there is no {LORA_CONFIG}; is it a full model?"
+        )
+    source = lora.resolve(modules, settings, base) if settings else Source(modules, {})
+    if not source.modules:
+        raise AdapterError("it holds no tensor that changes the base model")
+    return source
+
+
+def _open_modules(files: Files) -> dict[str, Parts]:
+    names = files.weights()
+    if not names:
+        raise no_weights_error(list_folder(files.folder))
     files.check_sizes(names)
     tensors: dict[str, Raw] = {}
     for name in names:
         for key, raw in read_weights(files, name).items():
             if tensors.setdefault(key, raw) != raw:
                 raise AdapterError(f"{key} is saved in two files, with different values")
-    modules = group_by_module(tensors)
-    heads = sum(path.startswith(MEDUSA) for path in modules)
-    if is_medusa and not heads:
-        raise AdapterError(f"{MODEL_CONFIG} has medusa_num_heads, but there are no Medusa tensors")
-    if settings and heads == len(modules):
-        raise AdapterError(f"there is an {LORA_CONFIG}, but no LoRA tensors")
-    tokenizer_files = {name: files.read(name) for name in TOKENIZER_FILES if name in files}
-    return _Contents(settings, modules, tokenizer_files, files.json(GENERATION_CONFIG))
+    return group_by_module(tensors)
 
 
 def _what_it_is(files: Files) -> str:
     if "model_type" in files.json(MODEL_CONFIG):
         return "this is a full model, not an adapter; serve it as the base model"
-    names = sorted(os.listdir(files.folder))
+    names = list_folder(files.folder)
     if any(name.startswith("adapter_") and name.endswith(".pt") for name in names):
         return "this is torchtune's own format; use the folder that it saves for PEFT"
     if inner := [name for name in names[:1000] if os.path.isfile(files.folder / name / LORA_CONFIG)]:
@@ -131,6 +158,6 @@ def _check_vocabulary(size: int, end_tokens: tuple[int, ...], tokenizer: OwnToke
     largest = max([*end_tokens, tokenizer.behaviour.needs - 1 if tokenizer else 0])
     if largest >= size:
         raise AdapterError(
-            f"its end tokens or chat template use token {largest}, but it has embeddings for {size} tokens; "
-            "save it with save_embedding_layers=True"
+            f"its start or end tokens or its chat template use token {largest}, but it has embeddings for "
+            f"{size} tokens; save it with save_embedding_layers=True"
         )

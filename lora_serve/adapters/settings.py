@@ -1,5 +1,6 @@
 """`adapter_config.json`: each setting is used, is known to change nothing, or is refused by name."""
 
+import re
 from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
@@ -108,8 +109,14 @@ def _whole(value: Any) -> Any:
 def _check_kind(config: dict[str, Any]) -> None:
     if "lora_parameters" in config or "fine_tune_type" in config:
         raise AdapterError("this is an mlx-lm adapter; convert it to PEFT's format")
-    if str(kind := config.get("peft_type", "LORA")).strip().upper() != "LORA":
-        raise AdapterError(f"peft_type is {str(kind)[:80]!r} and only LORA is served; if PEFT can, {_MERGE}")
+    if "model_type" in config and not config.keys() & {"peft_type", "r", "lora_alpha"}:
+        raise AdapterError(f"{LORA_CONFIG} is a model's config.json; restore the one that PEFT saved")
+    kind = str(config.get("peft_type", "LORA")).strip()
+    if kind.upper() == "LORA":
+        return
+    if re.search(r"PeftType\.LORA\b", kind):  # an enum that was saved with str() or repr()
+        raise AdapterError(f'peft_type is {kind[:80]!r}, which PEFT cannot read either; write "LORA"')
+    raise AdapterError(f"peft_type is {kind[:80]!r} and only LORA is served; if PEFT can, {_MERGE}")
 
 
 def _check_init(init: bool | str) -> None:

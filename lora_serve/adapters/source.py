@@ -1,7 +1,7 @@
 """An adapter as the store keeps it: the trainer's tensors under uniform names, with its config resolved."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -24,23 +24,35 @@ class Source:
     tokenizer: str | None = None
     """A hash of what its tokenizer does, if that differs from the base's."""
 
-    def to_bytes(self) -> bytes:
+    def pack(self) -> tuple[bytearray, "Source"]:
+        """Its bytes, and a copy of it whose tensors are views of those bytes."""
         flat = {f"{path}.{part}": raw for path, parts in self.modules.items() for part, raw in parts.items()}
         names = "scales", "token_ids", "end_tokens", "tokenizer"
-        return tensors.pack(flat, {name: getattr(self, name) for name in names})
+        packed, views = tensors.pack(flat, {name: getattr(self, name) for name in names})
+        return packed, replace(self, modules=_by_module(views))
 
     @classmethod
     def from_bytes(cls, name: str, data: bytes) -> "Source":
-        modules: dict[str, Parts] = {}
-        for key, raw in sorted(tensors.parse(name, data).items()):
-            path, _, part = key.rpartition(".")
-            modules.setdefault(path, {})[part] = raw
+        modules = _by_module(tensors.parse(name, data))
         settings = tensors.parse_settings(data)
         return cls(modules, **settings | {"end_tokens": tuple(settings["end_tokens"])})
 
 
+def _by_module(flat: Mapping[str, tensors.Raw]) -> dict[str, Parts]:
+    modules: dict[str, Parts] = {}
+    for key in sorted(flat):
+        path, _, part = key.rpartition(".")
+        modules.setdefault(path, {})[part] = flat[key]
+    return modules
+
+
 def take(path: str, parts: Parts, part: str, *shape: int) -> Tensor:
     """A tensor that must be there and have this shape."""
+    check_shape(path, parts, part, *shape)
+    return parts[part].tensor()
+
+
+def check_shape(path: str, parts: Parts, part: str, *shape: int) -> None:
     if (raw := parts.get(part)) is None:
         raise AdapterError(f"{path}.{part} is missing")
     if raw.shape != shape:
@@ -48,7 +60,6 @@ def take(path: str, parts: Parts, part: str, *shape: int) -> Tensor:
             f"{path}.{part} has shape {list(raw.shape)} where this base model needs {list(shape)}; "
             "was it trained on another model?"
         )
-    return raw.tensor()
 
 
 def allow_only(path: str, parts: Parts, allowed: frozenset[str]) -> None:

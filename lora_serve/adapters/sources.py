@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
-from lora_serve.adapters.files import download, is_relevant, stamps
+from lora_serve.adapters.files import TEMPLATE_FOLDER, download, is_relevant, stamps
 from lora_serve.adapters.hub import HubSource, current_commit, fetch_snapshot
 from lora_serve.adapters.storage import open_url
 from lora_serve.errors import AdapterError, ForbiddenError, LoraServeError, UnavailableError
@@ -94,24 +94,31 @@ def _from_object_store(url: str, scratch: Path) -> Path:
     root = root.rstrip("/")
 
     def listing() -> dict[str, dict[str, Any]]:
-        entries = {e["name"].removeprefix(f"{root}/"): e for e in filesystem.ls(root, detail=True)}
-        return {
-            name: entry for name, entry in entries.items() if entry["type"] == "file" and is_relevant(name)
-        }
+        entries = filesystem.ls(root, detail=True)
+        templates = f"{root}/{TEMPLATE_FOLDER}"
+        if any(entry["name"].rstrip("/") == templates for entry in entries):
+            entries += filesystem.ls(templates, detail=True)
+        return {entry["name"].removeprefix(f"{root}/"): entry for entry in entries if entry["type"] == "file"}
 
     def get(names: list[str]) -> Path:
         for name in names:
+            (folder / name).parent.mkdir(exist_ok=True)
             filesystem.get_file(f"{root}/{name}", str(folder / name))
         return folder
 
     with _reporting(url):
         for attempt in range(_ATTEMPTS):
-            (folder := scratch / str(attempt)).mkdir()
+            folder = scratch / str(attempt)
+            folder.mkdir()
             before = listing()
             download({name: entry["size"] for name, entry in before.items()}, get, url)
-            if listing() == before:
+            if _relevant(listing()) == _relevant(before):
                 return folder
     raise AdapterError(f"the files of {url} keep changing; try again once they are written")
+
+
+def _relevant(listing: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    return {name: entry for name, entry in listing.items() if is_relevant(name)}
 
 
 @contextmanager
@@ -123,8 +130,13 @@ def _reporting(path: str) -> Iterator[None]:
     except FileNotFoundError as error:
         raise AdapterError(f"{path} does not exist") from error
     except Exception as error:  # each client has its own kinds
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(error, PermissionError) or status in (401, 403):
-            raise AdapterError(f"access to {path} is denied") from error
-        reason = str(error).strip().partition("\n")[0]
+        if _is_denial(error):
+            raise AdapterError(f"access to {path} is denied; check the server's credentials") from error
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UnavailableError(f"cannot fetch {path}: {reason}") from error
+
+
+def _is_denial(error: Exception) -> bool:
+    """s3fs raises `PermissionError`. gcsfs has a class of its own for a 401, and only a text for a 403."""
+    is_forbidden = isinstance(error, OSError) and str(error).startswith("Forbidden")
+    return isinstance(error, PermissionError) or is_forbidden or getattr(error, "code", None) == 401

@@ -41,9 +41,16 @@ def table_updates(source: Source, base: Weights) -> tuple[dict[Site, Update], in
         )
         for site, path in table_paths(base.spec).items()
     }
+    for side in sides.values():
+        if Part.A in side.parts and Part.TOKENS in side.parts:
+            raise AdapterError(f"{side.path} has both LoRA and trainable_token_indices; train it with one")
     vocab_size = vocabulary_size(source.modules, base.spec)
+    if not any(_vocabulary_axes(source.modules, table_paths(base.spec))):
+        # Added tokens that are all trainable need no saved table, and then only their ids show them.
+        trained = [token for site in (EMBEDDING, HEAD) for token in sides[site].token_ids]
+        vocab_size = max(vocab_size, max(trained, default=0) + 1)
     if base.spec.tied_head:
-        sides[EMBEDDING], sides[HEAD] = _tie(sides[EMBEDDING], sides[HEAD])
+        sides[EMBEDDING], sides[HEAD] = _tie(sides[EMBEDDING], sides[HEAD], base.spec, vocab_size)
     updates = {}
     for site, side in sides.items():
         weight = base.weight(site)
@@ -76,8 +83,21 @@ def _vocabulary_axes(modules: Mapping[str, Parts], paths: dict[Site, str]) -> It
                 yield f"{paths[site]}.{part}", raw.shape[along]
 
 
-def _tie(embedding: _Side, head: _Side) -> tuple[_Side, _Side]:
+def _tie(embedding: _Side, head: _Side, spec: ModelSpec, vocab_size: int) -> tuple[_Side, _Side]:
     """The two sides are adapted separately, but for what is written into the weight that they share."""
+    # transformers keeps two different tables apart only until they are resized.
+    is_tied_by_resizing = spec.has_separate_head and vocab_size != spec.vocab_size
+    if spec.shares_table or is_tied_by_resizing:
+        embedding, head = _share_copy(embedding, head)
+    if is_tied_by_resizing and head.parts.keys().isdisjoint((Part.WEIGHT, Part.BASE_WEIGHT)):
+        raise AdapterError(
+            f"resizing the vocabulary tied {head.path} to the embedding, as the base model's config says "
+            "but its weights do not; save the adapter with save_embedding_layers=True"
+        )
+    return embedding, _share_tokens(embedding, head)
+
+
+def _share_copy(embedding: _Side, head: _Side) -> tuple[_Side, _Side]:
     copies = [side.parts[Part.BASE_WEIGHT] for side in (embedding, head) if Part.BASE_WEIGHT in side.parts]
     if len(copies) == 2 and copies[0] != copies[1]:
         raise AdapterError(
@@ -85,13 +105,20 @@ def _tie(embedding: _Side, head: _Side) -> tuple[_Side, _Side]:
             "them; list both in modules_to_save if they were trained apart"
         )
     shared: Parts = {Part.BASE_WEIGHT: copies[0]} if copies else {}
-    if Part.TOKENS in embedding.parts and Part.TOKENS not in head.parts:
-        if head.parts.keys() - {Part.BASE_WEIGHT}:
-            raise AdapterError(
-                f"trainable_token_indices reach the tied {head.path}, which is adapted as well"
-            )
-        head = head._replace(parts={Part.TOKENS: embedding.parts[Part.TOKENS]}, token_ids=embedding.token_ids)
     return embedding._replace(parts=embedding.parts | shared), head._replace(parts=head.parts | shared)
+
+
+def _share_tokens(embedding: _Side, head: _Side) -> _Side:
+    """Give a tied head the embedding's trainable tokens, unless it has its own. PEFT saves them once."""
+    if Part.TOKENS not in embedding.parts or Part.TOKENS in head.parts:
+        return head
+    if Part.WEIGHT in head.parts or Part.MAGNITUDE in head.parts:
+        raise AdapterError(
+            f"trainable_token_indices reach the tied {head.path}, which has DoRA or is in modules_to_save; "
+            "PEFT cannot run that either"
+        )
+    parts = head.parts | {Part.TOKENS: embedding.parts[Part.TOKENS]}
+    return head._replace(parts=parts, token_ids=embedding.token_ids)
 
 
 def _lookup_update(side: _Side, weight: Tensor, length: int) -> Update:
@@ -114,7 +141,10 @@ def _head_update(side: _Side, weight: Tensor, length: int) -> Update:
         bias = pad(side.scale * take(side.path, side.parts, Part.LORA_BIAS, length).float(), (0, -added))
     if rows and added > 0:
         new = slice(len(weight), length)
-        final = merged(table, factors, new) * (1 if gain is None else gain[new, None])
+        new_factors = Factors(factors.a, factors.b[new], factors.scale)
+        final = merged(rows.values[-added:], new_factors, slice(None))
+        if gain is not None:
+            final *= gain[new, None]
         rows = ReplacedRows(rows.ids, torch.cat([rows.values[:-added].float(), final]))
     if added:  # a negative width crops
         factors = Factors(factors.a, pad(factors.b, (0, 0, 0, -added)), factors.scale)
@@ -135,10 +165,11 @@ def _replace_rows(side: _Side, weight: Tensor, length: int) -> tuple[Tensor, Rep
         kept = min(length, len(weight))
         ids = torch.cat([_changed_rows(table[:kept], weight[:kept]), torch.arange(kept, length)])
         rows = ReplacedRows(ids, table if len(ids) == length else table[ids])
-    elif length > len(weight):
+    elif len({token for token in side.token_ids if len(weight) <= token < length}) < length - len(weight):
         raise AdapterError(
             f"the adapter has {length} tokens and the base model {len(weight)}, but the new rows of "
-            f"{side.path} were not saved; save it with save_embedding_layers=True"
+            f"{side.path} were not saved; save it with save_embedding_layers=True, "
+            "or list every new token in trainable_token_indices"
         )
     else:
         table, rows = weight[:length], ReplacedRows(torch.arange(0), weight[:0])
@@ -148,8 +179,6 @@ def _replace_rows(side: _Side, weight: Tensor, length: int) -> tuple[Tensor, Rep
 
 
 def _with_trainable_tokens(side: _Side, rows: ReplacedRows, length: int) -> ReplacedRows:
-    if Part.A in side.parts:
-        raise AdapterError(f"{side.path} has both LoRA and trainable_token_indices")
     if max(side.token_ids) >= length or len(set(side.token_ids)) < len(side.token_ids):
         raise AdapterError(f"trainable_token_indices must be distinct and below the vocabulary's {length}")
     ids = torch.tensor(side.token_ids)

@@ -36,7 +36,7 @@ def _listed_in(path: Path) -> frozenset[int]:
     return _as_set(read_json(path).get("eos_token_id"), path)
 
 
-def _as_set(listed: object, path: Path) -> frozenset[int]:
+def _as_set(listed: Any, path: Path) -> frozenset[int]:
     tokens = listed if isinstance(listed, list) else [listed]
     if not all(token is None or type(token) is int for token in tokens):
         raise ConfigError(f"{path}: eos_token_id must be a token id or a list of them")

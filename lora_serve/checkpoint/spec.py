@@ -108,6 +108,10 @@ class ModelSpec:
     """The config ties the head, but the checkpoint holds two different tables. Only `Weights` can tell."""
 
     @property
+    def shares_table(self) -> bool:
+        return self.tied_head and not self.has_separate_head
+
+    @property
     def length_limit(self) -> int:
         """The longest context that may be asked for. Linear rope stretches `max_length` by its factor."""
         if self.rotary and self.rotary.kind == "linear":

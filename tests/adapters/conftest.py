@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 
 from lora_serve.adapters import files
+from tests.adapters import remotes
 from tests.adapters.zoo import Model
 
 
@@ -51,3 +52,22 @@ def bucket(s3_endpoint, monkeypatch):
     s3fs.S3FileSystem().mkdir(name := uuid.uuid4().hex)
     yield f"s3://{name}"
     s3fs.S3FileSystem.clear_instance_cache()
+
+
+@pytest.fixture
+def gcs(monkeypatch):
+    """A local server with one bucket, `adapters`, which the real client asks without credentials."""
+    import fsspec.config
+    from gcsfs.core import GCSFileSystem
+
+    # The default subclass also asks about each bucket over gRPC, which this server does not speak.
+    fsspec.register_implementation("gs", GCSFileSystem, clobber=True)
+    with remotes.serving(remotes.CloudStorage) as server:
+        server.objects = {}
+        server.status = None
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+        for protocol in GCSFileSystem.protocol:
+            monkeypatch.setitem(fsspec.config.conf, protocol, {"token": "anon", "project": "test"})
+        monkeypatch.setattr("gcsfs.retry.is_retriable", lambda error: False)
+        yield server
+    GCSFileSystem.clear_instance_cache()

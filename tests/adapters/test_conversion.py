@@ -10,7 +10,7 @@ from lora_serve.adapters.convert import tensors_of
 from lora_serve.checkpoint.spec import Role, Site
 from tests import tiny
 from tests.adapters.formula import canonical_logprobs
-from tests.adapters.zoo import DROP, PREFIX, Q, prompt
+from tests.adapters.zoo import DROP, PREFIX, Q, old_layout, prompt, update_json
 
 HEAD_COPY = f"{PREFIX}lm_head.base_layer.weight"
 EMBEDDING_COPY = f"{PREFIX}model.embed_tokens.base_layer.weight"
@@ -63,12 +63,47 @@ def test_settings_mean_what_they_do_in_peft(llama, settings):
         {"modules_to_save": ["lm_head"], "vocab_size": 262},
         {"vocab_size": 262},
         {"lora_bias": True, "bias": "all"},
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True, "vocab_size": 261},
+        {"modules_to_save": ["lm_head"], "ensure_weight_tying": True, "save_tables": True},
+        {"target_modules": ["lm_head"], "trainable_token_indices": [3, 101]},
+        {"target_modules": ["lm_head"], "trainable_token_indices": [260, 259], "vocab_size": 261},
+        {"trainable_token_indices": [3, 259, 260], "vocab_size": 261, "save_tables": False},
     ],
     ids=str,
 )
 def test_a_tied_model_shares_what_peft_shares(zoo, settings):
     qwen = zoo("qwen2")
-    qwen.assert_matches_peft(qwen.make(target_modules=["q_proj"], **settings))
+    qwen.assert_matches_peft(qwen.make(**{"target_modules": ["q_proj"]} | settings))
+
+
+def test_trainable_tokens_under_dora_on_a_tied_head_are_refused(zoo):
+    qwen = zoo("qwen2")
+    folder = qwen.make(target_modules=["lm_head"], trainable_token_indices=[3], use_dora=True)
+    qwen.assert_refuses(folder, "has DoRA")
+
+
+def test_new_tokens_without_a_saved_table_must_all_be_trainable(llama):
+    def grown(head_tokens):
+        tokens = {"embed_tokens": [259, 260], "lm_head": head_tokens}
+        return llama.make(trainable_token_indices=tokens, vocab_size=261, save_tables=False)
+
+    llama.assert_matches_peft(grown([260, 259]))
+    llama.assert_refuses(grown([260]), "new rows of lm_head were not saved")
+
+
+def call_the_head_tied(folder):
+    update_json(folder / "config.json", tie_word_embeddings=True)
+
+
+def test_a_tied_config_over_two_different_tables(zoo):
+    model = zoo("llama", edit_base=call_the_head_tied)
+    for variant in "trainable_tokens", "larger_vocabulary_lora":
+        model.assert_matches_peft(model.adapter(variant))
+    copy = model.tensors("embedding")[EMBEDDING_COPY]
+    copy[101] += 0.3
+    model.assert_matches_peft(model.edited("embedding", tensors={EMBEDDING_COPY: copy}))
+    unsaved = model.make(trainable_token_indices=[259], vocab_size=260, save_tables=False)
+    model.assert_refuses(unsaved, "resizing the vocabulary tied lm_head")
 
 
 def test_a_saved_position_table_is_served(zoo):
@@ -127,19 +162,6 @@ def test_dora_on_a_sixteen_bit_base_and_in_several_blocks(zoo, monkeypatch):
     model = zoo("qwen2", dtype=torch.bfloat16)
     for variant in "dora", "larger_vocabulary_dora":
         model.assert_matches_peft(model.adapter(variant))
-
-
-def old_layout(tensors, experts=5):
-    """As PEFT up to 0.19.0 saved them: expert e's update is (B[:, e::E] @ A[e*r:(e+1)*r]) transposed."""
-    old = {}
-    for key, a in tensors.items():
-        if "lora_A" in key:
-            b = tensors[b_key := key.replace("lora_A", "lora_B")]
-            old[key] = torch.cat([b[:, e::experts].t() for e in range(experts)])
-            old[b_key] = torch.empty(a.shape[1], len(a))
-            for e, block in enumerate(a.chunk(experts)):
-                old[b_key][:, e::experts] = block.t()
-    return old
 
 
 def test_the_old_fused_layout_is_told_by_its_shapes(zoo):

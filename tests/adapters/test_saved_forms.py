@@ -11,10 +11,12 @@ import torch
 from safetensors.torch import save
 
 from lora_serve.adapters import limits, settings
+from lora_serve.errors import AdapterError
 from tests import tiny
 from tests.adapters.zoo import CONFIG, DROP, PREFIX, WEIGHTS, Q
 
 A, B = f"{Q}.lora_A.weight", f"{Q}.lora_B.weight"
+SHARD = "adapter_model-00001-of-00001.safetensors"
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1182680\n"
 
 
@@ -39,6 +41,7 @@ def pickled(value, **options):
         },
         {"enable_lora": None, "merge_weights": False},
         {"peft_type": DROP},
+        {"unsloth_training_method": "qlora"},
         {"r": 4.0, "lora_alpha": 6.0},
         {"lora_alpha": 3, "use_rslora": True},
         {"r": 99, "rank_pattern": {".*_proj": 4}},
@@ -120,7 +123,19 @@ def test_every_setting_of_the_installed_peft_has_a_rule():
         ({"arrow_config": {"top_k": 3}}, "arrow_config"),
         ({"enable_lora": [True, False, True]}, "enable_lora"),
         ({"peft_type": "IA3"}, "IA3"),
-        ({"a_later_switch": True}, "unknown setting 'a_later_switch'"),
+        ({"a_later_switch": True}, "unknown setting 'a_later_switch'.*--ignore-adapter-settings"),
+        ({"peft_type": "PeftType.LORA"}, 'write "LORA"'),
+        ({"peft_type": "PeftType.LORA_X"}, "only LORA is served"),
+        ({"files": {CONFIG: {"lora_alpha": 16}}}, 'has no r.*add "r": 4'),
+        ({"files": {CONFIG: {"architectures": ["X"], "model_type": "llama"}}}, "is a model's config.json"),
+        (
+            {"files": {WEIGHTS: DROP, "adapter_model.bin": save({A: torch.ones(1)})}},
+            f"rename it to {WEIGHTS}",
+        ),
+        ({"files": {WEIGHTS: pickled({A: torch.ones(1)})}}, "torch.save's; name it adapter_model.bin"),
+        ({"files": {WEIGHTS: DROP, SHARD: b"x", "optimizer.pt": b"x"}}, f"read from '{SHARD}'; .* one file"),
+        ({"rename": lambda key: key.replace("model.layers", "layers")}, "without its head"),
+        ({"tensors": {f"{PREFIX}v_head.summary.weight": torch.ones(1, 42)}}, "reward model"),
         ({"lora_alpha": DROP}, "lora_alpha"),
         ({"lora_alpha": float("nan")}, "lora_alpha"),
         ({"lora_alpha": True}, "lora_alpha"),
@@ -139,7 +154,11 @@ def test_every_setting_of_the_installed_peft_has_a_rule():
         ({"original": "dora", "use_dora": False}, "use_dora is not set"),
         ({"original": "trainable_tokens", "trainable_token_indices": None}, "is not set"),
         ({"original": "trainable_tokens", "trainable_token_indices": [1, 1, 2]}, "distinct"),
-        ({"original": "trainable_tokens", "trainable_token_indices": [1, 2, 259]}, "below"),
+        (
+            {"original": "trainable_tokens", "trainable_token_indices": [1, 2, 259]},
+            "rows of lm_head were not",
+        ),
+        ({"original": "larger_vocabulary_tokens", "trainable_token_indices": [3, 261]}, "below"),
         ({"original": "block_diagonal", "use_bdlora": None}, "has shape"),
         ({"tensors": {B: DROP}}, "q_proj.lora_B is missing"),
         ({"tensors": {A: torch.ones(4, 64)}}, r"\[4, 64\].*\[4, 42\].*another model"),
@@ -189,6 +208,28 @@ def test_only_finite_values_pass(llama, dtype):
 def test_a_cut_file(llama, kept):
     data = (llama.adapter("plain") / WEIGHTS).read_bytes()
     llama.assert_refuses(llama.edited(files={WEIGHTS: data[:kept]}), "cut short")
+
+
+@pytest.mark.parametrize("name", [CONFIG, WEIGHTS, "chat_template.jinja"])
+def test_a_link_to_nothing(llama, name):
+    folder = llama.edited()
+    (folder / name).unlink(missing_ok=True)
+    (folder / name).symlink_to("../../blobs/1f0a")
+    llama.assert_refuses(folder, f"{name} is a link to a file that does not exist")
+
+
+def test_a_link_to_nothing_that_is_not_read_is_harmless(llama):
+    folder = llama.edited()
+    (folder / "adapter_model.bin").symlink_to("../../blobs/1f0a")
+    assert llama.add(folder) == llama.add(llama.adapter("plain"))
+
+
+def test_the_operator_can_excuse_unknown_settings_only(llama):
+    ignored = {"ignored_settings": ["trainer_step", "lora_alpha", "layer_replication"]}
+    assert llama.read(llama.edited(trainer_step=0), **ignored).info == llama.add(llama.adapter("plain"))
+    for change in {"trainer_epoch": 1}, {"layer_replication": [[0, 2]]}:
+        with pytest.raises(AdapterError, match=next(iter(change))):
+            llama.read(llama.edited(**change), **ignored)
 
 
 def test_a_full_model(llama):

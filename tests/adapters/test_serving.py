@@ -39,12 +39,13 @@ def run_mixed(model, folders, shards, backend, **options):
 def matrix():
     for (number, family), (index, setup) in itertools.product(enumerate(tiny.FAMILIES), enumerate(SETUPS)):
         name = f"{family}-{setup[0]}-{setup[1]}"
+        marks = [pytest.mark.slow] if setup[1] == "cpu" else []  # its kernels may have to be compiled
         if family in IN_FULL and index // 2 == IN_FULL.index(family) % 2:
-            yield pytest.param(family, *setup, slice(None), id=name)
+            yield pytest.param(family, *setup, slice(None), id=name, marks=marks)
         else:
             yield pytest.param(family, *setup, slice(None), id=name, marks=pytest.mark.exhaustive)
         if family not in IN_FULL and index // 2 == number % 2:
-            yield pytest.param(family, *setup, slice(number % 3, None, 3), id=f"{name}-sample")
+            yield pytest.param(family, *setup, slice(number % 3, None, 3), id=f"{name}-sample", marks=marks)
 
 
 @pytest.mark.parametrize(("family", "shards", "backend", "sample"), list(matrix()))
@@ -58,7 +59,7 @@ def test_the_matrix_reaches_every_variant(zoo):
     assert {name for family in IN_FULL for name in zoo(family).variants} == tiny.VARIANTS.keys()
 
 
-@pytest.mark.parametrize("backend", ["cpu", "portable"])
+@pytest.mark.parametrize("backend", [pytest.param("cpu", marks=pytest.mark.slow), "portable"])
 def test_an_odd_vocabulary_on_three_shards_through_two_slots(zoo, backend):
     """The tied head, the embedding and added tokens, each reusing the pages of the one before."""
     model = zoo("qwen2")
@@ -67,6 +68,7 @@ def test_an_odd_vocabulary_on_three_shards_through_two_slots(zoo, backend):
     assert_served_as_by_peft(model, folders, run_mixed(model, folders, 3, backend, max_loras=2))
 
 
+@pytest.mark.slow
 def test_no_variant_changes_a_bit_of_its_neighbours(zoo):
     model = zoo("qwen2")
     folders = [None, *map(model.adapter, model.variants)]
@@ -77,6 +79,7 @@ def test_no_variant_changes_a_bit_of_its_neighbours(zoo):
     assert [(c.prompt_logprobs, c.tokens) for c in together] == [(c.prompt_logprobs, c.tokens) for c in alone]
 
 
+@pytest.mark.slow
 def test_replaced_positions_and_biases_of_norms(zoo):
     gpt2 = zoo("gpt2")
     folders = {"wpe": gpt2.make(target_modules=["c_fc"], modules_to_save=["wpe", "ln_2"], bias="all")}
@@ -85,14 +88,16 @@ def test_replaced_positions_and_biases_of_norms(zoo):
 
 def test_an_adapter_chats_with_its_own_template_and_stops_at_its_own_token(llama):
     folder, messages = llama.adapter("larger_vocabulary"), [{"role": "user", "content": "hi"}]
-    with LocalLLM(llama.folder) as llm:
+    with LocalLLM(llama.folder, kernel_backend="portable") as llm:
         (own,) = llm.chat(messages, greedy(ignore_eos=False, logit_bias={259: 100}), folder)
         (base,) = llm.chat(messages, greedy())
     assert (own.prompt_token_ids[0], own.token_ids, own.finish_reason) == (260, [259], "stop")
     assert base.prompt_token_ids[0] == tiny.START_TOKEN
 
 
-@pytest.mark.parametrize(("shards", "backend"), SETUPS[:2])
+@pytest.mark.parametrize(
+    ("shards", "backend"), [pytest.param(1, "cpu", marks=pytest.mark.slow), (2, "portable")]
+)
 def test_a_weighted_sum_beside_its_parts(llama, shards, backend):
     scales = {"plain": 0.7, "embedding_and_head": -0.25, "lora_bias": 2.0}
     total = {llama.adapter(name): scale for name, scale in scales.items()}
@@ -102,6 +107,7 @@ def test_a_weighted_sum_beside_its_parts(llama, shards, backend):
     assert error_against(llama.peft_sum(total, tokens), summed) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     "LORA_SERVE_TEST_ADAPTERS" not in os.environ, reason="names the published adapters' folder"
 )

@@ -1,21 +1,14 @@
-import hashlib
-import json
 import os
-import re
 import shutil
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import fsspec
 import pytest
 
 from lora_serve.adapters import limits
 from lora_serve.adapters.sources import confine, fetch, fingerprint, kind_of
-from lora_serve.errors import AdapterError, ForbiddenError
-from tests.adapters.zoo import CONFIG, WEIGHTS
+from lora_serve.errors import AdapterError, ForbiddenError, UnavailableError
+from tests.adapters.remotes import contents
+from tests.adapters.zoo import CONFIG, DROP, WEIGHTS
 
 CLUTTER = {"optimizer.pt": "x", "adapter_model.bin": "x", "merged.safetensors": "x", "train.py": "x"}
 
@@ -63,8 +56,11 @@ def test_confine_refuses_every_way_out(tree):
     (tree / "adapters/link").symlink_to(tree / "outside")
     (tree / "outside/notes").write_text("private")
     (tree / "adapters/team/pirate/chat_template.jinja").symlink_to(tree / "outside/notes")
+    (tree / "outside/tool_use.jinja").write_text("private")
+    (tree / "adapters/team/parrot").mkdir()
+    (tree / "adapters/team/parrot/additional_chat_templates").symlink_to(tree / "outside")
     ways = "../outside", "../adapters-private/secret", str(tree / "outside"), "link", "link/missing", "a\0b"
-    for path in *ways, "team/../../outside", str(tree / "missing"), "team/pirate":
+    for path in *ways, "team/../../outside", str(tree / "missing"), "team/pirate", "team/parrot":
         with pytest.raises(ForbiddenError, match="outside --adapter-dir"):
             confine(path, "adapters")
     with pytest.raises(ForbiddenError, match="not set"):
@@ -94,8 +90,8 @@ def test_other_urls_are_refused(url):
 
 
 def upload(folder, url):
-    for path in folder.iterdir():
-        fsspec.filesystem("s3").pipe_file(f"{url}/{path.name}", path.read_bytes())
+    for name, data in contents(folder).items():
+        fsspec.filesystem("s3").pipe_file(f"{url}/{name}", data)
 
 
 def test_s3_gives_only_the_files_that_are_read(llama, bucket):
@@ -143,96 +139,35 @@ def test_an_upload_during_a_fetch_is_not_mixed_in(llama, bucket, monkeypatch):
         assert llama.add(folder) == llama.add(newer)
 
 
-class Hub(BaseHTTPRequestHandler):
-    """The two routes of the Hub that a fetch uses. `server.folders` is by repository and revision."""
-
-    def do_GET(self):
-        if found := re.fullmatch(r"/api/models/(\w+/\w+)(?:/revision/(\w+))?\?.*", self.path):
-            self.describe(found[1], found[2] or "main")
-        elif found := re.fullmatch(r"/\w+/\w+/resolve/(\w+)/(.+)", self.path):
-            data = (self.server.commits[found[1]] / found[2]).read_bytes()
-            self.reply(200, data, {"X-Repo-Commit": found[1], "ETag": hashlib.sha256(data).hexdigest()})
-        else:
-            self.reply(404)
-
-    do_HEAD = do_GET
-
-    def describe(self, repository, revision):
-        if repository == "org/down":
-            return self.reply(500)
-        if not (folder := self.server.folders.get((repository, revision))):
-            known = (repository, "main") in self.server.folders
-            return self.reply(404, headers={"X-Error-Code": "RevisionNotFound" if known else "RepoNotFound"})
-        self.server.commits[commit := hashlib.sha1(bytes(folder)).hexdigest()] = folder
-        files = [{"rfilename": path.name, "size": path.stat().st_size} for path in folder.iterdir()]
-        return self.reply(200, json.dumps({"id": repository, "sha": commit, "siblings": files}).encode())
-
-    def reply(self, status, body=b"", headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *arguments):
+def test_s3_gives_named_templates_and_names_unread_weights(llama, bucket):
+    original = llama.edited(files={"additional_chat_templates/tool_use.jinja": "tools"})
+    upload(original, f"{bucket}/a")
+    with fetch(f"{bucket}/a") as folder:
+        assert llama.add(folder) == llama.add(original) != llama.add(llama.adapter("plain"))
+    upload(llama.edited(files={WEIGHTS: DROP, "lora.safetensors": "x"}), f"{bucket}/b")
+    with pytest.raises(AdapterError, match=r"read from 'lora\.safetensors'"), fetch(f"{bucket}/b"):
         pass
 
 
-FETCH = """
-import sys
-from lora_serve.adapters.sources import fetch
-for path in sys.argv[1:]:
-    try:
-        with fetch(path) as folder:
-            print(folder)
-    except Exception as error:
-        print(f"{type(error).__name__}: {error}")
-"""
+def test_gcs_gives_only_the_files_that_are_read(llama, gcs):
+    original = llama.edited(files=CLUTTER | {"additional_chat_templates/tool_use.jinja": "tools"})
+    gcs.objects |= {f"team/a/{name}": data for name, data in contents(original).items()}
+    with fetch("gs://adapters/team/a") as folder:
+        assert sorted(contents(folder)) == [CONFIG, WEIGHTS, "additional_chat_templates/tool_use.jinja"]
+        assert llama.add(folder) == llama.add(original)
 
 
-@pytest.fixture
-def hub(tmp_path):
-    """The client reads its endpoint at import, so each fetch runs in a process of its own."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.folders, server.commits = {}, {}
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    environment |= {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
-
-    def fetch_all(*paths, **variables):
-        command = [sys.executable, "-c", FETCH, *paths]
-        return subprocess.check_output(command, env=environment | variables, text=True).splitlines()
-
-    server.fetch = fetch_all
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
-
-
-def test_the_hub(llama, hub):
-    huge = llama.edited()
-    os.truncate(huge / WEIGHTS, limits.WEIGHT_BYTES + 1)
-    hub.folders |= {
-        ("org/a", "main"): llama.edited(files=CLUTTER),
-        ("org/a", "v2"): llama.adapter("larger_vocabulary"),
-        ("org/huge", "main"): huge,
-        ("org/model", "main"): llama.folder,
-    }
-    main, v2, model, *refusals = hub.fetch(
-        "org/a", "org/a@v2", "org/model", "org/a@v3", "org/missing", "org/huge", "org/down"
-    )
-    (huge / WEIGHTS).unlink()
-    assert sorted(os.listdir(main)) == [CONFIG, WEIGHTS]
-    assert llama.add(main) == llama.add(llama.adapter("plain"))
-    assert llama.add(v2) == llama.add(llama.adapter("larger_vocabulary"))
-    assert "model.safetensors" not in os.listdir(model)
-    llama.assert_refuses(model, "full model")
-    reasons = ["AdapterError.*no revision", "AdapterError.*Hub lacks it"] + [
-        "AdapterError.*over the limit",
-        "UnavailableError.*500",
-    ]
-    assert [bool(re.match(*pair)) for pair in zip(reasons, refusals, strict=True)] == [True] * 4, refusals
-
-    cached, missing = hub.fetch(f"org/a@{Path(v2).name}", "org/b", HF_HUB_OFFLINE="1")
-    assert cached == v2
-    assert "not cached" in missing
+@pytest.mark.parametrize(
+    ("status", "kind", "reason"),
+    [
+        (None, AdapterError, "does not exist"),
+        (401, AdapterError, "denied"),
+        (403, AdapterError, "denied"),
+        (429, UnavailableError, "429"),
+        (503, UnavailableError, "503"),
+    ],
+)
+def test_gcs_failures(gcs, status, kind, reason):
+    gcs.status = status
+    with pytest.raises(kind, match=reason), fetch("gs://adapters/team/a"):
+        pass

@@ -7,8 +7,10 @@ from functools import cache, cached_property
 from itertools import count
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
+from lora_serve.adapters.reader import read_adapter
 from lora_serve.adapters.store import AdapterStore
 from lora_serve.checkpoint.locate import read_spec
 from lora_serve.checkpoint.weights import Checkpoint
@@ -22,15 +24,35 @@ WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 DROP = object()
 
 
+def update_json(path, **settings):
+    """`DROP` removes a setting."""
+    updated = json.loads(path.read_text()) | settings
+    path.write_text(json.dumps({key: value for key, value in updated.items() if value is not DROP}))
+
+
 def prompt(vocab_size=tiny.VOCAB_SIZE):
     """It holds the trainable tokens and the last ones of the vocabulary, and outruns the sliding window."""
     return [*b"Hello, e\x03\x07", vocab_size - 1, vocab_size - 2, *b" there"]
 
 
+def old_layout(tensors, experts=5):
+    """As PEFT up to 0.19.0 saved them: expert e's update is (B[:, e::E] @ A[e*r:(e+1)*r]) transposed."""
+    old = {}
+    for key, a in tensors.items():
+        if "lora_A" in key:
+            b = tensors[b_key := key.replace("lora_A", "lora_B")]
+            old[key] = torch.cat([b[:, e::experts].t() for e in range(experts)])
+            old[b_key] = torch.empty(a.shape[1], len(a))
+            for e, block in enumerate(a.chunk(experts)):
+                old[b_key][:, e::experts] = block.t()
+    return old
+
+
 class Model:
-    def __init__(self, root, family, **overrides):
+    def __init__(self, root, family, edit_base=lambda folder: None, **overrides):
         self.root = root
         self.folder = tiny.make_model(root / "base", family, **overrides)
+        edit_base(self.folder)
         self.base = Checkpoint(self.folder, read_spec(self.folder))
         self.store = AdapterStore(str(root / "store"))
         self.adapter = cache(lambda name, seed=0: tiny.VARIANTS[name](self.new_folder(), self.folder, seed))
@@ -52,8 +74,7 @@ class Model:
         folder = self.new_folder()
         shutil.copytree(self.adapter(original) if isinstance(original, str) else original, folder)
         if settings:
-            config = json.loads((folder / CONFIG).read_text()) | settings
-            (folder / CONFIG).write_text(json.dumps({k: v for k, v in config.items() if v is not DROP}))
+            update_json(folder / CONFIG, **settings)
         if tensors or rename:
             saved = self.tensors(folder) | (tensors or {})
             saved = {(rename or str)(k): v.contiguous().clone() for k, v in saved.items() if v is not DROP}
@@ -63,6 +84,7 @@ class Model:
                 (folder / name).unlink()
             else:
                 data = json.dumps(content) if isinstance(content, dict) else content
+                (folder / name).parent.mkdir(exist_ok=True)
                 (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
         return folder
 
@@ -72,6 +94,9 @@ class Model:
 
     def add(self, folder):
         return self.store.add(folder, self.base, self.folder)
+
+    def read(self, folder, **options):
+        return read_adapter(folder, self.base, self.folder, **options)
 
     def logprobs(self, info):
         """What the canonical form's formulas give for `prompt`."""
