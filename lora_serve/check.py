@@ -5,39 +5,73 @@ import re
 import tempfile
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from lora_serve.adapters.convert import features
 from lora_serve.adapters.files import LORA_CONFIG
 from lora_serve.adapters.keys import MEDUSA
+from lora_serve.adapters.peft_faults import known_peft_fault
 from lora_serve.adapters.reader import Validated, read_adapter
 from lora_serve.adapters.sources import fetch
 from lora_serve.checkpoint.locate import BaseModel
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.checkpoint.weights import Checkpoint
-from lora_serve.errors import ConfigError
+from lora_serve.config import EngineConfig
+from lora_serve.errors import ConfigError, LoraServeError
 
 TOLERANCE = 1e-3
 _TEXT = "The lighthouse keeper counted 42 ships, then wrote:\n\ndef tally(ships):\n    return len(ships)"
 _ALTERNATIVES = 5
-_SKIPPED = "PEFT did not find all the tensors under their names, and ran without them"
+
+Line = tuple[str, str]
+"""A label and its value."""
+Logprobs = dict[tuple[int, int], float]
+"""By position and token."""
 
 
-def check(model: str, adapter: str, against_peft: bool = False) -> str:
-    """A summary of an adapter that can be served. Any other raises a `LoraServeError` with the reason."""
+class ComparisonError(LoraServeError):
+    """The adapter can be served, but PEFT does not confirm the result. `summary` is the whole report."""
+
+    summary = ""
+
+
+@dataclass(frozen=True, slots=True)
+class _Subject:
+    """An adapter and the model that it is checked on."""
+
+    config: EngineConfig
+    spec: ModelSpec
+    model_folder: Path
+    folder: Path
+    validated: Validated
+
+
+def check(model: str, adapter: str, against_peft: bool = False, **options: Any) -> str:
+    """Summarise an adapter that can be served with the engine's `options`, or raise a `LoraServeError`."""
     if against_peft and importlib.util.find_spec("peft") is None:
         raise ConfigError("--against-peft needs PEFT: pip install 'lora-serve[peft]'")
+    config = EngineConfig.parse({"model": model, **options})
     base = BaseModel.find(model)
+    failure = None
     with fetch(adapter) as folder:
         model_folder = base.folder(weights=True)
         checkpoint = Checkpoint(model_folder, base.spec)
-        validated = read_adapter(folder, checkpoint, model_folder)
-        lines = _describe(validated, checkpoint)
+        validated = read_adapter(folder, checkpoint, model_folder, config.ignore_adapter_settings)
+        lines = list(_describe(validated, checkpoint).items())
+        lines += [("warning", warning) for warning in validated.warnings]
         if against_peft:
-            lines |= _compare(model_folder, folder, validated, base.spec)
-    return "\n".join(f"{label:<12}{value}" for label, value in lines.items() if value)
+            comparison, failure = _compare(_Subject(config, base.spec, model_folder, folder, validated))
+            lines += comparison
+    summary = "\n".join(f"{label:<12}{value}" for label, value in lines if value)
+    if failure:
+        error = ComparisonError(failure)
+        error.summary = summary
+        raise error
+    return summary
 
 
 def _describe(validated: Validated, checkpoint: Checkpoint) -> dict[str, str]:
@@ -69,45 +103,83 @@ def _count_by_name(paths: list[str]) -> str:
     return ", ".join(f"{name} ({names.count(name)})" for name in sorted(set(names)))
 
 
-def _compare(model_folder: Path, folder: Path, validated: Validated, spec: ModelSpec) -> dict[str, str]:
-    """Score one text in float32, on both sides, at each of its tokens and their likeliest alternatives."""
-    tokens, served = _served_logprobs(model_folder, folder, validated, spec)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            base, adapted = _peft_logprobs(model_folder, folder, tokens, validated.info.vocab_size)
-        except Exception as error:  # PEFT has no error class of its own
-            reason = " ".join(str(error).split())[:300]
-            return {"PEFT": f"cannot load it, so nothing was compared ({type(error).__name__}: {reason})"}
-    difference = max(abs(logprob - adapted[at].item()) for at, logprob in served.items())
-    effect = max(abs(adapted[at] - base[at]).item() for at in served)
+def _compare(subject: _Subject) -> tuple[list[Line], str | None]:
+    """Score one text on both sides. Return the report, and the failure unless PEFT is the one at fault."""
+    tokens = _sample_tokens(subject)
+    exact = _served_logprobs(subject, tokens, "float32")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            vocab_size = subject.validated.info.vocab_size
+            base, adapted = _peft_logprobs(subject.model_folder, subject.folder, tokens, vocab_size)
+    except Exception as error:  # PEFT has no error class of its own
+        reason = " ".join(str(error).split())[:300]
+        lines = [("PEFT", f"cannot load it, so nothing was compared ({type(error).__name__}: {reason})")]
+        return _excuse(subject, lines, "PEFT cannot load the adapter, so nothing was compared")
+
+    difference = _largest_difference(exact, adapted)
+    effect = _largest_difference({at: base[at].item() for at in exact}, adapted)
     verdict = "within" if difference <= TOLERANCE else "OVER"
-    skipped = any("missing adapter keys" in str(warning.message).lower() for warning in caught)
-    return {
-        "PEFT": f"log-probabilities differ by at most {difference:.1e}, {verdict} {TOLERANCE:g}",
-        "effect": f"in PEFT the adapter moves them by up to {effect:.2g}",
-        "note": _SKIPPED if skipped else "",
-    }
+    lines = [
+        ("PEFT", f"log-probabilities differ by at most {difference:.1e}, {verdict} {TOLERANCE:g}"),
+        ("effect", f"in PEFT the adapter moves them by up to {effect:.2g}"),
+    ]
+    if verdict == "OVER":
+        return _excuse(subject, lines, f"in float32 the adapter differs from PEFT by {difference:.1e}")
+
+    dtype = _served_dtype(subject)
+    if dtype != "float32":
+        rounded = _largest_difference(_served_logprobs(subject, tokens, dtype), adapted)
+        lines.append(("as served", f"in {dtype} they differ from PEFT's float32 by at most {rounded:.1e}"))
+    return lines, None
 
 
-def _served_logprobs(
-    model_folder: Path, folder: Path, validated: Validated, spec: ModelSpec
-) -> tuple[list[int], dict[tuple[int, int], float]]:
-    """The tokens, and log-probabilities by position and token."""
-    from lora_serve import LLM, SamplingParams
+def _excuse(subject: _Subject, lines: list[Line], failure: str) -> tuple[list[Line], str | None]:
+    if fault := known_peft_fault(subject.folder, subject.spec):
+        return [*lines, ("note", f"PEFT is known to be wrong here: {fault}")], None
+    return lines, failure
+
+
+def _largest_difference(logprobs: Logprobs, reference: torch.Tensor) -> float:
+    """NaN if any difference is."""
+    differences = [logprob - reference[at].item() for at, logprob in logprobs.items()]
+    return torch.tensor(differences).abs().max().item()
+
+
+def _served_dtype(subject: _Subject) -> str:
+    from lora_serve.model.settings import choose_backend, choose_device
+
+    backend = choose_backend(subject.config, subject.spec, choose_device(subject.config))
+    return str(backend.weight_dtype).removeprefix("torch.")
+
+
+def _sample_tokens(subject: _Subject) -> list[int]:
+    """A text, after some of the tokens that the adapter trains or adds."""
     from lora_serve.text.tokenizer import Tokenizer
 
-    size = validated.info.vocab_size
-    trained = [token for ids in validated.source.token_ids.values() for token in ids[:4]]
-    text = [token for token in Tokenizer(model_folder).encode(_TEXT) if token < size]
-    tokens = [*trained, *range(spec.vocab_size, size)[:4], *text][: spec.max_length - 1]
+    size = subject.validated.info.vocab_size
+    trained = [token for ids in subject.validated.source.token_ids.values() for token in ids[:4]]
+    added = range(subject.spec.vocab_size, size)[:4]
+    text = [token for token in Tokenizer(subject.model_folder).encode(_TEXT) if token < size]
+    return [*trained, *added, *text][: subject.spec.max_length - 1]
+
+
+def _served_logprobs(subject: _Subject, tokens: list[int], dtype: str) -> Logprobs:
+    """Of each of the tokens, and of its likeliest alternatives."""
+    from lora_serve import LLM, SamplingParams
+
     # Room to spare for this adapter and this text, leaving the rest of the memory to PEFT.
-    pool = 8 * validated.info.parameters + 32 * (len(tokens) + 256) * spec.layers * spec.hidden_size
-    options = {"max_model_len": len(tokens) + 1, "max_num_seqs": 1, "max_num_batched_tokens": 128}
-    with LLM(model_folder, dtype="float32", pool_memory=4 * pool + (64 << 20), **options) as llm:
+    kv_bytes = 32 * (len(tokens) + 256) * subject.spec.layers * subject.spec.hidden_size
+    options = subject.config.model_dump(exclude={"model"}, exclude_unset=True) | {
+        "dtype": dtype,
+        "pool_memory": 4 * (8 * subject.validated.info.parameters + kv_bytes) + (64 << 20),
+        "max_model_len": len(tokens) + 1,
+        "max_num_seqs": 1,
+        "max_num_batched_tokens": 128,
+    }
+    with LLM(subject.model_folder, **options) as llm:
         params = SamplingParams(max_tokens=0, prompt_logprobs=_ALTERNATIVES)
-        (scored,) = llm.generate([tokens], params, folder)
-    return tokens, {
+        (scored,) = llm.generate([tokens], params, subject.folder)
+    return {
         (position, token_id): logprob
         for position, token in enumerate(scored.prompt_logprobs)
         for token_id, logprob in ((token.id, token.logprob), *token.top)

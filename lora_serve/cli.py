@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from typing import Any, Literal, get_args, get_origin
 
@@ -22,6 +22,7 @@ _METAVARS = {
     "api_key": "KEY",
     "admin_key": "KEY",
 }
+_CHECK_SETTINGS = ("dtype", "kernel_backend", "ignore_adapter_settings")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -76,7 +77,12 @@ def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ray-address", metavar="ADDRESS", help="Use this Ray cluster instead of starting one."
     )
-    for name, field in fields.items():
+    _add_settings(parser, fields)
+
+
+def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    for name in names:
+        field = ServerConfig.model_fields[name]
         shape: dict[str, Any] = {"metavar": _METAVARS.get(name, "N")}
         if get_origin(field.annotation) is Literal:
             shape = {"choices": get_args(field.annotation)}
@@ -97,12 +103,20 @@ def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="The base model: a folder or a Hub repository.")
     parser.add_argument("adapter", metavar="ADAPTER", help="A folder, a Hub repository or a URL.")
     parser.add_argument(
-        "--against-peft", action="store_true", help="Also run it here and in PEFT, and compare."
+        "--against-peft",
+        action="store_true",
+        help="Also run it here and in PEFT, and exit with 1 unless the two agree.",
     )
+    _add_settings(parser, _CHECK_SETTINGS)
 
 
 def _check(args: argparse.Namespace) -> int:
-    from lora_serve.check import check
+    from lora_serve.check import ComparisonError, check
 
-    print(check(args.model, args.adapter, args.against_peft))
+    options = {name: getattr(args, name) for name in _CHECK_SETTINGS if getattr(args, name) is not None}
+    try:
+        print(check(args.model, args.adapter, args.against_peft, **options))
+    except ComparisonError as error:
+        print(error.summary)
+        raise
     return 0
