@@ -128,6 +128,7 @@ def test_against_peft_fails_when_peft_cannot_load_it(llama, compare):
     assert "nothing was compared" in lines["PEFT"]
 
 
+@pytest.mark.slow
 def test_against_peft_passes_where_peft_is_known_to_be_wrong(llama, zoo, compare):
     mixtral = zoo("mixtral")
     transposed = old_layout(mixtral.tensors("experts_fused"))

@@ -39,7 +39,8 @@ def run_mixed(model, folders, shards, backend, **options):
 def matrix():
     for (number, family), (index, setup) in itertools.product(enumerate(tiny.FAMILIES), enumerate(SETUPS)):
         name = f"{family}-{setup[0]}-{setup[1]}"
-        marks = [pytest.mark.slow] if setup[1] == "cpu" else []  # its kernels may have to be compiled
+        is_quick = setup[1] == "portable" and family in ("llama", "qwen2")  # nothing has to be compiled
+        marks = [] if is_quick else [pytest.mark.slow]
         if family in IN_FULL and index // 2 == IN_FULL.index(family) % 2:
             yield pytest.param(family, *setup, slice(None), id=name, marks=marks)
         else:
