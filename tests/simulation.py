@@ -15,6 +15,7 @@ from lora_serve.engine.plan import StepResult, build_plan
 from lora_serve.engine.residency import Footprint
 from lora_serve.engine.scheduler import Scheduler
 from lora_serve.identity import AdapterInfo
+from lora_serve.model.seq_slots import SeqSlots
 
 VOCAB_SIZE = 3
 
@@ -42,6 +43,7 @@ class Simulation:
         self.pending, self.broken = [], set()
         self.requests, self.outputs, self.ended = {}, defaultdict(list), {}
         self.memory = {}
+        self.slots = SeqSlots()
 
     def submit(self, prompt, max_tokens=4, info=None, salt="", **params):
         limits = ModelLimits(self.capacity.max_model_len, VOCAB_SIZE, frozenset())
@@ -69,8 +71,8 @@ class Simulation:
                 self.outputs[output.request_id].append(output)
                 if output.is_last:
                     self.ended[output.request_id] = output.finish_reason
-        elif stuck := self.scheduler.stuck():
-            self.end(stuck.request.id, "stuck")
+        for sequence in self.scheduler.take_rejected():
+            self.ended[sequence.request.id] = "rejected"
         self.check_accounts()
 
     def run(self, limit=5000):
@@ -124,6 +126,9 @@ class Simulation:
                     self.memory[page] = {}
                 self.memory[page][position % BLOCK_TOKENS] = digest, int(plan.tokens[row])
                 rows.append((digest, table, position))
+        for adjustment in self.slots.advance(plan):
+            _, table, position = rows[plan.logit_rows[adjustment.logit]]
+            assert adjustment.history.tolist() == [token for _, token in self._stored(table, position)]
         picks = [self._pick(*rows[row]) for row in plan.logit_rows]
         tokens = [
             pick if target < 0 else target for pick, target in zip(picks, plan.targets.tolist(), strict=True)
@@ -139,7 +144,10 @@ class Simulation:
         assert resident.entry == entry and all(self.memory[page] is resident for page in resident.pages)
         return resident.info.digest
 
+    def _stored(self, table, position):
+        return [self.memory[table[at // BLOCK_TOKENS]][at % BLOCK_TOKENS] for at in range(position + 1)]
+
     def _pick(self, digest, table, position):
-        stored = [self.memory[table[at // BLOCK_TOKENS]][at % BLOCK_TOKENS] for at in range(position + 1)]
+        stored = self._stored(table, position)
         assert {writer for writer, _ in stored} == {digest}
         return next_token(digest, [token for _, token in stored])

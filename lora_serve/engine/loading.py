@@ -1,7 +1,7 @@
 """An adapter's way into the pool: read on the host, given pages, copied. The slow parts run elsewhere."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from lora_serve.engine.residency import Entry, Footprint, Residency, Resident
@@ -27,6 +27,8 @@ class AdapterLoads:
     def __init__(self, residency: Residency, loader: Loader, counters: Counters) -> None:
         self.wanted: Counter[Digest] = Counter()
         """Sequences per adapter, waiting or running."""
+        self.most_pages = 0
+        """The size of the largest adapter that has been read."""
         self._residency = residency
         self._loader = loader
         self._counters = counters
@@ -61,6 +63,12 @@ class AdapterLoads:
             self._loader.read(info)
         return self._read.get(digest)
 
+    def num_pages_of(self, digest: Digest) -> int:
+        """The size of an adapter that is resident or has been read, and otherwise 0."""
+        if resident := self._residency.residents.get(digest):
+            return len(resident.pages)
+        return self._read[digest].pages if digest in self._read else 0
+
     def begin_copy(self, info: AdapterInfo, victims: Iterable[Resident]) -> None:
         for victim in victims:
             self._residency.evict(victim)
@@ -72,6 +80,7 @@ class AdapterLoads:
         prefetching = bool(self._prefetches) and self._prefetches[0].digest == digest
         if footprint and (prefetching or digest in self.wanted):
             self._read[digest] = footprint
+            self.most_pages = max(self.most_pages, footprint.pages)
         elif prefetching:
             self._prefetches.popleft()
 
@@ -82,8 +91,14 @@ class AdapterLoads:
         else:
             self._residency.remove(resident)
 
-    def place(self, pins: Sequence[Digest], prefetches: Iterable[AdapterInfo]) -> None:
+    def place(
+        self,
+        pins: Sequence[Digest],
+        prefetches: Iterable[AdapterInfo],
+        operator_pins: Set[Digest] = frozenset(),
+    ) -> None:
         self._residency.pins = pins
+        self._residency.operator_pins = operator_pins
         self._prefetches = deque(prefetches)
         self._read = {digest: size for digest, size in self._read.items() if digest in self.wanted}
 

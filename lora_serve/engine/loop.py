@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import TypeVar
@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 MASK_WAIT_SECONDS = 0.002
 """Most grammar masks take less, and then their sequences miss no step."""
+_NO_ROOM = "the pool cannot hold this request beside its adapter and the pins; raise --pool-memory"
 
 
 class Engine:
@@ -67,8 +68,10 @@ class Engine:
     def cancel(self, request_id: str) -> None:
         self._inbox.put(partial(self._remove, request_id))
 
-    def place(self, pins: list[Digest], prefetches: Iterable[AdapterInfo]) -> None:
-        self._inbox.put(partial(self._scheduler.loads.place, pins, prefetches))
+    def place(
+        self, pins: list[Digest], prefetches: Iterable[AdapterInfo], operator_pins: Set[Digest] = frozenset()
+    ) -> None:
+        self._inbox.put(partial(self._scheduler.loads.place, pins, prefetches, operator_pins))
 
     def retire(self, digest: Digest) -> None:
         self._inbox.put(partial(self._scheduler.retire, digest))
@@ -103,11 +106,10 @@ class Engine:
         """False if nothing can happen until the inbox brings news."""
         scheduler = self._scheduler
         chunks = scheduler.schedule()
+        if rejected := scheduler.take_rejected():
+            self._fail(rejected, RequestError(_NO_ROOM))
         if not chunks:
-            if sequence := scheduler.stuck():
-                reason = "the pool cannot hold this request beside its adapter; raise --pool-memory"
-                self._fail([sequence], RequestError(reason))
-            return sequence is not None
+            return bool(rejected)
         plan = build_plan(chunks)
         outputs = apply_result(scheduler, chunks, plan, self._executor.step(plan))
         if outputs:

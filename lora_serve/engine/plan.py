@@ -1,7 +1,6 @@
 """The one description of a step that every shard gets, and the one function that builds it."""
 
 from array import array
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,15 +21,36 @@ class InvalidPlanError(Exception):
     """A bug, caught before a kernel could turn it into wrong text."""
 
 
-class Adjustment(NamedTuple):
-    """What changes one row of logits before it is sampled."""
+class Penalties(NamedTuple):
+    """What changes a sequence's logits before they are sampled."""
 
+    presence: float
+    frequency: float
+    repetition: float
+    biased_token_ids: NDArray[np.int64]
+    biases: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "Penalties":
+        token_ids = np.fromiter(params.logit_bias, np.int64)
+        biases = np.fromiter(params.logit_bias.values(), np.float32)
+        return cls(
+            params.presence_penalty, params.frequency_penalty, params.repetition_penalty, token_ids, biases
+        )
+
+
+class NewSeq(NamedTuple):
+    """A sequence with penalties that starts or resumes. The shards keep this in its slot."""
+
+    slot: int
+    penalties: Penalties
+    token_ids: Ints
+    num_prompt_tokens: int
+
+
+class GrammarMask(NamedTuple):
     logit: int
-    params: SamplingParams
-    history: Ints
-    """Every token up to the row's own."""
-    prompt_length: int
-    mask: bytes | None
+    bits: bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +78,10 @@ class StepPlan:
     """[m] The prompt token to score, or -1 to sample one."""
     sampling: NDArray[np.void]
     """[m]"""
-    adjustments: tuple[Adjustment, ...]
+    slots: Ints
+    """[s] -1 for a sequence without penalties."""
+    new_seqs: tuple[NewSeq, ...]
+    masks: tuple[GrammarMask, ...]
     drafters: tuple[tuple[int, int], ...]
     """For each sequence that wants drafts: the logit of its last real token, and how many drafts follow."""
 
@@ -87,6 +110,7 @@ class StepPlan:
         _check(_within(self.row_entries, -1, len(self.entries)), "row_entries")
         _check(_within(self.logit_rows, 0, rows), "logit_rows")
         _check(len(self.logit_rows) == len(self.targets) == len(self.sampling), "logit counts")
+        _check(len(self.slots) == len(counts), "slots")
 
 
 class StepResult(NamedTuple):
@@ -106,15 +130,18 @@ def build_plan(chunks: list[Chunk]) -> StepPlan:
     tokens, firsts, logit_counts, targets = array("i"), [], [], array("i")
     entries: dict[Entry, int] = {}
     sequence_entries, logit_rows = [], array("i")
-    adjustments: list[Adjustment] = []
+    new_seqs = []
+    masks: list[GrammarMask] = []
     drafters = []
 
     for sequence, count in chunks:
         start, length, resident = sequence.computed, len(sequence.tokens), sequence.resident
         firsts.append(start)
         sequence_entries.append(entries.setdefault(resident.entry, len(entries)) if resident else -1)
+        if sequence.has_penalties and not sequence.is_in_slot:
+            new_seqs.append(_describe(sequence))
         has_heads = resident and resident.draft_heads
-        if start + 1 == length and count == 1 and sequence.is_plain and not has_heads:
+        if start + 1 == length and count == 1 and not sequence.masks and not has_heads:
             # Plain decoding, kept short because it is most of what a large step does.
             logit_rows.append(len(tokens))
             tokens.append(sequence.tokens[start])
@@ -131,8 +158,8 @@ def build_plan(chunks: list[Chunk]) -> StepPlan:
         targets += known[scored.start + 1 : scored.stop + 1]
         if sampled and has_heads:
             drafters.append((len(targets), len(sampled) - 1))
-        if not sequence.is_plain:
-            adjustments += _adjustments(sequence, known, sampled, len(targets))
+        if sequence.masks:
+            masks += (GrammarMask(len(targets) + i, sequence.masks[i]) for i in range(len(sampled)))
         targets.extend([-1] * len(sampled))
         logit_counts.append(len(scored) + len(sampled))
 
@@ -151,7 +178,9 @@ def build_plan(chunks: list[Chunk]) -> StepPlan:
         logit_starts=_starts(logit_counts),
         targets=_ints(targets),
         sampling=np.repeat(sampling, logit_counts),
-        adjustments=tuple(adjustments),
+        slots=_ints([sequence.slot if sequence.has_penalties else -1 for sequence, _ in chunks]),
+        new_seqs=tuple(new_seqs),
+        masks=tuple(masks),
         drafters=tuple(drafters),
     )
 
@@ -159,13 +188,9 @@ def build_plan(chunks: list[Chunk]) -> StepPlan:
 _SAMPLING = np.dtype(SAMPLING_FIELDS)
 
 
-def _adjustments(
-    sequence: Sequence, known: "array[int]", positions: range, first: int
-) -> Iterable[Adjustment]:
-    request, history = sequence.request, _ints(known)
-    for i, position in enumerate(positions):
-        mask = sequence.masks[i] if sequence.masks else None
-        yield Adjustment(first + i, request.params, history[: position + 1], len(request.prompt), mask)
+def _describe(sequence: Sequence) -> NewSeq:
+    request = sequence.request
+    return NewSeq(sequence.slot, Penalties.of(request.params), _ints(sequence.tokens), len(request.prompt))
 
 
 def _ints(values: "list[int] | array[int]") -> Ints:

@@ -1,7 +1,7 @@
 """Which adapters are in the pool, who is using them, and which one goes when room is needed."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
@@ -52,6 +52,8 @@ class Residency:
         """The least recently leased first."""
         self.pins: Sequence[Digest] = ()
         """The most important first."""
+        self.operator_pins: Set[Digest] = frozenset()
+        """Those that an operator asked for. They never give way."""
         self.pages = 0
         self._accounts = accounts
         self._capacity = capacity
@@ -76,11 +78,11 @@ class Residency:
     def has_spare_room(self, pages: int) -> bool:
         """Whether an adapter fits within the budget, with nothing evicted."""
         within_budget = self.pages + pages <= self._capacity.adapter_budget
-        return within_budget and pages <= self._accounts.available and not self._excess_adapters()
+        return within_budget and pages <= self._accounts.available and not self.excess_adapters()
 
     def victims_for_adapter(self, pages: int) -> list[Resident] | None:
         """Who must go so that one more fits: idle ones first. None if only freeing KV could help."""
-        return self._victims(pages, self.pages + pages, self._excess_adapters(), idle_only=False)
+        return self._victims(pages, self.pages + pages, self.excess_adapters(), idle_only=False)
 
     def make_room_for_kv(self, pages: int) -> bool:
         victims = self._victims(pages, self.pages, 0, idle_only=True)
@@ -105,7 +107,8 @@ class Residency:
         self.pages -= len(resident.pages)
         self._accounts.release(resident.pages)
 
-    def _excess_adapters(self) -> int:
+    def excess_adapters(self) -> int:
+        """How many must go before one more is within `max_loras`."""
         cap = self._capacity.max_adapters
         return 0 if cap is None else max(0, len(self.residents) + 1 - cap)
 

@@ -7,12 +7,14 @@ from itertools import count
 
 from lora_serve.engine.capacity import BLOCK_TOKENS, MAX_SCORED_ROWS, Capacity, blocks_for
 from lora_serve.engine.loading import AdapterLoads, Loader
+from lora_serve.engine.oversized import OversizedAdmission
 from lora_serve.engine.pages import PageAccounts
 from lora_serve.engine.plan import Chunk
 from lora_serve.engine.request import Request
 from lora_serve.engine.residency import Residency, Resident
 from lora_serve.engine.sequence import Sequence
 from lora_serve.engine.stats import Counters, EngineStats
+from lora_serve.errors import RequestError
 from lora_serve.identity import Digest
 
 
@@ -29,10 +31,14 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self._loader = loader
+        self._oversized = OversizedAdmission(self)
+        self._rejected: list[Sequence] = []
+        self._free_slots = list(reversed(range(capacity.max_sequences)))
         self._arrivals = count()
         self._tokens_left = self._scored_left = 0
 
     def add(self, request: Request) -> Sequence:
+        request = _within_context(request, self.capacity.max_model_len)
         sequence = self.sequences[request.id] = Sequence(request, next(self._arrivals))
         self.waiting.append(sequence)
         self.counters.requests += 1
@@ -54,21 +60,39 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         self._tokens_left, self._scored_left = self.capacity.max_step_tokens, MAX_SCORED_ROWS
         preemptions = self.counters.preemptions
+        is_room_held = self._oversized.admit()
         chunks = self._continue_running()
+        if is_room_held:
+            return chunks
         # After a pre-emption the pool is full, and whoever came in would be the next to go.
-        if self.counters.preemptions == preemptions or not self.running:
+        if self.counters.preemptions == preemptions:
             chunks += self._admit_waiting()
+        elif not self.running:
+            return self.schedule()
         self.loads.prefetch()
+        if self.waiting and not (self.running or self.loads.is_busy or self._rejected):
+            self.reject(self.waiting[0])  # it cannot start although it has the replica to itself
         return chunks
 
-    def stuck(self) -> Sequence | None:
-        """After `schedule`: a sequence that cannot start although it has the replica to itself."""
-        return self.waiting[0] if self.waiting and not self.running and not self.loads.is_busy else None
+    def take_rejected(self) -> list[Sequence]:
+        """The sequences that `schedule` has removed because the pool can never hold them."""
+        rejected, self._rejected = self._rejected, []
+        return rejected
+
+    def reject(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self._rejected.append(sequence)
+
+    def preempt(self, sequence: Sequence) -> None:
+        self._stop_running(sequence)
+        self._enqueue(sequence)
+        self.counters.preemptions += 1
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """Count accepted tokens as computed, and offer the blocks that they filled to the prefix cache."""
         filled = range(sequence.computed // BLOCK_TOKENS, (sequence.computed + tokens) // BLOCK_TOKENS)
         sequence.computed += tokens
+        sequence.is_in_slot = True
         for block in filled:
             self.accounts.cache(sequence.pages[block], sequence.block_key(block), sequence.digest)
 
@@ -111,9 +135,7 @@ class Scheduler:
         """Pre-empt the latest sequences until there is room. False if that took this one too."""
         while not self._reserve(sequence, len(sequence.tokens)):
             victim = self.running[-1]
-            self._stop_running(victim)
-            self._enqueue(victim)
-            self.counters.preemptions += 1
+            self.preempt(victim)
             if victim is sequence:
                 return False
         return True
@@ -140,6 +162,8 @@ class Scheduler:
         for sequence in list(self.waiting):
             if not self._tokens_left or len(self.running) >= self.capacity.max_sequences:
                 break
+            if sequence.digest in self._oversized.sizes:
+                continue
             resident = None
             if info := sequence.request.adapter:
                 resident = self.residency.residents.get(info.digest)
@@ -157,7 +181,7 @@ class Scheduler:
                         draining = victims
                 if resident is None or not resident.ready or resident in draining:
                     continue
-            if not self._start_running(sequence, resident):
+            if not self.start(sequence, resident):
                 break
             if rows := self._spend_budget(sequence):
                 chunks.append((sequence, rows))
@@ -172,8 +196,11 @@ class Scheduler:
     def _enqueue(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=lambda waiting: (not waiting.brought_adapter, waiting.arrival))
 
-    def _start_running(self, sequence: Sequence, resident: Resident | None) -> bool:
+    def start(self, sequence: Sequence, resident: Resident | None) -> bool:
+        """Move a waiting sequence into the batch. False if there is no room for its KV."""
         self.running.append(sequence)
+        sequence.slot = self._free_slots.pop()
+        sequence.is_in_slot = False
         sequence.resident = resident
         if resident:
             self.residency.lease(resident)
@@ -191,6 +218,7 @@ class Scheduler:
     def _stop_running(self, sequence: Sequence) -> None:
         """The one place that gives back a lease."""
         self.running.remove(sequence)
+        self._free_slots.append(sequence.slot)
         self.accounts.release(sequence.pages)
         if sequence.resident:
             self.residency.release(sequence.resident)
@@ -207,3 +235,13 @@ class Scheduler:
     def _on_evict(self, resident: Resident) -> None:
         self.counters.evictions += 1
         self._loader.drop(resident.entry, None)
+
+
+def _within_context(request: Request, max_model_len: int) -> Request:
+    """Fit a request to this replica, whose context may be shorter than the one it was admitted to."""
+    room = max_model_len - len(request.prompt)
+    if request.max_tokens <= room:
+        return request
+    if request.params.max_tokens is None and len(request.output) < room:
+        return replace(request, max_tokens=room)
+    raise RequestError(f"the context holds {max_model_len} tokens, and this request needs more", "max_tokens")

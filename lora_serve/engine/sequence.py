@@ -19,13 +19,15 @@ class Sequence:
         "computed",
         "digest",
         "drafts",
-        "is_plain",
+        "has_penalties",
+        "is_in_slot",
         "masks",
         "pages",
         "prompt_logprobs",
         "request",
         "resident",
         "sampling",
+        "slot",
         "tokens",
         "unscored",
     )
@@ -53,8 +55,10 @@ class Sequence:
         """Prompt tokens that still need a log-probability."""
         self.sampling = _pack_sampling(request)
         penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
-        self.is_plain = penalties == (0, 0, 1) and not params.logit_bias and not params.grammar
-        """Whether its logits go to the sampler unchanged."""
+        self.has_penalties = penalties != (0, 0, 1) or bool(params.logit_bias)
+        self.slot = 0
+        """Where the shards keep its tokens and penalties while it runs, if it has penalties."""
+        self.is_in_slot = False
         self._block_keys = [hashlib.sha256(repr((self.digest, request.cache_salt)).encode()).digest()]
 
     @property

@@ -16,11 +16,12 @@ from lora_serve.model.decoder import Decoder
 from lora_serve.model.graphs import Capture, DecodeGraphs
 from lora_serve.model.layers import Parts
 from lora_serve.model.sampler import Draws, sample
+from lora_serve.model.seq_slots import SeqSlots
 from lora_serve.model.vocabulary import Head, Lookup
 
 
 class Runner:
-    """Holds the weights, and no state between steps."""
+    """Holds the weights, and between steps only the sequences' slots."""
 
     def __init__(self, parts: Parts, max_length: int) -> None:
         self.backend = parts.backend
@@ -34,6 +35,7 @@ class Runner:
             self.capture = parts.backend.capture
         self.graphs: DecodeGraphs | None = None
         self._head = Head(parts)
+        self._slots = SeqSlots()
 
     @torch.inference_mode()
     def run(self, plan: StepPlan, installed: list[Installed], pool: Pool) -> Tensor | None:
@@ -47,13 +49,15 @@ class Runner:
         if self._positions:
             x += self._positions(plan.positions, rows)
         hidden = self._run_layers(x, plan, rows)
+        adjustments = self._slots.advance(plan)
         if not len(plan.logit_rows):
             return None
 
         if len(plan.logit_rows) < len(plan.tokens):
             hidden = hidden[upload(hidden.device, plan.logit_rows)[0]]
             rows = Rows(plan.row_entries[plan.logit_rows], installed, pool, self.backend)
-        picks = self._sample(plan, self._head(hidden, rows), vocab_sizes[rows.entries])
+        draws = Draws(plan.sampling, plan.positions[plan.logit_rows], plan.targets, adjustments, plan.masks)
+        picks = self._sample(draws, _top_count(plan), self._head(hidden, rows), vocab_sizes[rows.entries])
         if not plan.drafters:
             return picks
         drafts = medusa.draft(plan, hidden, picks[:, 0], rows, self._head, self.backend)
@@ -66,9 +70,7 @@ class Runner:
         # Even a recording that is played once pays: the kernels then never wait for the interpreter.
         return self.capture(layers)() if self.capture else layers()
 
-    def _sample(self, plan: StepPlan, logits: Tensor, vocab_sizes: np.ndarray) -> Tensor:
-        draws = Draws(plan.sampling, plan.positions[plan.logit_rows], plan.targets, plan.adjustments)
-        top = _top_count(plan)
+    def _sample(self, draws: Draws, top: int, logits: Tensor, vocab_sizes: np.ndarray) -> Tensor:
         if (vocab_sizes == logits.shape[1]).all():
             return sample(logits, draws, top, self.backend)
         picks = logits.new_empty((len(logits), _pick_width(top)), dtype=torch.float64)

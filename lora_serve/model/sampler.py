@@ -9,12 +9,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lora_kernels.interface import Backend
-from lora_serve.engine.plan import Adjustment, Ints
+from lora_serve.engine.plan import GrammarMask, Ints, Penalties
 from lora_serve.engine.request import MAX_TOP_LOGPROBS
 from lora_serve.model.batch import upload
 
 _MIN_TEMPERATURE = 1e-5
 """Below this, sampling is greedy."""
+
+
+class Adjustment(NamedTuple):
+    """The penalties of one row of logits, and the tokens that they count."""
+
+    logit: int
+    penalties: Penalties
+    history: Ints
+    """Every token up to the row's own."""
+    num_prompt_tokens: int
 
 
 class Draws(NamedTuple):
@@ -24,11 +34,13 @@ class Draws(NamedTuple):
     positions: Ints
     targets: Ints
     adjustments: Sequence[Adjustment]
+    masks: Sequence[GrammarMask]
 
     def select(self, rows: NDArray[np.intp]) -> "Draws":
         places = {row: place for place, row in enumerate(rows.tolist())}
         adjustments = [a._replace(logit=places[a.logit]) for a in self.adjustments if a.logit in places]
-        return Draws(self.sampling[rows], self.positions[rows], self.targets[rows], adjustments)
+        masks = [mask._replace(logit=places[mask.logit]) for mask in self.masks if mask.logit in places]
+        return Draws(self.sampling[rows], self.positions[rows], self.targets[rows], adjustments, masks)
 
 
 def sample(logits: Tensor, draws: Draws, top: int, backend: Backend) -> Tensor:
@@ -37,13 +49,17 @@ def sample(logits: Tensor, draws: Draws, top: int, backend: Backend) -> Tensor:
     finite = logits.sum(dim=-1).isfinite()
     logprobs = logits.log_softmax(dim=-1) if top >= 0 else None
     if draws.adjustments:
-        _adjust(logits, draws.adjustments)
+        _apply_penalties(logits, draws.adjustments)
+    if draws.masks:
+        _apply_masks(logits, draws.masks)
 
     tokens = backend.argmax(logits)
     random = np.flatnonzero((draws.sampling["temperature"] >= _MIN_TEMPERATURE) & (draws.targets < 0))
     if len(random):
         (rows,) = upload(logits.device, random)
-        tokens[rows] = _draw(logits[rows], draws.sampling[random], draws.positions[random], backend)
+        tokens[rows] = _draw(
+            logits[rows], tokens[rows], draws.sampling[random], draws.positions[random], backend
+        )
     if (draws.targets >= 0).any():
         (targets,) = upload(logits.device, draws.targets)
         tokens = torch.where(targets >= 0, targets, tokens)
@@ -68,7 +84,9 @@ def _likeliest(logprobs: Tensor, top: int) -> tuple[Tensor, Tensor]:
     return tokens[:, :top], values[:, :top]
 
 
-def _draw(logits: Tensor, sampling: NDArray[np.void], positions: Ints, backend: Backend) -> Tensor:
+def _draw(
+    logits: Tensor, likeliest: Tensor, sampling: NDArray[np.void], positions: Ints, backend: Backend
+) -> Tensor:
     settings = [sampling[name] for name in ("temperature", "top_p", "min_p")]
     settings.append(uniform(sampling["stream"], positions))
     temperature, top_p, min_p, luck = (column[:, None] for column in upload(logits.device, *settings))
@@ -85,11 +103,13 @@ def _draw(logits: Tensor, sampling: NDArray[np.void], positions: Ints, backend: 
         weights = weights.masked_fill_(weights < least.maximum(min_p * ordered[:, :1]), 0)
 
     mass = weights.cumsum(dim=-1)
-    return torch.searchsorted(mass, luck * mass[:, -1:], right=True)[:, 0].clamp(max=vocab_size - 1)
+    drawn = torch.searchsorted(mass, luck * mass[:, -1:], right=True).clamp(max=vocab_size - 1)
+    # A GPU's parallel scan can rise by a rounding error over a token of no weight, such as a masked one.
+    return torch.where(weights.gather(1, drawn)[:, 0] > 0, drawn[:, 0], likeliest)
 
 
-def _adjust(logits: Tensor, adjustments: Sequence[Adjustment]) -> None:
-    """Apply penalties, biases and grammar masks, touching only the logits that they name."""
+def _apply_penalties(logits: Tensor, adjustments: Sequence[Adjustment]) -> None:
+    """Apply penalties and biases, touching only the logits that they name."""
     edits = [_edits(adjustment) for adjustment in adjustments]
     counts = [len(tokens) for tokens, _, _ in edits]
     rows = np.repeat([adjustment.logit for adjustment in adjustments], counts)
@@ -100,30 +120,31 @@ def _adjust(logits: Tensor, adjustments: Sequence[Adjustment]) -> None:
         old = logits[where]
         logits[where] = torch.where(old > 0, old / penalty, old * penalty) + shift
 
-    if masked := [(adjustment.logit, adjustment.mask) for adjustment in adjustments if adjustment.mask]:
-        width = -(-logits.shape[1] // 8)
-        (targets,) = upload(logits.device, np.array([logit for logit, _ in masked]))
-        bits, masks = upload(
-            logits.device,
-            (1 << np.arange(8)).astype(np.uint8),
-            np.stack([np.frombuffer(mask, np.uint8, width) for _, mask in masked]),
-        )
-        forbidden = (masks[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
-        logits[targets] = logits[targets].masked_fill(forbidden, -torch.inf)
+
+def _apply_masks(logits: Tensor, masks: Sequence[GrammarMask]) -> None:
+    width = -(-logits.shape[1] // 8)
+    (rows,) = upload(logits.device, np.array([mask.logit for mask in masks]))
+    bits, allowed = upload(
+        logits.device,
+        (1 << np.arange(8)).astype(np.uint8),
+        np.stack([np.frombuffer(mask.bits, np.uint8, width) for mask in masks]),
+    )
+    forbidden = (allowed[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
+    logits[rows] = logits[rows].masked_fill(forbidden, -torch.inf)
 
 
 def _edits(adjustment: Adjustment) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.float32]]:
     """The tokens that one row changes, each with its repetition penalty and what is then added."""
-    _, params, history, prompt_length, _ = adjustment
-    seen = history if params.repetition_penalty != 1 else history[:0]
-    output = history[prompt_length:] if params.presence_penalty or params.frequency_penalty else history[:0]
-    biased = np.fromiter(params.logit_bias, np.int64)
-    tokens = np.unique(np.concatenate([seen, output, biased]))
+    penalties, history = adjustment.penalties, adjustment.history
+    seen = history if penalties.repetition != 1 else history[:0]
+    counts_output = penalties.presence or penalties.frequency
+    output = history[adjustment.num_prompt_tokens :] if counts_output else history[:0]
+    tokens = np.unique(np.concatenate([seen, output, penalties.biased_token_ids]))
 
-    penalties = np.ones(len(tokens), np.float32)
-    penalties[np.searchsorted(tokens, seen)] = params.repetition_penalty
+    factors = np.ones(len(tokens), np.float32)
+    factors[np.searchsorted(tokens, seen)] = penalties.repetition
     counts = np.bincount(np.searchsorted(tokens, output), minlength=len(tokens))
-    shifts = -params.frequency_penalty * counts - params.presence_penalty * (counts > 0)
+    shifts = -penalties.frequency * counts - penalties.presence * (counts > 0)
     shifts = shifts.astype(np.float32)
-    shifts[np.searchsorted(tokens, biased)] += np.fromiter(params.logit_bias.values(), np.float32)
-    return tokens, penalties, shifts
+    shifts[np.searchsorted(tokens, penalties.biased_token_ids)] += penalties.biases
+    return tokens, factors, shifts

@@ -7,7 +7,7 @@ because a policy that favoured its last answer would settle differently when it 
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 
 from lora_serve.identity import AdapterInfo, Digest
@@ -67,6 +67,7 @@ def plan(
     for digest in sorted(set(operator_pins)):
         if info := table.info(digest):
             layout.put(digest, size_of(info), len(table.replicas), pinned=True)
+    layout.placements = {digest: replace(own, by_operator=True) for digest, own in layout.placements.items()}
 
     wanted = _most_wanted(table, demand)
     busy = list(_busy(wanted, demand, len(table.replicas)))

@@ -6,7 +6,7 @@ starts from `PlacementTable()` and applies those updates in order.
 
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ class Placement:
     replicas: tuple[ReplicaId, ...]
     pinned: bool
     """Whether those replicas must not evict it."""
+    by_operator: bool = False
+    """An operator's pin holds even against an adapter that needs its room."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +79,9 @@ class PlacementTable:
     def pins(self, replica: ReplicaId) -> list[AdapterInfo]:
         """What the replica must not evict once it holds it."""
         return [info for info in self.prefetches(replica) if self.placements[info.digest].pinned]
+
+    def operator_pins(self) -> frozenset[Digest]:
+        return frozenset(digest for digest, placement in self.placements.items() if placement.by_operator)
 
     def prefetches(self, replica: ReplicaId) -> list[AdapterInfo]:
         """What the replica should load: its pins first, the widest spread first."""
@@ -171,7 +176,7 @@ class TableLog:
     def _arrange(self, seats: Seats, placements: Mapping[Digest, Placement]) -> PlacementTable:
         old = self.table
         new = {
-            digest: Placement(live, placement.pinned)
+            digest: replace(placement, replicas=live)
             for digest, placement in placements.items()
             if old.info(digest) and (live := tuple(r for r in placement.replicas if r in seats))
         }

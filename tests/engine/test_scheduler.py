@@ -1,10 +1,15 @@
+import pickle
 import random
 from dataclasses import replace
 
 import pytest
 
-from lora_serve.engine.plan import InvalidPlanError
+from lora_serve import SamplingParams
+from lora_serve.engine.admission import ModelLimits, admit
+from lora_serve.engine.outcome import apply_result
+from lora_serve.engine.plan import InvalidPlanError, StepResult, build_plan
 from lora_serve.engine.rehearsal import StandIn, rehearsal_plan
+from lora_serve.errors import RequestError
 from tests.simulation import Simulation, adapter, expected_output
 
 A, B, C = adapter("a"), adapter("b"), adapter("c")
@@ -142,11 +147,62 @@ def test_a_prefix_is_shared_only_within_one_adapter_and_one_salt():
     assert cached == [0, 0, 0, 0, 32, 32]
 
 
-def test_an_adapter_too_large_for_the_pool_fails_alone():
-    sim = Simulation(pages=16)
-    huge, fine = sim.submit([1], 1, adapter("huge", 16)), sim.submit([1], 1, A)
+def beside_a_pin_and_a_long_stream(operator_pins):
+    sim = Simulation(pages=32)
+    sim.scheduler.loads.place(["a"], [A], operator_pins)
+    stream = sim.submit([1], 100)
+    steps(sim, 20)
+    return sim, stream
+
+
+@pytest.mark.parametrize("pages", [30, 32, 99])
+def test_an_adapter_that_can_never_fit_fails_at_once_and_alone(pages):
+    sim, stream = beside_a_pin_and_a_long_stream({"a"})
+    huge = sim.submit([1], 1, adapter("huge", pages))
+    fine = sim.submit([1], 1)
+    sim.step()
+    assert sim.ended == {huge: "rejected", fine: "length"}
+    assert sim.scheduler.stats().pinned == {"a"} and stream in sim.scheduler.sequences
+
+
+def test_an_adapter_that_needs_the_whole_pool_holds_nobody_up_and_is_not_starved():
+    sim, stream = beside_a_pin_and_a_long_stream(set())
+    huge = sim.submit([1], 5, adapter("huge", 31))
+    while stream not in sim.ended:
+        passer = sim.submit([1], 3, random.Random(len(sim.requests)).choice([None, A]))
+        sim.step()
+        assert sim.tokens(passer) and not sim.tokens(huge)
+    for _ in range(7):
+        sim.submit([1], 3, B)
+        sim.step()
+    assert sim.tokens(huge) == expected_output(sim.requests[huge])
     sim.run()
-    assert sim.ended == {huge: "stuck", fine: "length"}
+    assert set(sim.ended.values()) == {"length"}
+
+
+def test_a_request_admitted_to_a_longer_context_is_cut_or_refused():
+    scheduler = Simulation(max_model_len=50).scheduler
+    limits = ModelLimits(100, 3, frozenset())
+    open_ended = scheduler.add(admit(PROMPT, SamplingParams(max_tokens=None), None, limits))
+    assert open_ended.request.max_tokens == 50 - len(PROMPT)
+    with pytest.raises(RequestError, match="holds 50 tokens"):
+        scheduler.add(admit(PROMPT, SamplingParams(max_tokens=9), None, limits))
+
+
+def test_a_history_its_biases_and_its_grammar_are_not_sent_at_every_step():
+    def bytes_of_third_step(**params):
+        scheduler = Simulation(pages=512, max_model_len=4096, max_step_tokens=4096).scheduler
+        limits = ModelLimits(4096, 9000, frozenset())
+        sequence = scheduler.add(admit([1] * 4000, SamplingParams(**params), None, limits))
+        sequence.masks = [b"mask"] if "grammar" in params else []
+        for _ in range(3):
+            chunks = scheduler.schedule()
+            plan = build_plan(chunks)
+            apply_result(scheduler, chunks, plan, StepResult([1], [], [], [], []))
+        return len(pickle.dumps(plan))
+
+    costly = {"repetition_penalty": 1.1, "logit_bias": dict.fromkeys(range(9000), 1), "grammar": "x" * 9000}
+    assert bytes_of_third_step(**costly) < bytes_of_third_step() + 100
 
 
 @pytest.mark.parametrize(

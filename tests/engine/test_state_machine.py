@@ -16,6 +16,7 @@ def test_no_page_is_leaked_or_misshared_no_lease_is_left_and_nobody_starves(seed
     sim = Simulation(rng.choice([16, 24, 60]), 96, rng.randint(1, 8), rng.choice([8, 20, 100]), cap)
     scheduler = sim.scheduler
     adapters = [adapter(name, rng.randint(1, 6)) for name in ("a", "b", "c", "d", "e", "medusa", "broken")]
+    adapters.append(adapter("huge", sim.capacity.pages - 6))  # with the longest request, the whole pool
     sim.broken = {"broken"}
     stems = [rng.choices(range(3), k=60) for _ in range(2)]
 
@@ -33,7 +34,7 @@ def test_no_page_is_leaked_or_misshared_no_lease_is_left_and_nobody_starves(seed
             sim.pending.pop(rng.randrange(len(sim.pending)))()
 
     def place():
-        pins = rng.sample(adapters, min(2, (cap or 4) // 2))
+        pins = rng.sample(adapters[:-1], min(2, (cap or 4) // 2))
         scheduler.loads.place([info.digest for info in pins], rng.sample(adapters, 3))
 
     actions = {
@@ -53,7 +54,7 @@ def test_no_page_is_leaked_or_misshared_no_lease_is_left_and_nobody_starves(seed
     for request_id, request in sim.requests.items():
         tokens, expected, how = sim.tokens(request_id), expected_output(request), sim.ended[request_id]
         assert tokens == (expected if how == "length" else expected[: len(tokens)])
-        assert how != "stuck"
+        assert how != "rejected"
         if how == "length" and request.params.prompt_logprobs is not None:
             assert [token.id for token in sim.outputs[request_id][0].prompt_logprobs] == list(
                 request.prompt[1:]

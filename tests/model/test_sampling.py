@@ -7,9 +7,9 @@ import transformers
 
 from lora_kernels import load_backend
 from lora_serve import SamplingParams
-from lora_serve.engine.plan import Adjustment
+from lora_serve.engine.plan import GrammarMask
 from lora_serve.engine.rehearsal import StandIn, rehearsal_plan
-from lora_serve.model.sampler import Draws, sample
+from lora_serve.model.sampler import Adjustment, Draws, sample
 from tests.local import LocalLLM, greedy
 
 DRAWS = 20_000
@@ -20,10 +20,14 @@ LOGITS = 2 * torch.randn(12, generator=torch.Generator().manual_seed(0))
 def frequencies(params, backend="cpu", mask=None):
     """Of one stream's draws at many positions."""
     plan = rehearsal_plan([StandIn(1, params=params)], range(1))
-    adjusted = range(DRAWS) if plan.adjustments or mask else ()
-    adjustments = [Adjustment(row, params, np.array(HISTORY), PROMPT_LENGTH, mask) for row in adjusted]
+    history = np.array(HISTORY)
+    rows = range(DRAWS)
+    adjustments = [
+        Adjustment(row, seq.penalties, history, PROMPT_LENGTH) for seq in plan.new_seqs for row in rows
+    ]
+    masks = [GrammarMask(row, mask) for row in rows if mask]
     positions, targets = np.arange(DRAWS, dtype=np.int32), np.full(DRAWS, -1, np.int32)
-    draws = Draws(np.repeat(plan.sampling, DRAWS), positions, targets, adjustments)
+    draws = Draws(np.repeat(plan.sampling, DRAWS), positions, targets, adjustments, masks)
     picks = sample(
         LOGITS.repeat(DRAWS, 1), draws, -1, load_backend(backend, torch.device("cpu"), torch.float32)
     )
@@ -71,6 +75,14 @@ def test_openai_penalties_count_only_the_reply():
 
 
 def test_a_mask_forbids_tokens():
+    found = frequencies(SamplingParams(temperature=5), mask=(1 << 1 | 1 << 9).to_bytes(4, "little"))
+    assert found.nonzero().flatten().tolist() == [1, 9]
+
+
+def test_a_scan_that_drifts_over_forbidden_tokens_draws_none_of_them(monkeypatch):
+    """A GPU adds in a tree, so its running sum need not stay flat over zeros. This one drifts far more."""
+    cumsum = torch.Tensor.cumsum
+    monkeypatch.setattr(torch.Tensor, "cumsum", lambda weights, dim: cumsum(weights + 1e-3, dim))
     found = frequencies(SamplingParams(temperature=5), mask=(1 << 1 | 1 << 9).to_bytes(4, "little"))
     assert found.nonzero().flatten().tolist() == [1, 9]
 
