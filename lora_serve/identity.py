@@ -1,7 +1,7 @@
 """What an adapter is called, what it is, and what can be said of it without reading its tensors."""
 
 from dataclasses import dataclass
-from typing import NewType
+from typing import NamedTuple, NewType
 
 AdapterName = NewType("AdapterName", str)
 """What a request asks for. It resolves to a digest once, at admission."""
@@ -30,3 +30,11 @@ class AdapterInfo:
     @property
     def stored_digests(self) -> tuple[Digest, ...]:
         return tuple(digest for digest, _ in self.parts) or (self.digest,)
+
+
+class NamedAdapter(NamedTuple):
+    """What a request's `model` resolves to."""
+
+    name: AdapterName
+    """The one name that all spellings of a path share."""
+    info: AdapterInfo

@@ -1,18 +1,56 @@
 """What lies under --adapter-dir."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from lora_serve.adapters.sources import confine, fingerprint
 from lora_serve.errors import ConfigError, ForbiddenError
 from lora_serve.identity import AdapterName
 
 
+class Scan(NamedTuple):
+    """One look at the folders. A watched name in neither `fingerprints` nor `removed` is merely missing."""
+
+    names: set[AdapterName]
+    fingerprints: dict[AdapterName, str]
+    """Of the watched folders that are there."""
+    removed: set[AdapterName]
+    """Watched folders that are gone from storage that is plainly still there."""
+
+
 class AdapterFolders:
+    """Lists and finds the subfolders, and tells one that was removed from storage that is away."""
+
     def __init__(self, adapter_dir: str | None) -> None:
         self.root = Path(os.path.realpath(os.path.expanduser(adapter_dir))) if adapter_dir else None
         if self.root and not self.root.is_dir():
             raise ConfigError(f"adapter_dir {adapter_dir!r} is not a folder")
+        # The device and inode of the root, and its folders, when it last had any.
+        self._last_identity: tuple[int, int] | None = None
+        self._last_names: set[AdapterName] = set()
+
+    def scan(self, watched: Collection[AdapterName]) -> Scan | None:
+        """Look at the root and the `watched` folders. None while it is unreadable, or unmounted."""
+        if self.root is None:
+            return Scan(set(), {}, set(watched))
+        try:
+            identity = _identity(self.root)
+            names = self.names()
+            fingerprints = {name: found for name in watched if (found := self.fingerprint(name))}
+            missing = (name for name in watched if name not in fingerprints)
+            removed = {name for name in missing if self._is_removed(self.root, name, names)}
+            if _identity(self.root) != identity:
+                return None
+        except OSError:
+            return None
+        if names:
+            self._last_identity = identity
+            self._last_names = names
+        elif self._last_identity not in (None, identity):  # another, empty folder is in its place
+            return None
+        return Scan(names, fingerprints, removed)
 
     def names(self) -> set[AdapterName]:
         """Looks inside none of them, so that it stays quick however many there are."""
@@ -38,8 +76,28 @@ class AdapterFolders:
     def path(self, name: str) -> Path:
         return confine(name, self.root)
 
+    def is_at(self, name: AdapterName, source: str | Path) -> bool:
+        """Whether `source` is the real path of the folder of this name."""
+        return self.root is not None and Path(os.path.realpath(self.root / name)) == source
+
     def fingerprint(self, name: AdapterName) -> str | None:
         """None if the folder is gone."""
         if self.root and ((stamps := fingerprint(self.root / name)) or os.path.isdir(self.root / name)):
             return repr(stamps)
         return None
+
+    def _is_removed(self, root: Path, name: AdapterName, names: set[AdapterName]) -> bool:
+        """A broken link, or a parent that has lost all it held, may be a mount that will come back."""
+        parent, _, own_name = name.rpartition("/")
+        if not parent:
+            has_witness = bool(names) or self._last_names == {name}
+            return has_witness and not os.path.lexists(root / name)
+        if not os.path.isdir(root / parent):
+            return self._is_removed(root, AdapterName(parent), names)
+        siblings = os.listdir(root / parent)
+        return bool(siblings) and own_name not in siblings
+
+
+def _identity(folder: Path) -> tuple[int, int]:
+    status = folder.stat()
+    return status.st_dev, status.st_ino

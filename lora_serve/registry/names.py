@@ -2,28 +2,36 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+import time
+import unicodedata
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
-from weakref import WeakValueDictionary
 
+from lora_serve.adapters.hub import HubSource
 from lora_serve.adapters.sources import kind_of
 from lora_serve.config import ServerConfig
-from lora_serve.errors import ConfigError, ConflictError, LoraServeError, RequestError, UnknownModelError
-from lora_serve.identity import AdapterInfo, AdapterName
+from lora_serve.errors import (
+    ConfigError,
+    ConflictError,
+    LoraServeError,
+    RequestError,
+    UnavailableError,
+    UnknownModelError,
+)
+from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
+from lora_serve.registry.bindings import Bindings, Publish
 from lora_serve.registry.folders import AdapterFolders
+from lora_serve.registry.follower import REFUSAL_SECONDS, Follower
 from lora_serve.registry.records import Record, RegistryFile
 from lora_serve.registry.shelf import Shelf
+from lora_serve.registry.state import RegistryState
 
 logger = logging.getLogger(__name__)
 
-Publish = Callable[[Mapping[AdapterName, AdapterInfo | None], Iterable[AdapterName]], None]
-"""Takes names that are now bound, with None for a folder not read yet, and names that are gone."""
-
 
 class Names:
-    """An operator's change is stored before it is published. A first use, which can be redone, later."""
+    """Answers what requests, operators and the server's settings ask of the registry."""
 
     def __init__(
         self,
@@ -33,199 +41,223 @@ class Names:
         publish: Publish,
         pins_fit: Callable[[list[AdapterInfo]], bool],
     ) -> None:
-        self._config, self._file, self._shelf = config, file, shelf
-        self._publish, self._pins_fit = publish, pins_fit
-        self._folders = AdapterFolders(config.adapter_dir)
-        self._registry = file.found
+        self.state = RegistryState(file)
+        self._config = config
+        self._shelf = shelf
+        self._pins_fit = pins_fit
+        self._registry = self.state.registry
         self._records = self._registry.records
-        self._listed: set[AdapterName] = set()
-        self._unreadable: dict[AdapterName, str] = {}
-        self._is_saved = True
-        self._saving = asyncio.Lock()
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._folders = AdapterFolders(config.adapter_dir)
+        self._bindings = Bindings(self._registry, publish)
+        self.follower = Follower(self.state, self._bindings, self._folders, shelf, config.base_name)
+        self._unsized_flags: dict[AdapterName, AdapterInfo] = {}
+        self._next_repairs: dict[Digest, float] = {}
 
     @property
     def pinned(self) -> dict[AdapterName, AdapterInfo]:
         return {name: record.info for name, record in self._records.items() if record.pinned}
 
+    @property
+    def digests(self) -> set[Digest]:
+        """The stored copies that some name needs, served at the moment or not."""
+        return {record.info.digest for record in self._records.values()}
+
     async def start(self, run: str) -> None:
-        """`run` stays the same when the controller restarts, and then the registry is left as it was."""
+        """`run` stays the same when the controller restarts, and then the settings are not applied again."""
         if self._registry.run != run:
             await self._apply_settings()
-            self._registry.run, self._is_saved = run, False
-        self._publish({name: record.info for name, record in self._records.items()}, ())
-        await self._list_folders()
-        await self.save()
+            self._registry.run = run
+            self.state.is_saved = False
+        await self.follower.start()
+        for name in self._bindings.folders & self._records.keys():
+            self._warn_if_detached(name)
+        await self.state.save()
 
-    async def resolve(self, asked: str) -> AdapterInfo:
-        """What a request means by `asked`, read now if this is its first use."""
-        if record := self._records.get(AdapterName(asked)):
-            return record.info
-        folder = await asyncio.to_thread(self._folders.name_of, asked)
-        name = folder or AdapterName(asked)
-        async with self._turn(name):
-            if record := self._records.get(name):
-                return record.info
-            if folder and name not in self._registry.tombstones:
-                return await self._read_folder(name)
-            if not folder and self._is_allowed_repository(name):
-                async with self._shelf.add(name) as info:
-                    return self._remember(name, Record(info=info, source=name, origin="hub"))
-        if "://" in asked and (loaded := [r.info for r in self._records.values() if r.source == asked]):
-            return loaded[-1]
+    async def require_flags_fit(self) -> None:
+        """Check the adapters of `lora_modules`, which were read before any replica knew its pool."""
+        for name, info in self._unsized_flags.items():
+            try:
+                await self._shelf.require_fit(info)
+            except LoraServeError as error:
+                raise ConfigError(f"lora_modules: {name}: {error}") from None
+        self._unsized_flags = {}
+
+    async def resolve(self, asked: str) -> NamedAdapter:
+        """Find what a request means by `asked`, and read it if this is its first use."""
+        name = AdapterName(asked)
+        if info := self._bindings.ready(name):
+            return NamedAdapter(name, info)
+        folder = None if name in self._records else await asyncio.to_thread(self._folders.name_of, asked)
+        name = folder or name
+        async with self._bindings.turn(name):
+            if name in self._records:
+                await self._bring_up_to_date(name)
+            elif folder and name not in self._registry.tombstones:
+                await self.follower.read(name, is_folder=True)
+            elif not folder and self._is_allowed_repository(name):
+                await self.follower.read(name, is_folder=False)
+            if info := self._bindings.ready(name):
+                return NamedAdapter(name, info)
+        if "://" in asked:
+            for name, record in reversed(self._records.items()):
+                if record.source == asked:
+                    return NamedAdapter(name, record.info)
         raise UnknownModelError(f"no model or adapter is named {asked!r}", "model")
 
     async def load(self, name: AdapterName, path: str, *, replace: bool, pinned: bool | None) -> AdapterInfo:
-        if name == self._config.base_name:
-            raise ConflictError(f"{name!r} is the base model's name", "lora_name")
-        source = self._folders.path(path) if kind_of(path, self._folders.root) == "folder" else path
-        async with self._turn(name), self._shelf.add(source) as info:
-            old = self._records.get(name)
-            if not replace and await self._would_replace(name, info, source):
-                raise ConflictError(
-                    f"{name!r} is another adapter; set load_inplace to replace it", "lora_name"
+        self._require_usable(name)
+        source = await asyncio.to_thread(self._locate, path)
+        async with self._bindings.turn(name):
+            fingerprint = await asyncio.to_thread(self._fingerprint_if_own_folder, name, source)
+            async with self._shelf.add(source) as info:
+                if not replace and await self._would_replace(name, info, is_own_folder=bool(fingerprint)):
+                    raise ConflictError(
+                        f"{name!r} is another adapter; set load_inplace to replace it", "lora_name"
+                    )
+                if pinned is None:
+                    pinned = name in self.pinned
+                record = Record(
+                    info=info, source=str(source), origin="loaded", pinned=pinned, fingerprint=fingerprint
                 )
-            pinned = bool(old and old.pinned) if pinned is None else pinned
-            await self._commit(name, Record(info=info, source=str(source), origin="loaded", pinned=pinned))
+                await self._commit(name, record)
+        self._warn_if_detached(name)
         return info
 
     async def unload(self, name: AdapterName) -> None:
-        async with self._turn(name):
-            if name not in self._records and not await self._is_served_folder(name):
+        async with self._bindings.turn(name):
+            record = self._records.get(name)
+            # The last listing counts too, for a folder whose storage is away.
+            was_listed = name in self._bindings.folders and name not in self._registry.tombstones
+            is_folder = was_listed or await self._is_served_folder(name)
+            if record is None and not is_folder:
                 raise UnknownModelError(f"no adapter is named {name!r}", "lora_name")
-            await self._commit(name, None)
+            is_tombstoned = is_folder or bool(record and record.origin == "folder")
+            await self.state.commit(name, None, is_tombstoned=is_tombstoned)
+            self._bindings.settle(name)
 
     async def pin(self, name: AdapterName, pinned: bool) -> None:
-        async with self._turn(name):
-            if name not in self._records and await self._is_served_folder(name):
-                await self._read_folder(name)
-            if name not in self._records:
+        async with self._bindings.turn(name):
+            if name in self._records:
+                await self._bring_up_to_date(name)
+            elif await self._is_served_folder(name):
+                await self.follower.read(name, is_folder=True)
+            if self._bindings.ready(name) is None:
                 raise UnknownModelError(f"no adapter is named {name!r}", "lora_name")
             await self._commit(name, self._records[name].model_copy(update={"pinned": pinned}))
 
-    async def rescan(self) -> None:
-        """Follow --adapter-dir. A folder that does not read whole leaves its last version in service."""
-        await self._list_folders()
-        read = {name: record for name, record in self._records.items() if record.origin == "folder"}
-        now = await asyncio.to_thread(lambda: {name: self._folders.fingerprint(name) for name in read})
-        for name, record in read.items():
-            if now[name] is not None and now[name] in (record.fingerprint, self._unreadable.get(name)):
-                continue
-            async with self._turn(name):
-                if self._records.get(name) is record:
-                    await self._refresh(name, now[name])
+    async def repair(self, digest: Digest) -> None:
+        """Store an adapter whose copy is damaged again, if one of its sources still holds it."""
+        async with self._bindings.turn(digest):
+            now = time.monotonic()
+            self._next_repairs = {other: due for other, due in self._next_repairs.items() if due > now}
+            if digest in self._next_repairs:
+                return
+            is_repaired = False
+            for source in {
+                record.source for record in self._records.values() if record.info.digest == digest
+            }:
+                is_repaired = is_repaired or await self._stores(source, digest)
+            if is_repaired:
+                logger.warning("the stored copy of %.12s was damaged, and was read from its source", digest)
+            else:
+                logger.error("the stored copy of %.12s is damaged, and its source has changed", digest)
+            # The requests that failed together share one repair.
+            self._next_repairs[digest] = time.monotonic() + (1 if is_repaired else REFUSAL_SECONDS)
 
-    async def save(self) -> None:
-        async with self._saving:
-            if not self._is_saved:
-                await self._write(dict(self._records), set(self._registry.tombstones))
+    async def _stores(self, source: str, digest: Digest) -> bool:
+        try:
+            async with self._shelf.add(source) as info:
+                return info.digest == digest
+        except LoraServeError:
+            return False
 
     async def _apply_settings(self) -> None:
-        flags, applied = self._config.lora_modules, self._registry.flags
+        """Load `lora_modules`, and drop the names that came from settings which are gone."""
+        flags = self._config.lora_modules
         for name, record in list(self._records.items()):
-            is_gone = {
-                "flag": name not in flags,
-                "hub": not self._is_allowed_repository(name),
-                "folder": self._folders.fingerprint(name) != record.fingerprint and not record.pinned,
-            }
-            if is_gone.get(record.origin):
+            is_dropped_flag = record.origin == "flag" and name not in flags
+            is_disallowed = record.origin == "hub" and not self._is_allowed_repository(name)
+            if is_dropped_flag or is_disallowed:
                 del self._records[name]
-        self._registry.flags = {}
-        for name, path in ((AdapterName(name), path) for name, path in flags.items()):
+        digests = {}
+        for name in map(AdapterName, flags):
             try:
-                async with self._shelf.add(path) as info:
-                    self._registry.flags[name] = info.digest
+                digests[name] = await self._apply_flag(name, flags[name])
             except LoraServeError as error:
                 raise ConfigError(f"lora_modules: {name}: {error}") from None
-            # A load made at run time outlasts a flag that has not changed since.
-            if (old := self._records.get(name)) is None or applied.get(name) != info.digest:
-                pinned = bool(old and old.pinned)
-                self._records[name] = Record(info=info, source=path, origin="flag", pinned=pinned)
+        self._registry.flags = digests
 
-    async def _list_folders(self) -> None:
-        folders = await asyncio.to_thread(self._folders.names) - {self._config.base_name}
-        if buried := {name for name in self._registry.tombstones if self._folders.fingerprint(name) is None}:
-            self._registry.tombstones -= buried
-            self._is_saved = False
-        unread = folders - self._records.keys() - self._registry.tombstones
-        self._publish(dict.fromkeys(unread - self._listed), self._listed - folders - self._records.keys())
-        self._listed = unread
-
-    async def _refresh(self, name: AdapterName, fingerprint: str | None) -> None:
-        self._unreadable.pop(name, None)
-        if fingerprint is None:
-            del self._records[name]
-            self._is_saved = False
-            return self._publish({}, [name])
+    async def _apply_flag(self, name: AdapterName, path: str) -> Digest:
+        self._require_usable(name)
+        old = self._records.get(name)
+        applied = self._registry.flags.get(name)
         try:
-            await self._read_folder(name)
-        except LoraServeError as error:
-            self._unreadable[name] = fingerprint
-            logger.warning("%r changed, but its earlier version stays in service: %s", name, error)
+            async with self._shelf.add(path) as info:
+                self._unsized_flags[name] = info
+        except UnavailableError as error:
+            if not (old and applied) or (old.origin == "flag" and old.source != path):
+                raise
+            logger.warning("%r cannot be checked, but its stored version is served: %r", name, str(error))
+            return applied
+        # A load made at run time outlasts a flag that has not changed since.
+        if old is None or applied != info.digest:
+            self._records[name] = Record(info=info, source=path, origin="flag", pinned=name in self.pinned)
+        return info.digest
 
-    async def _read_folder(self, name: AdapterName) -> AdapterInfo:
-        path, seen = await asyncio.to_thread(
-            lambda: (self._folders.path(name), self._folders.fingerprint(name))
-        )
-        pinned = name in self._records and self._records[name].pinned
-        async with self._shelf.add(path) as info:
-            record = Record(
-                info=info, source=str(path), origin="folder", pinned=pinned, fingerprint=seen or ""
+    async def _bring_up_to_date(self, name: AdapterName) -> None:
+        if self._bindings.ready(name) is None:
+            await self.follower.refresh(name)
+
+    async def _commit(self, name: AdapterName, record: Record) -> None:
+        if record.pinned:
+            records = self.state.records_with_staged() | {name: record}
+            is_there = records.keys() - self._bindings.missing | {name}
+            if not self._pins_fit([records[other].info for other in is_there if records[other].pinned]):
+                raise RequestError(
+                    "pinned adapters may take only half of a replica's adapter budget", "pinned"
+                )
+        await self.state.commit(name, record)
+        self._bindings.settle(name)
+
+    def _require_usable(self, name: AdapterName) -> None:
+        if name == self._config.base_name:
+            raise ConflictError(f"{name!r} is the base model's name", "lora_name")
+        if any(unicodedata.category(character) == "Cc" for character in name):
+            raise RequestError(f"the name {name!r} holds a control character", "lora_name")
+
+    def _locate(self, path: str) -> str | Path:
+        return self._folders.path(path) if kind_of(path, self._folders.root) == "folder" else path
+
+    def _fingerprint_if_own_folder(self, name: AdapterName, source: str | Path) -> str:
+        """A load from the folder of the same name goes on following that folder."""
+        if self._folders.name_of(name) == name and self._folders.is_at(name, source):
+            return self._folders.fingerprint(name) or ""
+        return ""
+
+    def _warn_if_detached(self, name: AdapterName) -> None:
+        record = self._records.get(name)
+        if record and name in self._bindings.folders and not record.follows_folder:
+            logger.warning(
+                "%r was loaded from %r and does not follow the folder of its name; load that folder to do so",
+                name,
+                record.source,
             )
-            return self._remember(name, record)
 
-    def _remember(self, name: AdapterName, record: Record) -> AdapterInfo:
-        self._records[name], self._is_saved = record, False
-        self._publish({name: record.info}, ())
-        return record.info
-
-    async def _commit(self, name: AdapterName, record: Record | None) -> None:
-        """If the write fails, nothing has changed."""
-        async with self._saving:
-            if record and record.pinned:
-                self._require_room_to_pin(name, record.info)
-            buried = {name} if record is None and self._folders.name_of(name) == name else set()
-            others = {other: kept for other, kept in self._records.items() if other != name}
-            tombstones = self._registry.tombstones - {name} | buried
-            await self._write(others | ({name: record} if record else {}), tombstones)
-            self._registry.tombstones = tombstones
-            self._listed.discard(name)
-            if record:
-                self._records[name] = record
-                self._publish({name: record.info}, ())
-            else:
-                self._records.pop(name, None)
-                self._publish({}, [name])
-
-    def _require_room_to_pin(self, name: AdapterName, info: AdapterInfo) -> None:
-        if not self._pins_fit(list((self.pinned | {name: info}).values())):
-            raise RequestError("pinned adapters may take only half of a replica's adapter budget", "pinned")
-
-    async def _write(self, records: dict[AdapterName, Record], tombstones: set[AdapterName]) -> None:
-        registry = self._registry.model_copy(update={"records": records, "tombstones": tombstones})
-        self._is_saved = True
-        try:
-            await asyncio.to_thread(self._file.write, registry)
-        except BaseException:
-            self._is_saved = False
-            raise
-
-    async def _would_replace(self, name: AdapterName, info: AdapterInfo, source: str | Path) -> bool:
-        if old := self._records.get(name):
-            return old.info.digest != info.digest
-        return await self._is_served_folder(name) and self._folders.path(name) != source
+    async def _would_replace(self, name: AdapterName, info: AdapterInfo, *, is_own_folder: bool) -> bool:
+        if ready := self._bindings.ready(name):
+            return ready.digest != info.digest
+        if name in self._bindings.unchecked and not is_own_folder:
+            return self._records[name].info.digest != info.digest
+        return not is_own_folder and await self._is_served_folder(name)
 
     async def _is_served_folder(self, name: AdapterName) -> bool:
         is_unloaded = name in self._registry.tombstones
         return not is_unloaded and await asyncio.to_thread(self._folders.name_of, name) == name
 
     def _is_allowed_repository(self, name: str) -> bool:
-        repository = name.partition("@")[0]
-        matches = any(fnmatchcase(repository, pattern) for pattern in self._config.allow_hub)
-        return matches and kind_of(name) == "hub"
-
-    @asynccontextmanager
-    async def _turn(self, name: str) -> AsyncIterator[None]:
-        """Changes to one name happen in the order they were asked for."""
-        async with self._turns.setdefault(name, asyncio.Lock()):
-            yield
+        """A pattern may match a repository, or one of its folders."""
+        source = HubSource.parse(name)
+        if source is None or kind_of(name) != "hub":
+            return False
+        spellings = source.repository, name.partition("@")[0]
+        return any(fnmatchcase(text, pattern) for text in spellings for pattern in self._config.allow_hub)

@@ -1,16 +1,22 @@
 """The registry as it is stored."""
 
-from typing import Literal
+import hashlib
+import json
+from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
 from lora_serve.adapters.storage import Storage
-from lora_serve.checkpoint.spec import ModelSpec
-from lora_serve.errors import ConfigError, UnavailableError
+from lora_serve.adapters.stored_files import StoredFiles
+from lora_serve.checkpoint import locate
+from lora_serve.checkpoint.fingerprint import Fingerprint, take_fingerprint
+from lora_serve.errors import ConfigError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
+from lora_serve.registry.ownership import Ownership
 
 FORMAT = 1
-_REGISTRY, _EPOCH = "registry.json", "epoch"
+_REGISTRY_FILE = "registry.json"
+_CHECKSUM_KEY = "checksum"
 
 
 class Record(BaseModel, frozen=True):
@@ -20,12 +26,19 @@ class Record(BaseModel, frozen=True):
     """By the load route, by --lora-modules, or by a first use."""
     pinned: bool = False
     fingerprint: str = ""
-    """Of a folder's files, when they were read."""
+    """What a source that is followed was when it was read: a folder's file stamps, or a Hub commit."""
+
+    @property
+    def follows_folder(self) -> bool:
+        """Whether changes to the folder of its name are served, as after a load from that folder."""
+        return self.origin == "folder" or (self.origin == "loaded" and bool(self.fingerprint))
 
 
 class Registry(BaseModel):
     format: int = FORMAT
     model: str
+    base: Fingerprint | None = None
+    """A registry without one adopts that of the next model to open it."""
     run: str = ""
     """The deployment that last applied its --lora-modules."""
     flags: dict[AdapterName, Digest] = {}
@@ -43,43 +56,82 @@ def store_location(state_dir: str) -> str:
     return f"{state_dir.rstrip('/')}/adapters"
 
 
-def holds_registry(state_dir: str) -> bool:
-    return Storage(state_dir).read(_EPOCH) is not None
-
-
 class RegistryFile:
-    """Opening it starts a new epoch, after which earlier controllers can no longer write."""
+    """A state directory's `registry.json`. Opening it makes this controller the directory's owner."""
 
-    def __init__(self, state_dir: str, spec: ModelSpec) -> None:
+    def __init__(self, state_dir: str, base: locate.BaseModel, app: str) -> None:
         self._storage = Storage(state_dir)
-        model = f"{spec.family}: {spec.layers} layers of {spec.hidden_size}, {spec.vocab_size} tokens"
-        self.found = self._read(model)
-        self.epoch = self._stored_epoch() + 1
-        self._storage.write(_EPOCH, str(self.epoch).encode())
+        self._path = f"{state_dir.rstrip('/')}/{_REGISTRY_FILE}"
+        self.ownership = Ownership(self._storage, app)
+        spec = base.spec
+        self._shape = f"{spec.family}: {spec.layers} layers of {spec.hidden_size}, {spec.vocab_size} tokens"
 
-    def require_ownership(self) -> None:
-        if self._stored_epoch() != self.epoch:
-            raise UnavailableError("a newer controller has taken over the state directory")
+        # A server that is refused must leave the directory, and its owner, as they were.
+        registry = self._read() or self._start_empty()
+        fingerprint = take_fingerprint(base.folder(weights=True), spec, registry.base)
+        self._require_same_base(registry, fingerprint)
+        self.ownership.claim()
+
+        # Until the claim, the last controller may have stored more changes.
+        registry = self._read() or registry
+        self._require_same_base(registry, fingerprint)
+        self.found = registry.model_copy(update={"base": fingerprint})
+        self.write(self.found)
 
     def write(self, registry: Registry) -> None:
-        self.require_ownership()
-        self._storage.write(_REGISTRY, registry.model_dump_json().encode())
+        """Store the registry. If this returns, every later controller will read it."""
+        fields = registry.model_dump(mode="json")
+        data = json.dumps(fields | {_CHECKSUM_KEY: _checksum(fields)}, separators=(",", ":")).encode()
+        self.ownership.require()
+        self._storage.write(_REGISTRY_FILE, data)
+        self.ownership.require()
+        self._written = data
 
-    def _stored_epoch(self) -> int:
-        return int(self._storage.read(_EPOCH) or 0)
+    def is_intact(self) -> bool:
+        """Whether the file still holds what this controller last wrote."""
+        return self._storage.read(_REGISTRY_FILE) == self._written
 
-    def _read(self, model: str) -> Registry:
-        if (data := self._storage.read(_REGISTRY)) is None:
-            return Registry(model=model)
-        where = f"{self._storage.location}/{_REGISTRY}"
+    def _read(self) -> Registry | None:
+        data = self._storage.read(_REGISTRY_FILE)
+        if data is None:
+            return None
         try:
-            if (found := _Header.model_validate_json(data).format) != FORMAT:
-                raise ConfigError(f"{where} has format {found}, and this version reads format {FORMAT}")
+            found_format = _Header.model_validate_json(data).format
+            if found_format != FORMAT:
+                raise ConfigError(f"{self._path} has format {found_format}, and this version reads {FORMAT}")
             registry = Registry.model_validate_json(data)
         except ValidationError as error:
-            raise ConfigError(f"{where} is damaged: {error.errors()[0]['msg']}") from None
-        if registry.model != model:
+            raise self._damaged(error.errors()[0]["msg"]) from None
+        if registry.model != self._shape:
             raise ConfigError(
-                f"{where} belongs to another model ({registry.model}); use another state directory"
+                f"{self._path} belongs to another model ({registry.model}); use another state directory"
             )
+        fields = json.loads(data)
+        checksum = fields.pop(_CHECKSUM_KEY, None)
+        if checksum not in (None, _checksum(fields)):
+            raise self._damaged(f'it fails its checksum (after an edit by hand, remove "{_CHECKSUM_KEY}")')
         return registry
+
+    def _start_empty(self) -> Registry:
+        """Make a new registry, but not for a store that has lost its own: every copy would be deleted."""
+        if self.ownership.has_had_owner() and StoredFiles(store_location(self._storage.location)).digests():
+            raise ConfigError(
+                f"{self._path} is missing, but there are stored adapters beside it; "
+                "restore it from a backup, or use another state directory"
+            )
+        return Registry(model=self._shape)
+
+    def _require_same_base(self, registry: Registry, fingerprint: Fingerprint) -> None:
+        difference = registry.base and fingerprint.difference_from(registry.base)
+        if difference:
+            raise ConfigError(
+                f"{self._path} belongs to another model, of the same shape but with {difference}; "
+                "serve that model, or use another state directory and load the adapters again"
+            )
+
+    def _damaged(self, reason: str) -> ConfigError:
+        return ConfigError(f"{self._path} is damaged: {reason}; restore it, or use another state directory")
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

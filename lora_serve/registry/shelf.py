@@ -1,21 +1,25 @@
 """The store as the controller uses it: adapters go in from their sources, and unused copies go out."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Set
+from collections.abc import AsyncIterator, Callable, Collection, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from lora_serve.adapters.sources import fetch
+from lora_serve.adapters.sources import fetch, hub_commit
 from lora_serve.adapters.store import AdapterStore
 from lora_serve.checkpoint.locate import BaseModel
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.identity import AdapterInfo, Digest
+from lora_serve.registry.fit import PoolRoom
 from lora_serve.registry.records import store_location
 
 
 class Shelf:
-    def __init__(self, state_dir: str, base: BaseModel) -> None:
+    def __init__(self, state_dir: str, base: BaseModel, ignored_settings: Collection[str] = ()) -> None:
+        self.room: PoolRoom | None = None
+        """What an adapter must fit. It is not known until a replica has started."""
+        self._ignored_settings = ignored_settings
         self._store = AdapterStore(store_location(state_dir))
         self._base_folder = base.folder(weights=True)
         self._base = Checkpoint(self._base_folder, base.spec)
@@ -37,6 +41,14 @@ class Shelf:
         finally:
             self._additions -= 1
 
+    async def hub_commit(self, source: str) -> str:
+        return await asyncio.get_running_loop().run_in_executor(self._remote, hub_commit, source)
+
+    async def require_fit(self, info: AdapterInfo) -> None:
+        """Check an adapter that was stored before the room was known."""
+        if room := self.room:
+            await asyncio.to_thread(lambda: room.require_fit(self._store.load(info, self._base)))
+
     async def collect(self, in_use: Callable[[], Set[Digest]]) -> bool:
         """Remove the copies that this call and the last one both find unused. False if it must wait."""
         stored = await asyncio.to_thread(self._store.digests)
@@ -51,4 +63,5 @@ class Shelf:
 
     def _add(self, source: str | Path) -> AdapterInfo:
         with fetch(source) as folder:
-            return self._store.add(folder, self._base, self._base_folder)
+            require_fit = self.room.require_fit if self.room else None
+            return self._store.add(folder, self._base, self._base_folder, self._ignored_settings, require_fit)

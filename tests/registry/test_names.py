@@ -1,144 +1,201 @@
-"""The controller's rules for names, without Ray."""
+"""Loads, flags and Hub names."""
 
 import asyncio
-import json
 import shutil
 from contextlib import contextmanager
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
-from lora_serve.checkpoint.locate import BaseModel
-from lora_serve.config import ServerConfig
-from lora_serve.errors import ConfigError, UnavailableError, UnknownModelError
-from lora_serve.registry import shelf
-from lora_serve.registry.names import Names
-from lora_serve.registry.records import RegistryFile
-from tests.tiny import make_adapter, make_model
-
-
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    return BaseModel.find(str(make_model(tmp_path_factory.mktemp("model"))))
+from lora_serve.adapters.store import AdapterStore
+from lora_serve.engine.capacity import PoolFormat
+from lora_serve.errors import AdapterError, ConfigError, RequestError, UnavailableError, UnknownModelError
+from lora_serve.model.sharding import ShardMap
+from lora_serve.registry import follower, shelf
+from lora_serve.registry.fit import PoolRoom
+from tests.registry.controller import in_loop
+from tests.tiny import make_adapter
 
 
-@pytest.fixture(scope="module")
-def sources(base, tmp_path_factory):
-    return [make_adapter(tmp_path_factory.mktemp("source"), base.source, seed) for seed in range(3)]
+class Hub:
+    """Stands where the registry meets the Hub. Every repository is at `commit`, an index of `sources`."""
+
+    def __init__(self, sources):
+        self.sources = sources
+        self.commit = 0
+        self.failure = None
+        self.asked = []
+
+    def hub_commit(self, source):
+        self.asked.append(source)
+        if self.failure:
+            raise self.failure
+        return str(self.commit)
+
+    @contextmanager
+    def fetch(self, source):
+        yield self.sources[int(self.hub_commit(source))]
 
 
 @pytest.fixture
-def start(base, tmp_path):
-    """Starts a controller's registry on one state directory. `published` is what its ingresses would see."""
-
-    async def start(run="first", **settings):
-        def publish(bound, unbound):
-            published.update(bound)
-            for name in unbound:
-                published.pop(name)
-
-        config, state, published = ServerConfig(model=base.source, **settings), str(tmp_path / "state"), {}
-        names = Names(
-            config, RegistryFile(state, base.spec), shelf.Shelf(state, base), publish, lambda _: True
-        )
-        await names.start(run)
-        names.published = published
-        return names
-
-    return start
+def hub(sources, monkeypatch):
+    hub = Hub(sources)
+    monkeypatch.setattr(shelf, "fetch", hub.fetch)
+    monkeypatch.setattr(shelf, "hub_commit", hub.hub_commit)
+    return hub
 
 
-def test_only_allowed_repositories_are_fetched(start, sources, monkeypatch):
-    fetched = []
-
-    @contextmanager
-    def fetch(source):
-        fetched.append(source)
-        yield sources[0]
-
-    monkeypatch.setattr(shelf, "fetch", fetch)
-
-    async def scenario():
-        names = await start(allow_hub=["team/*"])
-        assert await names.resolve("team/a@v1") == await names.resolve("team/a@v1")
-        for name in ("other/a", "other/a@team/x", "team/../other", "team/a/b", "s3://team/a"):
-            with pytest.raises(UnknownModelError):
-                await names.resolve(name)
-        await names.save()
-        assert "team/a@v1" not in (await start("without the flag")).published
-
-    asyncio.run(scenario())
-    assert fetched == ["team/a@v1"]
+@in_loop
+async def test_only_allowed_repositories_are_fetched(start, hub):
+    names = await start(allow_hub=["team/*", "solo/a"])
+    allowed = {"team/a@v1", "team/a/checkpoint-1", "solo/a/checkpoint-1"}
+    for name in allowed:
+        await names.resolve(name)
+    for name in ("other/a", "other/a@team/x", "team/../other", "solo/b/a", "s3://team/a"):
+        with pytest.raises(UnknownModelError):
+            await names.resolve(name)
+    assert set(hub.asked) == allowed
+    await names.state.save()
+    assert (await start("without the flag")).published == {}
 
 
-def test_a_load_outlasts_a_flag_until_the_flag_changes(start, sources):
+@in_loop
+async def test_a_repository_in_use_moves_to_its_latest_commit(start, hub):
+    names = await start(allow_hub=["team/*"])
+    first = (await names.resolve("team/a")).info
+    hub.commit = 1
+    await names.follower.follow_hub(set())
+    assert names.published["team/a"] == first
+    await names.follower.follow_hub({first.digest})
+    second = names.published["team/a"]
+    await names.state.save()
+
+    hub.commit = 2
+    names = await start("second", allow_hub=["team/*"])
+    third = (await names.resolve("team/a")).info
+    assert len({first, second, third}) == 3
+
+
+@in_loop
+async def test_a_missing_repository_is_asked_for_once_in_a_while(start, hub, monkeypatch):
+    names = await start(allow_hub=["team/*"])
+    hub.failure = AdapterError("the Hub lacks it")
+    for _ in range(5):
+        with pytest.raises(AdapterError, match="lacks it"):
+            await names.resolve("team/a")
+    assert hub.asked == ["team/a"]
+
+    monkeypatch.setattr(follower, "REFUSAL_SECONDS", 0)
+    with pytest.raises(AdapterError):
+        await names.resolve("team/b")
+    hub.failure = None
+    assert (await names.resolve("team/b")).name == "team/b"
+
+
+@in_loop
+async def test_stored_versions_are_served_while_the_hub_is_down(start, hub):
+    settings = {"allow_hub": ["team/*"], "lora_modules": {"a": "team/a"}}
+    names = await start(**settings)
+    before = [await names.resolve(name) for name in ("a", "team/b")]
+    await names.state.save()
+
+    hub.failure = UnavailableError("429 Too Many Requests")
+    names = await start("second", **settings)
+    assert [await names.resolve(name) for name in ("a", "team/b")] == before
+    with pytest.raises(ConfigError, match="lora_modules: a: 429"):
+        await start("third", lora_modules={"a": "team/another"})
+
+
+@in_loop
+async def test_a_load_outlasts_a_flag_until_the_flag_changes(start, sources):
     def flags(source):
         return {"lora_modules": {"a": str(source)}, "adapter_dir": str(sources[0].parent)}
 
-    async def scenario():
-        names = await start(**flags(sources[0]))
-        first = names.published["a"]
-        loaded = await names.load("a", str(sources[1]), replace=True, pinned=None)
-        assert (await start("second", **flags(sources[0]))).published["a"] == loaded != first
-        assert (await start("third", **flags(sources[2]))).published["a"] not in (first, loaded)
-
-    asyncio.run(scenario())
+    names = await start(**flags(sources[0]))
+    first = names.published["a"]
+    loaded = await names.load("a", str(sources[1]), replace=True, pinned=None)
+    assert (await start("second", **flags(sources[0]))).published["a"] == loaded != first
+    assert (await start("third", **flags(sources[2]))).published["a"] not in (first, loaded)
 
 
-def test_a_replaced_controller_can_change_nothing(start, sources):
-    async def scenario():
-        old = await start(adapter_dir=str(sources[0].parent))
-        await start()
-        with pytest.raises(UnavailableError, match="newer controller"):
-            await old.load("a", str(sources[0]), replace=False, pinned=None)
-        assert "a" not in old.published
-
-    asyncio.run(scenario())
+@pytest.mark.parametrize("name", ["a\0", "a\x1b[2J", "a\r", "a\nb", "a\x7f", "a\x85"])
+@in_loop
+async def test_a_name_with_a_control_character_is_refused(start, sources, name):
+    names = await start(adapter_dir=str(sources[0].parent))
+    with pytest.raises(RequestError, match="control character"):
+        await names.load(name, str(sources[0]), replace=False, pinned=None)
+    assert await names.load("Málaga\u00a0港\u200d", str(sources[0]), replace=False, pinned=None)
 
 
-def test_a_folder_that_changed_while_the_server_was_down_is_read_again(start, sources, tmp_path):
-    folder = shutil.copytree(sources[0], tmp_path / "adapters" / "a")
+@in_loop
+async def test_all_spellings_of_a_path_have_one_name(start, sources):
+    names = await start(adapter_dir=str(sources[0].parent))
+    name = sources[0].name
+    for spelling in (f"./{name}", f"././{name}", f"{name}/", str(sources[0])):
+        assert (await names.resolve(spelling)).name == name
 
-    async def resolve(run):
-        names = await start(run, adapter_dir=str(folder.parent))
-        info = await names.resolve("a")
-        await names.save()
-        return info
 
-    before = asyncio.run(resolve("first"))
+@in_loop
+async def test_changes_that_arrive_together_share_a_write(start, sources, monkeypatch):
+    names = await start(adapter_dir=str(sources[0].parent))
+    for number in range(20):
+        await names.load(f"a{number}", str(sources[0]), replace=False, pinned=None)
+    writes = []
+    write = names.file.write
+    monkeypatch.setattr(names.file, "write", lambda registry: writes.append(write(registry)))
+    await asyncio.gather(*(names.pin(f"a{number}", True) for number in range(20)))
+    assert len(writes) == 2
+    assert len((await start()).pinned) == 20
+
+
+def room_of(base, pool_bytes, dtype="float32"):
+    num_sites = len(ShardMap(base.spec, 0, 1).numbers)
+    return PoolRoom(base.spec, 1, PoolFormat(num_sites, 1920, dtype, "float32"), pool_bytes)
+
+
+@in_loop
+async def test_an_adapter_that_no_request_could_use_replaces_nothing(start, base, sources, tmp_path):
+    folder = tmp_path / "adapters"
+    shutil.copytree(sources[0], folder / "a")
+    make_adapter(folder / "huge", base.source, r=256)
+    weights = shutil.copytree(sources[1], folder / "loud") / "adapter_model.safetensors"
+    save_file({key: torch.full_like(value, 7e4) for key, value in load_file(weights).items()}, weights)
+    names = await start(adapter_dir=str(folder))
+    names.shelf.room = room_of(base, 2**18, "float16")
+
+    working = (await names.resolve("a")).info
+    for path, reason in ("huge", "raise --pool-memory"), ("loud", "range of float16"):
+        with pytest.raises(AdapterError, match=reason):
+            await names.load("a", path, replace=True, pinned=None)
+        with pytest.raises(AdapterError, match=reason):
+            await names.resolve(path)
+    assert names.published["a"] == working
+    assert list(AdapterStore(str(tmp_path / "state/adapters")).digests()) == [working.digest]
+
+
+@in_loop
+async def test_a_flag_that_does_not_fit_is_refused_once_the_pool_is_known(start, base, sources):
+    names = await start(lora_modules={"a": str(sources[0])})
+    names.shelf.room = room_of(base, 2**15)
+    with pytest.raises(ConfigError, match=r"lora_modules: a: .* raise --pool-memory"):
+        await names.require_flags_fit()
+
+
+@in_loop
+async def test_a_damaged_copy_is_repaired_only_from_a_source_that_still_holds_it(start, sources, tmp_path):
+    folder = shutil.copytree(sources[0], tmp_path / "adapters/source")
+    names = await start(adapter_dir=str(folder.parent))
+    digest = (await names.load("a", "source", replace=False, pinned=None)).digest
+    copy = tmp_path / f"state/adapters/{digest}.safetensors"
+    good = copy.read_bytes()
+
+    copy.write_bytes(good[:-1])
+    await names.repair(digest)
+    assert copy.read_bytes() == good
+
+    copy.write_bytes(good[:-1])
     shutil.copytree(sources[1], folder, dirs_exist_ok=True)
-    assert asyncio.run(resolve("second")) != before
-
-
-def test_a_registry_in_format_1_opens_whole(start, base, tmp_path):
-    info = {"digest": "0" * 64, "parameters": 5, "vocab_size": base.spec.vocab_size, "end_tokens": [7]}
-    spec = base.spec
-    registry = {
-        "format": 1,
-        "model": f"llama: {spec.layers} layers of {spec.hidden_size}, {spec.vocab_size} tokens",
-        "run": "earlier",
-        "flags": {},
-        "records": {"a": {"info": info, "source": "s3://b/a", "origin": "loaded", "pinned": True}},
-        "tombstones": ["buried"],
-    }
-    for folder in ("state", "adapters/buried"):
-        (tmp_path / folder).mkdir(parents=True)
-    (tmp_path / "state/registry.json").write_text(json.dumps(registry))
-    names = asyncio.run(start(adapter_dir=str(tmp_path / "adapters")))
-    assert names.published == names.pinned
-    assert (names.pinned["a"].digest, names.pinned["a"].end_tokens) == ("0" * 64, (7,))
-
-
-@pytest.mark.parametrize(
-    ("text", "reason"),
-    [
-        ('{"format": 2}', "has format 2"),
-        ('{"form', "damaged"),
-        ('{"format": 1, "model": "x"}', "another model"),
-    ],
-)
-def test_a_registry_that_cannot_be_read_is_refused_and_left_alone(start, tmp_path, text, reason):
-    (tmp_path / "state").mkdir()
-    (file := tmp_path / "state/registry.json").write_text(text)
-    with pytest.raises(ConfigError, match=reason):
-        asyncio.run(start())
-    assert file.read_text() == text
+    names = await start(adapter_dir=str(folder.parent))
+    await names.repair(digest)
+    assert copy.read_bytes() != good and names.published["a"].digest == digest

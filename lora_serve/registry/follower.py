@@ -1,0 +1,187 @@
+"""Keeps names in step with the folders and Hub repositories that they were read from."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Set
+from typing import NamedTuple
+
+from lora_serve.errors import AdapterError, LoraServeError
+from lora_serve.identity import AdapterInfo, AdapterName, Digest
+from lora_serve.registry.bindings import Bindings
+from lora_serve.registry.folders import AdapterFolders, Scan
+from lora_serve.registry.records import Record
+from lora_serve.registry.shelf import Shelf
+from lora_serve.registry.state import RegistryState
+
+logger = logging.getLogger(__name__)
+
+REFUSAL_SECONDS = 30
+"""How long requests for a source that was refused get the same answer, without another read."""
+_MAX_REFUSALS = 4096
+_SCANS_TO_FORGET = 2
+"""More than one, so that a folder that is being replaced by two renames keeps its pin."""
+
+
+class _Refusal(NamedTuple):
+    fingerprint: str
+    reason: str
+    expires: float
+
+
+class Follower:
+    """Reads a source on its first use and when it changes. A version stays until the next one reads whole.
+
+    `read` and `refresh` need the name's turn. The other methods take it themselves.
+    """
+
+    def __init__(
+        self, state: RegistryState, bindings: Bindings, folders: AdapterFolders, shelf: Shelf, base_name: str
+    ) -> None:
+        self._state = state
+        self._records = state.registry.records
+        self._bindings = bindings
+        self._folders = folders
+        self._shelf = shelf
+        self._base_name = base_name
+        self._refusals: dict[AdapterName, _Refusal] = {}
+        self._num_scans_removed: Counter[AdapterName] = Counter()
+        self._is_away = False
+
+    async def start(self) -> None:
+        """Publish every name. What may have changed meanwhile is read on first use, and pins at once."""
+        unchecked = self._bindings.unchecked
+        unchecked.update(name for name, record in self._records.items() if record.origin == "hub")
+        unchecked.update(await self._scan_for_changes())
+        for name in [name for name in unchecked if self._records[name].pinned]:
+            await self.refresh(name)
+        self._bindings.publish_all()
+
+    async def follow_folders(self) -> None:
+        changed = await self._scan_for_changes()
+        self._bindings.publish_all()
+        for name, record in changed.items():
+            if record.pinned or name not in self._bindings.unchecked:
+                await self._refresh_in_turn(name, record)
+
+    async def follow_hub(self, used: Set[Digest]) -> None:
+        """Move the repositories that are in use to their latest commits."""
+        for name, record in list(self._records.items()):
+            if record.origin == "hub" and record.info.digest in used:
+                await self._refresh_in_turn(name, record)
+
+    async def read(self, name: AdapterName, *, is_folder: bool) -> AdapterInfo:
+        """Read a source on its first use."""
+        fingerprint = await asyncio.to_thread(self._folders.fingerprint, name) if is_folder else None
+        refusal = self._refusals.get(name)
+        if refusal and refusal.fingerprint == (fingerprint or "") and time.monotonic() < refusal.expires:
+            raise AdapterError(refusal.reason)
+        if is_folder:
+            return await self._read_folder(name, fingerprint or "")
+        return await self._read_repository(name)
+
+    async def refresh(self, name: AdapterName) -> None:
+        """Read a name's source again if it has changed. If that fails, the stored version is served."""
+        record = self._records[name]
+        try:
+            if record.origin == "hub":
+                await self._read_repository(name)
+            else:
+                fingerprint = await asyncio.to_thread(self._folders.fingerprint, name)
+                if fingerprint is None and name in self._bindings.missing:
+                    return
+                if fingerprint not in (None, record.fingerprint):
+                    await self._read_folder(name, fingerprint or "")
+        except LoraServeError as error:
+            what = "cannot be checked" if record.origin == "hub" else "changed"
+            logger.warning("%r %s, but its earlier version stays in service: %r", name, what, str(error))
+        self._bindings.settle(name)
+
+    async def _refresh_in_turn(self, name: AdapterName, record: Record) -> None:
+        async with self._bindings.turn(name):
+            if self._records.get(name) is record:
+                await self.refresh(name)
+
+    async def _scan_for_changes(self) -> dict[AdapterName, Record]:
+        """Note which folders have come and gone, and return the records of those that need a refresh."""
+        followed = {name: record for name, record in self._records.items() if record.follows_folder}
+        tombstones = set(self._state.registry.tombstones)
+        scan = await asyncio.to_thread(self._folders.scan, {*followed, *tombstones})
+        if scan is None and not self._is_away:
+            logger.warning("adapter_dir is unreadable or unmounted; what was read from it stays in service")
+        self._is_away = scan is None
+        if scan is None:
+            return {}
+
+        self._bindings.folders = scan.names - {self._base_name}
+        followed = {name: record for name, record in followed.items() if self._records.get(name) is record}
+        self._note_absences(scan, followed)
+        return {
+            name: record
+            for name, record in followed.items()
+            if name in scan.fingerprints and self._needs_refresh(name, record, scan.fingerprints[name])
+        }
+
+    def _note_absences(self, scan: Scan, followed: dict[AdapterName, Record]) -> None:
+        """Stop serving the folders that are missing, and forget those that were removed."""
+        # An adapter that was loaded outlives its folder.
+        folder_bound = {name for name, record in followed.items() if record.origin == "folder"}
+        self._bindings.missing |= folder_bound - scan.fingerprints.keys()
+
+        removed = scan.removed & (folder_bound | self._state.registry.tombstones)
+        self._num_scans_removed = Counter({name: self._num_scans_removed[name] + 1 for name in removed})
+        for name, num_scans in self._num_scans_removed.items():
+            if num_scans >= _SCANS_TO_FORGET:
+                self._state.forget(name)
+                self._bindings.settle(name)
+
+    def _needs_refresh(self, name: AdapterName, record: Record, fingerprint: str) -> bool:
+        refusal = self._refusals.get(name)
+        is_known = fingerprint == record.fingerprint or (refusal and refusal.fingerprint == fingerprint)
+        return name in self._bindings.missing or not is_known
+
+    async def _read_folder(self, name: AdapterName, fingerprint: str) -> AdapterInfo:
+        old = self._records.get(name)
+        try:
+            path = await asyncio.to_thread(self._folders.path, name)
+            async with self._shelf.add(path) as info:
+                record = Record(
+                    info=info,
+                    source=str(path),
+                    origin=old.origin if old else "folder",
+                    pinned=bool(old and old.pinned),
+                    fingerprint=fingerprint,
+                )
+                return self._bind(name, record)
+        except AdapterError as error:
+            # A file that could not be read may be readable in a moment, unchanged.
+            if not isinstance(error.__cause__, OSError):
+                self._remember_refusal(name, fingerprint, error)
+            raise
+
+    async def _read_repository(self, name: AdapterName) -> AdapterInfo:
+        old = self._records.get(name)
+        try:
+            commit = await self._shelf.hub_commit(name)
+            if old and old.fingerprint == commit:
+                return old.info
+            async with self._shelf.add(name) as info:
+                pinned = bool(old and old.pinned)
+                record = Record(info=info, source=name, origin="hub", pinned=pinned, fingerprint=commit)
+                return self._bind(name, record)
+        except AdapterError as error:
+            self._remember_refusal(name, "", error)
+            raise
+
+    def _bind(self, name: AdapterName, record: Record) -> AdapterInfo:
+        self._refusals.pop(name, None)
+        self._state.remember(name, record)
+        self._bindings.settle(name)
+        return record.info
+
+    def _remember_refusal(self, name: AdapterName, fingerprint: str, error: AdapterError) -> None:
+        self._refusals.pop(name, None)
+        self._refusals[name] = _Refusal(fingerprint, str(error), time.monotonic() + REFUSAL_SECONDS)
+        if len(self._refusals) > _MAX_REFUSALS:
+            del self._refusals[next(iter(self._refusals))]
