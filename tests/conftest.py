@@ -20,7 +20,13 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.path.parent.name == "cluster" and "model" in item.fixturenames:
+            item.add_marker("slow")  # it starts a server
+        if "real_model" in item.fixturenames:
+            item.add_marker("slow")
     if not config.getoption("--exhaustive"):
         left_out = [item for item in items if item.get_closest_marker("exhaustive")]
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
