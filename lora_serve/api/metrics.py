@@ -37,14 +37,16 @@ _REPLICA_COUNTERS: dict[str, _Reading] = {
 }
 
 
-def render_metrics(status: ClusterStatus, traffic: Traffic, max_loras: int | None) -> bytes:
-    """`traffic` is this ingress's. That of the others is in `status`."""
+def render_metrics(status: ClusterStatus | None, traffic: Traffic, max_loras: int | None) -> bytes:
+    """Render every metric, or only the traffic if the controller gave no `status`."""
 
     class Cluster(Collector):
         def collect(self) -> Iterator[Metric]:
-            yield from _traffic_metrics(traffic.plus(status.other_ingresses))
-            yield from _replica_metrics(status)
-            yield from _gateway_metrics(status, max_loras)
+            yield GaugeMetricFamily("lora_serve_controller_up", "Whether it answered.", status is not None)
+            yield from _traffic_metrics(traffic)
+            if status:
+                yield from _replica_metrics(status)
+                yield from _gateway_metrics(status, max_loras)
 
     return generate_latest(Cluster())
 

@@ -1,6 +1,8 @@
 """The routes that need no key: health, metrics and the files of the status page."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from importlib.resources import files
 
 from fastapi import Response
@@ -8,8 +10,11 @@ from fastapi import Response
 from lora_serve.api.context import Context
 from lora_serve.api.metrics import render_metrics
 from lora_serve.api.routing import Routes, json_reply
+from lora_serve.api.traffic import Traffic
 from lora_serve.errors import UnavailableError
 
+_STATUS_SECONDS = 2
+"""A scrape does not wait longer for the controller."""
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/status.css": ("status.css", "text/css"),
@@ -22,6 +27,9 @@ _PAGE_HEADERS = {
 
 
 def add_public(routes: Routes, context: Context) -> None:
+    # Kept through an outage, since Prometheus takes a counter that falls for one that was reset.
+    other_ingresses: tuple[Traffic, ...] = ()
+
     @routes.get("/health")
     async def health() -> Response:
         """200 once a request would be served."""
@@ -31,8 +39,13 @@ def add_public(routes: Routes, context: Context) -> None:
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        """The whole cluster, for Prometheus."""
-        text = render_metrics(await context.service.status(), context.traffic, context.config.max_loras)
+        """The whole cluster, for Prometheus. While the controller is down, what this ingress knows."""
+        nonlocal other_ingresses
+        status = None
+        with suppress(UnavailableError, TimeoutError):
+            status = await asyncio.wait_for(context.service.status(), _STATUS_SECONDS)
+            other_ingresses = status.other_ingresses
+        text = render_metrics(status, context.traffic.plus(other_ingresses), context.config.max_loras)
         return Response(text, media_type="text/plain; version=0.0.4")
 
     for path, (name, media_type) in _PAGE_FILES.items():

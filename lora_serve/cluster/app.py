@@ -7,7 +7,7 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from lora_serve.cluster.controller import Controller
+from lora_serve.cluster.controller import DRAIN_SECONDS, Controller
 from lora_serve.cluster.ingress import Ingress
 from lora_serve.cluster.replica import Replica
 from lora_serve.cluster.router import TargetRouter
@@ -15,7 +15,10 @@ from lora_serve.cluster.setup import Setup
 
 ACTOR_CPUS = 0.1
 """Only a token for Ray's scheduler: shards divide a node's cores among themselves."""
-DRAIN_SECONDS = 60
+HEALTH_CHECK_SECONDS = 5
+"""Serve replaces an ingress or a replica that misses three checks in a row."""
+CONTROLLER_HEALTH_CHECK_SECONDS = 15
+"""Validating a large adapter can hold the controller's interpreter for seconds at a time."""
 
 
 def assemble(setup: Setup, start_attempts: int = 3) -> serve.Application:
@@ -31,7 +34,10 @@ def assemble(setup: Setup, start_attempts: int = 3) -> serve.Application:
         "logging_config": {"enable_access_log": False},
     }
     shard = {"CPU": ACTOR_CPUS} | ({"GPU": 1} if uses_gpus(config.kernel_backend) else {})
-    controller = serve.deployment(Controller, **shared).bind(setup)
+    controller = serve.deployment(
+        Controller, health_check_timeout_s=CONTROLLER_HEALTH_CHECK_SECONDS, **shared
+    ).bind(setup)
+    shared["health_check_timeout_s"] = HEALTH_CHECK_SECONDS
     replicas = serve.deployment(
         Replica,
         num_replicas=config.replicas,

@@ -9,21 +9,25 @@ from contextlib import suppress
 from typing import Any
 
 import ray
+from ray import serve
 
 from lora_serve.api.service import ClusterStatus, ReplicaStatus
-from lora_serve.cluster import wire
+from lora_serve.cluster import state_janitor, wire
 from lora_serve.cluster.imports import without_collection
+from lora_serve.cluster.lease import LeaseKeeper
 from lora_serve.cluster.link import in_background, repeat, stop_background
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.members import Members
 from lora_serve.cluster.messages import IngressReport, News, ReplicaReport
 from lora_serve.cluster.setup import Setup
 from lora_serve.errors import LoraServeError, UnavailableError
-from lora_serve.identity import AdapterInfo, AdapterName, Digest
+from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
 from lora_serve.placement import policy
 from lora_serve.placement.demand import Demand
 from lora_serve.placement.seats import ReplicaId, reseat
 from lora_serve.placement.table import Placement, PlacementTable, TableLog, TableUpdate, Version
+from lora_serve.registry.ownership import HEARTBEAT_FILE
+from lora_serve.registry.records import RegistryFile
 
 POLL_SECONDS = 0.7
 """The longest that a member's poll waits for news, and so the age of its report."""
@@ -33,6 +37,9 @@ LOST_SECONDS = 10
 ACKNOWLEDGE_SECONDS = 10
 RESCAN_SECONDS = 4
 COLLECT_SECONDS = 5
+VERIFY_SECONDS = 30
+HUB_SECONDS = 300
+DRAIN_SECONDS = 60
 
 
 def remote_call(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
@@ -56,14 +63,20 @@ class Controller:
         # They bring in torch, which the process that builds the application can do without.
         with without_collection():
             from lora_serve.registry.names import Names
-            from lora_serve.registry.records import RegistryFile
             from lora_serve.registry.shelf import Shelf
 
         log_to_stderr()
         self._config = setup.config
-        self._shelf = Shelf(setup.state_dir, setup.base)
-        self._file = RegistryFile(setup.state_dir, setup.base.spec)
-        self._log = TableLog(self._file.epoch)
+        self._spec = setup.base.spec
+        app = f"{serve.get_replica_context().app_name} in {ray.get_runtime_context().get_session_name()}"
+        self._file = await asyncio.to_thread(RegistryFile, setup.state_dir, setup.base, app)
+        self._lease = LeaseKeeper(self._file.ownership)
+        if setup.is_state_temporary:
+            state_janitor.remove_when_unused(setup.state_dir, HEARTBEAT_FILE)
+        self._shelf = Shelf(setup.state_dir, setup.base, setup.config.ignore_adapter_settings)
+        self._log = TableLog(self._file.ownership.epoch)
+        self._recently_used: set[Digest] = set()
+        self._is_draining = False
         self._demand = Demand()
         self._ingresses: Members[IngressReport] = Members("Ingress")
         self._replicas: Members[ReplicaReport] = Members("Replica")
@@ -76,17 +89,38 @@ class Controller:
         in_background(repeat(self._place, POLL_SECONDS / 2))
         in_background(repeat(self._follow_folders, RESCAN_SECONDS))
         in_background(repeat(self._collect, COLLECT_SECONDS))
+        in_background(repeat(self._names.state.repair, VERIFY_SECONDS))
+        in_background(repeat(self._follow_hub, HUB_SECONDS))
 
     async def __del__(self) -> None:
         """Serve awaits this before it shuts down the threads that the rounds use."""
+        await self.close()
+
+    async def close(self) -> None:
+        """Store what is not stored yet, and give up the state directory."""
         stop_background()
+        with suppress(LoraServeError):
+            await self._names.state.save()
+        await asyncio.to_thread(self._lease.release)
+
+    async def drain(self) -> None:
+        """Have the ingresses refuse new requests, and wait until their open ones have ended."""
+        self._is_draining = True
+        self._wake_polls()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DRAIN_SECONDS):
+                while not all(report.is_drained for report in self._ingresses.reports(LOST_SECONDS).values()):
+                    await asyncio.sleep(0.05)
 
     async def address(self) -> wire.Address:
         """Where members poll."""
         return self._address
 
+    @remote_call
     async def welcome(self, replica: ReplicaId, report: ReplicaReport) -> list[AdapterInfo]:
         """What a new replica will be told to pin, so that it can load them before it takes traffic."""
+        self._note_room([report, *self._replicas.reports().values()])
+        await self._names.require_flags_fit()
         table = self._log.table
         seats = reseat(table.seats, [*table.replicas, replica])
         table = table.apply(TableUpdate(table.version, table.version, seats))
@@ -95,12 +129,19 @@ class Controller:
         return list(filter(None, map(table.info, pins)))
 
     @remote_call
-    async def resolve(self, name: str) -> AdapterInfo:
+    async def resolve(self, name: str) -> NamedAdapter:
         return await self._names.resolve(name)
+
+    @remote_call
+    async def repair(self, digests: Iterable[Digest]) -> None:
+        self._may_hold_garbage = True
+        for digest in digests:
+            await self._names.repair(digest)
 
     @remote_call
     async def load(self, name: AdapterName, path: str, replace: bool, pinned: bool | None) -> AdapterInfo:
         self._may_hold_garbage = True  # a refused load may have stored its adapter
+        await self._after_roll_call()
         info = await self._names.load(name, path, replace=replace, pinned=pinned)
         await self._acknowledged()
         return info
@@ -137,10 +178,10 @@ class Controller:
             self._ingresses.hear(member, version, report)
             self._demand.record(report.arrivals, len(self._log.table.replicas))
             self._needs_round |= bool(report.arrivals)
+            self._recently_used.update(filter(None, report.arrivals))
         else:
             self._replicas.hear(member, version, report)
-        self._roll_call = self._roll_call or in_background(self._wait_for_replicas())
-        await asyncio.shield(self._roll_call)
+        await self._after_roll_call()
         if version == self._log.table.version:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._published.wait(), POLL_SECONDS)
@@ -148,20 +189,33 @@ class Controller:
         if isinstance(report, ReplicaReport):
             return News(self._log.since(version), {}, {})
         others = (Counter(other.sent) for name, other in self._ingresses.reports().items() if name != member)
-        resident = {ReplicaId(name): r.stats.resident for name, r in self._replicas.reports().items()}
-        return News(self._log.since(version), resident, sum(others, Counter()))
+        replicas = self._replicas.reports()
+        return News(
+            updates=self._log.since(version),
+            resident={name: replica.stats.resident for name, replica in replicas.items()},
+            others_load=sum(others, Counter()),
+            max_model_len=min((replica.max_model_len for replica in replicas.values()), default=None),
+            is_draining=self._is_draining,
+        )
+
+    async def _after_roll_call(self) -> None:
+        self._roll_call = self._roll_call or in_background(self._wait_for_replicas())
+        await asyncio.shield(self._roll_call)
 
     def _bind(self, bound: Mapping[AdapterName, AdapterInfo | None], unbound: Iterable[AdapterName]) -> None:
         before, unbound = self._log.table, list(unbound)
-        self._may_hold_garbage |= any(before.names.get(name) for name in (*bound, *unbound))
+        self._may_hold_garbage |= any(name in before.names for name in (*bound, *unbound))
         self._needs_round |= bool(bound or unbound)
         self._log.bind(bound, unbound)
         self._announce(before)
 
     def _announce(self, before: PlacementTable) -> None:
         if self._log.table is not before:
-            self._published.set()
-            self._published = asyncio.Event()
+            self._wake_polls()
+
+    def _wake_polls(self) -> None:
+        self._published.set()
+        self._published = asyncio.Event()
 
     async def _acknowledged(self) -> None:
         version = self._log.table.version
@@ -188,6 +242,8 @@ class Controller:
         await self._replicas.drop_dead(SILENT_SECONDS)
         reports, before = self._replicas.reports(LOST_SECONDS), self._log.table
         table = self._log.set_replicas(map(ReplicaId, reports))
+        if reports and table is not before:
+            self._note_room(reports.values())
         if reports and (self._needs_round or table is not before):
             self._needs_round = False
             self._log.place(await self._plan(table, self._smallest(reports.values())))
@@ -197,6 +253,13 @@ class Controller:
         pins = [info.digest for info in self._names.pinned.values()]
         size_of, capacity = functools.partial(self._size, replica), self._capacity(replica)
         return await asyncio.to_thread(policy.plan, table, self._demand.estimate(), size_of, capacity, pins)
+
+    def _note_room(self, replicas: Iterable[ReplicaReport]) -> None:
+        from lora_serve.registry.fit import PoolRoom
+
+        smallest = self._smallest(replicas)
+        tp_size = self._config.tensor_parallel_size
+        self._shelf.room = PoolRoom(self._spec, tp_size, smallest.pool_format, smallest.stats.pool_bytes)
 
     def _pins_fit(self, pins: list[AdapterInfo]) -> bool:
         if not (reports := self._replicas.reports()):
@@ -218,20 +281,22 @@ class Controller:
         return min(reports, key=lambda report: report.stats.adapter_budget_bytes)
 
     async def _follow_folders(self) -> None:
-        await self._names.rescan()
-        await self._names.save()
+        await self._names.follower.follow_folders()
+        await self._names.state.save()
+
+    async def _follow_hub(self) -> None:
+        used, self._recently_used = self._recently_used, set()
+        await self._names.follower.follow_hub(used)
 
     async def _collect(self) -> None:
         """Only with a fresh report from every ingress, since each knows the digests of its own requests."""
         fresh = self._ingresses.reports(SILENT_SECONDS)
         if not self._may_hold_garbage or len(fresh) < len(self._ingresses.all):
             return
-        await asyncio.to_thread(self._file.require_ownership)
-        await self._names.save()
+        await asyncio.to_thread(self._file.ownership.require)
+        await self._names.state.save()
         in_flight = {digest for report in fresh.values() for digest in report.in_flight}
         self._may_hold_garbage = False
-        finished = await self._shelf.collect(
-            lambda: in_flight | {info.digest for info in self._log.table.names.values() if info}
-        )
+        finished = await self._shelf.collect(lambda: in_flight | self._names.digests)
         nameless_in_flight = any(self._log.table.info(digest) is None for digest in in_flight)
         self._may_hold_garbage |= not finished or bool(self._shelf.suspects) or nameless_in_flight

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from ray.serve.handle import DeploymentHandle
 
+from lora_serve.adapters.stored_files import DamagedCopyError
 from lora_serve.cluster.channel import Channel, RefusedError, ReplicaLostError
 from lora_serve.cluster.link import ControllerLink
 from lora_serve.cluster.messages import News, Refusal
@@ -35,25 +36,40 @@ class Dispatcher:
         self._channels: dict[ReplicaId, Channel] = {}
         self._shunned_until: dict[ReplicaId, float] = {}
         self._homeless = 0
-        self.news = News([], {}, {})
+        self._news = News([], {}, {})
 
     @property
     def has_replica(self) -> bool:
-        return bool(set(self._link.table.replicas) - self._shunned())
+        usable = set(self._link.table.replicas) - self._unusable()
+        return any([self._channels[replica].is_reachable() for replica in usable])  # noqa: C419 (probe all)
 
     @property
     def sent(self) -> Counter[ReplicaId]:
         return Counter({replica: len(channel.queues) for replica, channel in self._channels.items()})
 
+    def follow(self, news: News) -> None:
+        """Take in the controller's news, and keep a channel open to each replica in the table."""
+        self._news = news
+        replicas = self._link.table.replicas
+        for replica, channel in list(self._channels.items()):
+            if replica not in replicas and not channel.queues:
+                self._channels.pop(replica).close()
+        for replica in replicas:
+            if replica not in self._channels or not self._channels[replica].is_open:
+                self._channels[replica] = Channel(self._replicas, replica)
+
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
-        """When a replica dies, the request goes on elsewhere from the last token that was yielded."""
-        tokens, losses, full = list(request.output), 0, set[ReplicaId]()
+        """When a replica is lost, the request goes on elsewhere from the last token that was yielded."""
+        tokens = list(request.output)
+        losses = 0
+        full: set[ReplicaId] = set()
+        may_repair = True
         digest = request.adapter.digest if request.adapter else None
         deadline = time.monotonic() + NO_REPLICA_SECONDS
         while True:
             replica = await self._choose(digest, full, deadline)
             try:
-                attempt = self._channel(replica).generate(replace(request, output=tuple(tokens)))
+                attempt = self._channels[replica].generate(replace(request, output=tuple(tokens)))
                 async with aclosing(attempt) as outputs:
                     async for output in outputs:
                         if output.error:
@@ -66,6 +82,11 @@ class Dispatcher:
                     full.add(replica)
                 else:  # a stream that has begun cannot be told 429, so it waits for room
                     self._shun(replica, _SHUN_STARTING_SECONDS)
+            except DamagedCopyError:
+                if not (may_repair and request.adapter):
+                    raise
+                may_repair = False
+                await self._link.call("repair", request.adapter.stored_digests)
             except ReplicaLostError:
                 self._shun(replica, _SHUN_LOST_SECONDS)
                 deadline = time.monotonic() + NO_REPLICA_SECONDS
@@ -74,8 +95,9 @@ class Dispatcher:
 
     async def _choose(self, digest: Digest | None, full: set[ReplicaId], deadline: float) -> ReplicaId:
         while True:
-            load, exclude = self.sent + Counter(self.news.others_load), self._shunned() | full
-            if replica := self._router.choose(self._link.table, digest, self.news.resident, load, exclude):
+            load = self.sent + Counter(self._news.others_load)
+            exclude = self._unusable() | full
+            if replica := self._router.choose(self._link.table, digest, self._news.resident, load, exclude):
                 return replica
             if full or self._homeless >= self._max_queued:
                 raise OverloadedError("the queue is full; try again shortly")
@@ -87,13 +109,9 @@ class Dispatcher:
             finally:
                 self._homeless -= 1
 
-    def _channel(self, replica: ReplicaId) -> Channel:
-        if replica not in self._channels or not self._channels[replica].is_open:
-            for other, channel in list(self._channels.items()):
-                if other not in self._link.table.replicas and not channel.queues:
-                    self._channels.pop(other).close()
-            self._channels[replica] = Channel(self._replicas, replica)
-        return self._channels[replica]
+    def _unusable(self) -> set[ReplicaId]:
+        responsive = {replica for replica, channel in self._channels.items() if channel.is_responsive}
+        return set(self._link.table.replicas) - responsive | self._shunned()
 
     def _shun(self, replica: ReplicaId, seconds: float) -> None:
         until = {other: self._shunned_until[other] for other in self._shunned()}

@@ -4,11 +4,15 @@ import asyncio
 from collections import Counter, deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
+from starlette.middleware import Middleware
 
+from lora_serve.adapters.stored_files import DamagedCopyError
+from lora_serve.api.draining import Drain, DrainMiddleware
 from lora_serve.api.service import ClusterStatus
 from lora_serve.api.traffic import Traffic
 from lora_serve.cluster.dispatch import Dispatcher
@@ -18,6 +22,7 @@ from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.messages import IngressReport
 from lora_serve.cluster.setup import Setup, TokenizerFolders
 from lora_serve.engine.request import Output, Request
+from lora_serve.errors import UnavailableError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.text.tokenizer import Tokenizer
 
@@ -38,13 +43,16 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> Any:
         from lora_serve.api.app import build_api
 
-        return build_api(self._service, self._tokenizer, self._config, self._service.traffic)
+        app = build_api(self._service, self._tokenizer, self._config, self._service.traffic)
+        app.user_middleware.append(Middleware(DrainMiddleware, self._service.drain))
+        return app
 
 
 class ClusterService:
     def __init__(self, setup: Setup, controller: DeploymentHandle, replicas: DeploymentHandle) -> None:
         self.limits = setup.limits
         self.traffic = Traffic()
+        self.drain = Drain()
         self._link = ControllerLink(controller)
         self._dispatcher = Dispatcher(replicas, self._link, setup.config.max_queued_requests)
         self._tokenizer_folders = TokenizerFolders(setup)
@@ -52,11 +60,20 @@ class ClusterService:
         self._in_flight: Counter[Digest] = Counter()
 
     async def follow_table(self) -> None:
-        arrivals, dispatcher = list(self._arrivals), self._dispatcher
-        self._arrivals.clear()
         self._in_flight = +self._in_flight
-        report = IngressReport(arrivals, frozenset(self._in_flight), dispatcher.sent, self.traffic.snapshot())
-        dispatcher.news = await self._link.sync(report)
+        report = IngressReport(
+            arrivals=list(self._arrivals),
+            in_flight=frozenset(self._in_flight),
+            sent=self._dispatcher.sent,
+            traffic=self.traffic.snapshot(),
+            is_drained=self.drain.has_begun and not self.drain.num_open_requests,
+        )
+        self._arrivals.clear()
+        news = await self._link.sync(report)
+        self._dispatcher.follow(news)
+        self.drain.has_begun |= news.is_draining
+        if news.max_model_len:
+            self.limits = replace(self.limits, max_model_len=news.max_model_len)
 
     def is_ready(self) -> bool:
         return self._dispatcher.has_replica
@@ -65,15 +82,20 @@ class ClusterService:
         return list(self._link.table.names)
 
     async def resolve(self, name: str) -> AdapterInfo:
-        return self._link.table.names.get(AdapterName(name)) or await self._link.call("resolve", name)
+        return self._link.table.names.get(AdapterName(name)) or (await self._link.call("resolve", name)).info
 
     async def tokenizer_folder(self, adapter: AdapterInfo) -> Path:
-        return await asyncio.to_thread(self._tokenizer_folders, adapter)
+        try:
+            return await asyncio.to_thread(self._tokenizer_folders, adapter)
+        except DamagedCopyError:
+            await self._link.call("repair", adapter.stored_digests)
+            return await asyncio.to_thread(self._tokenizer_folders, adapter)
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         adapter = request.adapter
         self._arrivals.append(adapter.digest if adapter else None)
-        self._in_flight.update(digests := adapter.stored_digests if adapter else ())
+        digests = adapter.stored_digests if adapter else ()
+        self._in_flight.update(digests)
         try:
             async with aclosing(self._dispatcher.generate(request)) as outputs:
                 async for output in outputs:
@@ -91,4 +113,6 @@ class ClusterService:
         await self._link.call("pin", name, pinned)
 
     async def status(self) -> ClusterStatus:
+        if not self._link.is_connected:
+            raise UnavailableError("the controller is restarting; try again shortly")
         return await self._link.call("status", self._link.id)

@@ -4,6 +4,7 @@ Ray's own processes die with the launcher. HAProxy does not, and would keep the 
 """
 
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -23,11 +24,39 @@ def sweeping(*folders: str) -> Iterator[None]:
 @contextmanager
 def ending_descendants() -> Iterator[None]:
     """Ray's shutdown returns while some of its processes are still on their way out."""
-    descendants = [p for p in psutil.Process().children(recursive=True) if not _mentions(p, __file__)]
+    descendants = _descendants()
     try:
         yield
     finally:
         _end(descendants)
+
+
+def end_descendants() -> None:
+    _end(_descendants())
+
+
+def close_proxies() -> None:
+    """Have our HAProxy stop listening, and give it a moment to send what it still holds."""
+    proxies = descendants_named("haproxy")
+    for proxy in proxies:
+        with suppress(psutil.Error):
+            proxy.send_signal(signal.SIGUSR1)
+    psutil.wait_procs(proxies, timeout=1)
+
+
+def descendants_named(*names: str) -> list[psutil.Process]:
+    named = []
+    for process in _descendants():
+        with suppress(psutil.Error):
+            if process.name() in names:
+                named.append(process)
+    return named
+
+
+def _descendants() -> list[psutil.Process]:
+    """All but the process that sweeps up after us."""
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if not _mentions(child, __file__)]
 
 
 def _mentions(process: psutil.Process, text: str) -> bool:

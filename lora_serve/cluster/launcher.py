@@ -1,5 +1,6 @@
 """`lora-serve serve`: from the settings to a running server, and back to no process at all."""
 
+import asyncio
 import ipaddress
 import json
 import logging
@@ -11,19 +12,24 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 from urllib.request import ProxyHandler, build_opener
 
-from lora_serve.cluster import embedded, janitor
+import psutil
+
+from lora_serve.cluster import embedded, janitor, watchdog
 from lora_serve.cluster.imports import import_transformers_without_torch, without_collection
 from lora_serve.cluster.setup import Setup
 from lora_serve.config import ServerConfig
-from lora_serve.errors import ConfigError
+from lora_serve.errors import ConfigError, UnavailableError
 from lora_serve.registry.folders import AdapterFolders
 
 APPLICATION = "lora-serve"
+_HEALTHY_SECONDS = 60
 
 
 def serve_forever(config: ServerConfig, host: str, port: int, ray_address: str | None) -> None:
@@ -41,6 +47,7 @@ def serve_forever(config: ServerConfig, host: str, port: int, ray_address: str |
             import_transformers_without_torch()
             setup = Setup.of(config.model_copy(update={"keyless_admin": keyless, "state_dir": state_dir}))
             if not ray_address:
+                _require_memory(config)
                 AdapterFolders(config.adapter_dir)
                 setup.base.folder(weights=True)
                 embedded.configure(Path(sockets))
@@ -49,8 +56,7 @@ def serve_forever(config: ServerConfig, host: str, port: int, ray_address: str |
         _say("Loading the model and warming up. A first start also compiles the kernels, for about a minute")
         _deploy(setup, host, port, cleanup, is_embedded=not ray_address)
         url = _url(host, port)
-        _wait_until_healthy(url)
-        _say(f"Serving at {url}. Try:\n\n  {_example_request(config, url)}\n")
+        _announce(config, url, is_embedded=not ray_address)
         try:
             while True:
                 signal.pause()
@@ -81,6 +87,7 @@ def _start_ray(config: ServerConfig, address: str | None, cleanup: ExitStack) ->
                 object_store_memory=2**28,
                 logging_level=logging.WARNING,
             )
+        cleanup.enter_context(watchdog.exiting_on(watchdog.watch_embedded_cluster()))
         _require_gpus(config, ray.cluster_resources().get("GPU", 0))
     # Ray's own handler exits without draining, and a shell starts background jobs with SIGINT ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -92,6 +99,21 @@ def _stop_ray() -> None:
 
     with janitor.ending_descendants():
         ray.shutdown()
+
+
+def _require_memory(config: ServerConfig) -> None:
+    """Refuse a CPU pool that the machine cannot hold, before the half minute that a start takes."""
+    may_use_gpus = config.kernel_backend != "cpu" and os.path.exists("/dev/nvidiactl")
+    if may_use_gpus or not config.pool_memory:
+        return
+    memory = psutil.virtual_memory()
+    asked = f"--pool-memory is {config.pool_memory / 2**30:.1f} GiB"
+    present = f"this machine has {memory.total / 2**30:.1f} GiB, {memory.available / 2**30:.1f} of them free"
+    if config.pool_memory > memory.total:
+        raise ConfigError(f"{asked}, but {present}")
+    num_shards = config.replicas * config.tensor_parallel_size
+    if config.pool_memory * num_shards > memory.available:
+        _say(f"Memory may run out as the pools fill: {asked}, times {num_shards}, and {present}")
 
 
 def _require_gpus(config: ServerConfig, present: float) -> None:
@@ -120,6 +142,8 @@ def _deploy(setup: Setup, host: str, port: int, cleanup: ExitStack, *, is_embedd
             cleanup.callback(serve.shutdown)
         with embedded.without_waiting_for_proxies():
             serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "WARNING"})
+    cleanup.callback(janitor.close_proxies if is_embedded else _delete_application)
+    watching = cleanup.enter_context(ExitStack())  # it outlasts the drain, and ends before the deletion
     cleanup.callback(_drain)
     try:
         serve.run(assemble(setup, start_attempts=1), name=APPLICATION)
@@ -128,9 +152,35 @@ def _deploy(setup: Setup, host: str, port: int, cleanup: ExitStack, *, is_embedd
         report = "\n".join([str(error), *(deployment.message for deployment in deployments)])
         causes = re.findall(r"lora_serve\.errors\.\w+: (.+)", report)
         raise ConfigError(causes[-1] if causes else report) from None
+    if not is_embedded:
+        watching.enter_context(watchdog.exiting_on(watchdog.watch_application(APPLICATION)))
 
 
 def _drain() -> None:
+    """Let running requests finish. Deleting the application would do that too, but answer new ones 404."""
+    from ray import serve
+
+    from lora_serve.cluster.controller import DRAIN_SECONDS
+    from lora_serve.cluster.link import PEER_FAILURES
+
+    application = serve.status().applications.get(APPLICATION)
+    ingress = application and application.deployments.get("Ingress")
+    if not ingress or "RUNNING" not in ingress.replica_states:
+        return
+    controller: Any = serve.get_deployment_handle("Controller", APPLICATION)
+
+    async def call(method: str) -> None:
+        await getattr(controller, method).remote()
+
+    # With the embedded cluster's settings a handle needs an event loop, and goes on calling back into it.
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    for method, timeout in ("drain", DRAIN_SECONDS + 5), ("close", 5):
+        with suppress(KeyboardInterrupt, TimeoutError, *PEER_FAILURES):
+            asyncio.run_coroutine_threadsafe(call(method), loop).result(timeout)
+
+
+def _delete_application() -> None:
     from ray import serve
 
     with suppress(KeyboardInterrupt, TimeoutError):
@@ -154,12 +204,23 @@ def _url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _wait_until_healthy(url: str) -> None:
-    """Gives up quietly: with another cluster's proxies, this machine may not be one that answers."""
-    for _ in range(300):
+def _announce(config: ServerConfig, url: str, *, is_embedded: bool) -> None:
+    """Say that the server is up, once it is."""
+    if _becomes_healthy(url):
+        _say(f"Serving at {url}. Try:\n\n  {_example_request(config, url)}\n")
+    elif is_embedded:
+        raise UnavailableError(f"the model is loaded, but {url}/health gave no 200 in {_HEALTHY_SECONDS} s")
+    else:
+        _say(f"Deployed, but {url}/health gives no 200 from here. Try it on a node of the cluster")
+
+
+def _becomes_healthy(url: str) -> bool:
+    deadline = time.monotonic() + _HEALTHY_SECONDS
+    while time.monotonic() < deadline:
         with suppress(OSError), build_opener(ProxyHandler({})).open(f"{url}/health", timeout=5):
-            return
+            return True
         time.sleep(0.1)
+    return False
 
 
 def _example_request(config: ServerConfig, url: str) -> str:

@@ -50,6 +50,11 @@ class ControllerLink:
         self._wire: wire.Wire | None = None
         self._heard = time.monotonic()
 
+    @property
+    def is_connected(self) -> bool:
+        """Whether the controller has answered a poll lately."""
+        return time.monotonic() - self._heard < PATIENCE_SECONDS
+
     async def sync(self, report: IngressReport | ReplicaReport) -> News:
         """Acknowledge the table, and wait a moment for the next. Tries until a controller answers."""
         while True:
@@ -98,9 +103,16 @@ class ControllerLink:
 
 async def repeat(work: Callable[[], Awaitable[object]], seconds: float = 0) -> None:
     """Run `work` again and again, whatever it raises."""
+    last_failure = ""
     while True:
         try:
             await work()
+            last_failure = ""
+        except LoraServeError as error:  # an outage, which is expected to pass
+            if str(error) != last_failure:
+                logger.warning("%s failed, and will be tried again: %s", work.__name__, error)
+            last_failure = str(error)
+            await asyncio.sleep(1)
         except Exception:
             logger.exception("%s failed, and will be tried again", work.__name__)
             await asyncio.sleep(1)

@@ -4,10 +4,14 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
+from lora_serve.engine.capacity import PoolFormat
 from lora_serve.engine.stats import EngineStats
 from lora_serve.identity import Digest
 from lora_serve.placement.seats import ReplicaId
 from lora_serve.placement.table import TableUpdate
+
+HEARTBEAT_SECONDS = 1
+"""How often a replica sends each ingress an empty list of outputs, to show that it is not hung."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +21,9 @@ class ReplicaReport:
     stats: EngineStats
     page_bytes: int
     bytes_per_parameter: int
+    pool_format: PoolFormat
+    max_model_len: int
+    """Less than the model's own if that was left unset, and does not fit the pool."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +34,8 @@ class IngressReport:
     sent: dict[ReplicaId, int]
     """Its own open requests on each replica."""
     traffic: Any
+    is_drained: bool = False
+    """Whether it refuses new requests, and has none left open."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +45,9 @@ class News:
     """This and the next are for ingresses."""
     others_load: dict[ReplicaId, int]
     """The requests that other ingresses have open."""
+    max_model_len: int | None = None
+    """The least among the replicas, if there are any."""
+    is_draining: bool = False
 
 
 class Refusal(Enum):

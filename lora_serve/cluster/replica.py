@@ -15,7 +15,7 @@ from ray.serve.handle import DeploymentHandle
 from lora_serve.cluster import wire
 from lora_serve.cluster.link import ControllerLink, in_background, repeat
 from lora_serve.cluster.logs import log_to_stderr
-from lora_serve.cluster.messages import Refusal, ReplicaReport
+from lora_serve.cluster.messages import HEARTBEAT_SECONDS, Refusal, ReplicaReport
 from lora_serve.cluster.setup import Setup, TokenizerFolders
 from lora_serve.cluster.shard_group import ShardGroup
 from lora_serve.engine.grammar import Guide
@@ -23,11 +23,11 @@ from lora_serve.engine.loop import Engine
 from lora_serve.engine.request import Output, Request
 from lora_serve.engine.scheduler import Scheduler
 from lora_serve.engine.stats import EngineStats
-from lora_serve.errors import ConfigError
+from lora_serve.errors import ConfigError, LoraServeError
 from lora_serve.identity import AdapterInfo
 from lora_serve.placement.seats import ReplicaId
 from lora_serve.placement.table import PlacementTable
-from lora_serve.registry.records import holds_registry
+from lora_serve.registry.ownership import has_had_controller
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -57,7 +57,9 @@ class Replica:
         self._next_snapshot = self._ask(_take_snapshot)
         self._last_snapshot = await self._next_snapshot
         pins = await controller.welcome.remote(self._link.id, self._report(self._last_snapshot[0]))
-        if not holds_registry(setup.state_dir):
+        if isinstance(pins, LoraServeError):
+            raise pins
+        if not has_had_controller(setup.state_dir):
             raise ConfigError(
                 f"this node cannot see {setup.state_dir}; give state_dir a place that all nodes share"
             )
@@ -65,6 +67,7 @@ class Replica:
         while await self._ask(lambda scheduler: scheduler.loads.is_prefetching or scheduler.loads.is_busy):
             await asyncio.sleep(0.02)
         in_background(repeat(self._follow_table))
+        in_background(repeat(self._send_heartbeats, HEARTBEAT_SECONDS))
 
     async def address(self, target: ReplicaId) -> wire.Address | None:
         return self._address if target == self._link.id else None
@@ -94,6 +97,10 @@ class Replica:
         finally:
             del self._outlets[name]
 
+    async def _send_heartbeats(self) -> None:
+        for connection in self._outlets.values():
+            connection.send([])
+
     def _emit(self, outputs: list[Output]) -> None:
         self._loop.call_soon_threadsafe(self._deliver, outputs)
 
@@ -119,7 +126,8 @@ class Replica:
             update.base is None or update.placed or update.unplaced or update.unbound
             for update in news.updates
         ):
-            self._engine.place([info.digest for info in table.pins(own)], table.prefetches(own))
+            pins = [info.digest for info in table.pins(own)]
+            self._engine.place(pins, table.prefetches(own), table.operator_pins())
         changed = (name for update in news.updates for name in (*update.bound, *update.unbound))
         for info in (*held, *filter(None, map(before.names.get, changed))):
             if not _is_named(info, table):
@@ -137,7 +145,14 @@ class Replica:
     def _report(self, stats: EngineStats) -> ReplicaReport:
         shards = self._shards
         seats = tuple((seat.node, seat.pid) for seat in shards.seats)
-        return ReplicaReport(seats, stats, shards.capacity.page_bytes, shards.bytes_per_parameter)
+        return ReplicaReport(
+            shards=seats,
+            stats=stats,
+            page_bytes=shards.capacity.page_bytes,
+            bytes_per_parameter=shards.bytes_per_parameter,
+            pool_format=shards.pool_format,
+            max_model_len=shards.capacity.max_model_len,
+        )
 
     def _ask(self, look: Callable[[Scheduler], T]) -> asyncio.Future[T]:
         return asyncio.wrap_future(self._engine.between_steps(look))

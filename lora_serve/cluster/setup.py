@@ -23,6 +23,7 @@ class Setup:
     state_dir: str
     run: str
     """New for each deployment, and the same across its actors' restarts."""
+    is_state_temporary: bool = False
 
     @classmethod
     def of(cls, config: ServerConfig) -> "Setup":
@@ -37,7 +38,7 @@ class Setup:
         }
         state_dir = config.state_dir or tempfile.mkdtemp(prefix="lora-serve-state-")
         state_dir = state_dir if "://" in state_dir else _absolute(state_dir)
-        return cls(config.model_copy(update=paths), base, state_dir, uuid.uuid4().hex)
+        return cls(config.model_copy(update=paths), base, state_dir, uuid.uuid4().hex, not config.state_dir)
 
     @property
     def limits(self) -> ModelLimits:

@@ -5,6 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lora_serve.api.traffic import MAX_MODEL_LABELS, Traffic
+from lora_serve.errors import UnavailableError
 from tests.api.scripted import adapter
 
 
@@ -42,6 +43,22 @@ def test_the_gateway_gauges(scripted):
     assert metrics[("vllm:num_requests_running",)] == 6
     assert metrics[("vllm:kv_cache_usage_perc",)] == 0.25
     assert metrics["vllm:lora_requests_info", "3", "org/clerk,poet", ""] == pytest.approx(time.time(), abs=60)
+
+
+def test_an_outage_of_the_controller_leaves_the_ingresses_counts(scripted, monkeypatch):
+    async def fail():
+        raise UnavailableError("the controller is restarting")
+
+    other = Traffic()
+    other.count_request("org/clerk")
+    scripted.service.other_ingresses = (other,)
+    scripted.complete(model="org/clerk")
+    before = scrape(scripted)
+    monkeypatch.setattr(scripted.service, "status", fail)
+    during = scrape(scripted)
+    assert (before["lora_serve_controller_up",], during["lora_serve_controller_up",]) == (1, 0)
+    assert during["lora_serve_requests_total", "org/clerk"] == 2
+    assert ("lora_serve_replicas",) not in during
 
 
 def test_labels_are_bounded():

@@ -189,6 +189,14 @@ def serving(model, *flags, replicas=1, port=None, **options):
         yield server
 
 
+def refused_start(model, *flags, **options):
+    """The log of a `lora-serve serve` that exits with 1 by itself."""
+    port = free_port()
+    with running([BIN / "lora-serve", "serve", model, "--port", port, *flags], port, **options) as server:
+        assert server.process.wait(300) == 1
+        return server.log
+
+
 def press_ctrl_c(server):
     """A terminal signals the whole process group."""
     os.killpg(server.process.pid, signal.SIGINT)

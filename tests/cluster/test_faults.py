@@ -1,120 +1,136 @@
 """Two replicas of two shards each, with real kills."""
 
-import random
 import shutil
-import signal
 import threading
+import time
+from contextlib import suppress
+from itertools import pairwise
 
 import psutil
 import pytest
 
-from tests.cluster.server import all_at_once, eventually, is_alive, request, serving
+from tests.cluster.server import eventually, is_alive, request, serving
 
-NAMES = "abcd"
 SEEDED = {"max_tokens": 400, "temperature": 1.0, "seed": 7}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, sources):
     folder = tmp_path_factory.mktemp("adapters")
-    for name, source in zip([*NAMES, "unread"], sources, strict=False):
+    for name, source in zip(["a", "b", "c", "unread"], sources, strict=False):
         shutil.copytree(source, folder / name)
     return folder
 
 
 @pytest.fixture(scope="module")
-def server(model, folder):
+def _server(model, folder):
     with serving(model, "--adapter-dir", folder, "--tensor-parallel-size", 2, replicas=2) as server:
+        assert server.post("pin_lora_adapter", lora_name="b").is_success
         yield server
 
 
-def settled(server, requests):
-    """The replicas, once they have reported so many requests and the table has stopped changing."""
-    eventually(lambda: sum(replica["requests"] for replica in server.replicas()) == requests)
-    history = []
+@pytest.fixture
+def server(_server):
+    """Whatever an earlier test killed has been replaced, and nothing runs."""
 
-    def is_steady():
-        history.append([(r["id"], r["version"], r["pinned"], r["loads"]) for r in server.replicas()])
-        return len(history) > 15 and history[-15] == history[-1]
+    def is_whole():
+        replicas = _server.replicas()
+        pids = {process.pid for process in _server.processes() if is_running(process)}
+        has_shards = all(shard["pid"] in pids for replica in replicas for shard in replica["shards"])
+        return len(replicas) == 2 and has_shards and not any(replica["running"] for replica in replicas)
 
-    eventually(is_steady)
-    return server.replicas()
+    eventually(is_whole, 300)
+    return _server
+
+
+def is_running(process):
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_STOPPED
+    return False
 
 
 def busy_replica(server):
     return eventually(lambda: next((replica for replica in server.replicas() if replica["running"]), None))
 
 
-def test_a_trace_gives_the_same_outputs_pins_and_loads_in_sequence_and_at_once(server, sources, expected):
-    trace = ["a"] * 24 + ["b"] * 12 + ["base"] * 6 + ["c"] * 2 + ["d"]
-    random.Random(0).shuffle(trace)
-    wanted = {
-        name: expected(source, shards=2)
-        for name, source in zip([*NAMES, "base"], [*sources[:4], None], strict=True)
-    }
-
-    assert all_at_once(server.bits, trace) == [wanted[name] for name in trace]
-    burst = settled(server, len(trace))
-    assert [server.bits(name) for name in trace] == [wanted[name] for name in trace]
-    sequence = settled(server, 2 * len(trace))
-
-    for first, second in zip(burst, sequence, strict=True):
-        assert set(first["pinned"]) == set(second["pinned"]) == {"a", "b"}
-        assert (second["loads"], second["evictions"]) == (len(second["resident"]), 0)
-        assert len({shard["pid"] for shard in second["shards"]}) == 2
-
-
-def test_one_hot_adapter_spreads_and_both_replicas_see_its_replacement(server, sources, expected):
-    before = [replica["requests"] for replica in server.replicas()]
-    assert server.load("a", "d", load_inplace=True).is_success
-    assert all(server.bits("a") == expected(sources[3], shards=2) for _ in range(30))
-    after = settled(server, sum(before) + 30)
-    assert all(replica["requests"] > count for replica, count in zip(after, before, strict=True))
+def process_of(server, replica):
+    """A replica's own process, known by the name of its log file."""
+    for process in server.actors("Replica"):
+        if any(replica["id"] in file.path for file in process.open_files()):
+            return process
+    raise AssertionError(f"no process writes the log of {replica['id']}")
 
 
 def test_a_stream_survives_its_shard_and_the_replacement_starts_with_the_pins(server, sources, expected):
     old = {replica["id"] for replica in server.replicas()}
     stream = server.stream("b", **SEEDED)
     first = next(stream)
-    psutil.Process((victim := busy_replica(server))["shards"][1]["pid"]).kill()
+    victim = busy_replica(server)
+    assert len({shard["pid"] for shard in victim["shards"]}) == 2
+    psutil.Process(victim["shards"][1]["pid"]).kill()
     assert [first, *stream] == expected(sources[1], shards=2, **SEEDED)
 
     newcomer = eventually(lambda: next((r for r in server.replicas() if r["id"] not in old), None), 200)
     assert "b" in newcomer["resident"] and newcomer["requests"] == 0
     assert not psutil.pid_exists(victim["shards"][0]["pid"])
-    assert all(server.bits("a") == expected(sources[3], shards=2) for _ in range(10))
+    assert all(server.bits("a") == expected(sources[0], shards=2) for _ in range(10))
 
 
-@pytest.mark.exhaustive
 def test_a_hung_shard_is_replaced(server, sources, expected):
     stream = server.stream("b", **SEEDED)
     first = next(stream)
-    (hung := psutil.Process(busy_replica(server)["shards"][0]["pid"])).send_signal(signal.SIGSTOP)
+    hung = psutil.Process(busy_replica(server)["shards"][0]["pid"])
+    hung.suspend()
     assert [first, *stream] == expected(sources[1], shards=2, **SEEDED)
     eventually(lambda: not is_alive(hung))
 
 
-def test_traffic_goes_on_while_the_controller_restarts(server, sources, expected):
-    assert server.unload("c").is_success
-    models, epoch = server.models(), server.http.get("/v1/placement").json()["version"][0]
-    server.actors("Controller")[0].kill()
+def test_a_hung_replicas_stream_moves_and_the_replica_is_replaced(server, sources, expected):
+    wanted = expected(sources[1], shards=2, **SEEDED)
+    stream = server.stream("b", **SEEDED)
+    tokens = [next(stream)]
+    victim = busy_replica(server)
+    hung = process_of(server, victim)
+    hung.suspend()
+
+    times = [time.monotonic()]
+    for token in stream:
+        tokens.append(token)
+        times.append(time.monotonic())
+    assert tokens == wanted
+    assert 5 < max(later - earlier for earlier, later in pairwise(times)) < 15
+    assert server.bits("a") == expected(sources[0], shards=2)
+    eventually(lambda: not is_alive(hung), 90)
+    eventually(lambda: not any(psutil.pid_exists(shard["pid"]) for shard in victim["shards"]))
+
+
+def test_traffic_and_metrics_go_on_while_the_controller_is_down(server, sources, expected):
+    assert server.bits("a") and server.unload("c").is_success
+    models = server.models()
+    epoch = server.http.get("/v1/placement").json()["version"][0]
+    assert "lora_serve_controller_up 1.0" in server.http.get("/metrics").text
+
+    (controller,) = server.actors("Controller")
+    controller.suspend()
     assert server.bits("b") == expected(sources[1], shards=2)
-    assert server.post("completions", **request("unread", [1], 1)).status_code in (200, 503)
+    metrics = server.http.get("/metrics").text
+    assert "lora_serve_controller_up 0.0" in metrics and 'lora_serve_requests_total{model="a"}' in metrics
+    assert server.post("completions", **request("unread", [1], 1)).status_code == 503
+    assert server.http.get("/health").status_code == 200
+    controller.kill()
 
     def is_back():
-        assert server.bits("a") == expected(sources[3], shards=2)
-        reply = server.http.get("/v1/placement")
-        return reply.is_success and any(r["version"][0] == epoch + 1 for r in reply.json()["replicas"])
+        assert server.bits("a") == expected(sources[0], shards=2)
+        return any(replica["version"][0] == epoch + 1 for replica in server.replicas())
 
     eventually(is_back, 120)
     assert server.models() == models and "c" not in models
-    assert server.bits("unread") == expected(sources[4], shards=2)
+    assert server.bits("unread") == expected(sources[3], shards=2)
 
 
-@pytest.mark.exhaustive
 def test_a_request_that_keeps_killing_replicas_fails_after_two_retries(server):
-    eventually(lambda: len(server.replicas()) == 2, 200)
-    killed, done = set(), threading.Event()
+    killed = set()
+    done = threading.Event()
 
     def kill_whoever_runs_it():
         while not done.wait(0.2):
@@ -123,7 +139,8 @@ def test_a_request_that_keeps_killing_replicas_fails_after_two_retries(server):
                     killed.add(replica["id"])
                     psutil.Process(replica["shards"][0]["pid"]).kill()
 
-    (killer := threading.Thread(target=kill_whoever_runs_it, daemon=True)).start()
+    killer = threading.Thread(target=kill_whoever_runs_it, daemon=True)
+    killer.start()
     reply = server.post("completions", **request("b", [1], 4000))
     done.set()
     killer.join()

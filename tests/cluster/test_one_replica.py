@@ -1,16 +1,18 @@
-"""One server with one replica, from its start to Ctrl-C. The last test stops it."""
+"""One server with one replica."""
 
 import asyncio
 import shutil
 import subprocess
 import time
 
+import grpc
 import httpx
 import openai
 import psutil
 import pytest
 
-from tests.cluster.server import BIN, all_at_once, eventually, is_alive, press_ctrl_c, request, serving
+from tests.cluster.server import BIN, all_at_once, eventually, request, serving
+from tests.tiny import make_adapter
 
 LIMITS = "--max-num-seqs", 3, "--max-queued-requests", 5, "--max-num-batched-tokens", 16, "--max-loras", 4
 
@@ -18,17 +20,43 @@ LIMITS = "--max-num-seqs", 3, "--max-queued-requests", 5, "--max-num-batched-tok
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, sources):
     folder = tmp_path_factory.mktemp("adapters")
-    for name, source in zip(["a", "b", "spare"], sources, strict=False):
+    for name, source in zip(["a", "b", "spare", ".flag"], sources, strict=False):
         shutil.copytree(source, folder / name)
     (shutil.copytree(sources[0], folder / "broken") / "adapter_model.safetensors").write_bytes(b"")
     return folder
 
 
 @pytest.fixture(scope="module")
-def server(model, folder, sources):
-    flags = "--adapter-dir", folder, "--lora-modules", f"flag={sources[3]}", "--max-model-len", 4000
-    with serving(model, *flags, *LIMITS, "--kernel-backend", "cpu", "--host", "127.0.0.1") as server:
+def state_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("state")
+
+
+@pytest.fixture(scope="module")
+def _server(model, folder, state_dir):
+    flags = "--adapter-dir", folder, "--lora-modules", f"flag={folder / '.flag'}", "--max-model-len", 4000
+    flags += (
+        "--state-dir",
+        state_dir,
+        "--kernel-backend",
+        "cpu",
+        "--host",
+        "127.0.0.1",
+        "--pool-memory",
+        "8MiB",
+    )
+    with serving(model, *flags, *LIMITS) as server:
         yield server
+
+
+@pytest.fixture
+def server(_server):
+    """Each test leaves the names as it found them."""
+    yield _server
+    paths = {"a": "a", "b": "b", "spare": "spare", "flag": ".flag"}
+    for name in _server.models() - {"base", "broken", *paths}:
+        assert _server.unload(name).is_success
+    for name, path in paths.items():
+        assert _server.load(name, path, load_inplace=True, pinned=False).is_success
 
 
 def replica(server):
@@ -128,6 +156,30 @@ def test_folders_are_followed(server, folder, sources, expected):
     assert server.load("b", "b").is_success
 
 
+def test_a_replacement_that_cannot_fit_the_pool_is_refused(server, model, folder, sources, expected):
+    make_adapter(folder / ".huge", model, r=1024, modules_to_save=["embed_tokens", "lm_head"])
+    reply = server.load("a", ".huge", load_inplace=True)
+    assert reply.status_code == 400 and "raise --pool-memory" in reply.text
+    assert server.bits("a") == expected(sources[0])
+
+
+def test_a_damaged_copy_is_repaired_from_its_source_or_else_refused(
+    server, model, folder, state_dir, expected
+):
+    for seed, name in enumerate(["mended", "lost"], 20):
+        source = make_adapter(folder / f".{name}", model, seed)
+        copy = state_dir / f"adapters/{server.load(name, source).json()['digest']}.safetensors"
+        data = copy.read_bytes()
+        copy.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    assert server.bits("mended") == expected(folder / ".mended")
+
+    moved = (folder / ".lost").rename(folder / ".moved")
+    reply = server.post("completions", **request("lost", [1], 1))
+    assert reply.status_code == 400 and "is damaged" in reply.text
+    assert server.load("lost", moved, load_inplace=True).is_success
+    assert server.bits("lost") == expected(moved)
+
+
 def test_a_full_queue_gives_429_and_disconnects_free_it(server):
     client = httpx.Client(base_url=server.url, trust_env=False, timeout=1.5)
 
@@ -147,33 +199,32 @@ def test_a_full_queue_gives_429_and_disconnects_free_it(server):
 
 
 def test_unloading_everything_frees_the_pool(server):
-    for name in server.models() - {"base"}:
+    assert server.bits("a")
+    eventually(lambda: replica(server)["pool"]["adapter_bytes"])
+    for name in server.models() - {"base", "broken"}:
         assert server.unload(name).is_success
     eventually(lambda: replica(server)["pool"]["adapter_bytes"] == 0, 10)
-    assert replica(server)["pool"]["bytes"] in range(31 * 2**20, 32 * 2**20 + 1)
+    assert replica(server)["pool"]["bytes"] in range(7 * 2**20, 8 * 2**20 + 1)
 
 
-def test_only_token_protected_ports_listen_beyond_loopback(server):
+def test_every_port_that_listens_beyond_loopback_asks_for_rays_token(server):
     exposed = {
-        " ".join(process.cmdline()).split(":")[2].strip()
+        connection.laddr.port: " ".join(process.cmdline())
         for process in server.processes()
         for connection in process.net_connections("tcp")
         if connection.status == psutil.CONN_LISTEN and not connection.laddr.ip.endswith("127.0.0.1")
     }
-    assert exposed <= {"ServeReplica", "HAProxyManager"}
+    assert exposed
+    for port, title in exposed.items():
+        if "HAProxyManager" in title:
+            assert httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).status_code == 401
+            continue
+        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as refusal:
+            channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=10)
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED, title
 
 
 def test_a_second_server_on_the_same_port_is_refused(server, model):
     command = [BIN / "lora-serve", "serve", model, "--port", str(server.port)]
     refused = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert refused.returncode == 1 and "cannot listen" in refused.stderr
-
-
-def test_ctrl_c_drains_and_leaves_no_process(server, expected):
-    running, processes = server.stream("base", max_tokens=1500), server.processes()
-    first = next(running)
-    press_ctrl_c(server)
-    assert [first, *running] == expected(None, max_tokens=1500)
-    assert server.process.wait(60) == 0
-    assert not list(filter(is_alive, processes))
-    assert "Traceback" not in server.log

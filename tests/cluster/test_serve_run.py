@@ -29,6 +29,14 @@ def test_the_local_config_serves_the_examples_on_two_replicas(real_model):
         assert len({reply.json()["choices"][0]["message"]["content"] for reply in replies}) == 4
 
 
+def write_config(folder, port, application):
+    path = folder / "serve.yaml"
+    path.write_text(
+        yaml.dump({"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]})
+    )
+    return path
+
+
 @pytest.fixture(scope="module")
 def server(model, sources, tmp_path_factory):
     """Two ingresses that can be addressed one by one, and one or two replicas."""
@@ -45,10 +53,7 @@ def server(model, sources, tmp_path_factory):
             {"name": "Replica", "autoscaling_config": scaling},
         ],
     }
-    config = tmp_path_factory.mktemp("config") / "serve.yaml"
-    config.write_text(
-        yaml.dump({"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]})
-    )
+    config = write_config(tmp_path_factory.mktemp("config"), port, application)
     ports = {
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(first := port + 1),
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(first + 50),
@@ -56,7 +61,8 @@ def server(model, sources, tmp_path_factory):
     env = {"RAY_SERVE_ENABLE_DIRECT_INGRESS": "1", **ports}
     with running([BIN / "serve", "run", config], port, env=env, own_ray=True) as server:
         server.wait_until_ready()
-        server.ingresses = eventually(
+        # A test may have killed one, whose successor has another port.
+        server.find_ingresses = lambda: eventually(
             lambda: len(found := own_ports(server, range(first, first + 51))) == 2 and found
         )
         yield server
@@ -83,7 +89,7 @@ def tokens_through(port):
 
 
 def test_a_change_succeeds_only_once_every_ingress_has_it(server, sources, expected):
-    (_, first), (paused, second) = server.ingresses.items()
+    (_, first), (paused, second) = server.find_ingresses().items()
 
     def load(source):
         return through(first, "load_lora_adapter", lora_name="x", lora_path=str(source), load_inplace=True)
@@ -109,9 +115,32 @@ def test_a_change_succeeds_only_once_every_ingress_has_it(server, sources, expec
     assert through(first, "unload_lora_adapter", lora_name="x").is_success
 
 
+def test_when_the_node_dies_health_says_so_and_the_temporary_state_directory_goes(model, tmp_path):
+    port = free_port()
+    args = {"model": str(model), "pool_memory": "32MiB"}
+    config = write_config(tmp_path, port, {"import_path": "lora_serve.cluster:build_app", "args": args})
+    (scratch := tmp_path / "tmp").mkdir()
+    env = {"TMPDIR": str(scratch), "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
+    with running([BIN / "serve", "run", config], port, env=env, own_ray=True) as server:
+        server.wait_until_ready()
+        (state_dir,) = scratch.glob("lora-serve-state-*")
+        assert (state_dir / "registry.json").exists()
+        (raylet,) = (process for process in server.processes() if process.name() == "raylet")
+        raylet.kill()
+        eventually(lambda: not state_dir.exists(), 30)
+
+        def is_unhealthy():
+            try:
+                return server.http.get("/health", timeout=3).status_code != 200
+            except httpx.TransportError:
+                return True
+
+        eventually(is_unhealthy, 60)
+
+
 @pytest.mark.exhaustive
 def test_replicas_follow_the_load(server, expected):
-    port = next(iter(server.ingresses.values()))
+    port = next(iter(server.find_ingresses().values()))
     server.http.base_url = f"http://127.0.0.1:{port}"
     wanted, enough = expected(None, max_tokens=200), threading.Event()
 

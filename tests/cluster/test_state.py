@@ -6,7 +6,7 @@ import boto3
 import pytest
 from moto.server import ThreadedMotoServer
 
-from tests.cluster.server import eventually, free_port, request, serving
+from tests.cluster.server import eventually, free_port, refused_start, request, serving
 
 
 @pytest.fixture
@@ -30,8 +30,7 @@ def stored(client):
     return [key for key in keys if key.endswith(".safetensors")]
 
 
-@pytest.mark.exhaustive
-def test_acknowledged_changes_survive_kill_9_of_everything(model, sources, expected, s3, tmp_path):
+def test_acknowledged_changes_survive_a_second_server_and_kill_9(model, sources, expected, s3, tmp_path):
     client, env = s3
     for file in sources[0].iterdir():
         client.upload_file(str(file), "team", f"trained/{file.name}")
@@ -42,7 +41,7 @@ def test_acknowledged_changes_survive_kill_9_of_everything(model, sources, expec
 
     with serving(model, *flags, **options) as server:
         as_user = {"headers": {"Authorization": "Bearer user-key"}}
-        assert server.http.get("/v1/placement", **as_user).status_code in (401, 403)
+        assert server.http.get("/v1/placement", **as_user).status_code == 401
         assert server.http.get("/v1/models", **as_user).is_success
         assert server.http.get("/v1/models", headers={"Authorization": "Bearer no"}).status_code == 401
         assert server.load("remote", "s3://team/trained", pinned=True).is_success
@@ -50,6 +49,10 @@ def test_acknowledged_changes_survive_kill_9_of_everything(model, sources, expec
         assert server.load("local", "copied", load_inplace=True).is_success
         assert server.unload("buried").is_success
         assert "-key" not in server.log
+
+        log = refused_start(model, *flags, "--pool-memory", "32MiB", env=env)
+        assert "s3://team/state is in use by another server" in log.splitlines()[-1]
+        assert server.post("pin_lora_adapter", lora_name="remote").is_success
     # Leaving the block killed every process.
     client.delete_object(Bucket="team", Key="trained/adapter_model.safetensors")
     shutil.rmtree(tmp_path / "copied")
