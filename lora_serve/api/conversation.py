@@ -18,6 +18,9 @@ from lora_serve.text.tools import spell_out
 
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
 
+# Python functions, so that other threads get the GIL in the midst of millions of numbers.
+_decode_json = json.JSONDecoder(parse_float=lambda text: float(text), parse_int=lambda text: int(text)).decode
+
 
 class _Echoed(Body):
     """Clients send replies back with fields of their own, which no template reads."""
@@ -129,4 +132,4 @@ def _parse_arguments(functions: Sequence[dict[str, Any]]) -> None:
             most = f"{limits.MAX_JSON_NODES} arrays, objects and strings"
             raise RequestError(f"the arguments of the tool calls have more than {most}", "messages")
         with suppress(ValueError, RecursionError):
-            function["arguments"] = json.loads(function["arguments"])
+            function["arguments"] = _decode_json(function["arguments"])

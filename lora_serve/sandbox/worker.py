@@ -104,7 +104,7 @@ class Worker:
         if -message.exit_code == signal.SIGPROF:
             raise TimeLimitError(f"takes more than {call.cpu_seconds:g} s of CPU time")
         if -message.exit_code in _CRASH_SIGNALS:
-            raise MemoryLimitError(f"is too deeply nested, or {out_of_memory}")
+            raise MemoryLimitError(f"{out_of_memory}, or is too deeply nested")
         raise WorkerLostError(f"a sandbox process ended with status {message.exit_code}; try again")
 
     def interrupt(self) -> None:
