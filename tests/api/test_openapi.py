@@ -7,7 +7,9 @@ from schemathesis import GenerationMode
 
 
 @pytest.mark.parametrize("mode", [GenerationMode.POSITIVE, GenerationMode.NEGATIVE])
-@pytest.mark.parametrize("examples", [15, pytest.param(300, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "examples", [pytest.param(15, marks=pytest.mark.slow), pytest.param(300, marks=pytest.mark.exhaustive)]
+)
 def test_schemathesis_finds_no_server_error(scripted, mode, examples):
     document = schemathesis.openapi.from_url(f"{scripted.url}/openapi.json")
     document.validate()
