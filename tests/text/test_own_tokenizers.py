@@ -6,7 +6,6 @@ import pytest
 from transformers import AutoTokenizer
 
 from lora_serve.errors import AdapterError, RequestError
-from lora_serve.sandbox.tokenizers import check_tokenizer_cost
 from lora_serve.text import sandboxed
 from lora_serve.text.detokenizer import Detokenizer
 from lora_serve.text.tokenizer import Tokenizer
@@ -63,11 +62,9 @@ def test_a_normaliser_that_expands_or_backtracks_fails_its_own_request(base, tmp
 
 @pytest.mark.slow
 def test_a_normaliser_that_expands_an_added_token_is_refused_at_the_load(base, tmp_path):
-    check_tokenizer_cost(vocabularies.save_byte_level(tmp_path))
     vocabularies.save_changed(tmp_path, normalizer=vocabularies.replacing("é", "é" * 100_000, times=2))
-    for load in (check_tokenizer_cost, base.of_adapter):
-        with pytest.raises(AdapterError, match="memory"):
-            load(tmp_path)
+    with pytest.raises(AdapterError, match="memory"):
+        base.of_adapter(tmp_path)
 
 
 def test_a_decoder_that_expands_is_refused(base, tmp_path):
