@@ -25,7 +25,7 @@ from lora_serve.model.shard import Shard
 from tests.gpu.compiler import compiling, describe
 
 META = torch.device("meta")
-_MIXTRAL = {"model_type": "mixtral", "vocab_size": 32000, "num_local_experts": 8, "num_experts_per_tok": 2}
+_MIXTRAL = {"model_type": "mixtral", "vocab_size": 32000, "num_experts": 8, "num_experts_per_tok": 2}
 MODELS = {"llama-3-8b": LLAMA_3_8B, "mixtral-8x7b": LLAMA_3_8B | _MIXTRAL | {"sliding_window": None}}
 _SAMPLED = SamplingParams(top_p=0.9, min_p=0.1, presence_penalty=1, logit_bias={3: 1.0}, logprobs=2)
 

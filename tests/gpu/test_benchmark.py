@@ -78,6 +78,7 @@ def test_the_accuracy_check_notices_an_engine_that_ignores_a_setting(replica, fa
     assert noticed_by in missed if noticed_by else not missed
 
 
+@pytest.mark.slow
 def test_the_formula_agrees_with_peft():
     adapters = [random_adapter(spec_of(TOY), number, rank) for number, rank in enumerate((3, 8))]
     formula, peft = (kind(TOY, adapters, torch.float32, CPU) for kind in (Formula, Peft))

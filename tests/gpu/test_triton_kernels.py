@@ -95,6 +95,7 @@ def test_split_inputs_in_two_launches(backend, portable, launches, ranks, row_en
     assert launches[0].grid[1] > ceil_div(max(ranks), 16)
 
 
+@pytest.mark.slow
 def test_prefill_tiling(backend, portable, launches):
     row_entries, widths = [0] * 129 + [-1] * 380 + [1] * 5 + [2], (130, 8, 64)
     table = make_table(make_pool(backend), (16, 33, 1), 300, widths, row_entries)
@@ -102,6 +103,7 @@ def test_prefill_tiling(backend, portable, launches):
     assert launches[0].grid[0] == len(table.segments.spans)
 
 
+@pytest.mark.slow
 def test_a_rank_with_more_blocks_than_workers(backend, portable, launches):
     check_lora(backend, portable, make_table(make_pool(backend), (1030,), 20, (9,), [0]), 20, (9,))
 
@@ -185,6 +187,7 @@ def test_attention(backend, portable, launches, heads, kv_heads, window, chunks,
 
 
 @pytest.mark.parametrize("rows", [3, 150])
+@pytest.mark.slow
 def test_experts(backend, portable, launches, rows):
     x, weight = noise(backend, rows, 300), noise(backend, 11, 140, 300) / 17
     experts = Segments.group(torch.randint(11, (rows,), device=DEVICE), 11, backend.segment_rows)
