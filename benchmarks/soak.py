@@ -1,5 +1,6 @@
 """Keeps a server of its own under mixed traffic, with disconnects, adapter replacements and killed shards.
 
+Damaged files, endless templates and oversized requests are mixed in, and each must get its proper reply.
 It passes if no token is wrong, no request hangs, requests fail only just after a kill, and memory stays flat.
 The right tokens are those that the same server gave for each request alone, before the trouble began.
 """
@@ -8,11 +9,14 @@ import asyncio
 import contextlib
 import math
 import random
+import shutil
 import signal
 import statistics
+import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import psutil
 from harness.inputs import MODEL, standard_adapters
@@ -20,6 +24,7 @@ from harness.pairs import Result
 from harness.processes import signal_all
 from harness.script import Report, argument_parser, positive
 from harness.servers import LoraServe
+from harness.troubles import Troubles, WrongReplyError, write_troubled_adapters
 
 from lora_serve.bench.client import TIMED_OUT, Client
 from lora_serve.bench.stream import Reply
@@ -35,6 +40,7 @@ DISCONNECT_SHARE = 0.2
 HUNG_SECONDS = 180
 RECOVERY_SECONDS = 60
 REPLACE_SECONDS = 5
+TROUBLE_SECONDS = 5
 MEMORY_GROWTH = 1.1
 FAULTS = ("wrong", "hung", "failed")
 
@@ -51,6 +57,7 @@ class Binding:
 @dataclass
 class Soak:
     server: LoraServe
+    troubles: Troubles
     calls: list[Call]
     """Each is sent to every model."""
     answers: dict[tuple[str, int], list[int]] = field(default_factory=dict)
@@ -74,6 +81,7 @@ class Soak:
             for _ in range(CLIENTS):
                 tasks.create_task(self._keep_asking(client))
             tasks.create_task(self._keep_replacing())
+            tasks.create_task(self._keep_troubling())
             tasks.create_task(self._keep_killing(kill_seconds))
             tasks.create_task(self._keep_sampling_memory(seconds / 30))
 
@@ -121,15 +129,32 @@ class Soak:
         binding = Binding(version, since=time.perf_counter())
         self.bindings.append(binding)
         try:
-            await asyncio.to_thread(self.server.load, MOVING, ADAPTERS.folder / version, load_inplace=True)
+            await asyncio.to_thread(self.server.load, MOVING, Path(version), load_inplace=True)
         except OSError as error:
-            print(f"A replacement failed: {error}", flush=True)
-            excused = self._near_a_kill(binding.since, time.perf_counter())
-            self.outcomes["failed after a kill" if excused else "failed"] += 1
+            self._count_failure("A replacement", error, binding.since)
             return
         self.outcomes["replacements"] += 1
         for older in self.bindings[:-1]:
             older.until = min(older.until, time.perf_counter())
+
+    async def _keep_troubling(self) -> None:
+        for trouble in self.troubles.in_turn():
+            if not await self._wait(TROUBLE_SECONDS):
+                return
+            started = time.perf_counter()
+            try:
+                await asyncio.to_thread(trouble)
+                self.outcomes[trouble.__name__.replace("_", " ")] += 1
+            except WrongReplyError as error:
+                print(f"wrong: {trouble.__name__}: {error}", flush=True)
+                self.outcomes["wrong"] += 1
+            except OSError as error:
+                self._count_failure(trouble.__name__, error, started)
+
+    def _count_failure(self, what: str, error: OSError, started: float) -> None:
+        print(f"{what} failed: {error}", flush=True)
+        is_excused = self._near_a_kill(started, time.perf_counter())
+        self.outcomes["failed after a kill" if is_excused else "failed"] += 1
 
     async def _keep_killing(self, seconds: int) -> None:
         while await self._wait(seconds):
@@ -186,8 +211,15 @@ def main() -> None:
         "--pool-memory",
         "256MiB",
     )
-    with LoraServe("--adapter-dir", ADAPTERS.folder, *flags) as server:
-        soak = Soak(server, varied_calls())
+    with contextlib.ExitStack() as cleanup:
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        adapter_dir = shutil.copytree(ADAPTERS.folder, scratch / "adapters")
+        write_troubled_adapters(adapter_dir)
+        state_dir = scratch / "state"
+        server = cleanup.enter_context(
+            LoraServe("--adapter-dir", adapter_dir, "--state-dir", state_dir, *flags)
+        )
+        soak = Soak(server, Troubles(server, adapter_dir, state_dir), varied_calls())
         soak.learn_answers()
         asyncio.run(soak.run(args.seconds, args.kill_every))
         server.wait_until_healthy()

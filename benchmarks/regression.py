@@ -1,0 +1,96 @@
+"""Measures this checkout beside another, such as a release, in interleaved pairs over HTTP.
+
+git worktree add ../released COMMIT
+python benchmarks/regression.py ../released
+"""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+from harness.inputs import MODEL, AdapterSet, standard_adapters
+from harness.pairs import Result, interleave, ratios
+from harness.runs import SMOKE, TOUCH, Size, warm_throughput
+from harness.script import Report, add_comparison_arguments, argument_parser
+from harness.servers import LoraServe
+from harness.stage import Stage
+
+from lora_serve.bench.workloads import Traffic
+
+CASES = {
+    "standard": "The standard workload's tokens per second, against the other's",
+    "single": "A single request's tokens per second, against the other's",
+    "chat": "One-token chats per second, one at a time, against the other's",
+    "first-reads": "A stream's longest pause beside first reads, against its longest without",
+}
+NUM_CHATS = 30
+NUM_FIRST_READS = 6
+STREAM_TOKENS = 300
+
+
+def chats_per_second(server: LoraServe) -> float:
+    """With so little to generate, what the server does around a chat shows as much as it can."""
+    body = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+    server.fetch("/v1/chat/completions", body)
+    started = time.perf_counter()
+    for _ in range(NUM_CHATS):
+        server.fetch("/v1/chat/completions", body)
+    return NUM_CHATS / (time.perf_counter() - started)
+
+
+def longest_pause(server: LoraServe, visitors: list[str]) -> float:
+    """Of a stream on the base model, while each of `visitors` gets a one-token request."""
+    (stream,) = Traffic(1, STREAM_TOKENS).burst([MODEL])
+    with ThreadPoolExecutor(1) as thread:
+        visits = thread.submit(server.send, [replace(call, at=0.5) for call in TOUCH.burst(visitors)])
+        (reply,) = server.send([replace(stream, extra={"return_token_ids": True})])
+        visits.result()
+    return max(later - earlier for earlier, later in pairwise(reply.arrivals))
+
+
+def pause_ratios(adapters: AdapterSet, checkout: Path | None) -> list[float]:
+    names = adapters.names
+    with LoraServe("--adapter-dir", adapters.folder, checkout=checkout) as server:
+        longest_pause(server, [])
+        return [
+            longest_pause(server, names[first : first + NUM_FIRST_READS]) / longest_pause(server, [])
+            for first in range(0, len(names), NUM_FIRST_READS)
+        ]
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("other", type=Path, help="the root of the other checkout")
+    add_comparison_arguments(parser, CASES, pairs=9)
+    args = parser.parse_args()
+
+    size = SMOKE if args.smoke else Size()
+    adapters = standard_adapters(size.requests)
+    measures = {
+        "standard": partial(warm_throughput, traffic=size.traffic, models=adapters.names),
+        "single": partial(warm_throughput, traffic=size.traffic, models=adapters.names[:1]),
+        "chat": chats_per_second,
+    }
+    start = partial(LoraServe, "--adapter-dir", adapters.folder)
+    starts = {"this": start, "other": partial(start, checkout=args.other)}
+
+    report = Report(args.json)
+    with Stage() as stage:
+        for case in (case for case in args.cases if case in measures):
+            runs = {
+                side: partial(lambda m, s: m(stage.use(s)), measures[case], starts[side]) for side in starts
+            }
+            figures = interleave(runs, args.pairs)
+            report.add(Result(CASES[case], ratios(figures["this"], figures["other"])))
+    if "first-reads" in args.cases:
+        unread = AdapterSet("unread", {f"unread-{i}": 64 for i in range(NUM_FIRST_READS * args.pairs)})
+        report.add(Result(f"{CASES['first-reads']}, here", pause_ratios(unread, None), at_most=3))
+        report.add(Result(f"{CASES['first-reads']}, there", pause_ratios(unread, args.other)))
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()
