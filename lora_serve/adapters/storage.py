@@ -49,14 +49,14 @@ class Storage:
             return self._fs.cat_file(self._path(name))
         return None
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: bytes | bytearray) -> None:
         with self._reporting("write", name):
             if self._folder:
                 _write_durably(self._folder / name, data)
             else:  # an object appears only once its upload is complete
                 self._fs.pipe_file(self._path(name), data)
 
-    def renew(self, name: str, data: bytes) -> None:
+    def renew(self, name: str, data: bytes | bytearray) -> None:
         """Write a file that may be there already. A local copy with the same bytes just gets a new time."""
         if self._folder:
             with suppress(OSError):
@@ -93,12 +93,12 @@ class Storage:
             raise UnavailableError(f"cannot {verb} {self.location.rstrip('/')}/{name}: {error}") from error
 
 
-def _holds(path: Path, data: bytes) -> bool:
+def _holds(path: Path, data: bytes | bytearray) -> bool:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest() == hashlib.sha256(data).digest()
 
 
-def _write_durably(path: Path, data: bytes) -> None:
+def _write_durably(path: Path, data: bytes | bytearray) -> None:
     _make_folder(path.parent)
     partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
     try:

@@ -45,7 +45,7 @@ class StoredFiles:
         self._unpacked: tempfile.TemporaryDirectory[str] | None = None
         self._check_format()
 
-    def write(self, digest: Digest, tensors: bytes, tokenizer_archive: bytes | None) -> None:
+    def write(self, digest: Digest, tensors: bytes | bytearray, tokenizer_archive: bytes | None) -> None:
         """Store an adapter's files, in place of any that are damaged."""
         if tokenizer_archive:
             self._storage.renew(digest + _TOKENIZER, _sealed(digest, tokenizer_archive))

@@ -15,6 +15,7 @@ from lora_serve.api.catalog import Catalog
 from lora_serve.api.chat import add_chat
 from lora_serve.api.completions import add_completions
 from lora_serve.api.context import Context
+from lora_serve.api.draining import Drain, DrainMiddleware
 from lora_serve.api.envelope import Envelope
 from lora_serve.api.errors import NoRouteError, WrongMethodError, error_response
 from lora_serve.api.lorax import add_lorax
@@ -29,7 +30,9 @@ from lora_serve.sandbox import templates
 from lora_serve.text.tokenizer import Tokenizer
 
 
-def build_api(service: Service, tokenizer: Tokenizer, config: ServerConfig, traffic: Traffic) -> FastAPI:
+def build_api(
+    service: Service, tokenizer: Tokenizer, config: ServerConfig, traffic: Traffic, drain: Drain | None = None
+) -> FastAPI:
     context = Context(service, config, Catalog(service, tokenizer, config.base_name), traffic)
     access = Access(config)
     public = Routes(dependencies=[Depends(_warming_up(service, tokenizer))])
@@ -44,6 +47,7 @@ def build_api(service: Service, tokenizer: Tokenizer, config: ServerConfig, traf
     app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
     for routes in (clients, public, admins):
         app.include_router(routes)
+    app.add_middleware(DrainMiddleware, drain=drain or Drain())
     app.add_middleware(Envelope, traffic=traffic)
     app.add_exception_handler(HTTPException, _no_such_route)  # type: ignore[arg-type]
 

@@ -62,12 +62,13 @@ class Catalog:
         """No name means the base model."""
         if not name or name == self.base_name:
             return await self._target(self.base_name, None)
-        return await self._target(name, await self._service.resolve(name))
+        adapter = await self._service.resolve(name)
+        return await self._target(adapter.name, adapter.info)
 
     async def find_sum(self, scales: Sequence[tuple[str, float]], param: str) -> Target:
         if any(name == self.base_name for name, _ in scales):
             raise RequestError(f"{param} must name adapters, and {self.base_name!r} is the base model", param)
-        parts = [(await self._service.resolve(name), scale) for name, scale in scales]
+        parts = [((await self._service.resolve(name)).info, scale) for name, scale in scales]
         return await self._target("(sum)", weighted_sum(parts))
 
     async def _target(self, label: str, adapter: AdapterInfo | None) -> Target:

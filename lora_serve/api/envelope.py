@@ -1,9 +1,9 @@
 """What surrounds every request: its id, its log line, and the reply to a failure."""
 
 import logging
-import re
 import time
 import uuid
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from lora_serve.api.errors import error_response, logger
 from lora_serve.api.traffic import Traffic
 
-_USABLE_ID = re.compile(r"[A-Za-z0-9._-]{1,128}")
+_MAX_ID_LENGTH = 128
 _CLIENT_LEFT = 499
 
 
@@ -27,8 +27,11 @@ class Envelope:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        offered = Headers(scope=scope).get("x-request-id", "")
-        request_id = scope["request_id"] = offered if _USABLE_ID.fullmatch(offered) else uuid.uuid4().hex
+        offered = Headers(scope=scope).get("x-request-id")
+        request_id = (
+            quote(offered, safe="", encoding="latin-1")[:_MAX_ID_LENGTH] if offered else uuid.uuid4().hex
+        )
+        scope["request_id"] = request_id
         began = time.monotonic()
         status = _CLIENT_LEFT
 
@@ -36,7 +39,7 @@ class Envelope:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                if request_id != offered:  # Serve itself sends back the id that it passed in
+                if offered is None:  # Serve itself sends back the id that it passed in
                     message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
             await send(message)
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from lora_serve.engine.admission import ModelLimits
 from lora_serve.engine.request import Output, Request
 from lora_serve.engine.stats import EngineStats
-from lora_serve.identity import AdapterInfo, AdapterName, Digest
+from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ class Service(Protocol):
 
     def adapter_names(self) -> list[AdapterName]: ...
 
-    async def resolve(self, name: str) -> AdapterInfo:
+    async def resolve(self, name: str) -> NamedAdapter:
         """The adapter now bound to `name`, read first if it is a folder or an allowed Hub repository."""
 
     async def tokenizer_folder(self, adapter: AdapterInfo) -> Path:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from lora_serve.checkpoint.files import unreadable, weight_names
 from lora_serve.checkpoint.spec import ModelSpec, Site
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
+    "tekken.json",
     "vocab.json",
     "merges.txt",
     "tokenizer_config.json",
@@ -54,12 +56,12 @@ def take_fingerprint(folder: Path, spec: ModelSpec, known: Fingerprint | None = 
 
 
 def _stamp_weight_files(folder: Path) -> str:
-    # The config and the index say which of the files count.
-    patterns = "*.safetensors", "*/*.safetensors", "*.index.json", "config.json"
-    paths = sorted(path for pattern in patterns for path in folder.glob(pattern) if path.is_file())
     stamp = hashlib.sha256()
-    for path in paths:
-        status = path.stat()
+    for path in (folder / name for name in ("config.json", *weight_names(folder))):
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise unreadable(path, error) from None
         stamp.update(repr((path, status.st_size, status.st_ino, status.st_ctime_ns)).encode())
     return stamp.hexdigest()
 

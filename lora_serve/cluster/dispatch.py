@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from array import array
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -60,7 +61,7 @@ class Dispatcher:
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         """When a replica is lost, the request goes on elsewhere from the last token that was yielded."""
-        tokens = list(request.output)
+        tokens = array("i", request.output)
         losses = 0
         full: set[ReplicaId] = set()
         may_repair = True
@@ -74,7 +75,7 @@ class Dispatcher:
                     async for output in outputs:
                         if output.error:
                             raise output.error
-                        tokens += (token.id for token in output.tokens)
+                        tokens.extend(token.id for token in output.tokens)
                         yield output._replace(request_id=request.id)
                 return
             except RefusedError as error:

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
-from starlette.middleware import Middleware
 
 from lora_serve.adapters.stored_files import DamagedCopyError
-from lora_serve.api.draining import Drain, DrainMiddleware
+from lora_serve.api.draining import Drain
 from lora_serve.api.service import ClusterStatus
 from lora_serve.api.traffic import Traffic
 from lora_serve.cluster.dispatch import Dispatcher
@@ -23,7 +22,7 @@ from lora_serve.cluster.messages import IngressReport
 from lora_serve.cluster.setup import Setup, TokenizerFolders
 from lora_serve.engine.request import Output, Request
 from lora_serve.errors import UnavailableError
-from lora_serve.identity import AdapterInfo, AdapterName, Digest
+from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
 from lora_serve.text.tokenizer import Tokenizer
 
 
@@ -43,9 +42,8 @@ class Ingress:
     def __serve_build_asgi_app__(self) -> Any:
         from lora_serve.api.app import build_api
 
-        app = build_api(self._service, self._tokenizer, self._config, self._service.traffic)
-        app.user_middleware.append(Middleware(DrainMiddleware, self._service.drain))
-        return app
+        service = self._service
+        return build_api(service, self._tokenizer, self._config, service.traffic, service.drain)
 
 
 class ClusterService:
@@ -81,8 +79,10 @@ class ClusterService:
     def adapter_names(self) -> list[AdapterName]:
         return list(self._link.table.names)
 
-    async def resolve(self, name: str) -> AdapterInfo:
-        return self._link.table.names.get(AdapterName(name)) or (await self._link.call("resolve", name)).info
+    async def resolve(self, name: str) -> NamedAdapter:
+        if info := self._link.table.names.get(AdapterName(name)):
+            return NamedAdapter(AdapterName(name), info)
+        return await self._link.call("resolve", name)
 
     async def tokenizer_folder(self, adapter: AdapterInfo) -> Path:
         try:

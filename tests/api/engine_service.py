@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 from lora_serve.errors import UnknownModelError
+from lora_serve.identity import NamedAdapter
 from tests.local import LocalLLM
 
 
@@ -19,7 +20,7 @@ class EngineService(LocalLLM):
     async def resolve(self, name):
         if name not in self._adapters:
             raise UnknownModelError(f"no adapter is named {name!r}", "model")
-        return self._adapters[name]
+        return NamedAdapter(name, self._adapters[name])
 
     async def tokenizer_folder(self, adapter):
         return self._folder_of(adapter)

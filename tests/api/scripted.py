@@ -8,7 +8,7 @@ from lora_serve.engine.admission import ModelLimits
 from lora_serve.engine.request import Output, Token
 from lora_serve.engine.stats import Counters, EngineStats
 from lora_serve.errors import ConflictError, UnknownModelError
-from lora_serve.identity import AdapterInfo
+from lora_serve.identity import AdapterInfo, NamedAdapter
 
 VOCAB_SIZE = 320
 
@@ -77,7 +77,7 @@ class ScriptedService:
     async def resolve(self, name):
         if name not in self.adapters:
             raise UnknownModelError(f"no adapter is named {name!r}", "model")
-        return self.adapters[name]
+        return NamedAdapter(name, self.adapters[name])
 
     async def tokenizer_folder(self, info):
         return self.folders[info.digest]

@@ -140,9 +140,13 @@ def test_request_ids_are_in_replies_and_logs_but_prompts_and_keys_are_not(script
     assert "x-request-id" not in named.headers, "Serve adds it, and a client would see it twice"
 
     scripted.service.misbehave(0, KeyError(prompt))
-    failed = scripted.http.post("/v1/completions", json=body, headers=headers | {"X-Request-Id": "a b"})
-    request_id = failed.headers["x-request-id"]
-    assert (failed.status_code, len(request_id)) == (500, 32)
+    failed = scripted.http.post(
+        "/v1/completions", json=body, headers=headers | {"X-Request-Id": "a b\t" + "c" * 200}
+    )
+    request_id = "a%20b%09" + "c" * 120
+    assert failed.status_code == 500 and request_id in failed.text
+    assert "x-request-id" not in failed.headers
+    assert len(scripted.http.get("/v1/models").headers["x-request-id"]) == 32
     scripted.http.get("/x%0Aforged")
     wait_until(lambda: "'/x\\nforged' 404" in caplog.text)
     assert "trace-1 POST '/v1/completions' 200" in caplog.text

@@ -118,6 +118,17 @@ def test_a_request_reaches_nothing_outside_the_adapter_folder(server, name):
     assert server.post("completions", **request(name, [1], 1)).status_code == 404
 
 
+def test_the_spellings_of_a_path_share_a_label_and_a_request_id_comes_back_once(server):
+    for spelling in ("./spare", "././spare"):
+        reply = server.http.post(
+            "/v1/completions", json=request(spelling, [1], 1), headers={"X-Request-Id": "a b"}
+        )
+        assert reply.headers.get_list("x-request-id") == ["a b"]
+    assert [label for label in server.http.get("/v1/traffic").json()["requests"] if "spare" in label] == [
+        "spare"
+    ]
+
+
 def test_load_replace_pin_and_unload(server, folder, sources, expected):
     assert server.load("new", sources[4]).status_code == 403
     shutil.copytree(sources[4], folder / ".staging")

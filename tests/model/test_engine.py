@@ -46,7 +46,7 @@ def test_a_shard_refuses_an_adapter_that_has_been_replaced(model, lora):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"pool_memory": "64KiB"}, "raise --pool-memory or lower --max-model-len"),
+        ({"pool_memory": "64KiB", "max_model_len": 512}, "--pool-memory"),
         ({"max_model_len": 513}, "the model's limit is 512"),
         ({"dtype": "int8"}, "dtype"),
         ({"max_lora_rank": 8}, "max_lora_rank"),
