@@ -121,8 +121,11 @@ class LoraServe(Server):
     def __init__(self, *flags: object, checkout: Path | None = None) -> None:
         """`checkout` holds another version of the source, to run in place of the one that is installed."""
         command = [Path(sysconfig.get_path("scripts"), "lora-serve"), "serve", MODEL, *flags]
-        prefix = ["env", f"PYTHONPATH={checkout.resolve()}:{checkout.resolve()}/kernels"] if checkout else []
-        super().__init__(*prefix, *command)
+        if checkout:
+            # Ray's workers import from the working directory first.
+            root = checkout.resolve()
+            command = ["env", "-C", root, f"PYTHONPATH={root}:{root}/kernels", *command]
+        super().__init__(*command)
 
     def load(self, name: str, path: Path, **options: bool) -> None:
         self.fetch("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(path), **options})
