@@ -1,6 +1,8 @@
 """The store as the controller uses it: adapters go in from their sources, and unused copies go out."""
 
 import asyncio
+import os
+import sys
 from collections.abc import AsyncIterator, Callable, Collection, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
@@ -14,6 +16,15 @@ from lora_serve.identity import AdapterInfo, Digest
 from lora_serve.registry.fit import PoolRoom
 from lora_serve.registry.records import store_location
 
+_NICENESS = 8
+"""About a sixth of a busy core. A kernel's thread that loses its core holds up the whole step."""
+
+
+def _yield_to_shards() -> None:
+    """Lower the priority of the calling thread, which only Linux keeps for each thread."""
+    if sys.platform == "linux":
+        os.nice(_NICENESS)
+
 
 class Shelf:
     def __init__(self, state_dir: str, base: BaseModel, ignored_settings: Collection[str] = ()) -> None:
@@ -24,7 +35,8 @@ class Shelf:
         self._base_folder = base.folder(weights=True)
         self._base = Checkpoint(self._base_folder, base.spec)
         # Downloads have their own threads, so that slow ones never hold up a local folder.
-        self._local, self._remote = ThreadPoolExecutor(2, "read"), ThreadPoolExecutor(8, "fetch")
+        self._local = ThreadPoolExecutor(2, "read", _yield_to_shards)
+        self._remote = ThreadPoolExecutor(8, "fetch", _yield_to_shards)
         self._collecting = asyncio.Lock()
         self._additions = 0
         self.suspects: set[Digest] = set()
