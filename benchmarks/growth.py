@@ -16,7 +16,7 @@ from harness.runs import SMOKE, TOUCH, Size, filled_store, seconds_to_first_toke
 from harness.script import Report, add_comparison_arguments, argument_parser
 from harness.servers import LoraServe
 
-from lora_serve.bench.workloads import Traffic
+from lora_serve.commands.bench.workloads import Traffic
 
 FACTOR = 10
 NOISE = 1.1

@@ -19,9 +19,9 @@ import numpy as np
 
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.placement.demand import Demand
+from lora_serve.placement.hash_slots import ReplicaId
 from lora_serve.placement.policy import Capacity, plan
 from lora_serve.placement.routing import Router
-from lora_serve.placement.seats import ReplicaId
 from lora_serve.placement.table import PlacementTable, TableLog
 
 BYTES_PER_RANK = 5 * 2**20  # About what all the linear layers of an 8B model take, in 16 bits.

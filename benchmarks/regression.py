@@ -18,7 +18,7 @@ from harness.script import Report, add_comparison_arguments, argument_parser
 from harness.servers import LoraServe
 from harness.stage import Stage
 
-from lora_serve.bench.workloads import Traffic
+from lora_serve.commands.bench.workloads import Traffic
 
 CASES = {
     "standard": "The standard workload's tokens per second, against the other's",

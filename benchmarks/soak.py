@@ -26,9 +26,9 @@ from harness.script import Report, argument_parser, positive
 from harness.servers import LoraServe
 from harness.troubles import Troubles, WrongReplyError, write_troubled_adapters
 
-from lora_serve.bench.client import TIMED_OUT, Client
-from lora_serve.bench.stream import Reply
-from lora_serve.bench.workloads import Call, Traffic
+from lora_serve.commands.bench.client import TIMED_OUT, Client
+from lora_serve.commands.bench.stream import Reply
+from lora_serve.commands.bench.workloads import Call, Traffic
 
 ADAPTERS = standard_adapters(6)
 ROOM = 3

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from typing import Any, Literal, get_args, get_origin
 
-from lora_serve import admin_client
-from lora_serve.bench import command as bench
+from lora_serve.commands import admin_client
+from lora_serve.commands.bench import command as bench
 from lora_serve.config import ServerConfig
 from lora_serve.errors import LoraServeError
 
@@ -93,7 +93,7 @@ def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None
 
 
 def _serve(args: argparse.Namespace) -> int:
-    from lora_serve.cluster.launcher import serve_forever
+    from lora_serve.cluster.launch.launcher import serve_forever
 
     serve_forever(server_config(args), args.host, args.port, args.ray_address)
     return 0
@@ -111,7 +111,7 @@ def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from lora_serve.check import ComparisonError, check
+    from lora_serve.commands.check import ComparisonError, check
 
     options = {name: getattr(args, name) for name in _CHECK_SETTINGS if getattr(args, name) is not None}
     try:

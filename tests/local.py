@@ -8,9 +8,9 @@ import torch
 
 from lora_serve import LLM, SamplingParams
 from lora_serve.checkpoint.weights import Checkpoint
-from lora_serve.engine.residency import Footprint
-from lora_serve.model.collective import Alone, Collective
-from lora_serve.model.shard import Shard
+from lora_serve.engine.cache.adapter_cache import Footprint
+from lora_serve.model.distributed import Alone, Collective
+from lora_serve.worker.worker import Shard
 from tests.tiny import reference_logprobs
 
 

@@ -8,14 +8,14 @@ from collections import Counter, defaultdict
 
 from lora_serve import SamplingParams
 from lora_serve.engine.admission import ModelLimits, admit
+from lora_serve.engine.cache.adapter_cache import Footprint
+from lora_serve.engine.cache.adapter_loader import Loader
 from lora_serve.engine.capacity import BLOCK_TOKENS, Capacity
-from lora_serve.engine.loading import Loader
-from lora_serve.engine.outcome import apply_result
+from lora_serve.engine.outputs import apply_result
 from lora_serve.engine.plan import StepResult, build_plan
-from lora_serve.engine.residency import Footprint
 from lora_serve.engine.scheduler import Scheduler
 from lora_serve.identity import AdapterInfo
-from lora_serve.model.seq_slots import SeqSlots
+from lora_serve.worker.seq_slots import SeqSlots
 
 VOCAB_SIZE = 3
 

@@ -14,12 +14,12 @@ from typing import Any
 import uvicorn
 
 from lora_serve.api.app import build_api
-from lora_serve.api.traffic import Traffic
 from lora_serve.checkpoint.locate import BaseModel
-from lora_serve.cluster.imports import import_transformers_without_torch, without_collection
+from lora_serve.cluster.launch.imports import import_transformers_without_torch, without_collection
 from lora_serve.config import ServerConfig
 from lora_serve.engine.admission import ModelLimits
 from lora_serve.engine.request import Output, Request, Token
+from lora_serve.serving.request_metrics import Traffic
 from lora_serve.text.tokenizer import Tokenizer
 
 CONTEXT_TOKENS = 131_072

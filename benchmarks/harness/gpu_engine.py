@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from lora_serve.config import EngineConfig
 from lora_serve.engine.admission import ModelLimits, admit
-from lora_serve.engine.loop import Engine
+from lora_serve.engine.engine import Engine
 from lora_serve.engine.plan import StepPlan, StepResult
 from lora_serve.engine.request import Output, Request, SamplingParams, Token
 from lora_serve.engine.stats import Counters

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lora_kernels import load_backend
-from lora_kernels.batch import IndexTable, Projection, Segments
-from lora_kernels.image import ImageBuilder
+from lora_kernels.metadata import IndexTable, Projection, Segments
+from lora_kernels.packed_adapter import ImageBuilder
 from lora_kernels.pool import Pool, PoolLayout
 
 from .gpu_timer import Timer

@@ -16,15 +16,15 @@ import torch
 
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.config import EngineConfig
+from lora_serve.engine.cache.adapter_cache import Entry, Footprint
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.executor import ExecutorLostError
 from lora_serve.engine.plan import StepPlan, StepResult
-from lora_serve.engine.residency import Entry, Footprint
 from lora_serve.errors import LoraServeError
 from lora_serve.identity import AdapterInfo, Digest
-from lora_serve.model.collective import join_shards
-from lora_serve.model.settings import choose_device
-from lora_serve.model.shard import AdapterSource, Shard
+from lora_serve.model.distributed import join_shards
+from lora_serve.worker.settings import choose_device
+from lora_serve.worker.worker import AdapterSource, Shard
 
 Sources = Callable[[torch.device], tuple[Callable[[], Weights], AdapterSource]]
 """Gives a shard its weights and its adapters. It is sent to the shard's process, so it must pickle."""

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from lora_serve.model.gpu.cuda import Cuda
+from lora_serve.worker.cuda.device import Cuda
 
 _FLUSH_BYTES = 2**29
 _REPLAYS = 9

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
 
-from lora_serve.bench.workloads import Call
+from lora_serve.commands.bench.workloads import Call
 
 from .inputs import MODEL, AdapterSet
 

@@ -3,14 +3,14 @@
 import statistics
 import time
 
-from lora_serve.bench.workloads import Traffic
+from lora_serve.commands.bench.workloads import Traffic
 from lora_serve.engine.admission import ModelLimits, admit
+from lora_serve.engine.cache.adapter_cache import Footprint
+from lora_serve.engine.cache.adapter_loader import Loader
 from lora_serve.engine.capacity import Capacity
-from lora_serve.engine.loading import Loader
-from lora_serve.engine.outcome import apply_result
+from lora_serve.engine.outputs import apply_result
 from lora_serve.engine.plan import StepResult, build_plan
 from lora_serve.engine.request import SamplingParams
-from lora_serve.engine.residency import Footprint
 from lora_serve.engine.scheduler import Scheduler
 from lora_serve.identity import AdapterInfo, Digest
 

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from lora_serve.bench.summary import Summary
-from lora_serve.bench.workloads import Traffic
+from lora_serve.commands.bench.summary import Summary
+from lora_serve.commands.bench.workloads import Traffic
 
 from . import libraries
 from .cache import cached

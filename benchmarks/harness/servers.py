@@ -18,11 +18,11 @@ from typing import Any, NamedTuple, Self
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from lora_serve.bench.client import Client
-from lora_serve.bench.stream import Reply
-from lora_serve.bench.summary import Summary
-from lora_serve.bench.workloads import Call
-from lora_serve.cluster.embedded import free_ports
+from lora_serve.cluster.launch.embedded import free_ports
+from lora_serve.commands.bench.client import Client
+from lora_serve.commands.bench.stream import Reply
+from lora_serve.commands.bench.summary import Summary
+from lora_serve.commands.bench.workloads import Call
 
 from . import llama_build
 from .inputs import MODEL, AdapterSet

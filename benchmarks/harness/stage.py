@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, TypeVar
 
-from lora_serve.bench.workloads import Call
+from lora_serve.commands.bench.workloads import Call
 
 from .processes import family, signal_all
 

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from lora_kernels.batch import AttentionLayer, IndexTable, Projection, Segments, Sequences
+from lora_kernels.metadata import AttentionLayer, IndexTable, Projection, Segments, Sequences
 from lora_kernels.pool import PagedMatrix, Pool
 
 Activation = Literal["swiglu", "gelu_tanh"]

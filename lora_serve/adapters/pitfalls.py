@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lora_serve.adapters.canonical import Adapter, Factors
-from lora_serve.adapters.files import MODEL_CONFIG
+from lora_serve.adapters.storage.files import MODEL_CONFIG
 from lora_serve.checkpoint.spec import Rotary
 
 

@@ -8,10 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lora_serve.adapters import lora
 from lora_serve.adapters.canonical import Adapter
-from lora_serve.adapters.convert import check_fit, convert, count_parameters, features
-from lora_serve.adapters.files import (
+from lora_serve.adapters.convert.adapter import check_fit, convert, count_parameters, features
+from lora_serve.adapters.peft import resolve as lora
+from lora_serve.adapters.peft.config import parse_settings
+from lora_serve.adapters.peft.keys import MEDUSA, Parts, group_by_module
+from lora_serve.adapters.peft.tokenizer import OwnTokenizer, own_tokenizer
+from lora_serve.adapters.pitfalls import find_pitfalls
+from lora_serve.adapters.storage.files import (
     GENERATION_CONFIG,
     LORA_CONFIG,
     MODEL_CONFIG,
@@ -21,13 +25,9 @@ from lora_serve.adapters.files import (
     no_weights_error,
     read_whole,
 )
-from lora_serve.adapters.keys import MEDUSA, Parts, group_by_module
-from lora_serve.adapters.pitfalls import find_pitfalls
-from lora_serve.adapters.settings import parse_settings
-from lora_serve.adapters.source import Source
-from lora_serve.adapters.tensors import Raw
-from lora_serve.adapters.tokenizer import OwnTokenizer, own_tokenizer
-from lora_serve.adapters.weight_files import read_weights
+from lora_serve.adapters.storage.stored_adapter import Source
+from lora_serve.adapters.storage.tensors import Raw
+from lora_serve.adapters.storage.weight_files import read_weights
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.errors import AdapterError
 from lora_serve.identity import AdapterInfo, Digest

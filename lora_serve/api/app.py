@@ -9,24 +9,24 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
 
-from lora_serve.api.access import Access
 from lora_serve.api.admin import add_admin
-from lora_serve.api.catalog import Catalog
-from lora_serve.api.chat import add_chat
-from lora_serve.api.completions import add_completions
+from lora_serve.api.auth import Access
 from lora_serve.api.context import Context
 from lora_serve.api.draining import Drain, DrainMiddleware
-from lora_serve.api.envelope import Envelope
 from lora_serve.api.errors import NoRouteError, WrongMethodError, error_response
+from lora_serve.api.health import add_public
 from lora_serve.api.lorax import add_lorax
-from lora_serve.api.models import add_models
-from lora_serve.api.public import add_public
-from lora_serve.api.routing import Routes, body_schemas
-from lora_serve.api.service import Service
-from lora_serve.api.tokens import add_tokens
-from lora_serve.api.traffic import Traffic
+from lora_serve.api.middleware import Envelope
+from lora_serve.api.openai.chat import add_chat
+from lora_serve.api.openai.completions import add_completions
+from lora_serve.api.openai.models import add_models
+from lora_serve.api.openai.tokenize import add_tokens
+from lora_serve.api.routes import Routes, body_schemas
 from lora_serve.config import ServerConfig
 from lora_serve.sandbox import templates
+from lora_serve.serving.model_resolver import Catalog
+from lora_serve.serving.request_metrics import Traffic
+from lora_serve.serving.service import Service
 from lora_serve.text.tokenizer import Tokenizer
 
 

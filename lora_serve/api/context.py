@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from lora_serve.api.catalog import Catalog, Target
-from lora_serve.api.generation import Generation
-from lora_serve.api.service import Service
-from lora_serve.api.traffic import Traffic
 from lora_serve.config import ServerConfig
+from lora_serve.serving.model_resolver import Catalog, Target
+from lora_serve.serving.pipeline import Generation
+from lora_serve.serving.request_metrics import Traffic
+from lora_serve.serving.service import Service
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,17 +10,17 @@ from pydantic import Field, field_validator, model_validator
 
 from lora_serve.adapters.limits import SUM_PARTS
 from lora_serve.api import limits
-from lora_serve.api.bodies import Body, Name, Seed, Stops, only
-from lora_serve.api.catalog import Catalog, Target
-from lora_serve.api.choice import Choice, Delta, TextOptions
+from lora_serve.api.body import Body, Name, Seed, Stops, only
 from lora_serve.api.context import Context
-from lora_serve.api.generation import Generation
-from lora_serve.api.grammars import schema_grammar
 from lora_serve.api.json_pieces import LazyArray, built_if_small
-from lora_serve.api.logprobs import TOKENS_PER_BATCH, finite
-from lora_serve.api.routing import EventStream, Routes, json_reply
+from lora_serve.api.openai.logprobs import TOKENS_PER_BATCH, finite
+from lora_serve.api.routes import EventStream, Routes, json_reply
 from lora_serve.engine.request import MAX_TOP_LOGPROBS, SamplingParams, Token
 from lora_serve.errors import RequestError
+from lora_serve.serving.choice import Choice, Delta, TextOptions
+from lora_serve.serving.grammars import schema_grammar
+from lora_serve.serving.model_resolver import Catalog, Target
+from lora_serve.serving.pipeline import Generation
 from lora_serve.text.detokenizer import Detokenizer
 from lora_serve.text.tokenizer import Tokenizer
 

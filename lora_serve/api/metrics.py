@@ -10,9 +10,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from lora_serve.api.placement import names_of
-from lora_serve.api.service import ClusterStatus
-from lora_serve.api.traffic import BUCKET_SECONDS, MAX_MODEL_LABELS, Histogram, Traffic
 from lora_serve.engine.stats import EngineStats
+from lora_serve.serving.request_metrics import BUCKET_SECONDS, MAX_MODEL_LABELS, Histogram, Traffic
+from lora_serve.serving.service import ClusterStatus
 
 _Reading = tuple[str, Callable[[EngineStats], float]]
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from lora_serve.api.service import ClusterStatus, ReplicaStatus
 from lora_serve.identity import Digest
+from lora_serve.serving.service import ClusterStatus, ReplicaStatus
 
 
 def names_of(status: ClusterStatus, digests: Iterable[Digest]) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lora_serve.checkpoint.end_tokens import read_end_tokens
+from lora_serve.checkpoint.eos_tokens import read_end_tokens
 from lora_serve.checkpoint.families import FAMILIES
 from lora_serve.checkpoint.files import CONFIG, preferred_weights, read_json, weight_names
 from lora_serve.checkpoint.spec import ModelSpec

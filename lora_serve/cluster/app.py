@@ -7,11 +7,11 @@ import ray
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
-from lora_serve.cluster.controller import DRAIN_SECONDS, Controller
-from lora_serve.cluster.ingress import Ingress
-from lora_serve.cluster.replica import Replica
-from lora_serve.cluster.router import TargetRouter
+from lora_serve.cluster.deployments.controller import DRAIN_SECONDS, Controller
+from lora_serve.cluster.deployments.ingress import Ingress
+from lora_serve.cluster.deployments.replica import Replica
 from lora_serve.cluster.setup import Setup
+from lora_serve.cluster.transport.request_router import TargetRouter
 
 ACTOR_CPUS = 0.1
 """Only a token for Ray's scheduler: shards divide a node's cores among themselves."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from lora_serve.adapters.stored_files import StoredFiles
+from lora_serve.adapters.storage.stored_files import StoredFiles
 from lora_serve.checkpoint.locate import BaseModel
 from lora_serve.config import ServerConfig
 from lora_serve.engine.admission import ModelLimits

@@ -2,8 +2,8 @@
 
 from typing import Protocol
 
+from lora_serve.engine.cache.adapter_cache import Entry, Footprint
 from lora_serve.engine.plan import StepPlan, StepResult
-from lora_serve.engine.residency import Entry, Footprint
 from lora_serve.identity import AdapterInfo, Digest
 
 

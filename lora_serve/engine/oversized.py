@@ -8,8 +8,8 @@ leave room enough, it takes that room back from the later ones, so it waits no l
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from lora_serve.engine.cache.adapter_cache import Resident
 from lora_serve.engine.capacity import blocks_for
-from lora_serve.engine.residency import Resident
 from lora_serve.engine.sequence import Sequence
 from lora_serve.identity import Digest
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lora_serve.engine.cache.adapter_cache import Entry
 from lora_serve.engine.capacity import BLOCK_TOKENS
 from lora_serve.engine.request import SamplingParams
-from lora_serve.engine.residency import Entry
 from lora_serve.engine.sequence import SAMPLING_FIELDS, Sequence
 
 Ints = NDArray[np.int32]

@@ -5,13 +5,13 @@ from bisect import insort
 from dataclasses import replace
 from itertools import count
 
+from lora_serve.engine.cache.adapter_cache import Residency, Resident
+from lora_serve.engine.cache.adapter_loader import AdapterLoads, Loader
+from lora_serve.engine.cache.page_allocator import PageAccounts
 from lora_serve.engine.capacity import BLOCK_TOKENS, MAX_SCORED_ROWS, Capacity, blocks_for
-from lora_serve.engine.loading import AdapterLoads, Loader
 from lora_serve.engine.oversized import OversizedAdmission
-from lora_serve.engine.pages import PageAccounts
 from lora_serve.engine.plan import Chunk
 from lora_serve.engine.request import Request
-from lora_serve.engine.residency import Residency, Resident
 from lora_serve.engine.sequence import Sequence
 from lora_serve.engine.stats import Counters, EngineStats
 from lora_serve.errors import RequestError

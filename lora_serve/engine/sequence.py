@@ -5,9 +5,9 @@ import struct
 from array import array
 from collections.abc import Iterator
 
+from lora_serve.engine.cache.adapter_cache import Resident
 from lora_serve.engine.capacity import BLOCK_TOKENS
 from lora_serve.engine.request import FinishReason, Request, Token
-from lora_serve.engine.residency import Resident
 
 
 class Sequence:

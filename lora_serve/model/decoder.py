@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lora_kernels.batch import AttentionLayer, Segments, Sequences
+from lora_kernels.metadata import AttentionLayer, Segments, Sequences
 from lora_serve.checkpoint.spec import Experts, Role, Rotary, Site
-from lora_serve.model.batch import Adapters
-from lora_serve.model.layers import AdaptedLinear, AdaptedNorm, Parts
+from lora_serve.model.forward_batch import Adapters
+from lora_serve.model.layers.linear import AdaptedLinear, AdaptedNorm, Parts
 
 
 class Decoder:

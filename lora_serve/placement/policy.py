@@ -12,7 +12,7 @@ from itertools import accumulate, islice
 
 from lora_serve.identity import AdapterInfo, Digest
 from lora_serve.placement.demand import Estimate
-from lora_serve.placement.seats import ReplicaId
+from lora_serve.placement.hash_slots import ReplicaId
 from lora_serve.placement.table import Placement, PlacementTable
 
 PIN_FRACTION = 0.5

@@ -4,7 +4,7 @@ import random
 from collections.abc import Container, Iterable, Mapping
 
 from lora_serve.identity import Digest
-from lora_serve.placement.seats import ReplicaId
+from lora_serve.placement.hash_slots import ReplicaId
 from lora_serve.placement.table import PlacementTable
 
 OVERLOAD = 1.5

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from immutables import Map
 
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
-from lora_serve.placement.seats import Affinity, ReplicaId, Seats, reseat
+from lora_serve.placement.hash_slots import Affinity, ReplicaId, Seats, reseat
 
 
 class Version(NamedTuple):

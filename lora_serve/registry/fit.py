@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from lora_serve.adapters.canonical import Adapter
-from lora_serve.adapters.convert import tensors_of
+from lora_serve.adapters.convert.adapter import tensors_of
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.engine.capacity import PoolFormat
 from lora_serve.errors import AdapterError
-from lora_serve.model.packing import layout_of, num_pages_needed
+from lora_serve.model.lora.packing import layout_of, num_pages_needed
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from lora_serve.adapters.sources import confine, fingerprint
+from lora_serve.adapters.storage.fetch import confine, fingerprint
 from lora_serve.errors import ConfigError, ForbiddenError
 from lora_serve.identity import AdapterName
 

@@ -11,8 +11,8 @@ from lora_serve.errors import AdapterError, LoraServeError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.registry.bindings import Bindings
 from lora_serve.registry.folders import AdapterFolders, Scan
+from lora_serve.registry.ingest import Shelf
 from lora_serve.registry.records import Record
-from lora_serve.registry.shelf import Shelf
 from lora_serve.registry.state import RegistryState
 
 logger = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ import uuid
 
 from pydantic import BaseModel, ValidationError
 
-from lora_serve.adapters.storage import Storage
+from lora_serve.adapters.storage.filesystem import Storage
 from lora_serve.errors import ConfigError, UnavailableError
 
 HEARTBEAT_SECONDS = 2.5

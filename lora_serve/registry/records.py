@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from lora_serve.adapters.storage import Storage
-from lora_serve.adapters.stored_files import StoredFiles
+from lora_serve.adapters.storage.filesystem import Storage
+from lora_serve.adapters.storage.stored_files import StoredFiles
 from lora_serve.checkpoint import locate
 from lora_serve.checkpoint.fingerprint import Fingerprint, take_fingerprint
 from lora_serve.errors import ConfigError

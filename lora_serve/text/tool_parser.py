@@ -6,7 +6,7 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from lora_serve.text.stops import safe_length
-from lora_serve.text.tools import CallFormat
+from lora_serve.text.tool_calls import CallFormat
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from lora_serve.adapters import files
+from lora_serve.adapters.storage import files
 from tests.adapters import remotes
 from tests.adapters.zoo import Model
 

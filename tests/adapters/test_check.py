@@ -3,9 +3,9 @@ import re
 import pytest
 import torch
 
-from lora_serve.adapters.peft_faults import known_peft_fault
-from lora_serve.check import check
+from lora_serve.adapters.peft.known_faults import known_peft_fault
 from lora_serve.cli import main
+from lora_serve.commands.check import check
 from lora_serve.errors import AdapterError
 from tests.adapters.zoo import DROP, WEIGHTS, old_layout
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save
 
-from lora_serve.adapters.convert import tensors_of
+from lora_serve.adapters.convert.adapter import tensors_of
 from lora_serve.checkpoint.spec import Role, Site
 from tests import tiny
 from tests.adapters.formula import canonical_logprobs
@@ -158,7 +158,7 @@ def test_sixteen_bit_factors_stay_in_sixteen_bits(llama):
 
 
 def test_dora_on_a_sixteen_bit_base_and_in_several_blocks(zoo, monkeypatch):
-    monkeypatch.setattr("lora_serve.adapters.linear._BLOCK_ELEMENTS", 500)
+    monkeypatch.setattr("lora_serve.adapters.convert.linear._BLOCK_ELEMENTS", 500)
     model = zoo("qwen2", dtype=torch.bfloat16)
     for variant in "dora", "larger_vocabulary_dora":
         model.assert_matches_peft(model.adapter(variant))

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants, file_download, hf_api, snapshot_download
 
-from lora_serve.adapters import limits, sources
+from lora_serve.adapters import limits
+from lora_serve.adapters.storage import fetch as sources
 from lora_serve.checkpoint.locate import BaseModel
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.errors import AdapterError, ConfigError, UnavailableError

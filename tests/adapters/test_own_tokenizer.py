@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from lora_serve.adapters import behaviour
-from lora_serve.adapters.tokenizer import own_tokenizer
+from lora_serve.adapters.peft import tokenizer_behaviour
+from lora_serve.adapters.peft.tokenizer import own_tokenizer
 from lora_serve.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.adapters.zoo import DROP, update_json
@@ -153,10 +153,10 @@ def test_the_signature_does_not_depend_on_the_order_in_which_templates_are_liste
     tokenizer = tiny.make_tokenizer()
     tokenizer.chat_template = {name: name for name in ("default", "a", "b", "c")}
     tokenizer.save_pretrained(tmp_path)
-    first, _ = behaviour._load(tmp_path)
+    first, _ = tokenizer_behaviour._load(tmp_path)
     glob = Path.glob
     monkeypatch.setattr(Path, "glob", lambda *arguments: reversed(list(glob(*arguments))))
-    assert behaviour._load(tmp_path)[0] == first
+    assert tokenizer_behaviour._load(tmp_path)[0] == first
 
 
 def with_normaliser(model, *replacements):

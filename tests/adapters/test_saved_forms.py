@@ -10,7 +10,8 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from lora_serve.adapters import limits, settings
+from lora_serve.adapters import limits
+from lora_serve.adapters.peft import config
 from lora_serve.errors import AdapterError
 from tests import tiny
 from tests.adapters.zoo import CONFIG, DROP, PREFIX, WEIGHTS, Q
@@ -102,7 +103,7 @@ def test_a_config_saved_on_windows(llama, encoding):
 
 
 def test_every_setting_of_the_installed_peft_has_a_rule():
-    known = {*settings._HARMLESS, *settings._REFUSED, *settings.LoraSettings.model_fields}
+    known = {*config._HARMLESS, *config._REFUSED, *config.LoraSettings.model_fields}
     assert {field.name for field in dataclasses.fields(peft.LoraConfig)} <= known
 
 

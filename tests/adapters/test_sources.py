@@ -5,7 +5,7 @@ import fsspec
 import pytest
 
 from lora_serve.adapters import limits
-from lora_serve.adapters.sources import confine, fetch, fingerprint, kind_of
+from lora_serve.adapters.storage.fetch import confine, fetch, fingerprint, kind_of
 from lora_serve.errors import AdapterError, ForbiddenError, UnavailableError
 from tests.adapters.remotes import contents
 from tests.adapters.zoo import CONFIG, DROP, WEIGHTS

@@ -12,10 +12,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lora_serve.adapters import files, reader
-from lora_serve.adapters.convert import tensors_of
-from lora_serve.adapters.storage import Storage
-from lora_serve.adapters.store import AdapterStore
+from lora_serve.adapters import reader
+from lora_serve.adapters.convert.adapter import tensors_of
+from lora_serve.adapters.storage import files
+from lora_serve.adapters.storage.filesystem import Storage
+from lora_serve.adapters.storage.store import AdapterStore
 from lora_serve.errors import AdapterError, ConfigError, UnavailableError
 from tests.adapters.zoo import CONFIG, WEIGHTS, Q
 
@@ -237,9 +238,12 @@ def test_a_folder_that_never_rests_is_refused(llama, monkeypatch):
 def test_imports_stay_light():
     script = """
 import sys
-from lora_serve.adapters import sources, storage, stored_files, sums
+from lora_serve.adapters.storage import fetch
+from lora_serve.adapters.storage import filesystem
+from lora_serve.adapters.storage import stored_files
+from lora_serve.adapters import sums
 assert "torch" not in sys.modules
-from lora_serve.adapters import store
+from lora_serve.adapters.storage import store
 assert not {"transformers", "peft"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -9,8 +9,8 @@ import safetensors
 import torch
 from safetensors.torch import load, save
 
-from lora_serve.adapters.files import read_whole
-from lora_serve.adapters.weight_files import read_weights
+from lora_serve.adapters.storage.files import read_whole
+from lora_serve.adapters.storage.weight_files import read_weights
 from lora_serve.errors import AdapterError
 from tests.adapters.zoo import DROP, PREFIX, WEIGHTS, Q
 

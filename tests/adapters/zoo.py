@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from lora_serve.adapters.reader import read_adapter
-from lora_serve.adapters.store import AdapterStore
+from lora_serve.adapters.storage.store import AdapterStore
 from lora_serve.checkpoint.locate import read_spec
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.errors import AdapterError

@@ -3,12 +3,12 @@
 import asyncio
 import hashlib
 
-from lora_serve.api.service import ClusterStatus, ReplicaStatus
 from lora_serve.engine.admission import ModelLimits
 from lora_serve.engine.request import Output, Token
 from lora_serve.engine.stats import Counters, EngineStats
 from lora_serve.errors import ConflictError, UnknownModelError
 from lora_serve.identity import AdapterInfo, NamedAdapter
+from lora_serve.serving.service import ClusterStatus, ReplicaStatus
 
 VOCAB_SIZE = 320
 

@@ -13,8 +13,8 @@ import openai
 import uvicorn
 
 from lora_serve.api.app import build_api
-from lora_serve.api.traffic import Traffic
 from lora_serve.config import ServerConfig
+from lora_serve.serving.request_metrics import Traffic
 
 
 @dataclass

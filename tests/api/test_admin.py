@@ -2,7 +2,7 @@ import argparse
 
 import pytest
 
-from lora_serve import admin_client
+from lora_serve.commands import admin_client
 from tests.api.scripted import ScriptedService, adapter
 from tests.api.serving import serving
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from lora_serve.api.chat import ChatBody
-from lora_serve.api.completions import CompletionBody
 from lora_serve.api.lorax import Parameters
+from lora_serve.api.openai.chat import ChatBody
+from lora_serve.api.openai.completions import CompletionBody
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -4,8 +4,8 @@ import time
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from lora_serve.api.traffic import MAX_MODEL_LABELS, Traffic
 from lora_serve.errors import UnavailableError
+from lora_serve.serving.request_metrics import MAX_MODEL_LABELS, Traffic
 from tests.api.scripted import adapter
 
 

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from lora_serve.bench import command
-from lora_serve.bench.client import TIMED_OUT, Client
-from lora_serve.bench.workloads import Call
+from lora_serve.commands.bench import command
+from lora_serve.commands.bench.client import TIMED_OUT, Client
+from lora_serve.commands.bench.workloads import Call
 from lora_serve.errors import ConfigError, UnavailableError
 
 
@@ -102,5 +102,8 @@ def test_a_bad_flag_is_named(mock, capsys, flags):
 
 
 def test_the_command_imports_nothing_heavy():
-    check = "import sys, lora_serve.bench.command; print({'torch', 'ray', 'matplotlib'} & set(sys.modules))"
+    check = (
+        "import sys, lora_serve.commands.bench.command\n"
+        "print({'torch', 'ray', 'matplotlib'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set()"

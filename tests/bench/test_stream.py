@@ -1,8 +1,8 @@
 import pytest
 
-from lora_serve.bench.stream import Recording, Reply
-from lora_serve.bench.summary import Summary, table
-from lora_serve.bench.workloads import Call
+from lora_serve.commands.bench.stream import Recording, Reply
+from lora_serve.commands.bench.summary import Summary, table
+from lora_serve.commands.bench.workloads import Call
 from tests.bench.mock_server import event
 
 CALL = Call("a", [1], max_tokens=3)

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from lora_serve.bench.workloads import FIRST_TOKEN, Traffic
+from lora_serve.commands.bench.workloads import FIRST_TOKEN, Traffic
 
 ADAPTERS = [f"a{i}" for i in range(100)]
 

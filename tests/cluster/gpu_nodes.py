@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ray.cluster_utils import Cluster
 
-from lora_serve.cluster.embedded import without_helpers
+from lora_serve.cluster.launch.embedded import without_helpers
 
 with without_helpers():
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "object_store_memory": 2**27})

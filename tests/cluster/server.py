@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from lora_serve.cluster.embedded import free_ports
+from lora_serve.cluster.launch.embedded import free_ports
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]

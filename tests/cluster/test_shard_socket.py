@@ -11,7 +11,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from lora_serve.cluster import shard_actor
+from lora_serve.cluster.workers import worker_actor
 
 KEY = b"a key of the test's own"
 
@@ -19,10 +19,10 @@ KEY = b"a key of the test's own"
 @pytest.fixture
 def address(monkeypatch):
     shard = MagicMock(step=lambda number: number + 1)
-    monkeypatch.setattr(shard_actor, "_build_shard", lambda *args: shard)
+    monkeypatch.setattr(worker_actor, "_build_shard", lambda *args: shard)
     for name in ("_prepare_process", "log_to_stderr", "gc"):
-        monkeypatch.setattr(shard_actor, name, MagicMock())
-    return shard_actor.ShardActor().start(None, 0, [], "", KEY).address
+        monkeypatch.setattr(worker_actor, name, MagicMock())
+    return worker_actor.ShardActor().start(None, 0, [], "", KEY).address
 
 
 def call(address, key):
@@ -38,7 +38,7 @@ def test_a_silent_caller_blocks_no_other(address):
 
 
 def test_a_silent_caller_is_hung_up_on_but_an_idle_replica_is_not(address, monkeypatch):
-    monkeypatch.setattr(shard_actor, "HANDSHAKE_SECONDS", 0.5)
+    monkeypatch.setattr(worker_actor, "HANDSHAKE_SECONDS", 0.5)
     with Client(address, "AF_UNIX", KEY) as idle, socket.socket(socket.AF_UNIX) as silent:
         silent.connect(address)
         silent.settimeout(10)
@@ -55,7 +55,7 @@ def test_a_wrong_key_is_refused(address):
 
 POLLING_SHARD = """
 import datetime, sys, torch
-from lora_serve.model.collective import join_shards
+from lora_serve.model.distributed import join_shards
 
 collective = join_shards(sys.argv[1], int(sys.argv[2]), 2, torch.device("cpu"))
 print(int(collective.all_reduce(torch.ones(1))), flush=True)

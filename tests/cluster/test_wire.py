@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from lora_serve.cluster import wire
+from lora_serve.cluster.transport import connection as wire
 
 
 def test_only_a_peer_with_the_key_is_heard():

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lora_serve.cluster.embedded import free_ports
+from lora_serve.cluster.launch.embedded import free_ports
 
 MANIFESTS = Path(__file__).parents[2] / "k8s"
 CRDS = os.environ.get("LORA_SERVE_TEST_KUBERAY")

@@ -15,13 +15,13 @@ from benchmarks.harness.gpu_model import LLAMA_3_8B, RandomWeights, spec_of
 from lora_serve.adapters.canonical import Adapter, Factors, MedusaHead, Update
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.config import EngineConfig
-from lora_serve.engine.rehearsal import StandIn, rehearsal_plan
+from lora_serve.engine.dummy_batch import StandIn, rehearsal_plan
 from lora_serve.engine.request import SamplingParams
-from lora_serve.model.collective import Collective
-from lora_serve.model.gpu import startup
-from lora_serve.model.gpu.stand_ins import stand_in_adapters
-from lora_serve.model.graphs import DecodeGraphs
-from lora_serve.model.shard import Shard
+from lora_serve.model.distributed import Collective
+from lora_serve.worker.cuda import self_check
+from lora_serve.worker.cuda.dummy_adapters import stand_in_adapters
+from lora_serve.worker.graphs import DecodeGraphs
+from lora_serve.worker.worker import Shard
 from tests.gpu.compiler import compiling, describe
 
 META = torch.device("meta")
@@ -56,7 +56,7 @@ def compile_model(model, shards, dtype, architecture):
     weights = partial(RandomWeights, spec_of(MODELS[model]), META)
     shard = Shard(config, weights, None, FirstOf(int(shards)), META)
     del shard.runner.decoder._layers[2:]  # They would only repeat these launches.
-    runner, capacity, pages = shard.runner, shard.capacity, startup.kv_pages(shard.capacity)
+    runner, capacity, pages = shard.runner, shard.capacity, self_check.kv_pages(shard.capacity)
 
     def step(plan):
         assert runner.run(plan, [shard._look_up(entry) for entry in plan.entries], shard.pool).is_meta
@@ -66,10 +66,10 @@ def compile_model(model, shards, dtype, architecture):
         compiling(int(architecture)) as kernels,
         shard._stand_ins(adapters, pages.stop) as (few, all_, gains),
     ):
-        stage = startup.Stage(runner, shard._parts, shard.pool, capacity, [few, all_, gains], step)
+        stage = self_check.Stage(runner, shard._parts, shard.pool, capacity, [few, all_, gains], step)
         runner.graphs = DecodeGraphs(runner.decoder, shard._parts, shard.pool, capacity, None)
         runner.graphs.mode = "imitate"
-        for plan in [*startup.capture_plans(stage, (1, 256)), *startup.check_plans(stage)]:
+        for plan in [*self_check.capture_plans(stage, (1, 256)), *self_check.check_plans(stage)]:
             step(plan)
         at_start = len(kernels)
 

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from lora_serve.adapters.store import AdapterStore
+from lora_serve.adapters.storage.store import AdapterStore
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.checkpoint.weights import Checkpoint
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lora_kernels import load_backend
-from lora_serve.model.gpu.cuda import Cuda
+from lora_serve.worker.cuda.device import Cuda
 
 DEVICE = torch.device("cuda", 1)
 USED = [
@@ -27,7 +27,7 @@ def calls(monkeypatch):
     for name in USED:
         calls.attach_mock(mock := create_autospec(getattr(torch.cuda, name)), name)
         monkeypatch.setattr(torch.cuda, name, mock)
-    monkeypatch.setattr("lora_serve.model.gpu.cuda.StagingRing", calls.StagingRing)
+    monkeypatch.setattr("lora_serve.worker.cuda.device.StagingRing", calls.StagingRing)
     calls.stream.return_value = calls.side = MagicMock()
     return calls
 

@@ -8,7 +8,7 @@ import torch
 from lora_serve import LLM
 from lora_serve.config import EngineConfig
 from lora_serve.errors import ConfigError
-from lora_serve.model.settings import choose_device
+from lora_serve.worker.settings import choose_device
 from tests.tiny import make_model
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this GPU")
@@ -88,7 +88,7 @@ def test_the_cpu_build_of_torch_runs_on_the_cpu_and_says_so(caplog):
 def test_a_shard_does_not_sit_on_a_gpu_that_it_cannot_use(model, tmp_path, set_nvidia_smi):
     pytest.importorskip("ray")
     from lora_serve.cluster.setup import Setup
-    from lora_serve.cluster.shard_actor import _build_shard
+    from lora_serve.cluster.workers.worker_actor import _build_shard
     from lora_serve.config import ServerConfig
 
     setup = Setup.of(ServerConfig(model=str(model), state_dir=str(tmp_path)))

@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.harness.gpu_shards import ProcessShards
 from lora_serve import LLM
-from lora_serve.adapters.store import AdapterStore
-from lora_serve.model import settings
+from lora_serve.adapters.storage.store import AdapterStore
+from lora_serve.worker import settings
 from tests.gpu.sources import SavedModel
 from tests.interpreter import DEVICE
 from tests.local import LocalLLM, error_against, greedy
@@ -29,7 +29,7 @@ TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
 class ProcessLLM(LLM):
     def __init__(self, model, shards, **options):
         self._size = shards
-        with patch("lora_serve.llm.AdapterStore", wraps=AdapterStore) as self._make_store:
+        with patch("lora_serve.llm.llm.AdapterStore", wraps=AdapterStore) as self._make_store:
             super().__init__(model, **options)
 
     def _start_shards(self, config):

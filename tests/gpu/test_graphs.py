@@ -11,13 +11,13 @@ from lora_kernels.triton import TritonBackend
 from lora_serve.checkpoint.locate import read_spec
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.config import EngineConfig
-from lora_serve.engine.rehearsal import StandIn, rehearsal_plan
+from lora_serve.engine.dummy_batch import StandIn, rehearsal_plan
 from lora_serve.errors import ConfigError
-from lora_serve.model import settings
-from lora_serve.model.collective import Alone
-from lora_serve.model.gpu import startup
-from lora_serve.model.graphs import DecodeGraphs
-from lora_serve.model.shard import Shard
+from lora_serve.model.distributed import Alone
+from lora_serve.worker import settings
+from lora_serve.worker.cuda import self_check
+from lora_serve.worker.graphs import DecodeGraphs
+from lora_serve.worker.worker import Shard
 from tests.gpu.stand_in import FrozenCuda
 from tests.interpreter import DEVICE
 from tests.local import LocalLLM, error_against, greedy
@@ -36,8 +36,8 @@ def model(tmp_path_factory):
 def cuda(monkeypatch, launches):
     cuda = FrozenCuda()
     # Each idle program costs the interpreter.
-    monkeypatch.setattr("lora_serve.model.graph_buffers.MAX_RANK", 32)
-    monkeypatch.setattr("lora_serve.model.shard.cuda_of", lambda device: cuda)
+    monkeypatch.setattr("lora_serve.worker.input_batch.MAX_RANK", 32)
+    monkeypatch.setattr("lora_serve.worker.worker.cuda_of", lambda device: cuda)
     return cuda
 
 
@@ -113,9 +113,9 @@ def open_shard(model, *answers, **options):
 
 @pytest.fixture
 def only_the_checked_graph(monkeypatch):
-    plans = startup.capture_plans
-    monkeypatch.setattr(startup, "capture_plans", lambda *args: plans(*args)[:1])
-    monkeypatch.setattr("lora_serve.model.shard.warm_up_plans", lambda *args: [])
+    plans = self_check.capture_plans
+    monkeypatch.setattr(self_check, "capture_plans", lambda *args: plans(*args)[:1])
+    monkeypatch.setattr("lora_serve.worker.worker.warm_up_plans", lambda *args: [])
 
 
 @pytest.mark.slow

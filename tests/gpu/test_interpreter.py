@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from lora_kernels import load_backend
-from lora_kernels.batch import AttentionLayer, Sequences
+from lora_kernels.metadata import AttentionLayer, Sequences
 from lora_kernels.pool import Pool, PoolLayout
 from tests.interpreter import DEVICE, OutOfBounds, checked_interpreter
 

@@ -14,9 +14,9 @@ from lora_kernels.triton.jit import Kernel
 from lora_serve import SamplingParams
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.config import EngineConfig
-from lora_serve.model.collective import Alone
-from lora_serve.model.runner import read_result
-from lora_serve.model.shard import Shard
+from lora_serve.model.distributed import Alone
+from lora_serve.worker.model_runner import read_result
+from lora_serve.worker.worker import Shard
 from tests.local import LocalLLM, greedy
 from tests.tiny import VARIANTS, make_model
 

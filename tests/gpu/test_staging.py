@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lora_kernels.image import ImageBuilder
+from lora_kernels.packed_adapter import ImageBuilder
 from lora_kernels.pool import Pool, PoolLayout
-from lora_serve.model.gpu import staging
+from lora_serve.worker.cuda import staging
 
 
 class LaggingDevice(TorchFunctionMode):

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from lora_kernels import load_backend
-from lora_kernels.batch import AttentionLayer, IndexTable, Projection, Segments, Sequences
-from lora_kernels.image import ImageBuilder
 from lora_kernels.interface import Norm
+from lora_kernels.metadata import AttentionLayer, IndexTable, Projection, Segments, Sequences
+from lora_kernels.packed_adapter import ImageBuilder
 from lora_kernels.pool import BLOCK_TOKENS, Pool, PoolLayout, ceil_div
 from tests.interpreter import DEVICE, checked_interpreter
 

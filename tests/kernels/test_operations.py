@@ -8,9 +8,9 @@ import torch
 from torch.nn import functional
 
 from lora_kernels import load_backend
-from lora_kernels.batch import AttentionLayer, IndexTable, Projection, Segments, Sequences
-from lora_kernels.image import ImageBuilder
 from lora_kernels.interface import Norm
+from lora_kernels.metadata import AttentionLayer, IndexTable, Projection, Segments, Sequences
+from lora_kernels.packed_adapter import ImageBuilder
 from lora_kernels.pool import BLOCK_TOKENS, Pool, PoolLayout, ceil_div
 from tests.interpreter import checked_interpreter
 

@@ -9,11 +9,11 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from lora_serve import LLM, LoraServeError, SamplingParams
-from lora_serve.engine.grammar import Guide
 from lora_serve.engine.plan import InvalidPlanError
+from lora_serve.engine.structured_output.matcher import Guide
 from lora_serve.errors import AdapterError, ConfigError, GenerationError
-from lora_serve.model.shard import Shard
 from lora_serve.text.grammar import json_grammar
+from lora_serve.worker.worker import Shard
 from tests.local import LocalLLM, assert_matches_peft, greedy
 from tests.tiny import END_TOKEN, make_medusa
 

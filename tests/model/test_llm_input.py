@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from lora_serve import LoraServeError, SamplingParams
-from lora_serve.engine.grammar import Guide
+from lora_serve.engine.structured_output.matcher import Guide
 from lora_serve.text.grammar import json_grammar
 from tests import tiny
 from tests.local import LocalLLM, greedy

@@ -63,7 +63,7 @@ def test_drafts_follow_the_formula_in_a_batch_of_both_versions(tmp_path, monkeyp
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
 def test_drafts_are_common_tokens_unless_the_latest_is_rare(tmp_path, monkeypatch, model, backend):
-    monkeypatch.setattr("lora_serve.model.vocabulary.COMMON_TOKENS", common := 100)
+    monkeypatch.setattr("lora_serve.model.layers.embedding.COMMON_TOKENS", common := 100)
     heads = make_medusa(tmp_path, model, noise=0.3)
     with LocalLLM(model, kernel_backend=backend) as llm:
         found = record_drafts(llm, monkeypatch)

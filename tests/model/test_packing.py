@@ -5,9 +5,9 @@ import pickle
 import pytest
 import torch
 
-from lora_kernels.image import ImageBuilder
+from lora_kernels.packed_adapter import ImageBuilder
 from lora_kernels.pool import PoolLayout
-from lora_serve.model import packing
+from lora_serve.model.lora import packing
 from tests.local import LocalLLM, assert_matches_peft, greedy
 from tests.tiny import VARIANTS, make_adapter, make_medusa, make_model
 

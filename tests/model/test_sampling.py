@@ -7,9 +7,9 @@ import transformers
 
 from lora_kernels import load_backend
 from lora_serve import SamplingParams
+from lora_serve.engine.dummy_batch import StandIn, rehearsal_plan
 from lora_serve.engine.plan import GrammarMask
-from lora_serve.engine.rehearsal import StandIn, rehearsal_plan
-from lora_serve.model.sampler import Adjustment, Draws, sample
+from lora_serve.worker.sampler import Adjustment, Draws, sample
 from tests.local import LocalLLM, greedy
 
 DRAWS = 20_000

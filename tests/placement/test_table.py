@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lora_serve.placement.seats import Affinity, reseat
+from lora_serve.placement.hash_slots import Affinity, reseat
 from lora_serve.placement.table import Placement, PlacementTable, TableLog
 from tests.placement.common import info
 
@@ -141,6 +141,8 @@ def test_homes_are_even_and_only_a_lost_replicas_adapters_move():
 
 
 def test_another_process_finds_the_same_homes():
-    code = "from lora_serve.placement.seats import *; print(Affinity(reseat({}, 'abcdefgh')).ranked('X'))"
+    code = (
+        "from lora_serve.placement.hash_slots import *; print(Affinity(reseat({}, 'abcdefgh')).ranked('X'))"
+    )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert printed.strip() == str(Affinity(reseat({}, "abcdefgh")).ranked("X"))

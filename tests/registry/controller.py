@@ -4,9 +4,9 @@ import asyncio
 import functools
 
 from lora_serve.config import ServerConfig
-from lora_serve.registry.names import Names
+from lora_serve.registry.ingest import Shelf
 from lora_serve.registry.records import RegistryFile
-from lora_serve.registry.shelf import Shelf
+from lora_serve.registry.registry import Names
 
 
 async def start_names(base, state_dir, run="first", app="app", **settings):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from lora_serve.errors import AdapterError, UnavailableError, UnknownModelError
-from lora_serve.registry import shelf
+from lora_serve.registry import ingest
 from tests.registry.controller import in_loop, rescan
 
 
@@ -67,7 +67,7 @@ async def test_a_change_that_could_not_be_stored_is_read_again(start, root, sour
     before = (await names.resolve("a")).info
     overwrite(root / "a", sources[1])
     with monkeypatch.context() as outage:
-        outage.setattr(shelf, "fetch", full_disk)
+        outage.setattr(ingest, "fetch", full_disk)
         await rescan(names)
         assert names.published["a"] == before
     await rescan(names)
@@ -77,8 +77,8 @@ async def test_a_change_that_could_not_be_stored_is_read_again(start, root, sour
 @in_loop
 async def test_a_broken_folder_is_not_read_again_for_every_request(start, root, sources, monkeypatch):
     reads = []
-    fetch = shelf.fetch
-    monkeypatch.setattr(shelf, "fetch", lambda source: reads.append(source) or fetch(source))
+    fetch = ingest.fetch
+    monkeypatch.setattr(ingest, "fetch", lambda source: reads.append(source) or fetch(source))
     os.truncate(root / "a/adapter_model.safetensors", 1000)
     names = await start()
     for _ in range(5):

@@ -8,11 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lora_serve.adapters.store import AdapterStore
+from lora_serve.adapters.storage.store import AdapterStore
 from lora_serve.engine.capacity import PoolFormat
 from lora_serve.errors import AdapterError, ConfigError, RequestError, UnavailableError, UnknownModelError
 from lora_serve.model.sharding import ShardMap
-from lora_serve.registry import follower, shelf
+from lora_serve.registry import follower, ingest
 from lora_serve.registry.fit import PoolRoom
 from tests.registry.controller import in_loop
 from tests.tiny import make_adapter
@@ -41,8 +41,8 @@ class Hub:
 @pytest.fixture
 def hub(sources, monkeypatch):
     hub = Hub(sources)
-    monkeypatch.setattr(shelf, "fetch", hub.fetch)
-    monkeypatch.setattr(shelf, "hub_commit", hub.hub_commit)
+    monkeypatch.setattr(ingest, "fetch", hub.fetch)
+    monkeypatch.setattr(ingest, "hub_commit", hub.hub_commit)
     return hub
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from lora_serve.adapters.store import AdapterStore
+from lora_serve.adapters.storage.store import AdapterStore
 from lora_serve.checkpoint.locate import BaseModel
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.errors import ConfigError, UnknownModelError

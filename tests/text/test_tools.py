@@ -8,8 +8,8 @@ from llguidance import LLMatcher, LLTokenizer
 from lora_serve.errors import RequestError
 from lora_serve.text.grammar import json_grammar
 from lora_serve.text.tokenizer import Tokenizer
+from lora_serve.text.tool_calls import HERMES, LLAMA_3, PLAIN, call_format, calls_grammar
 from lora_serve.text.tool_parser import ToolParser
-from lora_serve.text.tools import HERMES, LLAMA_3, PLAIN, call_format, calls_grammar
 from tests.text import vocabularies
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kernels.batch import AttentionLayer, IndexTable, Projection, Segments, Sequences
 from lora_kernels.cpu import attention, lora, rowwise
 from lora_kernels.cpu.launch import Launcher
 from lora_kernels.cpu.linear import linear as linear_kernel
@@ -17,6 +16,7 @@ from lora_kernels.cpu.scratch import Scratch
 from lora_kernels.cpu.vector import LANES
 from lora_kernels.host import Arena
 from lora_kernels.interface import Activation, Backend, Linear, Norm, Recording
+from lora_kernels.metadata import AttentionLayer, IndexTable, Projection, Segments, Sequences
 from lora_kernels.pool import BLOCK_TOKENS, TILE_ROWS, PagedMatrix, Pool, ceil_div
 
 _ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kernels.batch import COUNT, KEY, START
 from lora_kernels.cpu.jit import Part, walk
 from lora_kernels.cpu.memory import fetch_and_increment, pointer
 from lora_kernels.cpu.product import BLOCK_COLUMNS, MAX_ROWS, listed_rows, multiply
 from lora_kernels.cpu.vector import REGISTER_LANES
 from lora_kernels.host import Arena
+from lora_kernels.metadata import COUNT, KEY, START
 from lora_kernels.pool import ceil_div
 
 PANEL = 32

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from lora_kernels.batch import COUNT, KEY, START
 from lora_kernels.cpu.jit import Part, claim, routine, share
 from lora_kernels.cpu.memory import Pointer, pointer, prefetch, stack
 from lora_kernels.cpu.product import (
@@ -21,6 +20,7 @@ from lora_kernels.cpu.product import (
     store_dots,
 )
 from lora_kernels.cpu.vector import LANES, REGISTER_LANES, fma, load, store
+from lora_kernels.metadata import COUNT, KEY, START
 from lora_kernels.pool import (
     A_TILE,
     AFFINE_COLUMNS,

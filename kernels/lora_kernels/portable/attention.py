@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from lora_kernels.batch import AttentionLayer, Sequences
+from lora_kernels.metadata import AttentionLayer, Sequences
 from lora_kernels.pool import BLOCK_TOKENS
 
 

@@ -2,8 +2,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lora_kernels.batch import COUNT, KEY, START, AttentionLayer, IndexTable, Projection, Segments, Sequences
 from lora_kernels.interface import Activation, Backend, Linear, Norm
+from lora_kernels.metadata import (
+    COUNT,
+    KEY,
+    START,
+    AttentionLayer,
+    IndexTable,
+    Projection,
+    Segments,
+    Sequences,
+)
 from lora_kernels.pool import TILE_ROWS, PagedMatrix, Pool, ceil_div
 from lora_kernels.portable import attention, lora
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lora_kernels.batch import IndexTable
+from lora_kernels.metadata import IndexTable
 from lora_kernels.pool import (
     A_TILE,
     AFFINE_COLUMNS,

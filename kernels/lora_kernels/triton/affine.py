@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from lora_kernels.batch import IndexTable, Projection
+from lora_kernels.metadata import IndexTable, Projection
 from lora_kernels.pool import ceil_div
 from lora_kernels.triton.jit import kernel
 from lora_kernels.triton.paging import (

@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lora_kernels.batch import AttentionLayer, IndexTable, Projection, Segments, Sequences
 from lora_kernels.interface import Activation, Backend, Linear, Norm
+from lora_kernels.metadata import AttentionLayer, IndexTable, Projection, Segments, Sequences
 from lora_kernels.pool import PagedMatrix, Pool
 from lora_kernels.triton import affine, attention, kv, lora, pointwise
 from lora_kernels.triton.experts import grouped_linear

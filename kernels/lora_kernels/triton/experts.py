@@ -3,8 +3,8 @@
 import triton.language as tl
 from torch import Tensor
 
-from lora_kernels.batch import Segments
 from lora_kernels.interface import Linear
+from lora_kernels.metadata import Segments
 from lora_kernels.pool import ceil_div
 from lora_kernels.triton.jit import kernel
 from lora_kernels.triton.lora import SEGMENT_ROWS

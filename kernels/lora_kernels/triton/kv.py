@@ -6,7 +6,7 @@ A layer's share of a page is [key heads and then value heads, BLOCK_TOKENS, head
 import triton.language as tl
 from torch import Tensor
 
-from lora_kernels.batch import AttentionLayer, Sequences
+from lora_kernels.metadata import AttentionLayer, Sequences
 from lora_kernels.pool import ceil_div
 from lora_kernels.triton.jit import kernel, power_of_two
 from lora_kernels.triton.paging import BLOCK_TOKENS

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lora_kernels.batch import IndexTable, Projection
+from lora_kernels.metadata import IndexTable, Projection
 from lora_kernels.pool import ceil_div
 from lora_kernels.triton.jit import kernel, power_of_two
 from lora_kernels.triton.paging import (

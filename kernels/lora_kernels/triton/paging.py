@@ -6,10 +6,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from lora_kernels import batch, pool
+from lora_kernels import metadata, pool
 
 # A kernel may refer to a global only if it is a constexpr.
-KEY, START, COUNT = map(tl.constexpr, (batch.KEY, batch.START, batch.COUNT))
+KEY, START, COUNT = map(tl.constexpr, (metadata.KEY, metadata.START, metadata.COUNT))
 RANK, SCALE, A_TILE, B_TILE = map(tl.constexpr, (pool.RANK, pool.SCALE, pool.A_TILE, pool.B_TILE))
 AFFINE_TILE, AFFINE_COLUMNS = map(tl.constexpr, (pool.AFFINE_TILE, pool.AFFINE_COLUMNS))
 TILE_ROWS, TILE_COLUMNS = map(tl.constexpr, (pool.TILE_ROWS, pool.TILE_COLUMNS))

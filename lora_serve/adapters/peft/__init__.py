@@ -1,0 +1,1 @@
+"""What PEFT's files mean: the config, the tensors' keys and the tokenizer."""

@@ -1,0 +1,56 @@
+"""Validated adapters by digest, so that a source that later changes or vanishes cannot change a result."""
+
+import logging
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from lora_serve.adapters.canonical import Adapter
+from lora_serve.adapters.convert.adapter import add_up, convert
+from lora_serve.adapters.reader import read_adapter
+from lora_serve.adapters.storage.stored_adapter import Source
+from lora_serve.adapters.storage.stored_files import StoredFiles
+from lora_serve.checkpoint.weights import Weights
+from lora_serve.identity import AdapterInfo, Digest
+
+logger = logging.getLogger(__name__)
+
+
+class AdapterStore(StoredFiles):
+    """The stored files, with the steps from a trainer's folder and to the canonical form."""
+
+    def __init__(self, location: str) -> None:
+        super().__init__(location)
+        self._warned: set[Digest] = set()
+
+    def add(
+        self,
+        folder: Path,
+        base: Weights,
+        base_folder: Path,
+        ignored_settings: Collection[str] = (),
+        require_fit: Callable[[Adapter], None] | None = None,
+    ) -> AdapterInfo:
+        """Validate the adapter in `folder` and keep a copy. Adding it again repairs and renews the copy.
+
+        `require_fit` raises for an adapter that the server has no room for. Nothing is stored then.
+        """
+        validated = read_adapter(Path(folder), base, Path(base_folder), ignored_settings)
+        if require_fit:
+            require_fit(validated.adapter)
+        digest = validated.info.digest
+        self.write(digest, validated.packed, validated.tokenizer_archive)
+        if validated.warnings and digest not in self._warned:
+            self._warned.add(digest)
+            for warning in validated.warnings:
+                logger.warning("the adapter in %r (%.12s): %s", str(folder), digest, warning)
+        return validated.info
+
+    def load(self, info: AdapterInfo, base: Weights) -> Adapter:
+        """Read an adapter or a sum. Some tensors may be the base's own, so none may be written to."""
+        if info.parts:
+            return add_up([(self._load(digest, base), scale) for digest, scale in info.parts])
+        return self._load(info.digest, base)
+
+    def _load(self, digest: Digest, base: Weights) -> Adapter:
+        source = Source.from_bytes(f"the stored adapter {digest}", self.read_tensors(digest))
+        return convert(source, base)

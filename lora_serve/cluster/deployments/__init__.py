@@ -1,0 +1,1 @@
+"""The Serve deployments: ingress, replica and controller."""

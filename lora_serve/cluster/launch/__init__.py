@@ -1,0 +1,1 @@
+"""`lora-serve serve`: starting a cluster, and leaving nothing behind."""

@@ -1,0 +1,1 @@
+"""How ingresses, replicas and the controller talk to each other."""

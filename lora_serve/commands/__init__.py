@@ -1,0 +1,1 @@
+"""The commands other than `serve`: `check`, `adapters` and `bench`."""

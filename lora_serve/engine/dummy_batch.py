@@ -1,0 +1,51 @@
+"""Plans for steps that serve nobody: warm-up, self-checks and graph capture."""
+
+from array import array
+from collections.abc import Iterable
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from lora_serve.engine.cache.adapter_cache import Resident
+from lora_serve.engine.capacity import MAX_SCORED_ROWS, Capacity, blocks_for
+from lora_serve.engine.plan import StepPlan, build_plan
+from lora_serve.engine.request import Request, SamplingParams
+from lora_serve.engine.sequence import Sequence
+
+_GREEDY = SamplingParams(temperature=0)
+_COSTLIEST = SamplingParams(top_p=0.9, top_k=5, repetition_penalty=1.1, logprobs=1)
+
+
+class StandIn(NamedTuple):
+    """A sequence that feeds `rows` tokens after `computed` others."""
+
+    rows: int
+    computed: int = 0
+    adapter: Resident | None = None
+    params: SamplingParams = _GREEDY
+
+
+def rehearsal_plan(stand_ins: Iterable[StandIn], pages: range) -> StepPlan:
+    """Built by the function that builds real plans. It scribbles on `pages`, reusing them if they run out."""
+    supply, chunks = cycle(pages), []
+    for number, (rows, computed, adapter, params) in enumerate(stand_ins):
+        prompt = tuple((number + position) % 7 for position in range(computed + rows))
+        request = Request(
+            id="", prompt=prompt, params=params, adapter=None, seed=0, max_tokens=1, end_tokens=frozenset()
+        )
+        sequence = Sequence(request)
+        sequence.computed, sequence.resident = computed, adapter
+        sequence.pages = array("i", islice(supply, blocks_for(len(prompt))))
+        chunks.append((sequence, rows))
+    return build_plan(chunks)
+
+
+def warm_up_plans(capacity: Capacity, adapter: Resident, pages: range) -> list[StepPlan]:
+    """The largest steps that the scheduler can make: the most sequences, and the longest chunks."""
+    sequences = min(capacity.max_sequences, capacity.max_step_tokens)
+    widest = [StandIn(1, 0, adapter if i % 2 == 0 else None, _COSTLIEST) for i in range(sequences)]
+
+    longest = min(capacity.max_model_len, capacity.max_step_tokens)
+    scored = StandIn(min(longest, MAX_SCORED_ROWS), 0, adapter, SamplingParams(prompt_logprobs=1))
+    whole, rest = divmod(capacity.max_step_tokens - scored.rows, longest)
+    chunks = [scored, *(StandIn(rows, 0, adapter) for rows in [longest] * whole + [rest] if rows)]
+    return [rehearsal_plan(widest, pages), rehearsal_plan(chunks[:sequences], pages)]

@@ -1,0 +1,1 @@
+"""Grammars: which tokens a sequence may sample next."""

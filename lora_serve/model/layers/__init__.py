@@ -1,0 +1,1 @@
+"""The layers. Each applies every token's own adapter."""

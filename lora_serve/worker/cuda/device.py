@@ -1,0 +1,76 @@
+"""Every call that needs a real GPU. With a stand-in for these, the rest also runs on the CPU."""
+
+import gc
+import threading
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lora_kernels.packed_adapter import Image
+from lora_kernels.pool import Pool
+from lora_serve.worker.cuda.staging import StagingRing
+from lora_serve.worker.graphs import Replay
+
+_HEADROOM = 0.1
+"""The share of memory kept for fragmentation and for steps that no warm-up foresees, such as many drafts."""
+
+
+class Cuda:
+    """Steps run on the device's default stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.select()
+        self._copy_stream = torch.cuda.Stream(device)
+        self._staging = StagingRing()
+        self._staging_lock = threading.Lock()
+        self._capture_stream = torch.cuda.Stream(device)
+        self._graph_memory = torch.cuda.graph_pool_handle()
+
+    def select(self) -> None:
+        """Triton launches on the calling thread's device, whichever one the tensors are on."""
+        torch.cuda.set_device(self._device)
+
+    def copy(self, image: Image, pool: Pool, pages: Sequence[int]) -> None:
+        """Returns once the adapter is in the pool. Steps go on meanwhile."""
+        self.select()  # or leaving the side stream would open a context on the thread's default device
+        # A step without logits returns before the device is done, and may still use these pages.
+        self._copy_stream.wait_stream(torch.cuda.default_stream(self._device))
+        with self._staging_lock, torch.cuda.stream(self._copy_stream):
+            image.write(pool, pages, self._staging.copy)
+        self._copy_stream.synchronize()
+
+    def capture(self, work: Replay) -> Replay:
+        """Run `work`, then record it. Graphs share memory, so a result lasts until the next replay."""
+        # The first run compiles kernels and gives cuBLAS its workspace, neither of which can be recorded.
+        self._capture_stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._capture_stream):
+            work()
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread queries events, which the default mode would take for an error.
+        with torch.cuda.graph(graph, self._graph_memory, self._capture_stream, "thread_local"):
+            result = work()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def spare_bytes(self) -> int:
+        """What is free beside all that torch has cached, less the headroom."""
+        torch.cuda.synchronize(self._device)
+        free, total = torch.cuda.mem_get_info(self._device)
+        return free - int(total * _HEADROOM)
+
+    def release(self) -> None:
+        """Give back the memory of tensors and graphs that were dropped."""
+        torch.cuda.synchronize(self._device)
+        gc.collect()  # A graph that was collected during a later capture would break it.
+        torch.cuda.empty_cache()
+        self._graph_memory = torch.cuda.graph_pool_handle()  # A pool whose graphs are gone cannot be reused.
+
+
+def cuda_of(device: torch.device) -> Cuda | None:
+    return Cuda(device) if device.type == "cuda" else None
