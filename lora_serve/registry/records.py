@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError, WrapSerializer
 
 from lora_serve.adapters.storage.filesystem import Storage
 from lora_serve.adapters.storage.stored_files import StoredFiles
@@ -18,9 +18,30 @@ FORMAT = 1
 _REGISTRY_FILE = "registry.json"
 _CHECKSUM_KEY = "checksum"
 
+_STORED_INFO_KEYS = {
+    "digest": "digest",
+    "parameters": "parameters",
+    "vocab_size": "vocab_size",
+    "has_tokenizer": "has_tokenizer",
+    "end_tokens": "end_tokens",
+    "unsummable": "unsummable",
+    "parts": "parts",
+}
+"""Each field of `AdapterInfo`, with its key in the file. The keys belong to the format."""
+
+
+def _fields_from_stored(info: Any) -> Any:
+    if not isinstance(info, dict):
+        return info
+    return {field: info[key] for field, key in _STORED_INFO_KEYS.items() if key in info}
+
+
+def _stored_from_fields(info: AdapterInfo, dump: Any) -> dict[str, Any]:
+    return {_STORED_INFO_KEYS[field]: value for field, value in dump(info).items()}
+
 
 class Record(BaseModel, frozen=True):
-    info: AdapterInfo
+    info: Annotated[AdapterInfo, BeforeValidator(_fields_from_stored), WrapSerializer(_stored_from_fields)]
     source: str
     origin: Literal["loaded", "flag", "folder", "hub"]
     """By the load route, by --lora-modules, or by a first use."""

@@ -27,15 +27,27 @@ class Source:
     def pack(self) -> tuple[bytearray, "Source"]:
         """Its bytes, and a copy of it whose tensors are views of those bytes."""
         flat = {f"{path}.{part}": raw for path, parts in self.modules.items() for part, raw in parts.items()}
-        names = "scales", "token_ids", "end_tokens", "tokenizer"
-        packed, views = tensors.pack(flat, {name: getattr(self, name) for name in names})
+        # These keys are hashed into the digest. A new one must be left out where it is absent.
+        settings = {
+            "scales": self.scales,
+            "token_ids": self.token_ids,
+            "end_tokens": self.end_tokens,
+            "tokenizer": self.tokenizer,
+        }
+        packed, views = tensors.pack(flat, settings)
         return packed, replace(self, modules=_by_module(views))
 
     @classmethod
     def from_bytes(cls, name: str, data: bytes) -> "Source":
         modules = _by_module(tensors.parse(name, data))
         settings = tensors.parse_settings(data)
-        return cls(modules, **settings | {"end_tokens": tuple(settings["end_tokens"])})
+        return cls(
+            modules=modules,
+            scales=settings["scales"],
+            token_ids=settings["token_ids"],
+            end_tokens=tuple(settings["end_tokens"]),
+            tokenizer=settings["tokenizer"],
+        )
 
 
 def _by_module(flat: Mapping[str, tensors.Raw]) -> dict[str, Parts]:
