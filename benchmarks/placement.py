@@ -20,8 +20,8 @@ import numpy as np
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.placement.demand import Demand
 from lora_serve.placement.hash_slots import ReplicaId
-from lora_serve.placement.policy import Capacity, plan
-from lora_serve.placement.routing import Router
+from lora_serve.placement.policy import AdapterBudget, plan
+from lora_serve.placement.routing import ReplicaRouter
 from lora_serve.placement.table import PlacementTable, TableLog
 
 BYTES_PER_RANK = 5 * 2**20  # About what all the linear layers of an 8B model take, in 16 bits.
@@ -77,7 +77,7 @@ class Workload:
 
 
 def size_of(info: AdapterInfo) -> int:
-    return info.parameters  # Here a parameter is a byte.
+    return info.num_parameters  # Here a parameter is a byte.
 
 
 class Replica:
@@ -147,7 +147,7 @@ class AffinityCluster(Cluster):
 
 @dataclass
 class Ingress:
-    router: Router
+    router: ReplicaRouter
     load: Counter[ReplicaId] = field(default_factory=Counter)
     """Its own requests as they are, and the other ingresses' as last reported."""
     own: Counter[ReplicaId] = field(default_factory=Counter)
@@ -166,7 +166,7 @@ class PlacedCluster(Cluster):
         self.log.set_replicas(self.replicas)
         self.log.bind({AdapterName(d[:16]): AdapterInfo(d, size, 0) for d, size in workload.sizes.items()})
         self.table = PlacementTable().apply(self.log.table.whole())
-        self.ingresses = [Ingress(Router(seed)) for seed in range(INGRESSES)]
+        self.ingresses = [Ingress(ReplicaRouter(seed)) for seed in range(INGRESSES)]
         self.running: list[tuple[float, int, ReplicaId]] = []
         self.resident: dict[ReplicaId, frozenset[Digest]] = {}
         self.in_transit = self._report()
@@ -215,7 +215,7 @@ class PlacedCluster(Cluster):
         for ingress in self.ingresses:
             self.demand.record(ingress.arrivals, len(self.replicas))
             ingress.arrivals.clear()
-        capacity = Capacity(self.workload.budget)
+        capacity = AdapterBudget(self.workload.budget)
         self.log.place(plan(self.log.table, self.demand.estimate(), size_of, capacity))
         self.round_seconds.append(time.process_time() - began)
 

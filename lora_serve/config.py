@@ -50,7 +50,7 @@ class EngineConfig(BaseModel):
             raise ConfigError(
                 f"max_model_len is {self.max_model_len}, but the model's limit is {spec.length_limit}"
             )
-        return self.max_model_len or spec.max_length
+        return self.max_model_len or spec.max_position_embeddings
 
     @classmethod
     def parse(cls, settings: dict[str, Any]) -> Self:

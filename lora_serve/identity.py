@@ -15,12 +15,12 @@ class AdapterInfo:
     """Travels with requests and placement tables in place of the adapter itself."""
 
     digest: Digest
-    parameters: int
+    num_parameters: int
     """Numbers in the canonical form, before sharding."""
     vocab_size: int
     has_tokenizer: bool = False
     """Whether the store holds a tokenizer or chat template that differs from the base model's."""
-    end_tokens: tuple[int, ...] = ()
+    eos_token_ids: tuple[int, ...] = ()
     """Tokens that end a reply, besides the base model's."""
     unsummable: str | None = None
     """What keeps it out of a weighted sum, as in "DoRA"."""

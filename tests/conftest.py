@@ -36,6 +36,6 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session")
 def real_model():
     """The folder of the example model, downloaded if it is missing."""
-    from lora_serve.checkpoint.locate import BaseModel
+    from lora_serve.checkpoint.locate import ModelLocation
 
-    return BaseModel.find("HuggingFaceTB/SmolLM2-135M-Instruct").folder(weights=True)
+    return ModelLocation.find("HuggingFaceTB/SmolLM2-135M-Instruct").folder(weights=True)

@@ -8,22 +8,22 @@ import torch
 
 from lora_serve import LLM, SamplingParams
 from lora_serve.checkpoint.weights import Checkpoint
-from lora_serve.engine.cache.adapter_cache import Footprint
-from lora_serve.model.distributed import Alone, Collective
-from lora_serve.worker.worker import Shard
+from lora_serve.engine.cache.adapter_cache import AdapterSize
+from lora_serve.model.distributed import SingleRank, TPGroup
+from lora_serve.worker.worker import Worker
 from tests.tiny import reference_logprobs
 
 
-class ThreadCollective(Collective):
-    rank = size = 0
+class ThreadCollective(TPGroup):
+    tp_rank = tp_size = 0
 
     def __init__(self, rank, slots, barrier):
-        self.rank, self.size, self.calls = rank, len(slots), 0
+        self.tp_rank, self.tp_size, self.calls = rank, len(slots), 0
         self._slots, self._barrier = slots, barrier
 
     def all_gather(self, x):
         self.calls += 1
-        self._slots[self.rank] = x.clone()
+        self._slots[self.tp_rank] = x.clone()
         self._barrier.wait(120)
         parts = list(self._slots)
         self._barrier.wait(120)
@@ -43,11 +43,11 @@ class Shards:
     def step(self, plan):
         self.plans.append(plan)
         first, *others = self.each(lambda shard: shard.step(plan))
-        assert all(other.tokens == first.tokens for other in others)
+        assert all(other.token_ids == first.token_ids for other in others)
         return first
 
     def read_adapter(self, info):
-        return Footprint(*max(shard.read_adapter(info) for shard in self.shards))
+        return AdapterSize(*max(shard.read_adapter(info) for shard in self.shards))
 
     def copy_adapter(self, *args):
         for shard in self.shards:
@@ -69,9 +69,9 @@ class LocalLLM(LLM):
         slots, barrier = [None] * self._size, threading.Barrier(self._size)
         self.collectives = [ThreadCollective(rank, slots, barrier) for rank in range(self._size)]
         open_weights = partial(Checkpoint, self._folder, self._checkpoint.spec)
-        groups = self.collectives if self._size > 1 else [Alone()]
+        groups = self.collectives if self._size > 1 else [SingleRank()]
         self.executor = Shards(
-            [Shard(config, open_weights, self._store, g, torch.device("cpu")) for g in groups]
+            [Worker(config, open_weights, self._store, g, torch.device("cpu")) for g in groups]
         )
         return self.executor, self.executor.shards[0].capacity
 

@@ -8,9 +8,9 @@ from collections import Counter, defaultdict
 
 from lora_serve import SamplingParams
 from lora_serve.engine.admission import ModelLimits, admit
-from lora_serve.engine.cache.adapter_cache import Footprint
-from lora_serve.engine.cache.adapter_loader import Loader
-from lora_serve.engine.capacity import BLOCK_TOKENS, Capacity
+from lora_serve.engine.cache.adapter_cache import AdapterSize
+from lora_serve.engine.cache.adapter_loader import LoadCalls
+from lora_serve.engine.capacity import BLOCK_SIZE, Capacity
 from lora_serve.engine.outputs import apply_result
 from lora_serve.engine.plan import StepResult, build_plan
 from lora_serve.engine.scheduler import Scheduler
@@ -22,7 +22,7 @@ VOCAB_SIZE = 3
 
 def adapter(name, pages=2):
     """Names that start with "medusa" have two heads."""
-    return AdapterInfo(name, parameters=pages, vocab_size=VOCAB_SIZE)
+    return AdapterInfo(name, num_parameters=pages, vocab_size=VOCAB_SIZE)
 
 
 def next_token(digest, tokens):
@@ -30,16 +30,20 @@ def next_token(digest, tokens):
 
 
 def expected_output(request):
-    tokens = list(request.prompt)
+    tokens = list(request.prompt_token_ids)
     for _ in range(request.max_tokens):
         tokens.append(next_token(request.adapter and request.adapter.digest, tokens))
-    return tokens[len(request.prompt) :]
+    return tokens[len(request.prompt_token_ids) :]
 
 
 class Simulation:
-    def __init__(self, pages=64, max_model_len=128, max_sequences=8, max_step_tokens=32, max_adapters=None):
-        self.capacity = Capacity(pages, 1, max_model_len, max_sequences, max_step_tokens, max_adapters)
-        self.scheduler = Scheduler(self.capacity, Loader(self._read, self._copy, lambda entry, digest: None))
+    def __init__(
+        self, pages=64, max_model_len=128, max_num_seqs=8, max_num_batched_tokens=32, max_loras=None
+    ):
+        self.capacity = Capacity(pages, 1, max_model_len, max_num_seqs, max_num_batched_tokens, max_loras)
+        self.scheduler = Scheduler(
+            self.capacity, LoadCalls(self._read, self._copy, lambda entry, digest: None)
+        )
         self.pending, self.broken = [], set()
         self.requests, self.outputs, self.ended = {}, defaultdict(list), {}
         self.memory = {}
@@ -65,8 +69,8 @@ class Simulation:
             self.pending.pop(0)()
         if chunks := self.scheduler.schedule():
             plan = build_plan(chunks)
-            plan.validate(self.capacity.pages, self.capacity.max_model_len)
-            assert len(plan.tokens) <= self.capacity.max_step_tokens
+            plan.validate(self.capacity.num_pages, self.capacity.max_model_len)
+            assert len(plan.input_ids) <= self.capacity.max_num_batched_tokens
             for output in apply_result(self.scheduler, chunks, plan, self._run(plan)):
                 self.outputs[output.request_id].append(output)
                 if output.is_last:
@@ -83,25 +87,29 @@ class Simulation:
         raise AssertionError(f"starved: {list(self.scheduler.sequences)}")
 
     def check_accounts(self):
-        scheduler, residents = self.scheduler, list(self.scheduler.residency.residents.values())
-        kv_pages = {page for sequence in scheduler.running for page in sequence.pages}
+        scheduler, residents = self.scheduler, list(self.scheduler.adapter_cache.adapters.values())
+        kv_pages = {page for sequence in scheduler.running for page in sequence.block_table}
         adapter_pages = [page for resident in residents for page in resident.pages]
         assert (
             len(kv_pages | set(adapter_pages))
             == len(kv_pages) + len(adapter_pages)
-            == scheduler.accounts.held
+            == scheduler.allocator.num_held
         )
-        assert scheduler.accounts.held + scheduler.accounts.available == self.capacity.pages
+        assert scheduler.allocator.num_held + scheduler.allocator.num_available == self.capacity.num_pages
         leases = Counter(sequence.digest for sequence in scheduler.running if sequence.digest)
-        assert leases == {resident.info.digest: resident.leases for resident in residents if resident.leases}
-        assert not any(sequence.pages or sequence.resident for sequence in scheduler.waiting)
-        assert len(residents) <= (self.capacity.max_adapters or len(residents))
-        assert len(scheduler.running) <= self.capacity.max_sequences
+        assert leases == {
+            resident.info.digest: resident.ref_count for resident in residents if resident.ref_count
+        }
+        assert not any(sequence.block_table or sequence.adapter for sequence in scheduler.waiting)
+        assert len(residents) <= (self.capacity.max_loras or len(residents))
+        assert len(scheduler.running) <= self.capacity.max_num_seqs
 
     def _read(self, info):
         def finish():
-            footprint = Footprint(info.parameters, 2 if info.digest.startswith("medusa") else 0)
-            self.scheduler.loads.on_read(info.digest, None if info.digest in self.broken else footprint)
+            footprint = AdapterSize(info.num_parameters, 2 if info.digest.startswith("medusa") else 0)
+            self.scheduler.adapter_loader.on_read(
+                info.digest, None if info.digest in self.broken else footprint
+            )
             for sequence in list(self.scheduler.waiting):
                 if sequence.digest == info.digest and info.digest in self.broken:
                     self.end(sequence.request.id, "broken")
@@ -111,41 +119,44 @@ class Simulation:
     def _copy(self, resident):
         def finish():
             self.memory |= dict.fromkeys(resident.pages, resident)
-            self.scheduler.loads.on_copied(resident, succeeded=True)
+            self.scheduler.adapter_loader.on_copied(resident, succeeded=True)
 
         self.pending.append(finish)
 
     def _run(self, plan):
         rows = []
-        for sequence in range(len(plan.row_starts) - 1):
-            table = plan.pages[plan.page_starts[sequence] : plan.page_starts[sequence + 1]].tolist()
-            for row in range(*plan.row_starts[sequence : sequence + 2]):
+        for sequence in range(len(plan.query_start_loc) - 1):
+            table = plan.block_tables[
+                plan.block_table_starts[sequence] : plan.block_table_starts[sequence + 1]
+            ].tolist()
+            for row in range(*plan.query_start_loc[sequence : sequence + 2]):
                 digest, position = self._digest(plan, row), int(plan.positions[row])
-                page = table[position // BLOCK_TOKENS]
+                page = table[position // BLOCK_SIZE]
                 if not isinstance(self.memory.get(page), dict):
                     self.memory[page] = {}
-                self.memory[page][position % BLOCK_TOKENS] = digest, int(plan.tokens[row])
+                self.memory[page][position % BLOCK_SIZE] = digest, int(plan.input_ids[row])
                 rows.append((digest, table, position))
         for adjustment in self.slots.advance(plan):
-            _, table, position = rows[plan.logit_rows[adjustment.logit]]
+            _, table, position = rows[plan.logits_indices[adjustment.logit]]
             assert adjustment.history.tolist() == [token for _, token in self._stored(table, position)]
-        picks = [self._pick(*rows[row]) for row in plan.logit_rows]
+        picks = [self._pick(*rows[row]) for row in plan.logits_indices]
         tokens = [
-            pick if target < 0 else target for pick, target in zip(picks, plan.targets.tolist(), strict=True)
+            pick if target < 0 else target
+            for pick, target in zip(picks, plan.target_token_ids.tolist(), strict=True)
         ]
         nothing = [[]] * len(tokens)
         return StepResult(tokens, [0.0] * len(tokens), nothing, nothing, [[0, 1] for _ in plan.drafters])
 
     def _digest(self, plan, row):
-        if plan.row_entries[row] < 0:
+        if plan.token_lora_indices[row] < 0:
             return None
-        entry = plan.entries[plan.row_entries[row]]
+        entry = plan.adapters[plan.token_lora_indices[row]]
         resident = self.memory[entry.descriptor]
-        assert resident.entry == entry and all(self.memory[page] is resident for page in resident.pages)
+        assert resident.handle == entry and all(self.memory[page] is resident for page in resident.pages)
         return resident.info.digest
 
     def _stored(self, table, position):
-        return [self.memory[table[at // BLOCK_TOKENS]][at % BLOCK_TOKENS] for at in range(position + 1)]
+        return [self.memory[table[at // BLOCK_SIZE]][at % BLOCK_SIZE] for at in range(position + 1)]
 
     def _pick(self, digest, table, position):
         stored = self._stored(table, position)

@@ -14,12 +14,12 @@ from typing import Any
 import uvicorn
 
 from lora_serve.api.app import build_api
-from lora_serve.checkpoint.locate import BaseModel
+from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.cluster.launch.imports import import_transformers_without_torch, without_collection
 from lora_serve.config import ServerConfig
 from lora_serve.engine.admission import ModelLimits
 from lora_serve.engine.request import Output, Request, Token
-from lora_serve.serving.request_metrics import Traffic
+from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.text.tokenizer import Tokenizer
 
 CONTEXT_TOKENS = 131_072
@@ -61,7 +61,7 @@ class InstantService:
         params = request.params
         scored = []
         if params.prompt_logprobs is not None:
-            for position, token_id in enumerate(request.prompt[1:]):
+            for position, token_id in enumerate(request.prompt_token_ids[1:]):
                 scored.append(_token(token_id, params.prompt_logprobs))
                 if position % 1024 == 0:  # a prefill takes steps
                     await asyncio.sleep(0)
@@ -88,10 +88,10 @@ def main() -> None:
     arguments = parser.parse_args()
     with without_collection():
         import_transformers_without_torch()
-        base = BaseModel.find(arguments.model)
+        base = ModelLocation.find(arguments.model)
         tokenizer = Tokenizer(base.folder(weights=False))
     service: Any = InstantService(base.spec.vocab_size)
-    app = build_api(service, tokenizer, ServerConfig(model=arguments.model), Traffic())
+    app = build_api(service, tokenizer, ServerConfig(model=arguments.model), RequestMetrics())
     uvicorn.run(app, host=arguments.host, port=arguments.port, log_level="warning")
 
 

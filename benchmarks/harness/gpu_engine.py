@@ -53,8 +53,8 @@ class _NotingShards(ProcessShards):
     steps: list[Step]
 
     def step(self, plan: StepPlan) -> StepResult:
-        num_decoding = int((plan.row_counts == 1).sum())
-        self.steps.append(Step(time.perf_counter(), num_decoding, len(plan.row_counts) - num_decoding))
+        num_decoding = int((plan.query_lens == 1).sum())
+        self.steps.append(Step(time.perf_counter(), num_decoding, len(plan.query_lens) - num_decoding))
         return super().step(plan)
 
 

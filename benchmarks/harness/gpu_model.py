@@ -50,7 +50,7 @@ def spec_of(config: dict[str, Any]) -> ModelSpec:
 def projections(spec: ModelSpec) -> dict[Site, tuple[int, int]]:
     """The inputs and outputs of each linear in the decoder's layers."""
     return {
-        site: (module.inputs, module.outputs)
+        site: (module.in_features, module.out_features)
         for module in spec.modules.values()
         for site in module.sites
         if site.layer is not None and not site.role.is_norm
@@ -77,10 +77,12 @@ class RandomWeights:
     def weight(self, site: Site) -> Tensor:
         module = self._modules[site]
         if site.role.is_norm:
-            return _draw(str(site), (module.outputs,), 0.1, self._device, mean=1)
+            return _draw(str(site), (module.out_features,), 0.1, self._device, mean=1)
         if site.role.is_lookup:
-            return _draw(str(site), (module.inputs, module.outputs), 1, self._device)
-        return _draw(str(site), (module.outputs, module.inputs), module.inputs**-0.5, self._device)
+            return _draw(str(site), (module.in_features, module.out_features), 1, self._device)
+        return _draw(
+            str(site), (module.out_features, module.in_features), module.in_features**-0.5, self._device
+        )
 
     def bias(self, site: Site) -> None:
         return None

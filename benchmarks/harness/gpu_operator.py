@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lora_kernels import load_backend
-from lora_kernels.metadata import IndexTable, Projection, Segments
-from lora_kernels.packed_adapter import ImageBuilder
+from lora_kernels.metadata import LoRAMapping, Projection, Segments
+from lora_kernels.packed_adapter import AdapterPacker
 from lora_kernels.pool import Pool, PoolLayout
 
 from .gpu_timer import Timer
@@ -77,13 +77,13 @@ class _Adapters:
         images, stacks = {}, {}
         for rank in ranks:
             factors = (torch.randn(2, size.sites, rank, size.width) / size.width**0.25).half()
-            builder = ImageBuilder(layout)
+            builder = AdapterPacker(layout)
             for site, (a, b) in enumerate(zip(*factors, strict=True)):
                 builder.add_factors(site, a, b.T, scale=1)
             images[rank] = builder.build()
             stacks[rank] = pad(factors, (0, 0, 0, max(ranks) - rank)).to(device, self.backend.dtype)
 
-        stride = max(image.pages for image in images.values())
+        stride = max(image.num_pages for image in images.values())
         self.pool = Pool(layout, stride * len(self.ranks), device)
         self.descriptors = range(0, stride * len(self.ranks), stride)
         for descriptor, rank in zip(self.descriptors, self.ranks, strict=True):
@@ -109,7 +109,7 @@ class _Case:
         self._indices = torch.tensor(row_adapters, dtype=torch.int32, device=backend.device)
         entries = self._indices.new_tensor([[descriptor, 0] for descriptor in adapters.descriptors])
         segments = Segments.group(self._indices, len(entries), backend.segment_rows)
-        self._table = IndexTable(adapters.pool, entries, self._indices, segments, max(adapters.ranks))
+        self._table = LoRAMapping(adapters.pool, entries, self._indices, segments, max(adapters.ranks))
 
     def ours(self, site: int) -> None:
         self._adapters.backend.add_lora(self._y, self._x, Projection(site, (self._y.shape[1],)), self._table)

@@ -84,10 +84,10 @@ class Formula:
             return y
 
         def norm(x: Tensor, site: Site) -> Tensor:
-            return rms_norm(x, x.shape[-1:], self._weights[site], self._spec.norm_epsilon)
+            return rms_norm(x, x.shape[-1:], self._weights[site], self._spec.norm_eps)
 
         x = self._weights[Site(Role.EMBEDDING)][list(tokens)]
-        for layer in range(self._spec.layers):
+        for layer in range(self._spec.num_layers):
             h = norm(x, Site(Role.ATTENTION_NORM, layer))
             q, k, v = (linear(h, Site(role, layer)) for role in (Role.Q, Role.K, Role.V))
             x = x + linear(self._attend(q, k, v), Site(Role.O, layer))
@@ -97,21 +97,21 @@ class Formula:
         return linear(norm(x, Site(Role.FINAL_NORM)), Site(Role.HEAD)).float()
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        head_size = self._spec.head_size
-        q, k, v = (part.unflatten(1, (-1, head_size)) for part in (q, k, v))
+        head_dim = self._spec.head_dim
+        q, k, v = (part.unflatten(1, (-1, head_dim)) for part in (q, k, v))
         group_size = q.shape[1] // k.shape[1]
         q = self._rotate(q)
         k = self._rotate(k).repeat_interleave(group_size, dim=1)
         v = v.repeat_interleave(group_size, dim=1)
 
-        scores = torch.einsum("qhd,khd->hqk", q, k).float() / head_size**0.5
+        scores = torch.einsum("qhd,khd->hqk", q, k).float() / head_dim**0.5
         is_future = torch.ones_like(scores[0], dtype=torch.bool).triu(1)
         shares = scores.masked_fill(is_future, -torch.inf).softmax(dim=-1).to(v.dtype)
         return torch.einsum("hqk,khd->qhd", shares, v).flatten(1)
 
     def _rotate(self, heads: Tensor) -> Tensor:
-        num_tokens, _, head_size = heads.shape
-        frequencies = self._theta ** (-torch.arange(0, head_size, 2, device=heads.device) / head_size)
+        num_tokens, _, head_dim = heads.shape
+        frequencies = self._theta ** (-torch.arange(0, head_dim, 2, device=heads.device) / head_dim)
         angles = torch.arange(num_tokens, device=heads.device)[:, None, None] * frequencies
         first, second = heads.float().chunk(2, dim=-1)
         turned = first * angles.cos() - second * angles.sin(), second * angles.cos() + first * angles.sin()

@@ -16,15 +16,15 @@ import torch
 
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.config import EngineConfig
-from lora_serve.engine.cache.adapter_cache import Entry, Footprint
+from lora_serve.engine.cache.adapter_cache import AdapterHandle, AdapterSize
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.executor import ExecutorLostError
 from lora_serve.engine.plan import StepPlan, StepResult
 from lora_serve.errors import LoraServeError
 from lora_serve.identity import AdapterInfo, Digest
-from lora_serve.model.distributed import join_shards
+from lora_serve.model.distributed import init_tp_group
 from lora_serve.worker.settings import choose_device
-from lora_serve.worker.worker import AdapterSource, Shard
+from lora_serve.worker.worker import AdapterSource, Worker
 
 Sources = Callable[[torch.device], tuple[Callable[[], Weights], AdapterSource]]
 """Gives a shard its weights and its adapters. It is sent to the shard's process, so it must pickle."""
@@ -61,13 +61,13 @@ class ProcessShards:
     def step(self, plan: StepPlan) -> StepResult:
         return _call(self._step_connections, "step", plan)[0]
 
-    def read_adapter(self, info: AdapterInfo) -> Footprint:
+    def read_adapter(self, info: AdapterInfo) -> AdapterSize:
         return max(self._load("read_adapter", info))
 
-    def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: Entry) -> None:
+    def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: AdapterHandle) -> None:
         self._load("copy_adapter", info, pages, entry)
 
-    def drop_adapter(self, entry: Entry | None, host_copy: Digest | None) -> None:
+    def drop_adapter(self, entry: AdapterHandle | None, host_copy: Digest | None) -> None:
         self._load("drop_adapter", entry, host_copy)
 
     def close(self) -> None:
@@ -134,8 +134,8 @@ def _run_shard(
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // tp_size))
     try:
         device = choose_device(config, reserved_gpu=rank if torch.cuda.is_available() else None)
-        collective = join_shards(rendezvous, rank, tp_size, device)
-        shard = Shard(config, *sources(device), collective, device)
+        collective = init_tp_group(rendezvous, rank, tp_size, device)
+        shard = Worker(config, *sources(device), collective, device)
         shard.warm_up()
     except Exception as error:
         steps.send(_reported(error))
@@ -146,7 +146,7 @@ def _run_shard(
     _answer(shard, steps)
 
 
-def _answer(shard: Shard, connection: Connection) -> None:
+def _answer(shard: Worker, connection: Connection) -> None:
     with suppress(EOFError):
         while True:
             method, args = connection.recv()

@@ -43,14 +43,14 @@ def sized_to(size: Size, gpu_bytes: int, tp_size: int) -> Size:
     """Drop layers until the weights, the adapters and the KV fit. A layer's shapes stay as they are."""
     spec = spec_of(size.model)
     num_tokens = size.batch * (size.prompt_tokens + size.output_tokens) + size.long_prompt_tokens
-    adapter_bytes = 2 * size.batch * random_adapter(spec, 0, _RANK).parameters
+    adapter_bytes = 2 * size.batch * random_adapter(spec, 0, _RANK).num_parameters
     layer_bytes = 2 * _num_layer_parameters(spec) + num_tokens * _kv_bytes_per_token(spec)
     # Shards divide the weights and the KV, but each holds a whole factor of every LoRA.
-    bytes_per_layer = (layer_bytes / tp_size + adapter_bytes) / spec.layers
+    bytes_per_layer = (layer_bytes / tp_size + adapter_bytes) / spec.num_layers
 
     table_bytes = 2 * 2 * spec.vocab_size * spec.hidden_size
     room = 0.9 * gpu_bytes - _WORKING_BYTES - table_bytes
-    num_layers = max(1, min(spec.layers, int(room / bytes_per_layer)))
+    num_layers = max(1, min(spec.num_layers, int(room / bytes_per_layer)))
     return size._replace(model=size.model | {"num_hidden_layers": num_layers})
 
 
@@ -64,7 +64,7 @@ def measure(size: Size, tp_size: int, backend: str, hardware: Hardware) -> Itera
     options = {"kernel_backend": backend, "max_num_seqs": size.batch, "pool_memory": size.pool_memory}
     with start_replica(size.model, tp_size, **options) as replica:
         capacity = replica.started.capacity
-        yield Result("pool", [capacity.pages * capacity.page_bytes / 2**30], unit="GiB")
+        yield Result("pool", [capacity.num_pages * capacity.page_bytes / 2**30], unit="GiB")
         loads = _Loads(replica, size, spec)
         loads.prefill(adapted=True)  # It brings the adapters into the pool.
         rounds = [loads.one_round() for _ in range(size.num_rounds)]
@@ -93,7 +93,7 @@ def measure(size: Size, tp_size: int, backend: str, hardware: Hardware) -> Itera
     yield over("short requests with adapters", "short requests")
     # Either would mean that the pool was too small, and that the rates include reloading or recomputing.
     yield Result(
-        "evictions and pre-emptions", [counters.evictions + counters.preemptions], at_most=0, unit=""
+        "evictions and pre-emptions", [counters.num_evictions + counters.num_preemptions], at_most=0, unit=""
     )
 
 
@@ -162,4 +162,4 @@ def _num_layer_parameters(spec: ModelSpec) -> int:
 
 
 def _kv_bytes_per_token(spec: ModelSpec) -> int:
-    return 2 * spec.layers * 2 * spec.kv_heads * spec.head_size
+    return 2 * spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim

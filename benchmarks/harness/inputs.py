@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from lora_serve.checkpoint.locate import BaseModel
+from lora_serve.checkpoint.locate import ModelLocation
 
 from .cache import cached
 
@@ -20,14 +20,16 @@ PROJECTIONS = (*ATTENTION, "gate_proj", "up_proj", "down_proj")
 
 
 @cache
-def base_model() -> BaseModel:
-    return BaseModel.find(MODEL)
+def base_model() -> ModelLocation:
+    return ModelLocation.find(MODEL)
 
 
 def linear_shapes(targets: Collection[str]) -> dict[str, tuple[int, int]]:
     """Inputs and outputs of the targeted modules, by path."""
     modules = base_model().spec.modules
-    return {path: (m.inputs, m.outputs) for path, m in modules.items() if path.split(".")[-1] in targets}
+    return {
+        path: (m.in_features, m.out_features) for path, m in modules.items() if path.split(".")[-1] in targets
+    }
 
 
 def write_lora(folder: Path, rank: int, targets: Collection[str], **options: bool) -> None:

@@ -55,9 +55,17 @@ class Machine:
         weights = WEIGHT_BYTES * (layers + head + load.adapters * load.adapter_parameters)
 
         def step(rows: int, mean_context: float) -> float:
-            attention = 2 * spec.layers * spec.heads * spec.head_size * mean_context
+            attention = 2 * spec.num_layers * spec.num_heads * spec.head_dim * mean_context
             flops = 2 * load.requests * (rows * (layers + load.adapter_parameters + attention) + head)
-            kv = KV_BYTES * load.requests * 2 * spec.layers * spec.kv_heads * spec.head_size * mean_context
+            kv = (
+                KV_BYTES
+                * load.requests
+                * 2
+                * spec.num_layers
+                * spec.num_kv_heads
+                * spec.head_dim
+                * mean_context
+            )
             return max(flops / self.flops, (weights + kv) / self.bytes_per_second)
 
         decode = (step(1, load.prompt_tokens + made) for made in range(1, load.output_tokens))

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from lora_kernels.metadata import AttentionLayer, IndexTable, Projection, Segments, Sequences
+from lora_kernels.metadata import AttentionLayer, AttentionMetadata, LoRAMapping, Projection, Segments
 from lora_kernels.pool import PagedMatrix, Pool
 
 Activation = Literal["swiglu", "gelu_tanh"]
@@ -63,11 +63,11 @@ class Backend(ABC):
         """y[row] = x[row] @ weight[key].T, for segments that cover every row."""
 
     @abstractmethod
-    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
+    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
         """y[row, site's columns] += scale * x[row] @ A.T @ B.T, wherever the row's entry has factors."""
 
     @abstractmethod
-    def affine(self, y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
+    def affine(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
         """y[row, site's columns] = gain * x[row, the same] + bias, wherever the row's entry has them.
 
         `x` may be `y`.
@@ -89,18 +89,20 @@ class Backend(ABC):
         """swiglu: silu(left half) * right half. gelu_tanh: GELU, in its tanh approximation."""
 
     @abstractmethod
-    def store_kv(self, qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: Sequences) -> None:
+    def store_kv(
+        self, qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
+    ) -> None:
         """Rotate q in place, and write v and the rotated k to their pages.
 
-        `qkv` is [rows, (heads + 2 * kv_heads) * head_size]. `rotary` is float32 [positions, head_size]:
+        `qkv` is [rows, (heads + 2 * kv_heads) * head_dim]. `rotary` is float32 [positions, head_dim]:
         cosines, then sines, of the angles between a head's first half and its second.
         """
 
     @abstractmethod
-    def attend(self, qkv: Tensor, layer: AttentionLayer, batch: Sequences) -> Tensor:
-        """softmax(q @ k.T / sqrt(head_size)) @ v over the stored positions p - window < i <= p.
+    def attend(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
+        """softmax(q @ k.T / sqrt(head_dim)) @ v over the stored positions p - window < i <= p.
 
-        Returns [rows, heads * head_size]. Slots past a sequence's last position may hold anything.
+        Returns [rows, heads * head_dim]. Slots past a sequence's last position may hold anything.
         """
 
     def argmax(self, x: Tensor) -> Tensor:

@@ -33,27 +33,29 @@ class Segments(NamedTuple):
 
 
 @dataclass(frozen=True)
-class IndexTable:
+class LoRAMapping:
     """Row -> entry -> descriptor."""
 
     pool: Pool
     entries: Tensor
     """[e, 2] The page of a descriptor, and a shift to add to site numbers, which only experts use."""
-    row_entries: Tensor
+    token_lora_indices: Tensor
     """[n] -1 for a row of the base model."""
     segments: Segments
     """The same rows, keyed by entry."""
     max_rank: int
     """No site of any entry has a higher rank."""
 
-    def for_experts(self, chosen: Tensor, experts: int, sites_per_expert: int, max_rows: int) -> "IndexTable":
+    def for_experts(
+        self, chosen: Tensor, experts: int, sites_per_expert: int, max_rows: int
+    ) -> "LoRAMapping":
         """For the n * k rows that `chosen` [n, k] sends to experts: an entry per adapter and expert."""
         shifts = torch.arange(experts, dtype=torch.int32, device=chosen.device) * sites_per_expert
         entries = torch.stack(torch.broadcast_tensors(self.entries[:, :1], shifts), dim=-1).view(-1, 2)
-        own = self.row_entries[:, None]
+        own = self.token_lora_indices[:, None]
         row_entries = torch.where(own < 0, -1, own * experts + chosen).view(-1).int()
         segments = Segments.group(row_entries, len(entries), max_rows)
-        return IndexTable(self.pool, entries, row_entries, segments, self.max_rank)
+        return LoRAMapping(self.pool, entries, row_entries, segments, self.max_rank)
 
 
 class Projection(NamedTuple):
@@ -64,34 +66,34 @@ class Projection(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sequences:
+class AttentionMetadata:
     """Where each row stands in its sequence, and where that sequence keeps its KV."""
 
     pool: Pool
     positions: Tensor
     """[n] A sequence's rows are adjacent and have consecutive positions."""
-    row_sequences: Tensor
+    token_seq_indices: Tensor
     """[n]"""
-    row_starts: Tensor
+    query_start_loc: Tensor
     """[s + 1] Sequence i has rows row_starts[i] to row_starts[i + 1]."""
-    pages: Tensor
+    block_tables: Tensor
     """The sequences' page tables, end to end."""
-    page_starts: Tensor
-    """[s] Position p of sequence i is in page pages[page_starts[i] + p // BLOCK_TOKENS]."""
-    max_rows: int
+    block_table_starts: Tensor
+    """[s] Position p of sequence i is in page pages[page_starts[i] + p // BLOCK_SIZE]."""
+    max_query_len: int
     """No sequence has more rows."""
-    max_length: int
+    max_seq_len: int
     """Every position is below this."""
 
 
 class AttentionLayer(NamedTuple):
-    """A layer's share of a KV page starts at element `number * 2 * kv_heads * BLOCK_TOKENS * head_size`.
+    """A layer's share of a KV page starts at element `number * 2 * kv_heads * BLOCK_SIZE * head_dim`.
 
     The order within that share is the backend's own.
     """
 
     number: int
-    heads: int
-    kv_heads: int
-    head_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     window: int | None

@@ -31,21 +31,21 @@ BIAS_COLUMNS = 8
 
 
 @dataclass(frozen=True)
-class Image:
+class PackedAdapter:
     """An adapter in host memory. It does not depend on the pages that it will get."""
 
     layout: PoolLayout
     bytes: Tensor
 
     @property
-    def pages(self) -> int:
+    def num_pages(self) -> int:
         return ceil_div(len(self.bytes), self.layout.page_bytes)
 
     def write(
         self, pool: Pool, pages: Sequence[int], copy: Callable[[Tensor, Tensor], object] = Tensor.copy_
     ) -> None:
         """Copy into `pages` with `copy(target, source)`. The first is then the adapter's descriptor."""
-        pages = pages[: self.pages]
+        pages = pages[: self.num_pages]
         for page, part in zip(pages, self.bytes.split(self.layout.page_bytes), strict=True):
             copy(pool.bytes[page, : len(part)], part)
 
@@ -60,7 +60,7 @@ class Image:
                 break
 
 
-class ImageBuilder:
+class AdapterPacker:
     """Lays out an adapter's matrices by their shapes. Nothing is read or copied before `build`.
 
     Tiles are numbered as they are added, so the page list that precedes them gets its room first, for
@@ -70,7 +70,7 @@ class ImageBuilder:
     def __init__(self, layout: PoolLayout, num_listed_pages: int = 512) -> None:
         self.num_listed_pages = num_listed_pages
         self._layout = layout
-        self._sites = np.zeros((layout.sites, SITE_WORDS), np.int32)
+        self._sites = np.zeros((layout.num_sites, SITE_WORDS), np.int32)
         self._matrices: dict[tuple[torch.Size, torch.dtype, bool], dict[int, Tensor]] = defaultdict(dict)
         """By shape, type and whether they are to be transposed, and then by first tile."""
         self._biased_matrices: dict[int, tuple[Tensor, Tensor]] = {}
@@ -116,7 +116,7 @@ class ImageBuilder:
         self._biased_matrices[self._num_tiles] = weight, bias
         return self._reserve(rows, columns + BIAS_COLUMNS)
 
-    def build(self) -> Image:
+    def build(self) -> PackedAdapter:
         """Copy everything into an image. Raises OverflowError for values that its type cannot hold."""
         layout = self._layout
         if self.num_pages > self.num_listed_pages:
@@ -140,7 +140,7 @@ class ImageBuilder:
             tiles = _cut_into_tiles(stack.mT if transposed else stack, layout.weight_dtype)
             places = np.add.outer(list(matrices), np.arange(len(tiles) // len(matrices)))
             data.numpy()[places.ravel()] = tiles.view(torch.uint8).numpy()
-        return Image(layout, data.view(-1))
+        return PackedAdapter(layout, data.view(-1))
 
     def _reserve(self, rows: int, columns: int) -> PagedMatrix:
         matrix = PagedMatrix(self._num_tiles, rows, columns)

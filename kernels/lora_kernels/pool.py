@@ -1,6 +1,6 @@
 """The page pool, and how an adapter lies in it.
 
-A page holds either the KV of BLOCK_TOKENS positions for every layer, or a part of one adapter. An adapter is
+A page holds either the KV of BLOCK_SIZE positions for every layer, or a part of one adapter. An adapter is
 an *image*: a run of equal tiles, cut into pages that may lie anywhere. It starts with its descriptor, in
 int32 words:
 
@@ -27,7 +27,7 @@ from torch import Tensor
 
 from lora_kernels.host import huge_bytes
 
-BLOCK_TOKENS = 16
+BLOCK_SIZE = 16
 TILE_ROWS = 8
 TILE_COLUMNS = 64
 TILE_ELEMENTS = TILE_ROWS * TILE_COLUMNS
@@ -43,9 +43,9 @@ def ceil_div(count: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class PoolLayout:
-    sites: int
-    kv_elements: int
-    """In one block: layers * 2 * KV heads * BLOCK_TOKENS * head size."""
+    num_sites: int
+    num_kv_elements: int
+    """In one block: layers * 2 * KV heads * BLOCK_SIZE * head size."""
     weight_dtype: torch.dtype
     kv_dtype: torch.dtype
 
@@ -55,11 +55,11 @@ class PoolLayout:
 
     @cached_property
     def page_list_word(self) -> int:
-        return self.sites * SITE_WORDS
+        return self.num_sites * SITE_WORDS
 
     @cached_property
     def tiles_per_page(self) -> int:
-        block_bytes = self.kv_elements * self.kv_dtype.itemsize
+        block_bytes = self.num_kv_elements * self.kv_dtype.itemsize
         descriptor_bytes = 4 * (self.page_list_word + _MIN_DIRECT_PAGES)
         return ceil_div(max(block_bytes, descriptor_bytes), self.tile_bytes)
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from lora_serve.adapters.canonical import Adapter, Factors
 from lora_serve.adapters.storage.files import MODEL_CONFIG
-from lora_serve.checkpoint.spec import Rotary
+from lora_serve.checkpoint.spec import RopeSpec
 
 
-def find_pitfalls(adapter: Adapter, model_config: dict[str, Any], rotary: Rotary | None) -> Iterator[str]:
+def find_pitfalls(adapter: Adapter, model_config: dict[str, Any], rotary: RopeSpec | None) -> Iterator[str]:
     """`model_config` is the config.json beside the adapter, and `rotary` is the base model's."""
     factors = [update.factors for update in adapter.updates.values() if update.factors]
     if factors and all(map(_is_zero, factors)):
@@ -34,7 +34,7 @@ def _is_zero(factors: Factors) -> bool:
     return not factors.scale or is_b_zero or not factors.a.any()
 
 
-def _rope_differences(config: dict[str, Any], rotary: Rotary) -> str:
+def _rope_differences(config: dict[str, Any], rotary: RopeSpec) -> str:
     """Both transformers 4's spelling and 5's are read. A setting that is left out differs from nothing."""
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     rope = rope if isinstance(rope, dict) else {}

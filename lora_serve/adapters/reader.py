@@ -12,7 +12,7 @@ from lora_serve.adapters.canonical import Adapter
 from lora_serve.adapters.convert.adapter import check_fit, convert, count_parameters, features
 from lora_serve.adapters.peft import resolve as lora
 from lora_serve.adapters.peft.config import parse_settings
-from lora_serve.adapters.peft.keys import MEDUSA, Parts, group_by_module
+from lora_serve.adapters.peft.keys import MEDUSA, ModuleTensors, group_by_module
 from lora_serve.adapters.peft.tokenizer import OwnTokenizer, own_tokenizer
 from lora_serve.adapters.pitfalls import find_pitfalls
 from lora_serve.adapters.storage.files import (
@@ -25,7 +25,7 @@ from lora_serve.adapters.storage.files import (
     no_weights_error,
     read_whole,
 )
-from lora_serve.adapters.storage.stored_adapter import Source
+from lora_serve.adapters.storage.stored_adapter import StoredAdapter
 from lora_serve.adapters.storage.tensors import Raw
 from lora_serve.adapters.storage.weight_files import read_weights
 from lora_serve.checkpoint.weights import Weights
@@ -37,7 +37,7 @@ from lora_serve.identity import AdapterInfo, Digest
 class Validated:
     info: AdapterInfo
     adapter: Adapter
-    source: Source
+    source: StoredAdapter
     packed: bytearray
     """The source's bytes, which the digest is taken of. Most tensors of `adapter` are views of them."""
     tokenizer_archive: bytes | None
@@ -49,7 +49,7 @@ class Validated:
 class _Contents:
     """All that is taken from the folder."""
 
-    source: Source
+    source: StoredAdapter
     packed: bytearray
     tokenizer: OwnTokenizer | None
     end_tokens: set[int]
@@ -64,17 +64,17 @@ def read_adapter(
     contents = read_whole(folder, read)
     source, tokenizer = contents.source, contents.tokenizer
     adapter = convert(source, base)
-    end_tokens = tuple(sorted({*source.end_tokens, *(contents.end_tokens - base.spec.end_tokens)}))
+    end_tokens = tuple(sorted({*source.eos_token_ids, *(contents.end_tokens - base.spec.eos_token_ids)}))
     _check_vocabulary(adapter.vocab_size, end_tokens, tokenizer)
     info = AdapterInfo(
         digest=Digest(hashlib.sha256(contents.packed).hexdigest()),
-        parameters=count_parameters(adapter),
+        num_parameters=count_parameters(adapter),
         vocab_size=adapter.vocab_size,
         has_tokenizer=tokenizer is not None,
-        end_tokens=end_tokens,
+        eos_token_ids=end_tokens,
         unsummable=next(iter(features(source, adapter, base)), None),
     )
-    warnings = tuple(find_pitfalls(adapter, contents.model_config, base.spec.rotary))
+    warnings = tuple(find_pitfalls(adapter, contents.model_config, base.spec.rope))
     return Validated(
         info, adapter, source, contents.packed, tokenizer.archive if tokenizer else None, warnings
     )
@@ -93,14 +93,14 @@ def _read_files(
     end_tokens = _end_tokens(files.json(GENERATION_CONFIG), tokenizer)
     source = replace(
         source,
-        end_tokens=tuple(sorted(end_tokens - base.spec.configured_end_tokens)),
+        eos_token_ids=tuple(sorted(end_tokens - base.spec.configured_eos_token_ids)),
         tokenizer=tokenizer.behaviour.signature if tokenizer else None,
     )
     packed, source = source.pack()
     return _Contents(source, packed, tokenizer, end_tokens, files.json(MODEL_CONFIG))
 
 
-def _resolve(files: Files, base: Weights, ignored_settings: Collection[str]) -> Source:
+def _resolve(files: Files, base: Weights, ignored_settings: Collection[str]) -> StoredAdapter:
     settings = parse_settings(files.json(LORA_CONFIG), ignored_settings) if LORA_CONFIG in files else None
     is_medusa = files.is_medusa()
     if not settings and not is_medusa:
@@ -115,13 +115,13 @@ def _resolve(files: Files, base: Weights, ignored_settings: Collection[str]) -> 
         raise AdapterError(
             f"{others[0]} is no Medusa tensor, and there is no {LORA_CONFIG}; is it a full model?"
         )
-    source = lora.resolve(modules, settings, base) if settings else Source(modules, {})
+    source = lora.resolve(modules, settings, base) if settings else StoredAdapter(modules, {})
     if not source.modules:
         raise AdapterError("it holds no tensor that changes the base model")
     return source
 
 
-def _open_modules(files: Files) -> dict[str, Parts]:
+def _open_modules(files: Files) -> dict[str, ModuleTensors]:
     names = files.weights()
     if not names:
         raise no_weights_error(list_folder(files.folder))

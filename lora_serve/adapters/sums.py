@@ -29,8 +29,10 @@ def weighted_sum(parts: Sequence[tuple[AdapterInfo, float]]) -> AdapterInfo:
     recipe = "sum" + "".join(f" {digest}*{scale.hex()}" for digest, scale in terms)
     return AdapterInfo(
         digest=Digest(hashlib.sha256(recipe.encode()).hexdigest()),
-        parameters=sum(info.parameters for info in used.values()),
+        num_parameters=sum(info.num_parameters for info in used.values()),
         vocab_size=next(iter(used.values())).vocab_size,
-        end_tokens=tuple(sorted({token for d, scale in terms if scale for token in used[d].end_tokens})),
+        eos_token_ids=tuple(
+            sorted({token for d, scale in terms if scale for token in used[d].eos_token_ids})
+        ),
         parts=terms,
     )

@@ -16,7 +16,7 @@ from lora_serve.api.draining import Drain, DrainMiddleware
 from lora_serve.api.errors import NoRouteError, WrongMethodError, error_response
 from lora_serve.api.health import add_public
 from lora_serve.api.lorax import add_lorax
-from lora_serve.api.middleware import Envelope
+from lora_serve.api.middleware import RequestMiddleware
 from lora_serve.api.openai.chat import add_chat
 from lora_serve.api.openai.completions import add_completions
 from lora_serve.api.openai.models import add_models
@@ -24,16 +24,20 @@ from lora_serve.api.openai.tokenize import add_tokens
 from lora_serve.api.routes import Routes, body_schemas
 from lora_serve.config import ServerConfig
 from lora_serve.sandbox import templates
-from lora_serve.serving.model_resolver import Catalog
-from lora_serve.serving.request_metrics import Traffic
+from lora_serve.serving.model_resolver import ModelResolver
+from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.serving.service import Service
 from lora_serve.text.tokenizer import Tokenizer
 
 
 def build_api(
-    service: Service, tokenizer: Tokenizer, config: ServerConfig, traffic: Traffic, drain: Drain | None = None
+    service: Service,
+    tokenizer: Tokenizer,
+    config: ServerConfig,
+    traffic: RequestMetrics,
+    drain: Drain | None = None,
 ) -> FastAPI:
-    context = Context(service, config, Catalog(service, tokenizer, config.base_name), traffic)
+    context = Context(service, config, ModelResolver(service, tokenizer, config.base_name), traffic)
     access = Access(config)
     public = Routes(dependencies=[Depends(_warming_up(service, tokenizer))])
     clients = Routes(dependencies=[Depends(access.require_client)])
@@ -48,7 +52,7 @@ def build_api(
     for routes in (clients, public, admins):
         app.include_router(routes)
     app.add_middleware(DrainMiddleware, drain=drain or Drain())
-    app.add_middleware(Envelope, traffic=traffic)
+    app.add_middleware(RequestMiddleware, traffic=traffic)
     app.add_exception_handler(HTTPException, _no_such_route)  # type: ignore[arg-type]
 
     def openapi() -> dict[str, Any]:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from lora_serve.config import ServerConfig
-from lora_serve.serving.model_resolver import Catalog, Target
+from lora_serve.serving.model_resolver import ModelResolver, ResolvedModel
 from lora_serve.serving.pipeline import Generation
-from lora_serve.serving.request_metrics import Traffic
+from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.serving.service import Service
 
 
@@ -13,8 +13,8 @@ from lora_serve.serving.service import Service
 class Context:
     service: Service
     config: ServerConfig
-    catalog: Catalog
-    traffic: Traffic
+    catalog: ModelResolver
+    traffic: RequestMetrics
 
-    def generation(self, target: Target, request_id: str) -> Generation:
+    def generation(self, target: ResolvedModel, request_id: str) -> Generation:
         return Generation(self.service, self.traffic, target, request_id)

@@ -11,7 +11,7 @@ from lora_serve.api.context import Context
 from lora_serve.api.metrics import render_metrics
 from lora_serve.api.routes import Routes, json_reply
 from lora_serve.errors import UnavailableError
-from lora_serve.serving.request_metrics import Traffic
+from lora_serve.serving.request_metrics import RequestMetrics
 
 _STATUS_SECONDS = 2
 """A scrape does not wait longer for the controller."""
@@ -28,7 +28,7 @@ _PAGE_HEADERS = {
 
 def add_public(routes: Routes, context: Context) -> None:
     # Kept through an outage, since Prometheus takes a counter that falls for one that was reset.
-    other_ingresses: tuple[Traffic, ...] = ()
+    other_ingresses: tuple[RequestMetrics, ...] = ()
 
     @routes.get("/health")
     async def health() -> Response:

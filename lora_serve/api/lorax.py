@@ -19,7 +19,7 @@ from lora_serve.engine.request import MAX_TOP_LOGPROBS, SamplingParams, Token
 from lora_serve.errors import RequestError
 from lora_serve.serving.choice import Choice, Delta, TextOptions
 from lora_serve.serving.grammars import schema_grammar
-from lora_serve.serving.model_resolver import Catalog, Target
+from lora_serve.serving.model_resolver import ModelResolver, ResolvedModel
 from lora_serve.serving.pipeline import Generation
 from lora_serve.text.detokenizer import Detokenizer
 from lora_serve.text.tokenizer import Tokenizer
@@ -81,7 +81,7 @@ class Parameters(Body):
     typical_p: Annotated[float, only(1.0)] = 1.0
     watermark: Annotated[bool, only(False)] = False
 
-    async def target(self, catalog: Catalog) -> Target:
+    async def target(self, catalog: ModelResolver) -> ResolvedModel:
         if (merged := self.merged_adapters) is None:
             return await catalog.find(self.adapter_id)
         if self.adapter_id:
@@ -156,7 +156,7 @@ class _Reply:
         self._generation = generation
         self._choice: Choice = generation.choices[0]
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, self._choice.request.prompt)
+        self._detokenizer = Detokenizer(tokenizer, self._choice.request.prompt_token_ids)
         self._pieces = [body.inputs] if self._given.return_full_text else []
 
     async def whole(self, *, in_array: bool = False) -> object:
@@ -212,7 +212,7 @@ class _Reply:
     def _prefill(self) -> LazyArray:
         if not self._given.decoder_input_details:
             return LazyArray(())
-        tokens = chain([Token(self._choice.request.prompt[0])], self._choice.prompt_logprobs)
+        tokens = chain([Token(self._choice.request.prompt_token_ids[0])], self._choice.prompt_logprobs)
         return LazyArray(self._describe(token.id, token.logprob) for token in tokens)
 
     def _describe(self, token_id: int, logprob: float | None) -> dict[str, Any]:
@@ -222,7 +222,7 @@ class _Reply:
         request = self._choice.request
         return {
             "finish_reason": self._finish_reason(delta),
-            "prompt_tokens": len(request.prompt),
+            "prompt_tokens": len(request.prompt_token_ids),
             "generated_tokens": self._choice.num_generated,
             "seed": request.seed if request.params.temperature else None,
         }

@@ -11,14 +11,14 @@ from prometheus_client.registry import Collector
 
 from lora_serve.api.placement import names_of
 from lora_serve.engine.stats import EngineStats
-from lora_serve.serving.request_metrics import BUCKET_SECONDS, MAX_MODEL_LABELS, Histogram, Traffic
+from lora_serve.serving.request_metrics import BUCKET_SECONDS, MAX_MODEL_LABELS, Histogram, RequestMetrics
 from lora_serve.serving.service import ClusterStatus
 
 _Reading = tuple[str, Callable[[EngineStats], float]]
 
 _REPLICA_GAUGES: dict[str, _Reading] = {
-    "waiting_requests": ("Requests in the queue.", lambda s: s.waiting),
-    "running_requests": ("Requests in the batch.", lambda s: s.running),
+    "waiting_requests": ("Requests in the queue.", lambda s: s.num_waiting),
+    "running_requests": ("Requests in the batch.", lambda s: s.num_running),
     "pool_bytes": ("The page pool of one shard.", lambda s: s.pool_bytes),
     "pool_kv_bytes": ("Of the pool, the KV of running requests.", lambda s: s.kv_bytes),
     "pool_adapter_bytes": ("Of the pool, resident adapters.", lambda s: s.adapter_bytes),
@@ -27,17 +27,17 @@ _REPLICA_GAUGES: dict[str, _Reading] = {
     "pinned_adapters": ("Adapters that cannot be evicted.", lambda s: len(s.pinned)),
 }
 _REPLICA_COUNTERS: dict[str, _Reading] = {
-    "replica_requests": ("Requests received.", lambda s: s.counters.requests),
-    "steps": ("Steps of the model.", lambda s: s.counters.steps),
-    "preemptions": ("Requests sent back to the queue to free KV.", lambda s: s.counters.preemptions),
-    "adapter_hits": ("Requests that found their adapter resident.", lambda s: s.counters.adapter_hits),
-    "adapter_loads": ("Copies of an adapter into the pool.", lambda s: s.counters.loads),
+    "replica_requests": ("Requests received.", lambda s: s.counters.num_requests),
+    "steps": ("Steps of the model.", lambda s: s.counters.num_steps),
+    "preemptions": ("Requests sent back to the queue to free KV.", lambda s: s.counters.num_preemptions),
+    "adapter_hits": ("Requests that found their adapter resident.", lambda s: s.counters.num_adapter_hits),
+    "adapter_loads": ("Copies of an adapter into the pool.", lambda s: s.counters.num_loads),
     "adapter_load_seconds": ("Time spent loading adapters.", lambda s: s.counters.load_seconds),
-    "adapter_evictions": ("Adapters evicted from the pool.", lambda s: s.counters.evictions),
+    "adapter_evictions": ("Adapters evicted from the pool.", lambda s: s.counters.num_evictions),
 }
 
 
-def render_metrics(status: ClusterStatus | None, traffic: Traffic, max_loras: int | None) -> bytes:
+def render_metrics(status: ClusterStatus | None, traffic: RequestMetrics, max_loras: int | None) -> bytes:
     """Render every metric, or only the traffic if the controller gave no `status`."""
 
     class Cluster(Collector):
@@ -51,7 +51,7 @@ def render_metrics(status: ClusterStatus | None, traffic: Traffic, max_loras: in
     return generate_latest(Cluster())
 
 
-def _traffic_metrics(traffic: Traffic) -> Iterator[Metric]:
+def _traffic_metrics(traffic: RequestMetrics) -> Iterator[Metric]:
     def counter(name: str, meaning: str, label: str, counts: Mapping[Any, float]) -> Metric:
         return _family(CounterMetricFamily, name, meaning, label, counts)
 
@@ -83,8 +83,8 @@ def _gateway_metrics(status: ClusterStatus, max_loras: int | None) -> Iterator[M
     stats = [replica.stats for replica in status.replicas]
     kv_room = sum(s.pool_bytes - s.adapter_bytes for s in stats)
     kv_share = sum(s.kv_bytes for s in stats) / kv_room if kv_room else 0.0
-    yield GaugeMetricFamily("vllm:num_requests_waiting", "In all queues.", sum(s.waiting for s in stats))
-    yield GaugeMetricFamily("vllm:num_requests_running", "In all batches.", sum(s.running for s in stats))
+    yield GaugeMetricFamily("vllm:num_requests_waiting", "In all queues.", sum(s.num_waiting for s in stats))
+    yield GaugeMetricFamily("vllm:num_requests_running", "In all batches.", sum(s.num_running for s in stats))
     yield GaugeMetricFamily(
         "vllm:kv_cache_usage_perc", "KV's share of what adapters leave, 0 to 1.", kv_share
     )

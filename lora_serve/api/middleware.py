@@ -10,16 +10,16 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lora_serve.api.errors import error_response, logger
-from lora_serve.serving.request_metrics import Traffic
+from lora_serve.serving.request_metrics import RequestMetrics
 
 _MAX_ID_LENGTH = 128
 _CLIENT_LEFT = 499
 
 
-class Envelope:
+class RequestMiddleware:
     """Plain ASGI middleware: Starlette's own kind costs a queue and a task switch for each chunk."""
 
-    def __init__(self, app: ASGIApp, traffic: Traffic) -> None:
+    def __init__(self, app: ASGIApp, traffic: RequestMetrics) -> None:
         self._app = app
         self._traffic = traffic
 

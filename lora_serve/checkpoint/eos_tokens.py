@@ -11,13 +11,13 @@ _GENERATION_CONFIG = "generation_config.json"
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
 
 
-class EndTokens(NamedTuple):
+class EosTokens(NamedTuple):
     served: frozenset[int]
     configured: frozenset[int]
     """By the two configs alone, with the default that the family's config class fills in."""
 
 
-def read_end_tokens(folder: Path, config: Any) -> EndTokens:
+def read_eos_tokens(folder: Path, config: Any) -> EosTokens:
     """Those of both configs, and the tokenizer's, since a fine-tune often updates only one of the three."""
     served = _listed_in(folder / CONFIG)
     if (folder / _GENERATION_CONFIG).exists():
@@ -29,7 +29,7 @@ def read_end_tokens(folder: Path, config: Any) -> EndTokens:
         # The class's default is a guess, which is wrong where that id is a piece of text.
         special = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
         served |= configured & special
-    return EndTokens(served, configured)
+    return EosTokens(served, configured)
 
 
 def _listed_in(path: Path) -> frozenset[int]:

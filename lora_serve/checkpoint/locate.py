@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lora_serve.checkpoint.eos_tokens import read_end_tokens
+from lora_serve.checkpoint.eos_tokens import read_eos_tokens
 from lora_serve.checkpoint.families import FAMILIES
 from lora_serve.checkpoint.files import CONFIG, preferred_weights, read_json, weight_names
 from lora_serve.checkpoint.spec import ModelSpec
@@ -16,7 +16,7 @@ _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.m
 
 
 @dataclass(frozen=True, slots=True)
-class BaseModel:
+class ModelLocation:
     """A model that any node can find: a folder, or a Hub repository at one commit."""
 
     source: str
@@ -24,7 +24,7 @@ class BaseModel:
     spec: ModelSpec
 
     @classmethod
-    def find(cls, model: str) -> "BaseModel":
+    def find(cls, model: str) -> "ModelLocation":
         """Read the config of `model`. The weights are not fetched."""
         if (folder := Path(model).expanduser()).is_dir():
             return cls(str(folder.resolve()), None, read_spec(folder))
@@ -54,13 +54,13 @@ def read_spec(folder: Path) -> ModelSpec:
 
     try:
         config = CONFIG_MAPPING[family].from_dict(dict(settings))
-        end_tokens = read_end_tokens(folder, config)
+        end_tokens = read_eos_tokens(folder, config)
         spec = FAMILIES[family](config, end_tokens.served)
     except ConfigError:
         raise
     except Exception as error:  # transformers raises many kinds for a bad field
         raise ConfigError(f"{folder / CONFIG} is not valid: {error}") from error
-    return replace(spec, configured_end_tokens=end_tokens.configured)
+    return replace(spec, configured_eos_token_ids=end_tokens.configured)
 
 
 def _check_kind(settings: dict[str, Any]) -> None:

@@ -52,15 +52,15 @@ class Module:
 
     sites: tuple[Site, ...]
     """Several when the module is fused, as GPT-2's `c_attn` is. They share its outputs equally."""
-    inputs: int
-    outputs: int
+    in_features: int
+    out_features: int
     has_bias: bool = False
     transposed: bool = False
     """A linear that the checkpoint stores as [inputs, outputs]."""
 
 
 @dataclass(frozen=True, slots=True)
-class Rotary:
+class RopeSpec:
     theta: float
     kind: Literal["default", "linear", "llama3"] = "default"
     factor: float = 1.0
@@ -70,10 +70,10 @@ class Rotary:
 
 
 @dataclass(frozen=True, slots=True)
-class Experts:
-    count: int
-    per_token: int
-    width: int
+class MoESpec:
+    num_experts: int
+    top_k: int
+    intermediate_size: int
     renormalise: bool
     """Whether the chosen experts' weights are scaled to sum to one."""
 
@@ -84,23 +84,23 @@ class ModelSpec:
     """The `model_type` of its config."""
     vocab_size: int
     hidden_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    max_length: int
-    norm_epsilon: float
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_position_embeddings: int
+    norm_eps: float
     centred_norm: bool
     """LayerNorm, where False is RMSNorm."""
     activation: Literal["swiglu", "gelu_tanh"]
-    rotary: Rotary | None
+    rope: RopeSpec | None
     windows: tuple[int | None, ...]
     """How many positions each layer attends to, its own included."""
-    experts: Experts | None
-    tied_head: bool
+    moe: MoESpec | None
+    tie_word_embeddings: bool
     dtype: str
-    end_tokens: frozenset[int]
-    configured_end_tokens: frozenset[int]
+    eos_token_ids: frozenset[int]
+    configured_eos_token_ids: frozenset[int]
     """What the configs alone give. An adapter's digest leaves these out, so their meaning must not change."""
     modules: Mapping[str, Module]
     """By path, as in `model.layers.0.self_attn.q_proj`. Experts are listed one by one."""
@@ -109,11 +109,11 @@ class ModelSpec:
 
     @property
     def shares_table(self) -> bool:
-        return self.tied_head and not self.has_separate_head
+        return self.tie_word_embeddings and not self.has_separate_head
 
     @property
     def length_limit(self) -> int:
         """The longest context that may be asked for. Linear rope stretches `max_length` by its factor."""
-        if self.rotary and self.rotary.kind == "linear":
-            return max(self.max_length, int(self.max_length * self.rotary.factor))
-        return self.max_length
+        if self.rope and self.rope.kind == "linear":
+            return max(self.max_position_embeddings, int(self.max_position_embeddings * self.rope.factor))
+        return self.max_position_embeddings

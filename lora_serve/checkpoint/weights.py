@@ -42,9 +42,9 @@ class Checkpoint:
         self._tensors: dict[str, Tensor] = {}
         self._unused: list[str] = []
         self._use_module_paths(_map_tensors(folder))
-        if spec.experts:
+        if spec.moe:
             self._split_fused_experts()
-        if spec.tied_head:
+        if spec.tie_word_embeddings:
             self._tie_head()
         self._check_against_spec()
         if (folder / ADAPTER_CONFIG).exists():
@@ -104,10 +104,10 @@ class Checkpoint:
         expected: dict[str, tuple[int, ...]] = {}
         for path, module in self.spec.modules.items():
             role = module.sites[0].role
-            shape = (module.outputs,) if role.is_norm else (module.outputs, module.inputs)
+            shape = (module.out_features,) if role.is_norm else (module.out_features, module.in_features)
             expected[f"{path}.weight"] = shape[::-1] if role.is_lookup or module.transposed else shape
             if module.has_bias:
-                expected[f"{path}.bias"] = (module.outputs,)
+                expected[f"{path}.bias"] = (module.out_features,)
         for key, needed in expected.items():
             if (tensor := self._tensors.get(key)) is None:
                 raise ConfigError(f"the checkpoint lacks {key}{self._why_lacking(key)}")

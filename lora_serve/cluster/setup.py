@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from lora_serve.adapters.storage.stored_files import StoredFiles
-from lora_serve.checkpoint.locate import BaseModel
+from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.config import ServerConfig
 from lora_serve.engine.admission import ModelLimits
 from lora_serve.errors import ConfigError
@@ -19,7 +19,7 @@ from lora_serve.registry.records import store_location
 @dataclass(frozen=True)
 class Setup:
     config: ServerConfig
-    base: BaseModel
+    base: ModelLocation
     state_dir: str
     run: str
     """New for each deployment, and the same across its actors' restarts."""
@@ -28,10 +28,12 @@ class Setup:
     @classmethod
     def of(cls, config: ServerConfig) -> "Setup":
         """Check what can be checked without an actor, and make paths mean the same in every process."""
-        base = BaseModel.find(config.model)
+        base = ModelLocation.find(config.model)
         config.context_length(base.spec)
-        if (shards := config.tensor_parallel_size) > base.spec.heads:
-            raise ConfigError(f"tensor_parallel_size is {shards}, but the model has {base.spec.heads} heads")
+        if (shards := config.tensor_parallel_size) > base.spec.num_heads:
+            raise ConfigError(
+                f"tensor_parallel_size is {shards}, but the model has {base.spec.num_heads} heads"
+            )
         paths = {
             "adapter_dir": config.adapter_dir and _absolute(config.adapter_dir),
             "lora_modules": {name: _absolute_if_folder(path) for name, path in config.lora_modules.items()},

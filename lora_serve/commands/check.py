@@ -17,7 +17,7 @@ from lora_serve.adapters.peft.known_faults import known_peft_fault
 from lora_serve.adapters.reader import Validated, read_adapter
 from lora_serve.adapters.storage.fetch import fetch
 from lora_serve.adapters.storage.files import LORA_CONFIG
-from lora_serve.checkpoint.locate import BaseModel
+from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.config import EngineConfig
@@ -55,7 +55,7 @@ def check(model: str, adapter: str, against_peft: bool = False, **options: Any) 
     if against_peft and importlib.util.find_spec("peft") is None:
         raise ConfigError("--against-peft needs PEFT: pip install 'lora-serve[peft]'")
     config = EngineConfig.parse({"model": model, **options})
-    base = BaseModel.find(model)
+    base = ModelLocation.find(model)
     failure = None
     with fetch(adapter) as folder:
         model_folder = base.folder(weights=True)
@@ -87,8 +87,8 @@ def _describe(validated: Validated, checkpoint: Checkpoint) -> dict[str, str]:
         "modules": _count_by_name(paths),
         "medusa": f"{len(heads)} heads, version {2 if heads[0].output is None else 1}" if heads else "",
         "vocabulary": f"{info.vocab_size} tokens (base: {checkpoint.spec.vocab_size})" if resized else "",
-        "end tokens": _distinct(info.end_tokens),
-        "bytes": f"{len(validated.packed):,} stored; {2 * info.parameters:,} served in 16 bits",
+        "end tokens": _distinct(info.eos_token_ids),
+        "bytes": f"{len(validated.packed):,} stored; {2 * info.num_parameters:,} served in 16 bits",
         "summable": "no" if info.unsummable else "yes",
         "digest": info.digest,
     }
@@ -160,7 +160,7 @@ def _sample_tokens(subject: _Subject) -> list[int]:
     trained = [token for ids in subject.validated.source.token_ids.values() for token in ids[:4]]
     added = range(subject.spec.vocab_size, size)[:4]
     text = [token for token in Tokenizer(subject.model_folder).encode(_TEXT) if token < size]
-    return [*trained, *added, *text][: subject.spec.max_length - 1]
+    return [*trained, *added, *text][: subject.spec.max_position_embeddings - 1]
 
 
 def _served_logprobs(subject: _Subject, tokens: list[int], dtype: str) -> Logprobs:
@@ -168,10 +168,10 @@ def _served_logprobs(subject: _Subject, tokens: list[int], dtype: str) -> Logpro
     from lora_serve import LLM, SamplingParams
 
     # Room to spare for this adapter and this text, leaving the rest of the memory to PEFT.
-    kv_bytes = 32 * (len(tokens) + 256) * subject.spec.layers * subject.spec.hidden_size
+    kv_bytes = 32 * (len(tokens) + 256) * subject.spec.num_layers * subject.spec.hidden_size
     options = subject.config.model_dump(exclude={"model"}, exclude_unset=True) | {
         "dtype": dtype,
-        "pool_memory": 4 * (8 * subject.validated.info.parameters + kv_bytes) + (64 << 20),
+        "pool_memory": 4 * (8 * subject.validated.info.num_parameters + kv_bytes) + (64 << 20),
         "max_model_len": len(tokens) + 1,
         "max_num_seqs": 1,
         "max_num_batched_tokens": 128,

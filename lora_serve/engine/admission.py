@@ -17,11 +17,11 @@ class ModelLimits:
 
     max_model_len: int
     vocab_size: int
-    end_tokens: frozenset[int]
+    eos_token_ids: frozenset[int]
 
     @classmethod
     def of(cls, spec: ModelSpec, max_model_len: int) -> "ModelLimits":
-        return cls(max_model_len, spec.vocab_size, spec.end_tokens)
+        return cls(max_model_len, spec.vocab_size, spec.eos_token_ids)
 
 
 def admit(
@@ -51,12 +51,12 @@ def admit(
             raise RequestError(f"{name} holds a token id outside the vocabulary of {vocab_size}", name)
     return Request(
         id=request_id or uuid.uuid4().hex,
-        prompt=tuple(prompt),
+        prompt_token_ids=tuple(prompt),
         params=params,
         adapter=adapter,
         seed=secrets.randbits(64) if params.seed is None else params.seed,
         max_tokens=max_tokens,
-        end_tokens=limits.end_tokens.union(adapter.end_tokens if adapter else ()),
+        eos_token_ids=limits.eos_token_ids.union(adapter.eos_token_ids if adapter else ()),
         choice=choice,
         cache_salt=cache_salt,
     )

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-BLOCK_TOKENS = 16
+BLOCK_SIZE = 16
 """Positions in a KV page."""
-MAX_SCORED_ROWS = 256
+MAX_NUM_SCORED_TOKENS = 256
 """Prompt positions that get logits in one step. Each costs a row as wide as the vocabulary."""
 ADAPTER_SHARE = 4
 """One page in this many belongs to the adapter budget."""
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+def num_blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
 
 
 class PoolFormat(NamedTuple):
@@ -26,20 +26,20 @@ class PoolFormat(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    pages: int
+    num_pages: int
     page_bytes: int
     max_model_len: int
     """The context that is served. Where the user set none, it may be below the model's own limit."""
-    max_sequences: int
-    max_step_tokens: int
-    max_adapters: int | None = None
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_loras: int | None = None
 
     @property
     def adapter_budget(self) -> int:
         """Pages that adapters never give up to KV. They may use more while KV does not need them."""
-        return self.pages // ADAPTER_SHARE
+        return self.num_pages // ADAPTER_SHARE
 
     @property
     def max_kv_tokens(self) -> int:
         """The longest sequence that fits beside the adapter budget."""
-        return (self.pages - self.adapter_budget) * BLOCK_TOKENS
+        return (self.num_pages - self.adapter_budget) * BLOCK_SIZE

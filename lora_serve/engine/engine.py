@@ -8,10 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import TypeVar
 
-from lora_serve.engine.cache.adapter_cache import Entry, Footprint, Resident
-from lora_serve.engine.cache.adapter_loader import Loader
+from lora_serve.engine.cache.adapter_cache import AdapterHandle, AdapterSize, CachedAdapter
+from lora_serve.engine.cache.adapter_loader import LoadCalls
 from lora_serve.engine.capacity import Capacity
-from lora_serve.engine.command_queue import Inbox
+from lora_serve.engine.command_queue import CommandQueue
 from lora_serve.engine.executor import Executor, ExecutorLostError
 from lora_serve.engine.outputs import apply_result
 from lora_serve.engine.plan import build_plan
@@ -19,7 +19,7 @@ from lora_serve.engine.request import Output, Request
 from lora_serve.engine.scheduler import Scheduler
 from lora_serve.engine.sequence import Sequence
 from lora_serve.engine.stats import EngineStats
-from lora_serve.engine.structured_output.matcher import Guide
+from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.engine.structured_output.threads import GrammarThreads
 from lora_serve.errors import AdapterError, GenerationError, LoraServeError, RequestError
 from lora_serve.identity import AdapterInfo, Digest
@@ -42,7 +42,7 @@ class Engine:
         self,
         executor: Executor,
         capacity: Capacity,
-        make_guide: Callable[[Request], Guide],
+        make_guide: Callable[[Request], GrammarMatcher],
         emit: Callable[[list[Output]], object],
         on_crash: Callable[[BaseException], None],
     ) -> None:
@@ -50,12 +50,12 @@ class Engine:
         self._make_guide = make_guide
         self._emit = emit
         self._on_crash = on_crash
-        self._inbox = Inbox()
+        self._inbox = CommandQueue()
         self._readers = ThreadPoolExecutor(4, "adapter-reader")
         self._copiers = ThreadPoolExecutor(2, "adapter-copier")  # so that no copy waits behind reads
-        loader = Loader(self._read_adapter, self._copy_adapter, self._drop_adapter)
+        loader = LoadCalls(self._read_adapter, self._copy_adapter, self._drop_adapter)
         self._scheduler = Scheduler(capacity, loader)
-        self._guides: dict[str, Guide] = {}
+        self._guides: dict[str, GrammarMatcher] = {}
         self._grammar_threads = GrammarThreads()
         self._mask_tasks: dict[str, Future[None]] = {}
         self._is_open = True
@@ -71,7 +71,7 @@ class Engine:
     def place(
         self, pins: list[Digest], prefetches: Iterable[AdapterInfo], operator_pins: Set[Digest] = frozenset()
     ) -> None:
-        self._inbox.put(partial(self._scheduler.loads.place, pins, prefetches, operator_pins))
+        self._inbox.put(partial(self._scheduler.adapter_loader.place, pins, prefetches, operator_pins))
 
     def retire(self, digest: Digest) -> None:
         self._inbox.put(partial(self._scheduler.retire, digest))
@@ -131,7 +131,7 @@ class Engine:
         sequence = self._scheduler.add(request)
         if request.params.grammar:
             self._guides[request.id] = self._make_guide(request)
-            self._request_masks(sequence, list(request.output))
+            self._request_masks(sequence, list(request.output_token_ids))
 
     def _remove(self, request_id: str) -> None:
         self._forget_guide(request_id)
@@ -160,11 +160,14 @@ class Engine:
             if isinstance(masks, Exception):
                 self._fail([sequence], _explained(masks, GenerationError, "the grammar failed"))
             else:
-                sequence.masks, sequence.drafts = masks, sequence.drafts[: len(masks) - 1]
+                sequence.grammar_masks, sequence.draft_token_ids = (
+                    masks,
+                    sequence.draft_token_ids[: len(masks) - 1],
+                )
 
-        sequence.masks = None
+        sequence.grammar_masks = None
         request = sequence.request
-        work = partial(self._guides[request.id].masks, accepted, sequence.drafts)
+        work = partial(self._guides[request.id].masks, accepted, sequence.draft_token_ids)
         owner = hash(request.params.grammar)
         task = self._grammar_threads.submit(owner, partial(self._inbox.report, work, take))
         self._mask_tasks[request.id] = task
@@ -176,19 +179,21 @@ class Engine:
             task.cancel()
 
     def _read_adapter(self, info: AdapterInfo) -> None:
-        def record(outcome: Footprint | Exception) -> None:
-            self._scheduler.loads.on_read(info.digest, None if isinstance(outcome, Exception) else outcome)
+        def record(outcome: AdapterSize | Exception) -> None:
+            self._scheduler.adapter_loader.on_read(
+                info.digest, None if isinstance(outcome, Exception) else outcome
+            )
 
         self._load(self._readers, info, partial(self._executor.read_adapter, info), record)
 
-    def _copy_adapter(self, resident: Resident) -> None:
+    def _copy_adapter(self, resident: CachedAdapter) -> None:
         def record(error: Exception | None) -> None:
-            self._scheduler.loads.on_copied(resident, succeeded=not error)
+            self._scheduler.adapter_loader.on_copied(resident, succeeded=not error)
 
-        work = partial(self._executor.copy_adapter, resident.info, resident.pages, resident.entry)
+        work = partial(self._executor.copy_adapter, resident.info, resident.pages, resident.handle)
         self._load(self._copiers, resident.info, work, record)
 
-    def _drop_adapter(self, entry: Entry | None, host_copy: Digest | None) -> None:
+    def _drop_adapter(self, entry: AdapterHandle | None, host_copy: Digest | None) -> None:
         self._copiers.submit(self._executor.drop_adapter, entry, host_copy)
 
     def _load(

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from lora_serve.engine.cache.adapter_cache import Entry, Footprint
+from lora_serve.engine.cache.adapter_cache import AdapterHandle, AdapterSize
 from lora_serve.engine.plan import StepPlan, StepResult
 from lora_serve.identity import AdapterInfo, Digest
 
@@ -16,10 +16,10 @@ class Executor(Protocol):
 
     def step(self, plan: StepPlan) -> StepResult: ...
 
-    def read_adapter(self, info: AdapterInfo) -> Footprint:
+    def read_adapter(self, info: AdapterInfo) -> AdapterSize:
         """Bring an adapter from the store into host memory, sliced and packed."""
 
-    def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: Entry) -> None: ...
+    def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: AdapterHandle) -> None: ...
 
-    def drop_adapter(self, entry: Entry | None, host_copy: Digest | None) -> None:
+    def drop_adapter(self, entry: AdapterHandle | None, host_copy: Digest | None) -> None:
         """Refuse `entry` from now on, and forget `host_copy`."""

@@ -134,15 +134,15 @@ class Request:
     """One choice for one prompt, with all that its result depends on. `admit` builds it."""
 
     id: str
-    prompt: tuple[int, ...]
+    prompt_token_ids: tuple[int, ...]
     params: SamplingParams
     adapter: AdapterInfo | None
     seed: int
     max_tokens: int
-    end_tokens: frozenset[int]
+    eos_token_ids: frozenset[int]
     choice: int = 0
     cache_salt: str = ""
-    output: tuple[int, ...] = ()
+    output_token_ids: tuple[int, ...] = ()
     """What the client already has, when the request continues on another replica."""
 
 
@@ -166,10 +166,10 @@ class Output(NamedTuple):
     finish_reason: FinishReason | None = None
     prompt_logprobs: tuple[Token, ...] = ()
     """For the prompt's tokens after the first. All come in the first output."""
-    cached_tokens: int = 0
+    num_cached_tokens: int = 0
     """Prompt tokens that came from the prefix cache. Only in the first output."""
-    drafted: int = 0
-    accepted: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
     error: LoraServeError | None = None
 
     @property

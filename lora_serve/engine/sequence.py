@@ -5,31 +5,31 @@ import struct
 from array import array
 from collections.abc import Iterator
 
-from lora_serve.engine.cache.adapter_cache import Resident
-from lora_serve.engine.capacity import BLOCK_TOKENS
+from lora_serve.engine.cache.adapter_cache import CachedAdapter
+from lora_serve.engine.capacity import BLOCK_SIZE
 from lora_serve.engine.request import FinishReason, Request, Token
 
 
 class Sequence:
     __slots__ = (
         "_block_keys",
+        "adapter",
         "arrival",
+        "block_table",
         "brought_adapter",
-        "cached_tokens",
-        "computed",
         "digest",
-        "drafts",
+        "draft_token_ids",
+        "grammar_masks",
         "has_penalties",
         "is_in_slot",
-        "masks",
-        "pages",
+        "num_cached_tokens",
+        "num_computed_tokens",
+        "num_unscored_tokens",
         "prompt_logprobs",
         "request",
-        "resident",
         "sampling",
         "slot",
-        "tokens",
-        "unscored",
+        "token_ids",
     )
 
     def __init__(self, request: Request, arrival: int = 0) -> None:
@@ -39,19 +39,19 @@ class Sequence:
         self.brought_adapter = False
         """Whether it waits for an adapter that was given pages on its account."""
         self.digest = request.adapter.digest if request.adapter else None
-        self.tokens = array("i", request.prompt + request.output)
-        self.computed = 0
+        self.token_ids = array("i", request.prompt_token_ids + request.output_token_ids)
+        self.num_computed_tokens = 0
         """How many tokens have their KV in `pages`. It chases `len(tokens)`."""
-        self.pages = array("i")
-        self.resident: Resident | None = None
+        self.block_table = array("i")
+        self.adapter: CachedAdapter | None = None
         """The adapter on which it holds a lease, for as long as it runs."""
-        self.drafts: list[int] = []
-        self.masks: list[bytes] | None = None if params.grammar else []
+        self.draft_token_ids: list[int] = []
+        self.grammar_masks: list[bytes] | None = None if params.grammar else []
         """The grammar's bitmasks for the next position and each draft's. None while they are computed."""
-        self.cached_tokens: int | None = None
+        self.num_cached_tokens: int | None = None
         self.prompt_logprobs: list[Token] = []
-        scores_prompt = params.prompt_logprobs is not None and not request.output
-        self.unscored = len(request.prompt) - 1 if scores_prompt else 0
+        scores_prompt = params.prompt_logprobs is not None and not request.output_token_ids
+        self.num_unscored_tokens = len(request.prompt_token_ids) - 1 if scores_prompt else 0
         """Prompt tokens that still need a log-probability."""
         self.sampling = _pack_sampling(request)
         penalties = params.presence_penalty, params.frequency_penalty, params.repetition_penalty
@@ -62,30 +62,30 @@ class Sequence:
         self._block_keys = [hashlib.sha256(repr((self.digest, request.cache_salt)).encode()).digest()]
 
     @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - len(self.request.prompt_token_ids)
 
     @property
     def first_needed_logits(self) -> int:
         """The earliest position whose logits are still needed. No cached block can stand in for it."""
-        return len(self.tokens) - 1 - self.unscored
+        return len(self.token_ids) - 1 - self.num_unscored_tokens
 
-    def block_key(self, block: int) -> bytes:
+    def block_hash(self, block: int) -> bytes:
         """Names a full block by its adapter, its salt and every token up to its end."""
         keys = self._block_keys
-        for start in range((len(keys) - 1) * BLOCK_TOKENS, (block + 1) * BLOCK_TOKENS, BLOCK_TOKENS):
-            tokens = self.tokens[start : start + BLOCK_TOKENS]
+        for start in range((len(keys) - 1) * BLOCK_SIZE, (block + 1) * BLOCK_SIZE, BLOCK_SIZE):
+            tokens = self.token_ids[start : start + BLOCK_SIZE]
             keys.append(hashlib.sha256(keys[-1] + tokens.tobytes()).digest())
         return keys[block + 1]
 
-    def reusable_block_keys(self) -> Iterator[bytes]:
-        return map(self.block_key, range(self.first_needed_logits // BLOCK_TOKENS))
+    def reusable_block_hashes(self) -> Iterator[bytes]:
+        return map(self.block_hash, range(self.first_needed_logits // BLOCK_SIZE))
 
     def append(self, token: int) -> FinishReason | None:
-        self.tokens.append(token)
-        if token in self.request.end_tokens and not self.request.params.ignore_eos:
+        self.token_ids.append(token)
+        if token in self.request.eos_token_ids and not self.request.params.ignore_eos:
             return "stop"
-        return "length" if self.generated >= self.request.max_tokens else None
+        return "length" if self.num_output_tokens >= self.request.max_tokens else None
 
 
 SAMPLING_FIELDS = [

@@ -9,21 +9,21 @@ from lora_serve.identity import Digest
 class Counters:
     """Totals since the replica started. Warm-up adds nothing to them."""
 
-    requests: int = 0
-    steps: int = 0
-    preemptions: int = 0
-    adapter_hits: int = 0
+    num_requests: int = 0
+    num_steps: int = 0
+    num_preemptions: int = 0
+    num_adapter_hits: int = 0
     """Requests whose adapter was resident when they arrived."""
-    loads: int = 0
+    num_loads: int = 0
     """Copies of an adapter into the pool."""
     load_seconds: float = 0.0
-    evictions: int = 0
+    num_evictions: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class EngineStats:
-    waiting: int = 0
-    running: int = 0
+    num_waiting: int = 0
+    num_running: int = 0
     pool_bytes: int = 0
     """This and the other sizes are per shard."""
     kv_bytes: int = 0

@@ -12,7 +12,7 @@ from typing import Any, Self, TypeVar
 from lora_serve.adapters.storage.fetch import fetch, fingerprint
 from lora_serve.adapters.storage.store import AdapterStore
 from lora_serve.adapters.sums import weighted_sum
-from lora_serve.checkpoint.locate import BaseModel
+from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.config import EngineConfig
 from lora_serve.engine.admission import ModelLimits, admit
@@ -21,24 +21,24 @@ from lora_serve.engine.coercion import as_float, as_integer, describe
 from lora_serve.engine.engine import Engine
 from lora_serve.engine.executor import Executor
 from lora_serve.engine.request import Output, Request, SamplingParams
-from lora_serve.engine.structured_output.matcher import Guide
+from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.errors import RequestError
 from lora_serve.identity import AdapterInfo
-from lora_serve.llm.output_router import Mailboxes
-from lora_serve.model.distributed import Alone
+from lora_serve.llm.output_router import OutputRouter
+from lora_serve.model.distributed import SingleRank
 from lora_serve.sandbox.grammars import check_grammar
 from lora_serve.text.completion import Completion, extend
 from lora_serve.text.detokenizer import Detokenizer
 from lora_serve.text.tokenizer import Json, Tokenizer
 from lora_serve.worker.settings import choose_device
-from lora_serve.worker.worker import Shard
+from lora_serve.worker.worker import Worker
 
 __all__ = ["LLM", "Completion"]
 
 T = TypeVar("T")
 Prompt = str | Sequence[int]
-Source = str | os.PathLike[str]
-AdapterChoice = Source | Mapping[Source, float] | None
+ModelPath = str | os.PathLike[str]
+AdapterChoice = ModelPath | Mapping[ModelPath, float] | None
 """A folder, Hub repository or URL; several with their scales, for a weighted sum; or None for the base."""
 
 
@@ -48,9 +48,9 @@ class LLM:
     Prompts run in one batch whatever their adapters, also when several threads call at once.
     """
 
-    def __init__(self, model: Source, **options: Any) -> None:
+    def __init__(self, model: ModelPath, **options: Any) -> None:
         config = EngineConfig.parse({"model": _as_path(model, "model"), **options})
-        base = BaseModel.find(config.model)
+        base = ModelLocation.find(config.model)
         config.context_length(base.spec)  # refuses a length that the model cannot have, before any download
         self._ignored_settings = config.ignore_adapter_settings
         self._folder = base.folder(weights=True)
@@ -61,8 +61,8 @@ class LLM:
         self._folder_of = partial(_tokenizer_folder, self._store, self._folder)
         self._base_tokenizer = cache(partial(Tokenizer, self._folder))
         self._own_tokenizer = lru_cache(maxsize=8)(partial(_own_tokenizer, self._base_tokenizer))
-        self._mailboxes = mailboxes = Mailboxes()
-        guide = partial(Guide, vocab_size=base.spec.vocab_size, folders=self._folder_of)
+        self._mailboxes = mailboxes = OutputRouter()
+        guide = partial(GrammarMatcher, vocab_size=base.spec.vocab_size, folders=self._folder_of)
         executor, capacity = self._start_shards(config)
         self._limits = ModelLimits.of(base.spec, capacity.max_model_len)
         self._engine = Engine(executor, capacity, guide, mailboxes.deliver, mailboxes.close)
@@ -109,7 +109,7 @@ class LLM:
 
     def _start_shards(self, config: EngineConfig) -> tuple[Executor, Capacity]:
         open_weights = partial(Checkpoint, self._folder, self._checkpoint.spec)
-        shard = Shard(config, open_weights, self._store, Alone(), choose_device(config))
+        shard = Worker(config, open_weights, self._store, SingleRank(), choose_device(config))
         shard.warm_up()
         return shard, shard.capacity
 
@@ -122,7 +122,7 @@ class LLM:
         all_params = _checked_params(params, len(prompts))
         each = zip(prompts, all_params, adapters, strict=True)
         requests = [admit(prompt, settings, adapter, self._limits) for prompt, settings, adapter in each]
-        completions = {request.id: Completion(request.prompt) for request in requests}
+        completions = {request.id: Completion(request.prompt_token_ids) for request in requests}
         unfinished = {request.id: self._detokenizer(request) for request in requests}
         outputs: SimpleQueue[Output] = SimpleQueue()
         with self._mailboxes.listen(list(completions), outputs.put):
@@ -155,7 +155,7 @@ class LLM:
             )
         return None if choice is None else self._read(choice)
 
-    def _read(self, source: Source) -> AdapterInfo:
+    def _read(self, source: ModelPath) -> AdapterInfo:
         """A folder is read again once its files change."""
         path = _as_path(source, "adapter")
         state = fingerprint(Path(os.path.expanduser(path)))
@@ -173,7 +173,7 @@ class LLM:
         return self._base_tokenizer()
 
     def _detokenizer(self, request: Request) -> Detokenizer:
-        return Detokenizer(self._tokenizer(request.adapter), request.prompt, request.params.stop)
+        return Detokenizer(self._tokenizer(request.adapter), request.prompt_token_ids, request.params.stop)
 
 
 def _tokenizer_folder(store: AdapterStore, base_folder: Path, adapter: AdapterInfo | None) -> Path:
@@ -227,7 +227,7 @@ def _one_each(values: T | Sequence[T], count: int, name: str) -> Sequence[T]:
     return values
 
 
-def _shut_down(engine: Engine, mailboxes: Mailboxes, scratch: "tempfile.TemporaryDirectory[str]") -> None:
+def _shut_down(engine: Engine, mailboxes: OutputRouter, scratch: "tempfile.TemporaryDirectory[str]") -> None:
     engine.close()
     mailboxes.close()
     scratch.cleanup()

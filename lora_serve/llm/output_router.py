@@ -7,7 +7,7 @@ from lora_serve.engine.request import Output
 from lora_serve.errors import GenerationError
 
 
-class Mailboxes:
+class OutputRouter:
     def __init__(self) -> None:
         self._listeners: dict[str, Callable[[Output], object]] = {}
         self._closed: GenerationError | None = None

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, distributed
 
 
-class Collective(Protocol):
+class TPGroup(Protocol):
     @property
-    def rank(self) -> int: ...
+    def tp_rank(self) -> int: ...
 
     @property
-    def size(self) -> int: ...
+    def tp_size(self) -> int: ...
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
         """Every shard's `x`, in rank order. All have the same shape."""
@@ -27,8 +27,8 @@ class Collective(Protocol):
         return sum(others, first)
 
 
-class Alone(Collective):
-    rank, size = 0, 1
+class SingleRank(TPGroup):
+    tp_rank, tp_size = 0, 1
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
         return [x]
@@ -37,19 +37,19 @@ class Alone(Collective):
         return x
 
 
-class ProcessGroup(Collective):
+class DistributedGroup(TPGroup):
     """Over the default group of `torch.distributed`."""
 
     @property
-    def rank(self) -> int:
+    def tp_rank(self) -> int:
         return distributed.get_rank()
 
     @property
-    def size(self) -> int:
+    def tp_size(self) -> int:
         return distributed.get_world_size()
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(x) for _ in range(self.size)]
+        parts = [torch.empty_like(x) for _ in range(self.tp_size)]
         distributed.all_gather(parts, x)
         return parts
 
@@ -60,13 +60,13 @@ class ProcessGroup(Collective):
         return x
 
 
-def join_shards(rendezvous: str, rank: int, size: int, device: torch.device) -> Collective:
+def init_tp_group(rendezvous: str, rank: int, size: int, device: torch.device) -> TPGroup:
     """Meet the other shards of this node through a file, which needs no port.
 
     The caller may remove the file once all have met.
     """
     if size == 1:
-        return Alone()
+        return SingleRank()
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -77,4 +77,4 @@ def join_shards(rendezvous: str, rank: int, size: int, device: torch.device) -> 
     store = distributed.FileStore(rendezvous, size)
     backend = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
-    return ProcessGroup()
+    return DistributedGroup()

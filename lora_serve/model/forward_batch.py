@@ -11,32 +11,32 @@ import torch
 from torch import Tensor
 
 from lora_kernels.interface import Backend
-from lora_kernels.metadata import IndexTable, Segments, Sequences
+from lora_kernels.metadata import AttentionMetadata, LoRAMapping, Segments
 from lora_kernels.pool import Pool, ceil_div
 from lora_serve.engine.plan import Ints, StepPlan
-from lora_serve.model.lora.packing import Contents
+from lora_serve.model.lora.packing import AdapterLayout
 
 
-class Installed(NamedTuple):
+class LoadedAdapter(NamedTuple):
     """An adapter that lies in this shard's pool."""
 
     descriptor: int
-    contents: Contents
+    contents: AdapterLayout
 
 
 @dataclass(frozen=True)
-class Adapters:
+class LoRAMetadata:
     """The index table of some rows, and the sites at which any of its entries acts."""
 
-    table: IndexTable | None = None
+    table: LoRAMapping | None = None
     low_rank_sites: int = 0
     affine_sites: int = 0
 
 
-class Rows:
+class LoRABatch:
     """Rows and their adapters: on the host for the rare variants, and on the device for the kernels."""
 
-    def __init__(self, entries: Ints, installed: list[Installed], pool: Pool, backend: Backend) -> None:
+    def __init__(self, entries: Ints, installed: list[LoadedAdapter], pool: Pool, backend: Backend) -> None:
         self.entries, self.installed, self.pool = entries, installed, pool
         self._backend = backend
         self.low_rank_sites = self.affine_sites = self.max_rank = 0
@@ -49,15 +49,15 @@ class Rows:
         return bool((self.low_rank_sites | self.affine_sites) & sites)
 
     @cached_property
-    def adapters(self) -> Adapters:
+    def adapters(self) -> LoRAMetadata:
         if not (self.low_rank_sites or self.affine_sites) or (self.entries < 0).all():
-            return Adapters()
+            return LoRAMetadata()
         descriptors, row_entries, rows, spans = upload(self._backend.device, *self.index_arrays())
-        table = IndexTable(self.pool, descriptors, row_entries, Segments(rows, spans), self.max_rank)
-        return Adapters(table, self.low_rank_sites, self.affine_sites)
+        table = LoRAMapping(self.pool, descriptors, row_entries, Segments(rows, spans), self.max_rank)
+        return LoRAMetadata(table, self.low_rank_sites, self.affine_sites)
 
     def index_arrays(self) -> tuple[Ints, Ints, Ints, Ints]:
-        """What an `IndexTable` holds: its entries, each row's entry, and the segments' rows and spans."""
+        """What an `LoRAMapping` holds: its entries, each row's entry, and the segments' rows and spans."""
         most, counts = self._backend.segment_rows, np.bincount(self.entries + 1).tolist()[1:]
         spans = [
             (entry, first, min(most, end - first))
@@ -68,20 +68,26 @@ class Rows:
         descriptors = np.array([(adapter.descriptor, 0) for adapter in self.installed], np.int32)
         return descriptors, self.entries, rows, np.array(spans, np.int32)
 
-    def by_adapter(self, wanted: Callable[[Contents], object]) -> Iterator[tuple[Installed, Ints]]:
+    def by_adapter(self, wanted: Callable[[AdapterLayout], object]) -> Iterator[tuple[LoadedAdapter, Ints]]:
         """Each adapter that has something `wanted`, with the numbers of its rows."""
         for entry, adapter in enumerate(self.installed):
             if wanted(adapter.contents) and len(rows := np.flatnonzero(self.entries == entry)):
                 yield adapter, rows.astype(np.int32)
 
 
-def sequences_of(plan: StepPlan, pool: Pool, device: torch.device) -> Sequences:
-    counts = plan.row_counts
+def sequences_of(plan: StepPlan, pool: Pool, device: torch.device) -> AttentionMetadata:
+    counts = plan.query_lens
     row_sequences = np.arange(len(counts), dtype=np.int32).repeat(counts)
-    host = plan.positions, row_sequences, plan.row_starts, plan.pages, plan.page_starts[:-1]
+    host = (
+        plan.positions,
+        row_sequences,
+        plan.query_start_loc,
+        plan.block_tables,
+        plan.block_table_starts[:-1],
+    )
     positions, owners, row_starts, pages, page_starts = upload(device, *host)
     max_rows, max_length = int(counts.max()), int(plan.positions.max()) + 1
-    return Sequences(pool, positions, owners, row_starts, pages, page_starts, max_rows, max_length)
+    return AttentionMetadata(pool, positions, owners, row_starts, pages, page_starts, max_rows, max_length)
 
 
 def upload(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:

@@ -8,7 +8,7 @@ from lora_serve.errors import ConfigError
 _ROW_PARALLEL = (Role.O, Role.DOWN)
 
 
-class Cut(NamedTuple):
+class ShardSlice(NamedTuple):
     outputs: slice
     inputs: slice
     adds_bias: bool
@@ -23,41 +23,47 @@ class ShardMap:
     """Heads need not divide evenly. When shards outnumber KV heads, several hold a copy of the same one."""
 
     def __init__(self, spec: ModelSpec, rank: int, size: int) -> None:
-        group = spec.heads // spec.kv_heads
-        if size > spec.heads:
-            raise ConfigError(f"tensor_parallel_size is {size}, but the model has only {spec.heads} heads")
-        self.spec, self.rank, self.size = spec, rank, size
-        if size <= spec.kv_heads:
-            self.kv_heads = share(spec.kv_heads, size, rank)
+        group = spec.num_heads // spec.num_kv_heads
+        if size > spec.num_heads:
+            raise ConfigError(
+                f"tensor_parallel_size is {size}, but the model has only {spec.num_heads} heads"
+            )
+        self.spec, self.tp_rank, self.tp_size = spec, rank, size
+        if size <= spec.num_kv_heads:
+            self.kv_heads = share(spec.num_kv_heads, size, rank)
             self.heads = range(self.kv_heads.start * group, self.kv_heads.stop * group)
         else:
-            teams = [share(size, spec.kv_heads, head) for head in range(spec.kv_heads)]
+            teams = [share(size, spec.num_kv_heads, head) for head in range(spec.num_kv_heads)]
             head, team = next((head, team) for head, team in enumerate(teams) if rank in team)
             members = share(group, len(team), team.index(rank))
             self.kv_heads = range(head, head + 1)
             self.heads = range(head * group + members.start, head * group + members.stop)
         self._modules = {site: module for module in spec.modules.values() for site in module.sites}
-        self.numbers = {site: number for number, site in enumerate(self._modules)}
+        self.site_indices = {site: number for number, site in enumerate(self._modules)}
         """Each site's place in a descriptor. Fused projections and a layer's experts are consecutive."""
-        self.cuts = {site: self._cut(site) for site in self._modules}
+        self.slices = {site: self._cut(site) for site in self._modules}
 
     @property
-    def most_kv_heads(self) -> int:
+    def max_num_kv_heads(self) -> int:
         """On any shard. All size their pages for it, so that page numbers mean the same everywhere."""
-        return -(-self.spec.kv_heads // self.size)
+        return -(-self.spec.num_kv_heads // self.tp_size)
 
-    def _cut(self, site: Site) -> Cut:
-        module, head_size = self._modules[site], self.spec.head_size
-        outputs, inputs = slice(0, module.outputs // len(module.sites)), slice(0, module.inputs)
+    def _cut(self, site: Site) -> ShardSlice:
+        module, head_dim = self._modules[site], self.spec.head_dim
+        outputs, inputs = slice(0, module.out_features // len(module.sites)), slice(0, module.in_features)
         match site.role:
             case Role.Q | Role.O:
-                own = slice(self.heads.start * head_size, self.heads.stop * head_size)
+                own = slice(self.heads.start * head_dim, self.heads.stop * head_dim)
             case Role.K | Role.V:
-                own = slice(self.kv_heads.start * head_size, self.kv_heads.stop * head_size)
+                own = slice(self.kv_heads.start * head_dim, self.kv_heads.stop * head_dim)
             case Role.GATE | Role.UP | Role.DOWN | Role.HEAD:
-                width = module.inputs if site.role == Role.DOWN else module.outputs
-                part = share(width, self.size, self.rank)
+                width = module.in_features if site.role == Role.DOWN else module.out_features
+                part = share(width, self.tp_size, self.tp_rank)
                 own = slice(part.start, part.stop)
             case _:
-                return Cut(outputs, inputs, adds_bias=True)
-        return Cut(outputs, own, self.rank == 0) if site.role in _ROW_PARALLEL else Cut(own, inputs, True)
+                return ShardSlice(outputs, inputs, adds_bias=True)
+        return (
+            ShardSlice(outputs, own, self.tp_rank == 0)
+            if site.role in _ROW_PARALLEL
+            else ShardSlice(own, inputs, True)
+        )

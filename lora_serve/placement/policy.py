@@ -26,7 +26,7 @@ FEW_ARRIVALS = 2.5
 
 
 @dataclass(frozen=True, slots=True)
-class Capacity:
+class AdapterBudget:
     """What one replica can hold. Where replicas differ, give the smallest."""
 
     budget_bytes: int
@@ -34,9 +34,9 @@ class Capacity:
     max_loras: int | None = None
 
     @property
-    def for_pins(self) -> "Capacity":
+    def for_pins(self) -> "AdapterBudget":
         max_loras = None if self.max_loras is None else int(self.max_loras * PIN_FRACTION)
-        return Capacity(int(self.budget_bytes * PIN_FRACTION), max_loras)
+        return AdapterBudget(int(self.budget_bytes * PIN_FRACTION), max_loras)
 
     def holds(self, size: int, count: int) -> bool:
         return size <= self.budget_bytes and (self.max_loras is None or count <= self.max_loras)
@@ -45,7 +45,7 @@ class Capacity:
         return all(self.holds(size, count) for count, size in enumerate(accumulate(sizes), start=1))
 
 
-def pins_fit(sizes: Iterable[int], capacity: Capacity) -> bool:
+def pins_fit(sizes: Iterable[int], capacity: AdapterBudget) -> bool:
     """Whether an operator may pin adapters of these sizes: the ones pinned so far, and the new one."""
     return capacity.for_pins.holds_all(sizes)
 
@@ -54,7 +54,7 @@ def plan(
     table: PlacementTable,
     demand: Estimate,
     size_of: Callable[[AdapterInfo], int],
-    capacity: Capacity,
+    capacity: AdapterBudget,
     operator_pins: Iterable[Digest] = (),
 ) -> dict[Digest, Placement]:
     """All placements for the table's replicas. `size_of` gives an adapter's bytes per shard.
@@ -103,7 +103,7 @@ def _busy(wanted: list[AdapterInfo], demand: Estimate, replicas: int) -> Iterato
 class _Room:
     """What has been put on each replica, against one capacity."""
 
-    def __init__(self, replicas: Iterable[ReplicaId], capacity: Capacity) -> None:
+    def __init__(self, replicas: Iterable[ReplicaId], capacity: AdapterBudget) -> None:
         self._capacity = capacity
         self._used = dict.fromkeys(replicas, (0, 0))
 
@@ -119,7 +119,7 @@ class _Room:
 class _Layout:
     """Placements in the making. An adapter keeps the first one that fits."""
 
-    def __init__(self, table: PlacementTable, capacity: Capacity) -> None:
+    def __init__(self, table: PlacementTable, capacity: AdapterBudget) -> None:
         self.placements: dict[Digest, Placement] = {}
         self._table = table
         self._room = _Room(table.replicas, capacity)

@@ -13,7 +13,7 @@ MARGIN = 4
 """Requests added to every limit, so that a nearly idle cluster never pays a load for balance."""
 
 
-class Router:
+class ReplicaRouter:
     """One per ingress. Give each its own seed, so that they do not all break ties alike."""
 
     def __init__(self, seed: int = 0) -> None:

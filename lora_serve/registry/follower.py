@@ -11,7 +11,7 @@ from lora_serve.errors import AdapterError, LoraServeError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.registry.bindings import Bindings
 from lora_serve.registry.folders import AdapterFolders, Scan
-from lora_serve.registry.ingest import Shelf
+from lora_serve.registry.ingest import AdapterIngest
 from lora_serve.registry.records import Record
 from lora_serve.registry.state import RegistryState
 
@@ -37,7 +37,12 @@ class Follower:
     """
 
     def __init__(
-        self, state: RegistryState, bindings: Bindings, folders: AdapterFolders, shelf: Shelf, base_name: str
+        self,
+        state: RegistryState,
+        bindings: Bindings,
+        folders: AdapterFolders,
+        shelf: AdapterIngest,
+        base_name: str,
     ) -> None:
         self._state = state
         self._records = state.registry.records

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lora_serve.adapters.storage.fetch import fetch, hub_commit
 from lora_serve.adapters.storage.store import AdapterStore
-from lora_serve.checkpoint.locate import BaseModel
+from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.identity import AdapterInfo, Digest
 from lora_serve.registry.fit import PoolRoom
@@ -26,8 +26,8 @@ def _yield_to_shards() -> None:
         os.nice(_NICENESS)
 
 
-class Shelf:
-    def __init__(self, state_dir: str, base: BaseModel, ignored_settings: Collection[str] = ()) -> None:
+class AdapterIngest:
+    def __init__(self, state_dir: str, base: ModelLocation, ignored_settings: Collection[str] = ()) -> None:
         self.room: PoolRoom | None = None
         """What an adapter must fit. It is not known until a replica has started."""
         self._ignored_settings = ignored_settings

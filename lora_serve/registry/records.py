@@ -20,10 +20,10 @@ _CHECKSUM_KEY = "checksum"
 
 _STORED_INFO_KEYS = {
     "digest": "digest",
-    "parameters": "parameters",
+    "num_parameters": "parameters",
     "vocab_size": "vocab_size",
     "has_tokenizer": "has_tokenizer",
-    "end_tokens": "end_tokens",
+    "eos_token_ids": "end_tokens",
     "unsummable": "unsummable",
     "parts": "parts",
 }
@@ -80,12 +80,14 @@ def store_location(state_dir: str) -> str:
 class RegistryFile:
     """A state directory's `registry.json`. Opening it makes this controller the directory's owner."""
 
-    def __init__(self, state_dir: str, base: locate.BaseModel, app: str) -> None:
+    def __init__(self, state_dir: str, base: locate.ModelLocation, app: str) -> None:
         self._storage = Storage(state_dir)
         self._path = f"{state_dir.rstrip('/')}/{_REGISTRY_FILE}"
         self.ownership = Ownership(self._storage, app)
         spec = base.spec
-        self._shape = f"{spec.family}: {spec.layers} layers of {spec.hidden_size}, {spec.vocab_size} tokens"
+        self._shape = (
+            f"{spec.family}: {spec.num_layers} layers of {spec.hidden_size}, {spec.vocab_size} tokens"
+        )
 
         # A server that is refused must leave the directory, and its owner, as they were.
         registry = self._read() or self._start_empty()

@@ -23,21 +23,21 @@ from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
 from lora_serve.registry.bindings import Bindings, Publish
 from lora_serve.registry.folders import AdapterFolders
 from lora_serve.registry.follower import REFUSAL_SECONDS, Follower
-from lora_serve.registry.ingest import Shelf
+from lora_serve.registry.ingest import AdapterIngest
 from lora_serve.registry.records import Record, RegistryFile
 from lora_serve.registry.state import RegistryState
 
 logger = logging.getLogger(__name__)
 
 
-class Names:
+class AdapterRegistry:
     """Answers what requests, operators and the server's settings ask of the registry."""
 
     def __init__(
         self,
         config: ServerConfig,
         file: RegistryFile,
-        shelf: Shelf,
+        shelf: AdapterIngest,
         publish: Publish,
         pins_fit: Callable[[list[AdapterInfo]], bool],
     ) -> None:

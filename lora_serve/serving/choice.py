@@ -46,7 +46,7 @@ class Choice:
         self.num_accepted = 0
         self._options = options
         self._text = Detokenizer(
-            tokenizer, request.prompt, request.params.stop, shown=options.shown_special_tokens
+            tokenizer, request.prompt_token_ids, request.params.stop, shown=options.shown_special_tokens
         )
 
     @property
@@ -58,7 +58,7 @@ class Choice:
         is_first = not self.has_begun
         if is_first:
             self.has_begun = True
-            self.num_cached_tokens = output.cached_tokens
+            self.num_cached_tokens = output.num_cached_tokens
         text = ""
         tokens, offsets = [], []
         reason = output.finish_reason
@@ -75,13 +75,13 @@ class Choice:
             text += self._text.flush()
             if self._options.include_stop_string:
                 text += self._text.stop_string or ""
-        num_accepted = min(output.accepted, len(tokens))
+        num_accepted = min(output.num_accepted_tokens, len(tokens))
         self.num_generated += len(tokens)
-        self.num_drafted += output.drafted
+        self.num_drafted += output.num_draft_tokens
         self.num_accepted += num_accepted
-        return Delta(self, text, tokens, offsets, is_first, reason, output.drafted, num_accepted)
+        return Delta(self, text, tokens, offsets, is_first, reason, output.num_draft_tokens, num_accepted)
 
     def _is_end(self, token_id: int) -> bool:
-        if token_id in self.request.end_tokens and not self.request.params.ignore_eos:
+        if token_id in self.request.eos_token_ids and not self.request.params.ignore_eos:
             return True
         return token_id in self._options.stop_tokens

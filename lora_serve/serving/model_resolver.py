@@ -22,7 +22,7 @@ _KEPT_FOLDER_NAMES = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
+class ResolvedModel:
     label: str
     """What its traffic is counted under."""
     adapter: AdapterInfo | None
@@ -49,7 +49,7 @@ class _Load:
     error: AdapterError | None = None
 
 
-class Catalog:
+class ModelResolver:
     def __init__(self, service: Service, tokenizer: Tokenizer, base_name: str) -> None:
         self.base_name = base_name
         self._service = service
@@ -58,24 +58,24 @@ class Catalog:
         self._own_tokenizers: OrderedDict[Path, Tokenizer] = OrderedDict()
         self._loads: WeakValueDictionary[Path, _Load] = WeakValueDictionary()
 
-    async def find(self, name: str | None) -> Target:
+    async def find(self, name: str | None) -> ResolvedModel:
         """No name means the base model."""
         if not name or name == self.base_name:
             return await self._target(self.base_name, None)
         adapter = await self._service.resolve(name)
         return await self._target(adapter.name, adapter.info)
 
-    async def find_sum(self, scales: Sequence[tuple[str, float]], param: str) -> Target:
+    async def find_sum(self, scales: Sequence[tuple[str, float]], param: str) -> ResolvedModel:
         if any(name == self.base_name for name, _ in scales):
             raise RequestError(f"{param} must name adapters, and {self.base_name!r} is the base model", param)
         parts = [((await self._service.resolve(name)).info, scale) for name, scale in scales]
         return await self._target("(sum)", weighted_sum(parts))
 
-    async def _target(self, label: str, adapter: AdapterInfo | None) -> Target:
+    async def _target(self, label: str, adapter: AdapterInfo | None) -> ResolvedModel:
         tokenizer = self._tokenizer
         if adapter and adapter.has_tokenizer:
             tokenizer = await self._own_tokenizer(adapter)
-        return Target(label, adapter, tokenizer, self._service.limits.max_model_len)
+        return ResolvedModel(label, adapter, tokenizer, self._service.limits.max_model_len)
 
     async def _own_tokenizer(self, adapter: AdapterInfo) -> Tokenizer:
         """Adapters that were saved with the same tokenizer files share one."""

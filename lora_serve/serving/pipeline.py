@@ -14,8 +14,8 @@ from lora_serve.engine.admission import admit
 from lora_serve.engine.request import Output, Request, SamplingParams
 from lora_serve.errors import GenerationError, OverloadedError, RequestError
 from lora_serve.serving.choice import Choice, Delta, TextOptions
-from lora_serve.serving.model_resolver import Target
-from lora_serve.serving.request_metrics import Traffic
+from lora_serve.serving.model_resolver import ResolvedModel
+from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.serving.service import Service
 from lora_serve.serving.unsent import Backlog, WholeReply
 
@@ -35,7 +35,9 @@ class Generation:
     large, only some choices run at once, and the others follow as they end.
     """
 
-    def __init__(self, service: Service, traffic: Traffic, target: Target, request_id: str) -> None:
+    def __init__(
+        self, service: Service, traffic: RequestMetrics, target: ResolvedModel, request_id: str
+    ) -> None:
         self.choices: list[Choice] = []
         self._service = service
         self._traffic = traffic
@@ -67,10 +69,10 @@ class Generation:
 
         def add_choices() -> None:
             first = admit(prompt, params, self._target.adapter, self._service.limits, cache_salt=cache_salt)
-            token_ids = self._share_ids(first.prompt) if self.choices else first.prompt
+            token_ids = self._share_ids(first.prompt_token_ids) if self.choices else first.prompt_token_ids
             for number in range(n):
                 index = len(self.choices)
-                request = replace(first, id=f"{self._id}-{index}", prompt=token_ids, choice=number)
+                request = replace(first, id=f"{self._id}-{index}", prompt_token_ids=token_ids, choice=number)
                 self.choices.append(Choice(index, request, self._target.tokenizer, options))
 
         await off_loop_if_large(len(prompt) * n + len(params.logit_bias), add_choices)
@@ -152,7 +154,7 @@ class Generation:
                 if delta.is_first:
                     first = time.monotonic()
                     traffic.first_token.observe(first - sent)
-                    traffic.prompt_tokens[label] += len(choice.request.prompt)
+                    traffic.prompt_tokens[label] += len(choice.request.prompt_token_ids)
                     traffic.cached_tokens[label] += choice.num_cached_tokens
                 if delta.finish_reason:
                     break
@@ -175,4 +177,4 @@ def _bytes_in_flight(request: Request) -> int:
     """About what one choice costs a replica: its pickle, and the Python objects that are made from it."""
     params = request.params
     num_characters = len(params.grammar or "") + sum(map(len, params.stop))
-    return 48 * len(request.prompt) + 128 * len(params.logit_bias) + 4 * num_characters
+    return 48 * len(request.prompt_token_ids) + 128 * len(params.logit_bias) + 4 * num_characters

@@ -26,7 +26,7 @@ class Histogram:
 
 
 @dataclass(slots=True)
-class Traffic:
+class RequestMetrics:
     """A request with several choices counts once for each."""
 
     replies: Counter[int] = field(default_factory=Counter)
@@ -49,12 +49,12 @@ class Traffic:
         self.requests[label] += 1
         return label
 
-    def snapshot(self) -> "Traffic":
+    def snapshot(self) -> "RequestMetrics":
         """A copy, to send to the other ingresses."""
         return self.plus(())
 
-    def plus(self, others: Iterable["Traffic"]) -> "Traffic":
-        total = Traffic()
+    def plus(self, others: Iterable["RequestMetrics"]) -> "RequestMetrics":
+        total = RequestMetrics()
         for traffic in (self, *others):
             for part in fields(self):
                 getattr(total, part.name).update(getattr(traffic, part.name))

@@ -29,9 +29,9 @@ class Completion:
 def extend(completion: Completion, output: Output, detokenizer: Detokenizer) -> None:
     """A stop string ends the completion, even in the middle of an output."""
     completion.prompt_logprobs = completion.prompt_logprobs or output.prompt_logprobs
-    completion.cached_tokens += output.cached_tokens
-    completion.drafted_tokens += output.drafted
-    completion.accepted_tokens += output.accepted
+    completion.cached_tokens += output.num_cached_tokens
+    completion.drafted_tokens += output.num_draft_tokens
+    completion.accepted_tokens += output.num_accepted_tokens
     for number, token in enumerate(output.tokens, 1):
         completion.tokens.append(token)
         if (output.finish_reason, number) != ("stop", len(output.tokens)):  # an end token has no text

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kernels.metadata import IndexTable, Segments, Sequences
+from lora_kernels.metadata import AttentionMetadata, LoRAMapping, Segments
 from lora_kernels.pool import Pool
 from lora_serve.adapters import limits
-from lora_serve.engine.capacity import Capacity, blocks_for
+from lora_serve.engine.capacity import Capacity, num_blocks_for
 from lora_serve.engine.plan import StepPlan
-from lora_serve.model.forward_batch import Rows, aligned, staged
+from lora_serve.model.forward_batch import LoRABatch, aligned, staged
 
 MAX_ROWS_PER_SEQUENCE = 8
 """A token and its drafts."""
@@ -34,7 +34,7 @@ class _Tables(NamedTuple):
     pages: Any
 
 
-class Buffers:
+class InputBuffers:
     """One set serves every graph: a graph of `size` rows sees the start of each table.
 
     A padding row is a sequence of its own, of the base model, at position 0 of the spare page. Sequences and
@@ -43,26 +43,26 @@ class Buffers:
 
     def __init__(self, rows: int, width: int, dtype: torch.dtype, pool: Pool, capacity: Capacity) -> None:
         self._pool, self._max_length = pool, capacity.max_model_len
-        self._most_rows, self._most_pages = rows, rows * blocks_for(capacity.max_model_len)
+        self._most_rows, self._most_pages = rows, rows * num_blocks_for(capacity.max_model_len)
         lengths = rows, rows, rows + 1, rows, 2 * rows, rows, rows, 3 * rows
         self._starts = list(accumulate(map(aligned, lengths), initial=0))
         self._x = torch.zeros(rows, width, dtype=dtype, device=pool.bytes.device)
         self._ints = self._x.new_zeros(self._starts[-1] + self._most_pages + 1, dtype=torch.int32)
 
-    def holds(self, plan: StepPlan, rows: Rows) -> bool:
-        fits = len(plan.tokens) <= self._most_rows and len(plan.pages) <= self._most_pages
-        return fits and plan.row_counts.max() <= MAX_ROWS_PER_SEQUENCE and rows.max_rank <= MAX_RANK
+    def holds(self, plan: StepPlan, rows: LoRABatch) -> bool:
+        fits = len(plan.input_ids) <= self._most_rows and len(plan.block_tables) <= self._most_pages
+        return fits and plan.query_lens.max() <= MAX_ROWS_PER_SEQUENCE and rows.max_rank <= MAX_RANK
 
-    def fill(self, size: int, x: Tensor, plan: StepPlan, rows: Rows | None) -> None:
+    def fill(self, size: int, x: Tensor, plan: StepPlan, rows: LoRABatch | None) -> None:
         """The tables are laid out on the host, and take one copy."""
-        used, counts = len(plan.tokens), plan.row_counts
-        own = self._split(host := np.zeros(self._starts[-1] + 1 + len(plan.pages), np.int32))
+        used, counts = len(plan.input_ids), plan.query_lens
+        own = self._split(host := np.zeros(self._starts[-1] + 1 + len(plan.block_tables), np.int32))
         padded = np.array([*counts.tolist(), *[1] * (size - used), *[0] * (used - len(counts))])
         own.positions[:used] = plan.positions
         own.row_sequences[:size] = np.arange(size).repeat(padded)
         own.row_starts[1 : size + 1] = padded.cumsum()
-        own.pages[0], own.pages[1:] = self._pool.spare_page, plan.pages
-        own.page_starts[: len(counts)] = plan.page_starts[:-1] + 1
+        own.pages[0], own.pages[1:] = self._pool.spare_page, plan.block_tables
+        own.page_starts[: len(counts)] = plan.block_table_starts[:-1] + 1
         if rows:
             own.row_entries[used:] = -1
             index = own.entries, own.row_entries, own.segment_rows, own.spans
@@ -73,15 +73,17 @@ class Buffers:
         if used < size:
             self._x[used:size].zero_()
 
-    def view(self, size: int) -> tuple[Tensor, Sequences, IndexTable]:
+    def view(self, size: int) -> tuple[Tensor, AttentionMetadata, LoRAMapping]:
         """With the loosest bounds, since a graph keeps the Python numbers that it was captured with."""
         own = self._split(self._ints)
         rows = own.positions[:size], own.row_sequences[:size], own.row_starts[: size + 1]
         pages = own.pages, own.page_starts[:size]
-        sequences = Sequences(self._pool, *rows, *pages, min(size, MAX_ROWS_PER_SEQUENCE), self._max_length)
+        sequences = AttentionMetadata(
+            self._pool, *rows, *pages, min(size, MAX_ROWS_PER_SEQUENCE), self._max_length
+        )
         segments = Segments(own.segment_rows[:size], own.spans[: 3 * size].view(size, 3))
         entries = own.entries[: 2 * size].view(size, 2), own.row_entries[:size]
-        return self._x[:size], sequences, IndexTable(self._pool, *entries, segments, MAX_RANK)
+        return self._x[:size], sequences, LoRAMapping(self._pool, *entries, segments, MAX_RANK)
 
     def _split(self, ints: Tensor | np.ndarray) -> _Tables:
         ends = *self._starts[1:], None

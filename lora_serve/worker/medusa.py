@@ -9,15 +9,17 @@ from lora_kernels.interface import Backend
 from lora_kernels.packed_adapter import BIAS_COLUMNS
 from lora_kernels.pool import Pool
 from lora_serve.engine.plan import StepPlan
-from lora_serve.model.forward_batch import Installed, Rows, upload
-from lora_serve.model.layers.embedding import Head
+from lora_serve.model.forward_batch import LoadedAdapter, LoRABatch, upload
+from lora_serve.model.layers.embedding import LMHead
 
 
-def draft(plan: StepPlan, hidden: Tensor, picks: Tensor, rows: Rows, head: Head, backend: Backend) -> Tensor:
+def draft(
+    plan: StepPlan, hidden: Tensor, picks: Tensor, rows: LoRABatch, head: LMHead, backend: Backend
+) -> Tensor:
     """[drafters, the most heads], padded with -1. `hidden`, `picks` and `rows` are those of the logits."""
     states = hidden[_last_accepted(plan, picks)]
     firsts = [logit for logit, _ in plan.drafters]
-    entries, latest_tokens = rows.entries[firsts], plan.tokens[plan.logit_rows[firsts]]
+    entries, latest_tokens = rows.entries[firsts], plan.input_ids[plan.logits_indices[firsts]]
 
     def guess(entry: int, states: Tensor) -> Tensor:
         adapter, latest = rows.installed[entry], int(latest_tokens[entries == entry].max())
@@ -39,15 +41,15 @@ def _last_accepted(plan: StepPlan, picks: Tensor) -> Tensor:
     """For each drafter, the logit of the last row whose token was right."""
     firsts, counts = np.array(plan.drafters).T
     offsets = np.arange(counts.max())
-    logits = np.minimum(firsts[:, None] + offsets, len(plan.logit_rows) - 1)
-    following = plan.tokens[np.minimum(plan.logit_rows[logits] + 1, len(plan.tokens) - 1)]
+    logits = np.minimum(firsts[:, None] + offsets, len(plan.logits_indices) - 1)
+    following = plan.input_ids[np.minimum(plan.logits_indices[logits] + 1, len(plan.input_ids) - 1)]
     drafts = np.where(offsets < counts[:, None], following, -2)
     first, checked, fed = upload(picks.device, firsts, logits, drafts)
     return first + (picks[checked] == fed).cumprod(dim=1).sum(dim=1)
 
 
 def _logits(
-    states: Tensor, adapter: Installed, pool: Pool, head: Head, backend: Backend, latest_token: int
+    states: Tensor, adapter: LoadedAdapter, pool: Pool, head: LMHead, backend: Backend, latest_token: int
 ) -> Tensor:
     """One Medusa head's after another."""
     descriptor, heads = adapter.descriptor, adapter.contents.medusa_heads

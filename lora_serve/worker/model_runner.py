@@ -11,66 +11,72 @@ from lora_kernels.pool import Pool
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.engine.plan import InvalidPlanError, StepPlan, StepResult
 from lora_serve.model.decoder import Decoder
-from lora_serve.model.forward_batch import Installed, Rows, sequences_of, upload
-from lora_serve.model.layers.embedding import Head, Lookup
-from lora_serve.model.layers.linear import Parts
+from lora_serve.model.forward_batch import LoadedAdapter, LoRABatch, sequences_of, upload
+from lora_serve.model.layers.embedding import Embedding, LMHead
+from lora_serve.model.layers.linear import BuildContext
 from lora_serve.worker import medusa
 from lora_serve.worker.graphs import Capture, DecodeGraphs
-from lora_serve.worker.sampler import Draws, sample
+from lora_serve.worker.sampler import SamplingMetadata, sample
 from lora_serve.worker.seq_slots import SeqSlots
 
 
-class Runner:
+class ModelRunner:
     """Holds the weights, and between steps only the sequences' slots."""
 
-    def __init__(self, parts: Parts, max_length: int) -> None:
+    def __init__(self, parts: BuildContext, max_length: int) -> None:
         self.backend = parts.backend
         self._vocab_size = parts.shard.spec.vocab_size
-        self._embedding = Lookup(parts, Role.EMBEDDING)
-        has_positions = Site(Role.POSITIONS) in parts.shard.numbers
-        self._positions = Lookup(parts, Role.POSITIONS) if has_positions else None
+        self._embedding = Embedding(parts, Role.EMBEDDING)
+        has_positions = Site(Role.POSITIONS) in parts.shard.site_indices
+        self._positions = Embedding(parts, Role.POSITIONS) if has_positions else None
         self.decoder = Decoder(parts, max_length)
         self.capture: Capture | None = None
         if isinstance(parts.backend, Recording) and self.decoder.is_only_kernels:
             self.capture = parts.backend.capture
         self.graphs: DecodeGraphs | None = None
-        self._head = Head(parts)
+        self._head = LMHead(parts)
         self._slots = SeqSlots()
 
     @torch.inference_mode()
-    def run(self, plan: StepPlan, installed: list[Installed], pool: Pool) -> Tensor | None:
+    def run(self, plan: StepPlan, installed: list[LoadedAdapter], pool: Pool) -> Tensor | None:
         """Everything that `read_result` needs, in one tensor that is still on the device."""
         vocab_sizes = np.array([*(adapter.contents.vocab_size for adapter in installed), self._vocab_size])
-        if plan.tokens.min() < 0 or (plan.tokens >= vocab_sizes[plan.row_entries]).any():
+        if plan.input_ids.min() < 0 or (plan.input_ids >= vocab_sizes[plan.token_lora_indices]).any():
             raise InvalidPlanError("the step plan has a token outside its row's vocabulary")
 
-        rows = Rows(plan.row_entries, installed, pool, self.backend)
-        x = self._embedding(plan.tokens, rows)
+        rows = LoRABatch(plan.token_lora_indices, installed, pool, self.backend)
+        x = self._embedding(plan.input_ids, rows)
         if self._positions:
             x += self._positions(plan.positions, rows)
         hidden = self._run_layers(x, plan, rows)
         adjustments = self._slots.advance(plan)
-        if not len(plan.logit_rows):
+        if not len(plan.logits_indices):
             return None
 
-        if len(plan.logit_rows) < len(plan.tokens):
-            hidden = hidden[upload(hidden.device, plan.logit_rows)[0]]
-            rows = Rows(plan.row_entries[plan.logit_rows], installed, pool, self.backend)
-        draws = Draws(plan.sampling, plan.positions[plan.logit_rows], plan.targets, adjustments, plan.masks)
+        if len(plan.logits_indices) < len(plan.input_ids):
+            hidden = hidden[upload(hidden.device, plan.logits_indices)[0]]
+            rows = LoRABatch(plan.token_lora_indices[plan.logits_indices], installed, pool, self.backend)
+        draws = SamplingMetadata(
+            plan.sampling,
+            plan.positions[plan.logits_indices],
+            plan.target_token_ids,
+            adjustments,
+            plan.grammar_masks,
+        )
         picks = self._sample(draws, _top_count(plan), self._head(hidden, rows), vocab_sizes[rows.entries])
         if not plan.drafters:
             return picks
         drafts = medusa.draft(plan, hidden, picks[:, 0], rows, self._head, self.backend)
         return torch.cat([picks.flatten(), drafts.flatten()])
 
-    def _run_layers(self, x: Tensor, plan: StepPlan, rows: Rows) -> Tensor:
+    def _run_layers(self, x: Tensor, plan: StepPlan, rows: LoRABatch) -> Tensor:
         if self.graphs and self.graphs.holds(plan, rows):
             return self.graphs(x, plan, rows)
         layers = partial(self.decoder, x, sequences_of(plan, rows.pool, x.device), rows.adapters)
         # Even a recording that is played once pays: the kernels then never wait for the interpreter.
         return self.capture(layers)() if self.capture else layers()
 
-    def _sample(self, draws: Draws, top: int, logits: Tensor, vocab_sizes: np.ndarray) -> Tensor:
+    def _sample(self, draws: SamplingMetadata, top: int, logits: Tensor, vocab_sizes: np.ndarray) -> Tensor:
         if (vocab_sizes == logits.shape[1]).all():
             return sample(logits, draws, top, self.backend)
         picks = logits.new_empty((len(logits), _pick_width(top)), dtype=torch.float64)
@@ -85,8 +91,8 @@ def read_result(plan: StepPlan, packed: Tensor | None) -> StepResult:
     if packed is None:
         return StepResult([], [], [], [], [])
     top, values = _top_count(plan), packed.cpu().numpy().ravel()
-    end = len(plan.logit_rows) * _pick_width(top)
-    picks, guesses = values[:end].reshape(len(plan.logit_rows), -1), values[end:]
+    end = len(plan.logits_indices) * _pick_width(top)
+    picks, guesses = values[:end].reshape(len(plan.logits_indices), -1), values[end:]
     tokens = picks[:, 0].astype(int).tolist()
     padded = guesses.astype(int).reshape(len(plan.drafters), -1).tolist() if plan.drafters else []
     drafts = [[token for token in row if token >= 0] for row in padded]

@@ -17,7 +17,7 @@ _MIN_TEMPERATURE = 1e-5
 """Below this, sampling is greedy."""
 
 
-class Adjustment(NamedTuple):
+class LogitsProcessorInput(NamedTuple):
     """The penalties of one row of logits, and the tokens that they count."""
 
     logit: int
@@ -27,23 +27,25 @@ class Adjustment(NamedTuple):
     num_prompt_tokens: int
 
 
-class Draws(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """What to do with each row of logits."""
 
     sampling: NDArray[np.void]
     positions: Ints
     targets: Ints
-    adjustments: Sequence[Adjustment]
+    adjustments: Sequence[LogitsProcessorInput]
     masks: Sequence[GrammarMask]
 
-    def select(self, rows: NDArray[np.intp]) -> "Draws":
+    def select(self, rows: NDArray[np.intp]) -> "SamplingMetadata":
         places = {row: place for place, row in enumerate(rows.tolist())}
         adjustments = [a._replace(logit=places[a.logit]) for a in self.adjustments if a.logit in places]
         masks = [mask._replace(logit=places[mask.logit]) for mask in self.masks if mask.logit in places]
-        return Draws(self.sampling[rows], self.positions[rows], self.targets[rows], adjustments, masks)
+        return SamplingMetadata(
+            self.sampling[rows], self.positions[rows], self.targets[rows], adjustments, masks
+        )
 
 
-def sample(logits: Tensor, draws: Draws, top: int, backend: Backend) -> Tensor:
+def sample(logits: Tensor, draws: SamplingMetadata, top: int, backend: Backend) -> Tensor:
     """Float64 rows of: the token, or -1 for logits that are not finite; then, unless `top` is -1, its
     log-probability, the `top` likeliest tokens and theirs. `logits` is overwritten."""
     finite = logits.sum(dim=-1).isfinite()
@@ -108,7 +110,7 @@ def _draw(
     return torch.where(weights.gather(1, drawn)[:, 0] > 0, drawn[:, 0], likeliest)
 
 
-def _apply_penalties(logits: Tensor, adjustments: Sequence[Adjustment]) -> None:
+def _apply_penalties(logits: Tensor, adjustments: Sequence[LogitsProcessorInput]) -> None:
     """Apply penalties and biases, touching only the logits that they name."""
     edits = [_edits(adjustment) for adjustment in adjustments]
     counts = [len(tokens) for tokens, _, _ in edits]
@@ -133,7 +135,9 @@ def _apply_masks(logits: Tensor, masks: Sequence[GrammarMask]) -> None:
     logits[rows] = logits[rows].masked_fill(forbidden, -torch.inf)
 
 
-def _edits(adjustment: Adjustment) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.float32]]:
+def _edits(
+    adjustment: LogitsProcessorInput,
+) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.float32]]:
     """The tokens that one row changes, each with its repetition penalty and what is then added."""
     penalties, history = adjustment.penalties, adjustment.history
     seen = history if penalties.repetition != 1 else history[:0]

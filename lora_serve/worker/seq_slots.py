@@ -3,7 +3,7 @@
 import numpy as np
 
 from lora_serve.engine.plan import InvalidPlanError, NewSeq, StepPlan
-from lora_serve.worker.sampler import Adjustment
+from lora_serve.worker.sampler import LogitsProcessorInput
 
 
 class SeqSlots:
@@ -12,17 +12,19 @@ class SeqSlots:
     def __init__(self) -> None:
         self._seqs: dict[int, NewSeq] = {}
 
-    def advance(self, plan: StepPlan) -> list[Adjustment]:
+    def advance(self, plan: StepPlan) -> list[LogitsProcessorInput]:
         """Record the step's tokens, and return the adjustment of each logit that is to be sampled."""
         for seq in plan.new_seqs:
             self._seqs[seq.slot] = seq._replace(token_ids=seq.token_ids.copy())
         adjustments = []
         for index in np.flatnonzero(plan.slots >= 0).tolist():
             seq = self._record_tokens(plan, index)
-            for logit in range(plan.logit_starts[index], plan.logit_starts[index + 1]):
-                if plan.targets[logit] < 0:
-                    history = seq.token_ids[: plan.positions[plan.logit_rows[logit]] + 1]
-                    adjustments.append(Adjustment(logit, seq.penalties, history, seq.num_prompt_tokens))
+            for logit in range(plan.logits_start_loc[index], plan.logits_start_loc[index + 1]):
+                if plan.target_token_ids[logit] < 0:
+                    history = seq.token_ids[: plan.positions[plan.logits_indices[logit]] + 1]
+                    adjustments.append(
+                        LogitsProcessorInput(logit, seq.penalties, history, seq.num_prompt_tokens)
+                    )
         return adjustments
 
     def _record_tokens(self, plan: StepPlan, index: int) -> NewSeq:
@@ -31,9 +33,9 @@ class SeqSlots:
         seq = self._seqs.get(slot)
         if seq is None:
             raise InvalidPlanError(f"the step plan names slot {slot}, which holds no sequence")
-        rows = slice(plan.row_starts[index], plan.row_starts[index + 1])
+        rows = slice(plan.query_start_loc[index], plan.query_start_loc[index + 1])
         length = plan.positions[rows.stop - 1] + 1
         if length > len(seq.token_ids):
             seq = self._seqs[slot] = seq._replace(token_ids=np.resize(seq.token_ids, 2 * length))
-        seq.token_ids[plan.positions[rows]] = plan.tokens[rows]
+        seq.token_ids[plan.positions[rows]] = plan.input_ids[rows]
         return seq

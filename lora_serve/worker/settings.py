@@ -10,7 +10,7 @@ from lora_kernels.interface import Backend
 from lora_kernels.pool import PoolLayout
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.config import EngineConfig
-from lora_serve.engine.capacity import ADAPTER_SHARE, Capacity, blocks_for
+from lora_serve.engine.capacity import ADAPTER_SHARE, Capacity, num_blocks_for
 from lora_serve.errors import ConfigError
 from lora_serve.worker.cuda import driver
 
@@ -74,7 +74,7 @@ def choose_backend(config: EngineConfig, spec: ModelSpec, device: torch.device) 
 
 def default_cpu_pool_bytes(layout: PoolLayout, max_model_len: int) -> int:
     """2 GiB, or what the longest sequence needs, up to half of the machine's memory."""
-    needed = (blocks_for(max_model_len) * ADAPTER_SHARE // (ADAPTER_SHARE - 1) + 1) * layout.page_bytes
+    needed = (num_blocks_for(max_model_len) * ADAPTER_SHARE // (ADAPTER_SHARE - 1) + 1) * layout.page_bytes
     return min(max(_CPU_POOL_BYTES, needed), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2)
 
 

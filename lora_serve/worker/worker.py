@@ -8,29 +8,29 @@ from typing import Protocol
 
 import torch
 
-from lora_kernels.pool import BLOCK_TOKENS, Pool, PoolLayout
+from lora_kernels.pool import BLOCK_SIZE, Pool, PoolLayout
 from lora_serve.adapters.canonical import Adapter, Factors, Update
 from lora_serve.checkpoint.spec import ModelSpec, Role
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.config import EngineConfig
-from lora_serve.engine.cache.adapter_cache import Entry, Footprint, Resident
+from lora_serve.engine.cache.adapter_cache import AdapterHandle, AdapterSize, CachedAdapter
 from lora_serve.engine.capacity import Capacity, PoolFormat
 from lora_serve.engine.dummy_batch import warm_up_plans
 from lora_serve.engine.plan import InvalidPlanError, StepPlan, StepResult
 from lora_serve.errors import ConfigError
 from lora_serve.identity import AdapterInfo, Digest
-from lora_serve.model.distributed import Collective
-from lora_serve.model.forward_batch import Installed
-from lora_serve.model.layers.linear import Parts
+from lora_serve.model.distributed import TPGroup
+from lora_serve.model.forward_batch import LoadedAdapter
+from lora_serve.model.layers.linear import BuildContext
 from lora_serve.model.lora.packing import Packed, format_of, pack
 from lora_serve.model.sharding import ShardMap
 from lora_serve.worker import memory, settings
 from lora_serve.worker.cuda.device import cuda_of
-from lora_serve.worker.cuda.dummy_adapters import stand_in_adapters
-from lora_serve.worker.cuda.self_check import Stage, capture_and_check, kv_pages
+from lora_serve.worker.cuda.dummy_adapters import make_dummy_adapters
+from lora_serve.worker.cuda.self_check import WarmupContext, capture_and_check, kv_pages
 from lora_serve.worker.graphs import CPU_SIZES, DecodeGraphs
 from lora_serve.worker.host_cache import HostCache
-from lora_serve.worker.model_runner import Runner, read_result
+from lora_serve.worker.model_runner import ModelRunner, read_result
 
 _TURN_SECONDS = 0.1
 
@@ -39,7 +39,7 @@ class AdapterSource(Protocol):
     def load(self, info: AdapterInfo, base: Weights) -> Adapter: ...
 
 
-class Shard:
+class Worker:
     """An `Executor`. With several shards, all must be made at once and be given the same calls."""
 
     def __init__(
@@ -47,26 +47,28 @@ class Shard:
         config: EngineConfig,
         open_weights: Callable[[], Weights],
         adapters: AdapterSource,
-        collective: Collective,
+        collective: TPGroup,
         device: torch.device,
     ) -> None:
         # Adapters get a mapping of their own, so that the pages read to load the model are let go.
         self._base = open_weights()
         spec = self._base.spec
         self._source = adapters
-        self._map = ShardMap(spec, collective.rank, collective.size)
+        self._map = ShardMap(spec, collective.tp_rank, collective.tp_size)
         self._config = config
         self._cuda = cuda_of(device)
         backend = settings.choose_backend(config, spec, device)
-        self._parts = Parts(self._base, self._map, backend, collective)
+        self._parts = BuildContext(self._base, self._map, backend, collective)
         with memory.explaining_out_of_memory("the weights", self._remedy_for_weights()):
-            self.runner = Runner(replace(self._parts, weights=open_weights()), config.context_length(spec))
+            self.runner = ModelRunner(
+                replace(self._parts, weights=open_weights()), config.context_length(spec)
+            )
         self.host_cache = HostCache(settings.host_cache_bytes(device))
-        self._installed: dict[int, tuple[int, Installed]] = {}
+        self._installed: dict[int, tuple[int, LoadedAdapter]] = {}
         self._lock, self._reading = threading.Lock(), threading.Lock()
 
-        kv_elements = spec.layers * 2 * self._map.most_kv_heads * BLOCK_TOKENS * spec.head_size
-        layout = PoolLayout(len(self._map.numbers), kv_elements, backend.weight_dtype, backend.dtype)
+        kv_elements = spec.num_layers * 2 * self._map.max_num_kv_heads * BLOCK_SIZE * spec.head_dim
+        layout = PoolLayout(len(self._map.site_indices), kv_elements, backend.weight_dtype, backend.dtype)
         self._allocate(layout, config.pool_memory or self._default_pool_bytes(layout))
         fills_the_gpu = bool(self._cuda) and not config.pool_memory
         self.capacity: Capacity = memory.fit_context(self.capacity, config, fills_the_gpu=fills_the_gpu)
@@ -87,20 +89,20 @@ class Shard:
             self._run_warm_up()
 
     def step(self, plan: StepPlan) -> StepResult:
-        plan.validate(self.capacity.pages, self.capacity.max_model_len)
+        plan.validate(self.capacity.num_pages, self.capacity.max_model_len)
         if self._cuda:
             self._cuda.select()
-        installed = [self._look_up(entry) for entry in plan.entries]
+        installed = [self._look_up(entry) for entry in plan.adapters]
         return read_result(plan, self.runner.run(plan, installed, self.pool))
 
-    def read_adapter(self, info: AdapterInfo) -> Footprint:
+    def read_adapter(self, info: AdapterInfo) -> AdapterSize:
         image, contents = self._read(info)
-        return Footprint(image.pages, len(contents.medusa_heads))
+        return AdapterSize(image.num_pages, len(contents.medusa_heads))
 
-    def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: Entry) -> None:
+    def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: AdapterHandle) -> None:
         self._install(self._read(info), pages, entry)
 
-    def drop_adapter(self, entry: Entry | None, host_copy: Digest | None) -> None:
+    def drop_adapter(self, entry: AdapterHandle | None, host_copy: Digest | None) -> None:
         with self._lock:
             if entry and self._installed.get(entry.descriptor, (None,))[0] == entry.generation:
                 del self._installed[entry.descriptor]
@@ -110,11 +112,13 @@ class Shard:
     def _run_warm_up(self) -> None:
         spec = self._map.spec
         if self._cuda and settings.backend_name(self._config, self.pool.bytes.device) == "triton":
-            with self._stand_ins(stand_in_adapters(spec), kv_pages(self.capacity).stop) as adapters:
-                stage = Stage(self.runner, self._parts, self.pool, self.capacity, adapters, self.step)
+            with self._stand_ins(make_dummy_adapters(spec), kv_pages(self.capacity).stop) as adapters:
+                stage = WarmupContext(self.runner, self._parts, self.pool, self.capacity, adapters, self.step)
                 capture_and_check(stage, self._cuda)
         with self._stand_ins([_stand_in_adapter(spec)], 0) as (adapter,):
-            for plan in warm_up_plans(self.capacity, adapter, range(len(adapter.pages), self.capacity.pages)):
+            for plan in warm_up_plans(
+                self.capacity, adapter, range(len(adapter.pages), self.capacity.num_pages)
+            ):
                 self.step(plan)
 
     def _allocate(self, layout: PoolLayout, pool_bytes: int) -> None:
@@ -143,23 +147,25 @@ class Shard:
         del self.pool
         self.runner.graphs = None
         self._cuda.release()
-        return min(map(int, self._parts.collective.all_gather(own)))
+        return min(map(int, self._parts.tp_group.all_gather(own)))
 
     @contextmanager
-    def _stand_ins(self, adapters: list[Adapter], first_page: int) -> Iterator[list[Resident]]:
+    def _stand_ins(self, adapters: list[Adapter], first_page: int) -> Iterator[list[CachedAdapter]]:
         residents = []
         for packed in map(self._pack, adapters):
-            pages = list(range(first_page, first_page + packed.image.pages))
+            pages = list(range(first_page, first_page + packed.image.num_pages))
             first_page += len(pages)
-            if first_page >= self.capacity.pages:
+            if first_page >= self.capacity.num_pages:
                 raise ConfigError("the pool is too small for the warm-up; raise --pool-memory")
-            self._install(packed, pages, entry := Entry(pages[0], generation=0))
-            residents.append(Resident(AdapterInfo(Digest(""), 0, self._map.spec.vocab_size), entry, pages))
+            self._install(packed, pages, entry := AdapterHandle(pages[0], generation=0))
+            residents.append(
+                CachedAdapter(AdapterInfo(Digest(""), 0, self._map.spec.vocab_size), entry, pages)
+            )
         yield residents
         for resident in residents:
-            self.drop_adapter(resident.entry, None)
+            self.drop_adapter(resident.handle, None)
 
-    def _look_up(self, entry: Entry) -> Installed:
+    def _look_up(self, entry: AdapterHandle) -> LoadedAdapter:
         generation, installed = self._installed.get(entry.descriptor, (None, None))
         if installed is None or generation != entry.generation:
             raise InvalidPlanError(
@@ -177,13 +183,16 @@ class Shard:
     def _pack(self, adapter: Adapter) -> Packed:
         return pack(adapter, self._map, self.pool.layout)
 
-    def _install(self, packed: Packed, pages: list[int], entry: Entry) -> None:
+    def _install(self, packed: Packed, pages: list[int], entry: AdapterHandle) -> None:
         if self._cuda:
             self._cuda.copy(packed.image, self.pool, pages)
         else:
             packed.image.write(self.pool, pages)
         with self._lock:
-            self._installed[entry.descriptor] = entry.generation, Installed(entry.descriptor, packed.contents)
+            self._installed[entry.descriptor] = (
+                entry.generation,
+                LoadedAdapter(entry.descriptor, packed.contents),
+            )
 
 
 @contextmanager
@@ -201,7 +210,11 @@ def _stand_in_adapter(spec: ModelSpec) -> Adapter:
     """A rank-1 LoRA on the first layer's linears: enough to run every kernel that a plain one does."""
     updates = {
         site: Update(
-            Factors(torch.zeros(1, module.inputs), torch.zeros(module.outputs // len(module.sites), 1), 1)
+            Factors(
+                torch.zeros(1, module.in_features),
+                torch.zeros(module.out_features // len(module.sites), 1),
+                1,
+            )
         )
         for module in spec.modules.values()
         for site in module.sites

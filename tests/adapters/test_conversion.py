@@ -154,7 +154,7 @@ def test_sixteen_bit_factors_stay_in_sixteen_bits(llama):
     llama.assert_matches_peft(folder)
     info = llama.add(folder)
     assert {tensor.dtype for tensor in tensors_of(llama.store.load(info, llama.base))} == {torch.bfloat16}
-    assert info.parameters == sum(tensor.numel() for tensor in llama.tensors().values())
+    assert info.num_parameters == sum(tensor.numel() for tensor in llama.tensors().values())
 
 
 def test_dora_on_a_sixteen_bit_base_and_in_several_blocks(zoo, monkeypatch):

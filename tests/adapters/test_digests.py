@@ -32,4 +32,4 @@ def test_the_bases_tokenizer_and_defaults_change_no_digest(zoo, edit_base, diges
     files = {WEIGHTS: save(FACTORS), "generation_config.json": {"eos_token_id": [2, tiny.END_TOKEN]}}
     info = model.add(model.edited(files=files))
     assert info.digest[:16] == digest
-    assert {2, tiny.END_TOKEN} <= {*info.end_tokens, *model.base.spec.end_tokens}
+    assert {2, tiny.END_TOKEN} <= {*info.eos_token_ids, *model.base.spec.eos_token_ids}

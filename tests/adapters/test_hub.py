@@ -11,7 +11,7 @@ from huggingface_hub import constants, file_download, hf_api, snapshot_download
 
 from lora_serve.adapters import limits
 from lora_serve.adapters.storage import fetch as sources
-from lora_serve.checkpoint.locate import BaseModel
+from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.errors import AdapterError, ConfigError, UnavailableError
 from tests import tiny
@@ -180,11 +180,11 @@ def test_a_base_model_that_the_hub_does_not_give(llama, hub, failure, reason):
     push(hub, "org/model", contents(llama.folder))
     fail(hub, **failure)
     with pytest.raises(ConfigError, match=reason):
-        BaseModel.find("org/model")
+        ModelLocation.find("org/model")
 
 
 def downloaded_weights(repository):
-    base = BaseModel.find(repository)
+    base = ModelLocation.find(repository)
     assert not list(base.folder(weights=False).glob("*.safetensors"))
     folder = base.folder(weights=True)
     Checkpoint(folder, base.spec)

@@ -28,7 +28,7 @@ def test_added_tokens_with_their_template_and_end_token(llama):
     saved, served = AutoTokenizer.from_pretrained(folder), tokenizer_of(llama, info)
     assert served.apply_chat_template(HELLO) == saved.apply_chat_template(HELLO)
     assert served.encode("<|think|>") == [261]
-    assert (info.vocab_size, info.end_tokens) == (263, (259,))
+    assert (info.vocab_size, info.eos_token_ids) == (263, (259,))
 
 
 def test_the_base_tokenizer_as_a_trainer_saves_it_again_is_no_difference(llama):
@@ -57,7 +57,7 @@ def test_a_template_in_either_file_is_the_same_adapter(llama):
     assert info.digest != llama.add(llama.adapter("plain")).digest
     tokenizer = tokenizer_of(llama, info)
     assert tokenizer.apply_chat_template(HELLO, tokenize=False) == "hi!"
-    assert (tokenizer.eos_token_id, info.end_tokens) == (tiny.END_TOKEN, ())
+    assert (tokenizer.eos_token_id, info.eos_token_ids) == (tiny.END_TOKEN, ())
 
 
 def test_a_tokenizer_without_a_template_keeps_the_base_one(llama):
@@ -75,7 +75,7 @@ def test_a_tokenizer_without_a_template_keeps_the_base_one(llama):
 )
 def test_another_end_token_changes_the_digest(llama, files):
     info = llama.add(llama.edited(files=files))
-    assert info.end_tokens == (tiny.PAD_TOKEN,)
+    assert info.eos_token_ids == (tiny.PAD_TOKEN,)
     assert info.digest != llama.add(llama.adapter("plain")).digest
 
 

@@ -291,7 +291,7 @@ def test_the_rank_limit(llama):
         weights = save({A: torch.ones(rank, 42), B: torch.ones(60, rank)})
         return llama.edited(r=rank, files={WEIGHTS: weights})
 
-    assert llama.add(of_rank(limits.RANK)).parameters == 102 * limits.RANK
+    assert llama.add(of_rank(limits.RANK)).num_parameters == 102 * limits.RANK
     llama.assert_refuses(of_rank(limits.RANK + 1), f"r: .*{limits.RANK}")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lora_serve.checkpoint.locate import BaseModel
+from lora_serve.checkpoint.locate import ModelLocation
 from tests import tiny
 from tests.adapters.zoo import prompt
 from tests.local import LocalLLM, error_against, greedy
@@ -113,7 +113,7 @@ def test_a_weighted_sum_beside_its_parts(llama, shards, backend):
     "LORA_SERVE_TEST_ADAPTERS" not in os.environ, reason="names the published adapters' folder"
 )
 def test_published_adapters_on_the_real_gpt2(tmp_path):
-    model = BaseModel.find("openai-community/gpt2").folder(weights=True)
+    model = ModelLocation.find("openai-community/gpt2").folder(weights=True)
     folders = [
         Path(os.environ["LORA_SERVE_TEST_ADAPTERS"], name) for name in ("gpt2-fmi-chatbot", "gpt2-reviews")
     ]

@@ -21,7 +21,7 @@ def test_the_sum_is_what_peft_gives_with_all_of_them_active(llama, parts):
     expected = llama.peft_sum({llama.adapter(name): scale for name, scale in SCALES.items()}, prompt())
     total = weighted_sum(parts)
     assert (llama.logprobs(total) - expected).abs().max() < 1e-4
-    assert total.parameters == count_parameters(llama.store.load(total, llama.base))
+    assert total.num_parameters == count_parameters(llama.store.load(total, llama.base))
 
 
 def test_the_order_changes_neither_digest_nor_bits(llama, parts):

@@ -108,15 +108,15 @@ class ScriptedService:
                 (1, 7),
                 (("node", 100 + i),),
                 EngineStats(
-                    waiting=2,
-                    running=3,
+                    num_waiting=2,
+                    num_running=3,
                     pool_bytes=10 << 20,
                     kv_bytes=2 << 20,
                     adapter_bytes=2 << 20,
                     resident=resident,
                     pinned=pinned,
                     awaited=frozenset(["unloaded"]),
-                    counters=Counters(requests=9, loads=4, evictions=1),
+                    counters=Counters(num_requests=9, num_loads=4, num_evictions=1),
                 ),
             )
             for i, resident in enumerate([frozenset(names), pinned])

@@ -14,7 +14,7 @@ import uvicorn
 
 from lora_serve.api.app import build_api
 from lora_serve.config import ServerConfig
-from lora_serve.serving.request_metrics import Traffic
+from lora_serve.serving.request_metrics import RequestMetrics
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Server:
 @contextmanager
 def serving(service, tokenizer, **settings):
     defaults = {"model": "base", "api_key": None, "admin_key": None, "keyless_admin": True}
-    app = build_api(service, tokenizer, ServerConfig(**defaults | settings), Traffic())
+    app = build_api(service, tokenizer, ServerConfig(**defaults | settings), RequestMetrics())
     server = uvicorn.Server(uvicorn.Config(app, "127.0.0.1", 0, log_config=None, timeout_graceful_shutdown=2))
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_until_complete, args=[server.serve()], daemon=True)

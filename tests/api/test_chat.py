@@ -15,7 +15,7 @@ OSLO, LIMA = (f'{{"name": "weather", "arguments": {{"city": "{city}"}}}}' for ci
 
 
 def last_prompt(server, tokenizer=None):
-    return (tokenizer or server.service.tokenizer).decode(server.service.requests[-1].prompt)
+    return (tokenizer or server.service.tokenizer).decode(server.service.requests[-1].prompt_token_ids)
 
 
 @contextmanager

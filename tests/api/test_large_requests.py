@@ -26,7 +26,7 @@ def token_at(position):
 async def to_the_end(request):
     """Makes `max_tokens` tokens, and scores the prompt if asked."""
     scores_prompt = request.params.prompt_logprobs is not None
-    scored = tuple(map(token_at, range(len(request.prompt) - 1))) if scores_prompt else ()
+    scored = tuple(map(token_at, range(len(request.prompt_token_ids) - 1))) if scores_prompt else ()
     for position in range(request.max_tokens):
         reason = "length" if position + 1 == request.max_tokens else None
         yield Output(request.id, (token_at(position),), reason, () if position else scored)

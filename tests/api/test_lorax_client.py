@@ -40,7 +40,7 @@ def test_medusa_three_loras_and_the_base_in_one_batch(real):
     with ThreadPoolExecutor(10) as workers:
         assert list(workers.map(run, jobs)) == [alone[job] for job in jobs]
     plans = real.service.executor.plans
-    assert any(len(plan.entries) >= 3 and plan.drafters and -1 in plan.row_entries for plan in plans)
+    assert any(len(plan.adapters) >= 3 and plan.drafters and -1 in plan.token_lora_indices for plan in plans)
 
 
 def test_details_match_peft(real, folders):

@@ -5,7 +5,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lora_serve.errors import UnavailableError
-from lora_serve.serving.request_metrics import MAX_MODEL_LABELS, Traffic
+from lora_serve.serving.request_metrics import MAX_MODEL_LABELS, RequestMetrics
 from tests.api.scripted import adapter
 
 
@@ -19,7 +19,7 @@ def test_metrics_add_up_ingresses_and_replicas(scripted):
     scripted.service.adapters[awkward] = adapter(awkward)
     scripted.complete(model=awkward, n=2, max_tokens=3)
     scripted.complete(model="nobody")
-    other = Traffic()
+    other = RequestMetrics()
     other.generated_tokens[other.count_request(awkward)] += 10
     other.first_token.observe(1000)
     scripted.service.other_ingresses = (pickle.loads(pickle.dumps(other.snapshot())),)
@@ -49,7 +49,7 @@ def test_an_outage_of_the_controller_leaves_the_ingresses_counts(scripted, monke
     async def fail():
         raise UnavailableError("the controller is restarting")
 
-    other = Traffic()
+    other = RequestMetrics()
     other.count_request("org/clerk")
     scripted.service.other_ingresses = (other,)
     scripted.complete(model="org/clerk")
@@ -62,7 +62,7 @@ def test_an_outage_of_the_controller_leaves_the_ingresses_counts(scripted, monke
 
 
 def test_labels_are_bounded():
-    traffic = Traffic()
+    traffic = RequestMetrics()
     labels = [traffic.count_request(f"adapter-{i}") for i in [*range(1000), 0]]
     assert len(traffic.requests) == MAX_MODEL_LABELS + 1
     assert labels[-2:] == ["(other)", "adapter-0"]

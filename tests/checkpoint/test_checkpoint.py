@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from lora_serve.checkpoint.locate import BaseModel, read_spec
+from lora_serve.checkpoint.locate import ModelLocation, read_spec
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.errors import ConfigError
@@ -79,8 +79,8 @@ def test_rope_settings_as_transformers_4_wrote_them(saved, edited):
     folder = edited(
         "llama3", drop=["rope_parameters"], rope_theta=scaling.pop("rope_theta"), rope_scaling=scaling
     )
-    assert read_spec(folder).rotary == read_spec(saved("llama3")).rotary
-    assert (read_spec(folder).rotary.kind, read_spec(folder).rotary.theta) == ("llama3", 500)
+    assert read_spec(folder).rope == read_spec(saved("llama3")).rope
+    assert (read_spec(folder).rope.kind, read_spec(folder).rope.theta) == ("llama3", 500)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_sliding_windows(edited, family, settings, windows):
 
 def test_end_tokens_come_from_both_configs(edited):
     (folder := edited()).joinpath("generation_config.json").write_text('{"eos_token_id": [3, 4]}')
-    assert BaseModel.find(str(folder)).spec.end_tokens == {3, 4, tiny.END_TOKEN}
+    assert ModelLocation.find(str(folder)).spec.eos_token_ids == {3, 4, tiny.END_TOKEN}
 
 
 @pytest.mark.parametrize(
@@ -141,4 +141,4 @@ def test_weights_that_cannot_be_read(edited):
 def test_an_adapter_given_as_the_model(tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(ConfigError, match="this is an adapter"):
-        BaseModel.find(str(tmp_path))
+        ModelLocation.find(str(tmp_path))

@@ -99,7 +99,7 @@ def test_experts_can_be_switched_off(tmp_path):
 def test_linear_rope_raises_the_limit_but_not_the_default(edited):
     folder = edited(rope_parameters=LINEAR_ROPE, max_position_embeddings=8)
     assert_matches_transformers(folder, max_model_len=32)
-    assert read_spec(folder).max_length == 8
+    assert read_spec(folder).max_position_embeddings == 8
     with pytest.raises(ConfigError, match="limit is 32"):
         engine(folder, max_model_len=33)
 
@@ -188,11 +188,11 @@ def test_the_default_end_token_stays_where_it_is_a_special_token(edited):
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens([tokenizer.convert_ids_to_tokens(2)], special_tokens=True)
     tokenizer.save_pretrained(folder)
-    assert read_spec(folder).end_tokens == {2, tiny.END_TOKEN}
+    assert read_spec(folder).eos_token_ids == {2, tiny.END_TOKEN}
 
 
 def test_a_folder_without_a_tokenizer_gains_no_end_token(edited):
     folder = edited("qwen2")
     for path in folder.glob("tokenizer*"):
         path.unlink()
-    assert read_spec(folder).end_tokens == {tiny.END_TOKEN}
+    assert read_spec(folder).eos_token_ids == {tiny.END_TOKEN}

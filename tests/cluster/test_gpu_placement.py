@@ -37,5 +37,5 @@ def test_a_replica_gets_one_node_and_each_shard_one_gpu(model, sources, expected
 
             press_ctrl_c(server)
             assert server.process.wait(90) == 0
-            eventually(lambda: not cluster.actors("ShardActor"))
+            eventually(lambda: not cluster.actors("WorkerActor"))
             assert cluster.process.poll() is None

@@ -22,7 +22,7 @@ def address(monkeypatch):
     monkeypatch.setattr(worker_actor, "_build_shard", lambda *args: shard)
     for name in ("_prepare_process", "log_to_stderr", "gc"):
         monkeypatch.setattr(worker_actor, name, MagicMock())
-    return worker_actor.ShardActor().start(None, 0, [], "", KEY).address
+    return worker_actor.WorkerActor().start(None, 0, [], "", KEY).address
 
 
 def call(address, key):

@@ -14,7 +14,7 @@ from tests.cluster.server import eventually, is_alive, press_ctrl_c, refused_sta
 def test_ctrl_c_drains_with_503_and_leaves_no_process(model, expected, tmp_path):
     with serving(model, "--state-dir", tmp_path) as server:
         processes = server.processes()
-        (shard,) = server.actors("ShardActor")
+        (shard,) = server.actors("WorkerActor")
         running = server.stream("base", max_tokens=1500)
         first = next(running)
         shard.suspend()  # so that the stream outlasts the checks

@@ -6,7 +6,7 @@ import pytest
 
 from lora_serve import SamplingParams
 from lora_serve.engine.admission import ModelLimits, admit
-from lora_serve.engine.dummy_batch import StandIn, rehearsal_plan
+from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.engine.outputs import apply_result
 from lora_serve.engine.plan import InvalidPlanError, StepResult, build_plan
 from lora_serve.errors import RequestError
@@ -22,7 +22,7 @@ def steps(sim, count, **options):
 
 
 def test_the_base_starts_at_once_while_an_adapter_waits_for_the_only_slot():
-    sim = Simulation(max_adapters=1)
+    sim = Simulation(max_loras=1)
     long = sim.submit([1], 100, A)
     steps(sim, 4)
     waiting, base = sim.submit([1], 4, B), sim.submit([1], 4)
@@ -34,7 +34,7 @@ def test_the_base_starts_at_once_while_an_adapter_waits_for_the_only_slot():
     assert sim.tokens(waiting) == expected_output(sim.requests[waiting])
 
 
-@pytest.mark.parametrize("limits", [{"max_adapters": 1}, {"pages": 16}], ids=["by count", "by size"])
+@pytest.mark.parametrize("limits", [{"max_loras": 1}, {"pages": 16}], ids=["by count", "by size"])
 def test_endless_overlapping_traffic_does_not_keep_another_adapter_out(limits):
     sim, busy, other = Simulation(**limits), adapter("busy", 9), adapter("other", 9)
     sim.submit([1], 10, busy)
@@ -47,10 +47,10 @@ def test_endless_overlapping_traffic_does_not_keep_another_adapter_out(limits):
 
 
 def test_a_half_prefilled_sequence_holds_its_slot():
-    sim = Simulation(max_adapters=1, max_step_tokens=8)
+    sim = Simulation(max_loras=1, max_num_batched_tokens=8)
     first, second = sim.submit(PROMPT, 1, A), sim.submit([1], 1, B)
     while first not in sim.ended:
-        assert "b" not in sim.scheduler.residency.residents
+        assert "b" not in sim.scheduler.adapter_cache.adapters
         sim.step()
     sim.run()
     assert sim.ended[second] == "length"
@@ -68,7 +68,7 @@ def test_running_sequences_go_on_while_a_load_is_stalled():
 
 
 def test_a_failed_load_evicts_nothing():
-    sim = Simulation(max_adapters=1)
+    sim = Simulation(max_loras=1)
     sim.broken = {"b"}
     sim.submit([1], 1, A)
     sim.run()
@@ -82,14 +82,14 @@ def test_a_failed_load_evicts_nothing():
     "steps_first", [0, 1, 2, 3, 12], ids=["queued", "read", "copying", "prefill", "decode"]
 )
 def test_cancelling_at_any_stage_leaves_nothing_held(steps_first):
-    sim = Simulation(max_step_tokens=24)
+    sim = Simulation(max_num_batched_tokens=24)
     choices = [sim.submit(PROMPT, 30, A) for _ in range(4)]
     steps(sim, steps_first - 1)
     for choice in choices:
         sim.end(choice)
     sim.run()
     sim.scheduler.retire("a")
-    assert (sim.scheduler.accounts.held, sim.scheduler.accounts.cached) == (0, 0)
+    assert (sim.scheduler.allocator.num_held, sim.scheduler.allocator.num_cached) == (0, 0)
 
 
 def test_an_unloaded_adapter_stays_until_its_requests_end():
@@ -103,15 +103,15 @@ def test_an_unloaded_adapter_stays_until_its_requests_end():
 
 @pytest.mark.parametrize("all_at_once", [False, True])
 def test_a_working_set_within_the_budget_loads_once_however_much_kv_wants_the_pool(all_at_once):
-    sim, rng = Simulation(pages=24, max_step_tokens=64), random.Random(0)
+    sim, rng = Simulation(pages=24, max_num_batched_tokens=64), random.Random(0)
     for _ in range(40):
         sim.submit(rng.choices(range(3), k=40), 80, rng.choice([A, B, C, None]))
         if not all_at_once:
             sim.run()
     sim.run()
     counters = sim.scheduler.counters
-    assert (counters.loads, counters.evictions) == (3, 0)
-    assert bool(counters.preemptions) == all_at_once
+    assert (counters.num_loads, counters.num_evictions) == (3, 0)
+    assert bool(counters.num_preemptions) == all_at_once
 
 
 def test_adapters_beyond_the_budget_use_free_pages_and_give_them_back_to_kv():
@@ -126,14 +126,14 @@ def test_adapters_beyond_the_budget_use_free_pages_and_give_them_back_to_kv():
 
 
 def test_a_pin_outlasts_cold_traffic_and_unpinning_evicts_nothing():
-    sim = Simulation(max_adapters=2)
-    sim.scheduler.loads.place(["a"], [A])
+    sim = Simulation(max_loras=2)
+    sim.scheduler.adapter_loader.place(["a"], [A])
     steps(sim, 3)
     assert sim.scheduler.stats().pinned == {"a"}
     for info in B, C, B:
         sim.submit([1], 1, info)
         sim.run()
-    sim.scheduler.loads.place([], [C])
+    sim.scheduler.adapter_loader.place([], [C])
     steps(sim, 3)
     assert sim.scheduler.stats().resident == {"a", "b"}
 
@@ -143,13 +143,13 @@ def test_a_prefix_is_shared_only_within_one_adapter_and_one_salt():
     for info, salt in (A, ""), (B, ""), (None, ""), (A, "tenant"), (A, ""), (None, ""):
         request = sim.submit(PROMPT, 1, info, salt)
         sim.run()
-        cached.append(sim.outputs[request][0].cached_tokens)
+        cached.append(sim.outputs[request][0].num_cached_tokens)
     assert cached == [0, 0, 0, 0, 32, 32]
 
 
 def beside_a_pin_and_a_long_stream(operator_pins):
     sim = Simulation(pages=32)
-    sim.scheduler.loads.place(["a"], [A], operator_pins)
+    sim.scheduler.adapter_loader.place(["a"], [A], operator_pins)
     stream = sim.submit([1], 100)
     steps(sim, 20)
     return sim, stream
@@ -191,10 +191,10 @@ def test_a_request_admitted_to_a_longer_context_is_cut_or_refused():
 
 def test_a_history_its_biases_and_its_grammar_are_not_sent_at_every_step():
     def bytes_of_third_step(**params):
-        scheduler = Simulation(pages=512, max_model_len=4096, max_step_tokens=4096).scheduler
+        scheduler = Simulation(pages=512, max_model_len=4096, max_num_batched_tokens=4096).scheduler
         limits = ModelLimits(4096, 9000, frozenset())
         sequence = scheduler.add(admit([1] * 4000, SamplingParams(**params), None, limits))
-        sequence.masks = [b"mask"] if "grammar" in params else []
+        sequence.grammar_masks = [b"mask"] if "grammar" in params else []
         for _ in range(3):
             chunks = scheduler.schedule()
             plan = build_plan(chunks)
@@ -208,37 +208,37 @@ def test_a_history_its_biases_and_its_grammar_are_not_sent_at_every_step():
 @pytest.mark.parametrize(
     ("field", "damage"),
     [
-        ("pages", lambda pages: pages + 7),
+        ("block_tables", lambda pages: pages + 7),
         ("positions", lambda positions: positions + 16),
         ("positions", lambda positions: positions[::-1]),
-        ("row_entries", lambda entries: entries + 1),
-        ("logit_rows", lambda rows: rows + 1),
-        ("tokens", lambda tokens: tokens[1:]),
+        ("token_lora_indices", lambda entries: entries + 1),
+        ("logits_indices", lambda rows: rows + 1),
+        ("input_ids", lambda tokens: tokens[1:]),
     ],
 )
 def test_a_damaged_plan_is_refused(field, damage):
-    plan = rehearsal_plan([StandIn(3), StandIn(20)], range(8))
+    plan = dummy_plan([DummySeq(3), DummySeq(20)], range(8))
     plan.validate(8, 64)
     with pytest.raises(InvalidPlanError):
         replace(plan, **{field: damage(getattr(plan, field))}).validate(8, 64)
 
 
 def test_a_pin_takes_an_idle_adapters_room_and_a_mere_prefetch_does_not():
-    sim = Simulation(max_adapters=2)
+    sim = Simulation(max_loras=2)
     for name in "ab":
         sim.submit([1], info=adapter(name))
     sim.run()
-    sim.scheduler.loads.place(["pin"], [adapter("pin"), adapter("warm")])
+    sim.scheduler.adapter_loader.place(["pin"], [adapter("pin"), adapter("warm")])
     for _ in range(5):
         sim.step()
     assert sim.scheduler.stats().resident == {"b", "pin"}
 
 
 def test_reads_that_finish_out_of_order_waste_no_load():
-    sim = Simulation(max_adapters=1)
+    sim = Simulation(max_loras=1)
     for name in "ab":
         sim.submit([1], info=adapter(name))
     sim.pending.pop()()
     sim.step(finish_loads=False)
     sim.run()
-    assert sim.scheduler.counters.loads == 2
+    assert sim.scheduler.counters.num_loads == 2

@@ -16,7 +16,7 @@ def test_no_page_is_leaked_or_misshared_no_lease_is_left_and_nobody_starves(seed
     sim = Simulation(rng.choice([16, 24, 60]), 96, rng.randint(1, 8), rng.choice([8, 20, 100]), cap)
     scheduler = sim.scheduler
     adapters = [adapter(name, rng.randint(1, 6)) for name in ("a", "b", "c", "d", "e", "medusa", "broken")]
-    adapters.append(adapter("huge", sim.capacity.pages - 6))  # with the longest request, the whole pool
+    adapters.append(adapter("huge", sim.capacity.num_pages - 6))  # with the longest request, the whole pool
     sim.broken = {"broken"}
     stems = [rng.choices(range(3), k=60) for _ in range(2)]
 
@@ -35,7 +35,7 @@ def test_no_page_is_leaked_or_misshared_no_lease_is_left_and_nobody_starves(seed
 
     def place():
         pins = rng.sample(adapters[:-1], min(2, (cap or 4) // 2))
-        scheduler.loads.place([info.digest for info in pins], rng.sample(adapters, 3))
+        scheduler.adapter_loader.place([info.digest for info in pins], rng.sample(adapters, 3))
 
     actions = {
         submit: 10,
@@ -57,9 +57,9 @@ def test_no_page_is_leaked_or_misshared_no_lease_is_left_and_nobody_starves(seed
         assert how != "rejected"
         if how == "length" and request.params.prompt_logprobs is not None:
             assert [token.id for token in sim.outputs[request_id][0].prompt_logprobs] == list(
-                request.prompt[1:]
+                request.prompt_token_ids[1:]
             )
     for info in adapters:
         scheduler.retire(info.digest)
-    assert scheduler.accounts.held == 0
-    assert not scheduler.loads.wanted
+    assert scheduler.allocator.num_held == 0
+    assert not scheduler.adapter_loader.wanted

@@ -11,13 +11,13 @@ from lora_kernels.triton import TritonBackend
 from lora_serve.checkpoint.locate import read_spec
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.config import EngineConfig
-from lora_serve.engine.dummy_batch import StandIn, rehearsal_plan
+from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.errors import ConfigError
-from lora_serve.model.distributed import Alone
+from lora_serve.model.distributed import SingleRank
 from lora_serve.worker import settings
 from lora_serve.worker.cuda import self_check
 from lora_serve.worker.graphs import DecodeGraphs
-from lora_serve.worker.worker import Shard
+from lora_serve.worker.worker import Worker
 from tests.gpu.stand_in import FrozenCuda
 from tests.interpreter import DEVICE
 from tests.local import LocalLLM, error_against, greedy
@@ -95,7 +95,7 @@ def raising(error):
     return call
 
 
-class WithPeer(Alone):
+class WithPeer(SingleRank):
     """As if there were another shard, which sends `answers` in turn and then agrees."""
 
     def __init__(self, *answers):
@@ -108,7 +108,7 @@ class WithPeer(Alone):
 def open_shard(model, *answers, **options):
     options = {"pool_memory": "2MiB", "max_num_batched_tokens": 2, "max_model_len": 16} | options
     config = EngineConfig(model=str(model), kernel_backend="triton", dtype="float32", **options)
-    return Shard(config, partial(Checkpoint, model, read_spec(model)), None, WithPeer(*answers), DEVICE)
+    return Worker(config, partial(Checkpoint, model, read_spec(model)), None, WithPeer(*answers), DEVICE)
 
 
 @pytest.fixture
@@ -127,7 +127,7 @@ def test_start_up_captures_every_graph_and_passes_its_check(model, cuda, caplog)
     assert shard.runner.graphs.mode == "replay"
     assert not caplog.records
     assert not shard._installed
-    shard.step(rehearsal_plan([StandIn(1)], range(1)))
+    shard.step(dummy_plan([DummySeq(1)], range(1)))
     assert cuda.replayed[-1] is cuda.graphs[-1]
 
 
@@ -214,11 +214,11 @@ def test_shards_agree_on_the_outcome(model, cuda, caplog):
 
 def test_the_pool_takes_what_the_tightest_shard_has_left(model, cuda, monkeypatch):
     trials = []
-    monkeypatch.setattr(Shard, "warm_up", lambda shard: trials.append(shard.pool.bytes.numel()))
+    monkeypatch.setattr(Worker, "warm_up", lambda shard: trials.append(shard.pool.bytes.numel()))
     monkeypatch.setattr(settings, "trial_pool_bytes", lambda layout: 2**20)
     for peer, expected in (2**30, cuda.spare_bytes() + 2**20), (2**21, 2**21):
         capacity = open_shard(model, peer, pool_memory=None).capacity
-        assert capacity.pages == expected // capacity.page_bytes
+        assert capacity.num_pages == expected // capacity.page_bytes
     assert len(trials) == 2
     with pytest.raises(ConfigError, match="no memory for KV; lower --max-num-batched-tokens"):
         open_shard(model, -5, pool_memory=None)
@@ -226,7 +226,7 @@ def test_the_pool_takes_what_the_tightest_shard_has_left(model, cuda, monkeypatc
 
 @pytest.mark.usefixtures("cuda")
 def test_the_context_is_what_the_tightest_shard_holds(model, monkeypatch):
-    monkeypatch.setattr(Shard, "warm_up", lambda shard: None)
+    monkeypatch.setattr(Worker, "warm_up", lambda shard: None)
     monkeypatch.setattr(settings, "trial_pool_bytes", lambda layout: 2**20)
     peer_bytes = 8 * open_shard(model).capacity.page_bytes
     assert open_shard(model, peer_bytes, pool_memory=None, max_model_len=None).capacity.max_model_len == 96

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from lora_kernels import load_backend
-from lora_kernels.metadata import AttentionLayer, Sequences
+from lora_kernels.metadata import AttentionLayer, AttentionMetadata
 from lora_kernels.pool import Pool, PoolLayout
 from tests.interpreter import DEVICE, OutOfBounds, checked_interpreter
 
@@ -34,7 +34,7 @@ def attend_to_page(page):
     pool = Pool(PoolLayout(1, 512, torch.float32, torch.float32), 3, DEVICE)
     tables = (torch.tensor(values, dtype=torch.int32) for values in ([0], [0], [0, 1], [page], [0]))
     return backend.attend(
-        torch.ones(1, 48), AttentionLayer(0, 1, 1, 16, None), Sequences(pool, *tables, 1, 1)
+        torch.ones(1, 48), AttentionLayer(0, 1, 1, 16, None), AttentionMetadata(pool, *tables, 1, 1)
     )
 
 

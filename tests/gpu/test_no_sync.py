@@ -14,9 +14,9 @@ from lora_kernels.triton.jit import Kernel
 from lora_serve import SamplingParams
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.config import EngineConfig
-from lora_serve.model.distributed import Alone
+from lora_serve.model.distributed import SingleRank
 from lora_serve.worker.model_runner import read_result
-from lora_serve.worker.worker import Shard
+from lora_serve.worker.worker import Worker
 from tests.local import LocalLLM, greedy
 from tests.tiny import VARIANTS, make_model
 
@@ -42,12 +42,12 @@ def test_steps_run_on_the_meta_device(tmp_path, monkeypatch, family, more):
         monkeypatch.setattr(Kernel, "__getitem__", lambda kernel, grid: launch_nothing)
         config = EngineConfig(model=str(model), dtype="float32", pool_memory="32MiB")
         weights = partial(Checkpoint, model, llm._checkpoint.spec)
-        shard = Shard(config, weights, llm._store, Alone(), torch.device("meta"))
+        shard = Worker(config, weights, llm._store, SingleRank(), torch.device("meta"))
         for copy in copies.call_args_list:
             shard.copy_adapter(*copy.args)
 
     assert any(plan.drafters for plan in llm.executor.plans)
     for plan in llm.executor.plans:
-        packed = shard.runner.run(plan, [shard._look_up(entry) for entry in plan.entries], shard.pool)
+        packed = shard.runner.run(plan, [shard._look_up(entry) for entry in plan.adapters], shard.pool)
     with pytest.raises(NotImplementedError, match="meta tensor"):
         read_result(plan, packed)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from lora_kernels.packed_adapter import ImageBuilder
+from lora_kernels.packed_adapter import AdapterPacker
 from lora_kernels.pool import Pool, PoolLayout
 from lora_serve.worker.cuda import staging
 
@@ -58,7 +58,7 @@ def test_an_image_arrives_whole(monkeypatch, buffer_bytes):
 
     with device:
         ring = staging.StagingRing()
-        builder = ImageBuilder(layout)
+        builder = AdapterPacker(layout)
         builder.add_factors(1, torch.randn(64, 700), torch.randn(900, 64), scale=2)
         image = builder.build()
         pages = list(range(49, 0, -1))

@@ -12,9 +12,9 @@ import torch
 
 from lora_kernels import load_backend
 from lora_kernels.interface import Norm
-from lora_kernels.metadata import AttentionLayer, IndexTable, Projection, Segments, Sequences
-from lora_kernels.packed_adapter import ImageBuilder
-from lora_kernels.pool import BLOCK_TOKENS, Pool, PoolLayout, ceil_div
+from lora_kernels.metadata import AttentionLayer, AttentionMetadata, LoRAMapping, Projection, Segments
+from lora_kernels.packed_adapter import AdapterPacker
+from lora_kernels.pool import BLOCK_SIZE, Pool, PoolLayout, ceil_div
 from tests.interpreter import DEVICE, checked_interpreter
 
 SLOW = () if DEVICE.type == "cuda" else pytest.mark.exhaustive
@@ -57,25 +57,25 @@ def make_table(pool, ranks, inputs, widths, row_entries, free=None):
     free = free or random.Random(0).sample(range(pool.spare_page), pool.spare_page)
     entries = []
     for rank in ranks:
-        builder = ImageBuilder(pool.layout)
+        builder = AdapterPacker(pool.layout)
         for site, width in enumerate(widths, 1):
             a, b = torch.randn(rank, inputs) / inputs**0.5, torch.randn(width, rank) / rank**0.5
             builder.add_factors(site, a, b, scale=1 / site)
             builder.add_affine(site, torch.randn(width), torch.randn(width))
         image = builder.build()
-        image.write(pool, pages := [free.pop() for _ in range(image.pages)])
+        image.write(pool, pages := [free.pop() for _ in range(image.num_pages)])
         entries.append([pages[0], 0])
     segments = Segments.group(ints(row_entries), len(ranks), 64)
-    return IndexTable(pool, ints(entries), ints(row_entries), segments, max(ranks))
+    return LoRAMapping(pool, ints(entries), ints(row_entries), segments, max(ranks))
 
 
 def check_lora(backend, portable, table, inputs, widths, reference_table=None):
-    x, y = (noise(backend, len(table.row_entries), width) for width in (inputs, sum(widths)))
+    x, y = (noise(backend, len(table.token_lora_indices), width) for width in (inputs, sum(widths)))
     before, expected = y.clone(), y.to(torch.float32, copy=True)
     portable.add_lora(expected, x.float(), Projection(1, widths), reference_table or table)
     backend.add_lora(y, x, Projection(1, widths), table)
     close(y, expected)
-    assert torch.equal((y == before).all(dim=1), table.row_entries < 0)
+    assert torch.equal((y == before).all(dim=1), table.token_lora_indices < 0)
 
 
 @pytest.mark.parametrize(
@@ -133,27 +133,27 @@ def make_sequences(pool, chunks, free):
     """`chunks` are ranges of positions. A sequence keeps its pages from one call to the next."""
     counts = [len(chunk) for chunk in chunks]
     stride = len(free) // len(chunks)
-    return Sequences(
+    return AttentionMetadata(
         pool,
         positions=ints([position for chunk in chunks for position in chunk]),
-        row_sequences=ints([i for i, count in enumerate(counts) for _ in range(count)]),
-        row_starts=ints([0, *accumulate(counts)]),
-        pages=ints(free),
-        page_starts=ints([i * stride for i in range(len(chunks))]),
-        max_rows=max(counts),
-        max_length=max(chunk.stop for chunk in chunks),
+        token_seq_indices=ints([i for i, count in enumerate(counts) for _ in range(count)]),
+        query_start_loc=ints([0, *accumulate(counts)]),
+        block_tables=ints(free),
+        block_table_starts=ints([i * stride for i in range(len(chunks))]),
+        max_query_len=max(counts),
+        max_seq_len=max(chunk.stop for chunk in chunks),
     )
 
 
 def fill_context(layer, batch, qkv):
     """What `store_kv` writes without rotary, for long contexts that the interpreter would take minutes on."""
-    size = 2 * layer.kv_heads * BLOCK_TOKENS * layer.head_size
-    blocks = batch.pool.kv.narrow(1, layer.number * size, size).unflatten(
-        1, (-1, BLOCK_TOKENS, layer.head_size)
-    )
-    pages = batch.pages[batch.page_starts[batch.row_sequences] + batch.positions // BLOCK_TOKENS]
-    blocks[pages, :, batch.positions % BLOCK_TOKENS] = qkv.view(len(qkv), -1, layer.head_size)[
-        :, layer.heads :
+    size = 2 * layer.num_kv_heads * BLOCK_SIZE * layer.head_dim
+    blocks = batch.pool.kv.narrow(1, layer.number * size, size).unflatten(1, (-1, BLOCK_SIZE, layer.head_dim))
+    pages = batch.block_tables[
+        batch.block_table_starts[batch.token_seq_indices] + batch.positions // BLOCK_SIZE
+    ]
+    blocks[pages, :, batch.positions % BLOCK_SIZE] = qkv.view(len(qkv), -1, layer.head_dim)[
+        :, layer.num_heads :
     ]
 
 
@@ -169,7 +169,7 @@ def fill_context(layer, batch, qkv):
 )
 def test_attention(backend, portable, launches, heads, kv_heads, window, chunks, kernels):
     layer, width = AttentionLayer(1, heads, kv_heads, 24, window), (heads + 2 * kv_heads) * 24
-    free, kv_elements = random.Random(0).sample(range(150), 150), 2 * 2 * kv_heads * BLOCK_TOKENS * 24
+    free, kv_elements = random.Random(0).sample(range(150), 150), 2 * 2 * kv_heads * BLOCK_SIZE * 24
     pool, exact = make_pool(backend, 150, kv_elements), make_pool(portable, 150, kv_elements)
     past = make_sequences(pool, [range(chunk.start) for chunk in chunks], free)
     qkv = noise(backend, len(past.positions), width)

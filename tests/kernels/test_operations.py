@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from lora_kernels import load_backend
 from lora_kernels.interface import Norm
-from lora_kernels.metadata import AttentionLayer, IndexTable, Projection, Segments, Sequences
-from lora_kernels.packed_adapter import ImageBuilder
-from lora_kernels.pool import BLOCK_TOKENS, Pool, PoolLayout, ceil_div
+from lora_kernels.metadata import AttentionLayer, AttentionMetadata, LoRAMapping, Projection, Segments
+from lora_kernels.packed_adapter import AdapterPacker
+from lora_kernels.pool import BLOCK_SIZE, Pool, PoolLayout, ceil_div
 from tests.interpreter import checked_interpreter
 
 CPU = torch.device("cpu")
@@ -60,11 +60,11 @@ class Shelf:
         return [self.free.pop() for _ in range(count)]
 
     def builder(self):
-        return ImageBuilder(self.pool.layout)
+        return AdapterPacker(self.pool.layout)
 
     def write(self, builder):
         image = builder.build()
-        image.write(self.pool, pages := self.take(image.pages))
+        image.write(self.pool, pages := self.take(image.num_pages))
         return pages[0]
 
     def add_factors(self, ranks, inputs, widths):
@@ -79,7 +79,7 @@ class Shelf:
 
     def table(self, descriptors, row_entries, max_rank=0):
         segments = Segments.group(ints(row_entries), len(descriptors), self.backend.segment_rows)
-        return IndexTable(
+        return LoRAMapping(
             self.pool, ints([[d, 0] for d in descriptors]), ints(row_entries), segments, max_rank
         )
 
@@ -156,7 +156,7 @@ def test_paged_linear_and_gather(backend, rows):
 def test_a_page_list_that_outgrows_the_first_page(backend):
     shelf = Shelf(backend, sites=2, kv_elements=64, pages=3200)
     layout = shelf.pool.layout
-    builder = ImageBuilder(layout, num_listed_pages=3200)
+    builder = AdapterPacker(layout, num_listed_pages=3200)
     # It puts what follows among the pages that the third page of the list names.
     builder.add_matrix(torch.zeros(8, 64 * layout.tiles_per_page * 2 * layout.page_words))
     a, b, weight = weights(backend, 9, 70), weights(backend, 130, 9), weights(backend, 21, 70)
@@ -202,39 +202,41 @@ def test_activate(backend):
 
 
 def attention_by_formula(qkv, angles, layer):
-    q, k, v = qkv.view(len(qkv), -1, layer.head_size).split([layer.heads, layer.kv_heads, layer.kv_heads], 1)
+    q, k, v = qkv.view(len(qkv), -1, layer.head_dim).split(
+        [layer.num_heads, layer.num_kv_heads, layer.num_kv_heads], 1
+    )
     turn = torch.polar(torch.ones(()), angles[: len(qkv), None])
     q, k = (torch.complex(*t.chunk(2, -1)) * turn for t in (q, k))
-    k, v = (t.repeat_interleave(layer.heads // layer.kv_heads, 1) for t in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, k.conj()).real / layer.head_size**0.5
+    k, v = (t.repeat_interleave(layer.num_heads // layer.num_kv_heads, 1) for t in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k.conj()).real / layer.head_dim**0.5
     distance = torch.arange(len(qkv))[:, None] - torch.arange(len(qkv))
     scores[:, (distance < 0) | (distance >= (layer.window or len(qkv)))] = -torch.inf
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "window"), [(2, 2, 12, None), (6, 2, 64, None), (7, 1, 40, 19)]
+    ("heads", "kv_heads", "head_dim", "window"), [(2, 2, 12, None), (6, 2, 64, None), (7, 1, 40, 19)]
 )
-def test_attention(backend, heads, kv_heads, head_size, window):
-    layer = AttentionLayer(1, heads, kv_heads, head_size, window)
-    shelf = Shelf(backend, kv_elements=2 * 2 * kv_heads * BLOCK_TOKENS * head_size, pages=12)
-    angles = torch.randn(50, head_size // 2)
+def test_attention(backend, heads, kv_heads, head_dim, window):
+    layer = AttentionLayer(1, heads, kv_heads, head_dim, window)
+    shelf = Shelf(backend, kv_elements=2 * 2 * kv_heads * BLOCK_SIZE * head_dim, pages=12)
+    angles = torch.randn(50, head_dim // 2)
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
-    inputs = [torch.randn(length, (heads + 2 * kv_heads) * head_size) for length in (50, 17, 4)]
-    tables = [shelf.take(ceil_div(len(qkv), BLOCK_TOKENS)) for qkv in inputs]
+    inputs = [torch.randn(length, (heads + 2 * kv_heads) * head_dim) for length in (50, 17, 4)]
+    tables = [shelf.take(ceil_div(len(qkv), BLOCK_SIZE)) for qkv in inputs]
     expected = [attention_by_formula(qkv, angles, layer) for qkv in inputs]
 
     for chunks in [(0, 21), (0, 15), (0, 1)], [(21, 49), (15, 16), (1, 3)], [(49, 50), (16, 17), (3, 4)]:
         counts = ints([end - start for start, end in chunks])
-        batch = Sequences(
+        batch = AttentionMetadata(
             shelf.pool,
             positions=ints([p for chunk in chunks for p in range(*chunk)]),
-            row_sequences=torch.repeat_interleave(counts),
-            row_starts=ints([0, *counts.cumsum(0)]),
-            pages=ints([page for table in tables for page in table]),
-            page_starts=ints([0, 4, 6]),
-            max_rows=int(counts.max()),
-            max_length=chunks[0][1],
+            token_seq_indices=torch.repeat_interleave(counts),
+            query_start_loc=ints([0, *counts.cumsum(0)]),
+            block_tables=ints([page for table in tables for page in table]),
+            block_table_starts=ints([0, 4, 6]),
+            max_query_len=int(counts.max()),
+            max_seq_len=chunks[0][1],
         )
         qkv, wanted = (
             torch.cat([t[slice(*c)] for t, c in zip(ts, chunks, strict=True)]) for ts in (inputs, expected)
@@ -260,6 +262,8 @@ def test_adapter_and_kv_past_two_to_the_31_elements():
     close(y, x @ update.T)
 
     layer, qkv = AttentionLayer(0, 1, 1, 16, None), torch.randn(1, 48)
-    batch = Sequences(shelf.pool, ints([0]), ints([0]), ints([0, 1]), ints(shelf.take(1)), ints([0]), 1, 1)
+    batch = AttentionMetadata(
+        shelf.pool, ints([0]), ints([0]), ints([0, 1]), ints(shelf.take(1)), ints([0]), 1, 1
+    )
     backend.store_kv(qkv, None, layer, batch)
     close(backend.attend(qkv, layer, batch), qkv[:, 32:])

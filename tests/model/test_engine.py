@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from lora_serve import LLM, LoraServeError, SamplingParams
 from lora_serve.engine.plan import InvalidPlanError
-from lora_serve.engine.structured_output.matcher import Guide
+from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.errors import AdapterError, ConfigError, GenerationError
 from lora_serve.text.grammar import json_grammar
-from lora_serve.worker.worker import Shard
+from lora_serve.worker.worker import Worker
 from tests.local import LocalLLM, assert_matches_peft, greedy
 from tests.tiny import END_TOKEN, make_medusa
 
@@ -21,13 +21,13 @@ PROMPT = list(range(10, 50))
 
 
 def test_warm_up_runs_the_real_step_at_the_largest_shapes_and_leaves_no_trace(model, lora, monkeypatch):
-    plans, step = [], Shard.step
-    monkeypatch.setattr(Shard, "step", lambda shard, plan: plans.append(plan) or step(shard, plan))
+    plans, step = [], Worker.step
+    monkeypatch.setattr(Worker, "step", lambda shard, plan: plans.append(plan) or step(shard, plan))
     with LLM(model, dtype="float32", max_num_seqs=9, max_num_batched_tokens=300, max_model_len=128) as llm:
-        assert [(len(plan.row_starts) - 1, len(plan.tokens)) for plan in plans] == [(9, 9), (3, 300)]
-        assert all(plan.entries for plan in plans)
+        assert [(len(plan.query_start_loc) - 1, len(plan.input_ids)) for plan in plans] == [(9, 9), (3, 300)]
+        assert all(plan.adapters for plan in plans)
         scheduler = llm._engine._scheduler
-        assert (scheduler.accounts.held, scheduler.accounts.cached) == (0, 0)
+        assert (scheduler.allocator.num_held, scheduler.allocator.num_cached) == (0, 0)
         assert scheduler.counters == type(scheduler.counters)()
         with pytest.raises(InvalidPlanError, match="generation"):
             llm._engine._executor.step(plans[0])
@@ -76,7 +76,7 @@ def test_a_stalled_load_stalls_nobody_else_and_a_failed_one_evicts_nothing(model
         with pytest.raises(AdapterError, match="on fire"):
             stalled.result(60)
         stats = llm.stats()
-        assert (len(stats.resident), stats.counters.evictions, stats.waiting) == (1, 0, 0)
+        assert (len(stats.resident), stats.counters.num_evictions, stats.num_waiting) == (1, 0, 0)
 
 
 def test_a_stalled_store_read_holds_up_no_other_adapters_read(model, lora, monkeypatch):
@@ -105,9 +105,9 @@ def test_two_hundred_load_use_unload_cycles_return_all_memory(model, lora):
         for cycle in range(200):
             llm.generate([PROMPT], greedy(1), folders[cycle % 3])
             llm._engine.retire(llm._read(folders[cycle % 3]).digest)
-        stats, shard, accounts = llm.stats(), llm.executor.shards[0], llm._engine._scheduler.accounts
+        stats, shard, accounts = llm.stats(), llm.executor.shards[0], llm._engine._scheduler.allocator
         llm._engine._copiers.shutdown()
-        assert (stats.counters.loads, accounts.held, accounts.cached) == (200, 0, 0)
+        assert (stats.counters.num_loads, accounts.num_held, accounts.num_cached) == (200, 0, 0)
         assert (shard.host_cache.bytes, shard._installed) == (0, {})
 
 
@@ -136,7 +136,7 @@ def test_how_replies_end(model):
                 greedy(0, prompt_logprobs=0),
             ],
         )
-        assert llm.stats().running == 0
+        assert llm.stats().num_running == 0
     assert (len(whole.text), whole.finish_reason) == (12, "length")
     assert (stopped.text, stopped.finish_reason) == (whole.text[: whole.text.index(stop)], "stop")
     assert (ended.text, ended.token_ids, ended.finish_reason) == ("", [END_TOKEN], "stop")
@@ -183,8 +183,10 @@ def test_a_grammar_holds_with_and_without_drafts(model, tmp_path):
 
 
 def test_a_slow_grammar_stalls_no_other_request(model, monkeypatch):
-    entered, release, masks = threading.Event(), threading.Event(), Guide.masks
-    monkeypatch.setattr(Guide, "masks", lambda *args: (entered.set(), release.wait(60), masks(*args))[-1])
+    entered, release, masks = threading.Event(), threading.Event(), GrammarMatcher.masks
+    monkeypatch.setattr(
+        GrammarMatcher, "masks", lambda *args: (entered.set(), release.wait(60), masks(*args))[-1]
+    )
     with LocalLLM(model) as llm, ThreadPoolExecutor(1) as thread:
         slow = thread.submit(llm.generate, "x", SamplingParams(max_tokens=99, grammar=json_grammar(SCHEMA)))
         assert entered.wait(60)

@@ -56,7 +56,7 @@ def test_batch_chunks_cache_and_preemption_change_no_bit(tmp_path, family, dtype
         assert sum(completion.cached_tokens for completion in cached) > 100
         assert bits(cached) == alone
         page_bytes = llm.executor.shards[0].capacity.page_bytes
-        largest = max(len(r.pages) for r in llm._engine._scheduler.residency.residents.values())
+        largest = max(len(r.pages) for r in llm._engine._scheduler.adapter_cache.adapters.values())
 
     with LocalLLM(model, shards, dtype=dtype) as llm:
         assert bits(llm.generate(prompts[::-1], params[::-1], adapters[::-1]))[::-1] == alone
@@ -66,7 +66,7 @@ def test_batch_chunks_cache_and_preemption_change_no_bit(tmp_path, family, dtype
         jobs = [prompts + [[9] * 30] * 12, params + [greedy(50)] * 12, adapters + [None] * 12]
         assert bits(llm.generate(*jobs)) == alone + crowd * 12
         counters = llm.stats().counters
-        assert counters.preemptions and counters.evictions
+        assert counters.num_preemptions and counters.num_evictions
 
 
 def test_the_thread_count_changes_no_bit(model, lora, monkeypatch):

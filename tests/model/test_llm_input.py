@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from lora_serve import LoraServeError, SamplingParams
-from lora_serve.engine.structured_output.matcher import Guide
+from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.text.grammar import json_grammar
 from tests import tiny
 from tests.local import LocalLLM, greedy
@@ -165,7 +165,7 @@ def test_sequences_with_one_grammar_share_one_compilation(llm, monkeypatch):
 
 def test_a_slow_grammars_sequences_leave_threads_for_other_grammars(llm, monkeypatch):
     slow_grammar, quick_grammar = (json_grammar({"const": word}) for word in ("slow", "quick"))
-    entered, release, masks = threading.Event(), threading.Event(), Guide.masks
+    entered, release, masks = threading.Event(), threading.Event(), GrammarMatcher.masks
 
     def held_up(guide, *arguments):
         if guide._request.params.grammar == slow_grammar:
@@ -173,7 +173,7 @@ def test_a_slow_grammars_sequences_leave_threads_for_other_grammars(llm, monkeyp
             release.wait(20)
         return masks(guide, *arguments)
 
-    monkeypatch.setattr(Guide, "masks", held_up)
+    monkeypatch.setattr(GrammarMatcher, "masks", held_up)
     with ThreadPoolExecutor(2) as threads:
         slow = threads.submit(llm.generate, ["a"] * 40, SamplingParams(grammar=slow_grammar))
         try:

@@ -30,15 +30,15 @@ def record_drafts(llm, monkeypatch):
 
     def recording_step(plan):
         result = step(plan)
-        for (first, count), drafts in zip(plan.drafters, result.drafts, strict=True):
-            row = plan.logit_rows[first]
-            sequence = llm._engine._scheduler.running[plan.row_starts.searchsorted(row, "right") - 1]
-            tokens = [*sequence.tokens, result.tokens[first]]
+        for (first, count), drafts in zip(plan.drafters, result.draft_token_ids, strict=True):
+            row = plan.logits_indices[first]
+            sequence = llm._engine._scheduler.running[plan.query_start_loc.searchsorted(row, "right") - 1]
+            tokens = [*sequence.token_ids, result.token_ids[first]]
             for logit in range(first + 1, first + 1 + count):
-                if plan.tokens[plan.logit_rows[logit]] != tokens[-1]:
+                if plan.input_ids[plan.logits_indices[logit]] != tokens[-1]:
                     break
-                tokens.append(result.tokens[logit])
-            found.append((sequence.request.prompt[0], sequence.tokens[-1], tokens, drafts))
+                tokens.append(result.token_ids[logit])
+            found.append((sequence.request.prompt_token_ids[0], sequence.token_ids[-1], tokens, drafts))
         return result
 
     monkeypatch.setattr(llm.executor, "step", recording_step)

@@ -45,7 +45,7 @@ def forty(lora):
 def test_forty_adapters_through_two_slots(model, forty, backend):
     with LocalLLM(model, kernel_backend=backend, max_loras=2) as llm:
         completions = llm.generate([PROMPT] * 40, greedy(3, prompt_logprobs=1), forty)
-        assert llm.stats().counters.evictions == 38
+        assert llm.stats().counters.num_evictions == 38
     for adapter, completion in zip(forty, completions, strict=True):
         assert_matches_peft(model, adapter, completion)
 
@@ -55,7 +55,7 @@ def test_ragged_ranks_and_the_base_in_one_batch(model, lora, shards, backend):
     adapters = [*(lora(seed=rank, r=rank, lora_alpha=rank) for rank in (1, 5, 8, 48, 65, 256)), None]
     with LocalLLM(model, shards, kernel_backend=backend) as llm:
         completions = run_together(llm, [PROMPT] * 7, greedy(3), adapters)
-        assert len(llm.executor.plans[-1].entries) == 6
+        assert len(llm.executor.plans[-1].adapters) == 6
     for adapter, completion in zip(adapters, completions, strict=True):
         assert_matches_peft(model, adapter, completion)
 
@@ -88,7 +88,7 @@ def test_a_small_adapter_inherits_nothing_from_the_one_before_it(model, lora):
     with LocalLLM(model, max_loras=1) as llm:
         llm.generate([PROMPT], greedy(), lora(r=16))
         (completion,) = llm.generate([PROMPT], greedy(), small)
-        assert len({entry.descriptor for plan in llm.executor.plans for entry in plan.entries}) == 1
+        assert len({entry.descriptor for plan in llm.executor.plans for entry in plan.adapters}) == 1
     assert_matches_peft(model, small, completion)
 
 
@@ -138,7 +138,7 @@ def test_mixtral_on_two_shards_loads_each_adapter_once_in_either_order(tmp_path)
                 results.append(
                     [c.tokens for b in batches for c in llm.generate([PROMPT] * len(b), greedy(), b)]
                 )
-            assert llm.stats().counters.loads == 2
+            assert llm.stats().counters.num_loads == 2
     assert all(result == results[0] for result in results)
     assert results[0][0] != results[0][1] != results[0][2]
 
@@ -152,5 +152,5 @@ def test_medusa_three_loras_and_the_base_from_ten_workers(model, lora):
         alone = [llm.generate([prompt], greedy(), choice)[0].tokens for prompt, choice in jobs]
     with LocalLLM(model) as llm, ThreadPoolExecutor(10) as workers:
         mixed = list(workers.map(lambda job: llm.generate([job[0]], greedy(), job[1])[0].tokens, jobs))
-        assert any(plan.drafters and len(plan.entries) > 2 for plan in llm.executor.plans)
+        assert any(plan.drafters and len(plan.adapters) > 2 for plan in llm.executor.plans)
     assert mixed == alone

@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 
-from lora_kernels.packed_adapter import ImageBuilder
+from lora_kernels.packed_adapter import AdapterPacker
 from lora_kernels.pool import PoolLayout
 from lora_serve.model.lora import packing
 from tests.local import LocalLLM, assert_matches_peft, greedy
@@ -31,7 +31,7 @@ def test_an_adapter_of_thousands_of_pages_is_served(tmp_path, wide_vocabulary, k
         (completion,) = llm.generate([[5, 6, 7]], greedy(4), adapter)
         (shard,) = llm.executor.shards
         info = llm._resolve(adapter)
-        num_pages = shard.read_adapter(info).pages
+        num_pages = shard.read_adapter(info).num_pages
         canonical = llm._store.load(info, llm._checkpoint)
     assert_matches_peft(wide_vocabulary, None if kind == "medusa_v1" else adapter, completion)
     assert bool(completion.drafted_tokens) == (kind == "medusa_v1")
@@ -44,12 +44,12 @@ def test_pages_are_counted_as_the_shards_report_them(tmp_path, model, monkeypatc
     names = ["plain", "dora", "larger_vocabulary", "trainable_tokens", "medusa_v1", "embedding_and_head"]
     with LocalLLM(model, tp_size) as llm:
         infos = [llm._resolve(VARIANTS[name](tmp_path / name, model)) for name in names]
-        reported = [llm.executor.read_adapter(info).pages for info in infos]
+        reported = [llm.executor.read_adapter(info).num_pages for info in infos]
         adapters = [llm._store.load(info, llm._checkpoint) for info in infos]
         sent = pickle.dumps(llm.executor.shards[0].pool_format)
     assert b"torch" not in sent
 
-    monkeypatch.delattr(ImageBuilder, "build")
+    monkeypatch.delattr(AdapterPacker, "build")
     layout = packing.layout_of(pickle.loads(sent))
     spec = llm._checkpoint.spec
     assert [packing.num_pages_needed(adapter, spec, tp_size, layout) for adapter in adapters] == reported
@@ -59,8 +59,8 @@ def test_the_page_list_counts_its_own_pages():
     layout = PoolLayout(3, 64, torch.float32, torch.float32)
     for num_tiles in [*range(1530, 1540), *range(4560, 4580)]:
         matrix = torch.zeros(1, 1).expand(8, 64 * num_tiles)
-        first_pass = ImageBuilder(layout)
+        first_pass = AdapterPacker(layout)
         first_pass.add_matrix(matrix)
-        second_pass = ImageBuilder(layout, max(first_pass.num_pages, first_pass.num_listed_pages))
+        second_pass = AdapterPacker(layout, max(first_pass.num_pages, first_pass.num_listed_pages))
         second_pass.add_matrix(matrix)
-        assert second_pass.build().pages == first_pass.num_pages
+        assert second_pass.build().num_pages == first_pass.num_pages

@@ -7,9 +7,9 @@ import transformers
 
 from lora_kernels import load_backend
 from lora_serve import SamplingParams
-from lora_serve.engine.dummy_batch import StandIn, rehearsal_plan
+from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.engine.plan import GrammarMask
-from lora_serve.worker.sampler import Adjustment, Draws, sample
+from lora_serve.worker.sampler import LogitsProcessorInput, SamplingMetadata, sample
 from tests.local import LocalLLM, greedy
 
 DRAWS = 20_000
@@ -19,15 +19,17 @@ LOGITS = 2 * torch.randn(12, generator=torch.Generator().manual_seed(0))
 
 def frequencies(params, backend="cpu", mask=None):
     """Of one stream's draws at many positions."""
-    plan = rehearsal_plan([StandIn(1, params=params)], range(1))
+    plan = dummy_plan([DummySeq(1, params=params)], range(1))
     history = np.array(HISTORY)
     rows = range(DRAWS)
     adjustments = [
-        Adjustment(row, seq.penalties, history, PROMPT_LENGTH) for seq in plan.new_seqs for row in rows
+        LogitsProcessorInput(row, seq.penalties, history, PROMPT_LENGTH)
+        for seq in plan.new_seqs
+        for row in rows
     ]
     masks = [GrammarMask(row, mask) for row in rows if mask]
     positions, targets = np.arange(DRAWS, dtype=np.int32), np.full(DRAWS, -1, np.int32)
-    draws = Draws(np.repeat(plan.sampling, DRAWS), positions, targets, adjustments, masks)
+    draws = SamplingMetadata(np.repeat(plan.sampling, DRAWS), positions, targets, adjustments, masks)
     picks = sample(
         LOGITS.repeat(DRAWS, 1), draws, -1, load_backend(backend, torch.device("cpu"), torch.float32)
     )

@@ -2,14 +2,14 @@
 
 from lora_serve.identity import AdapterInfo
 from lora_serve.placement.demand import Demand
-from lora_serve.placement.policy import Capacity, plan
+from lora_serve.placement.policy import AdapterBudget, plan
 from lora_serve.placement.table import TableLog
 
-ROOMY = Capacity(10**9)
+ROOMY = AdapterBudget(10**9)
 
 
 def info(digest, size=10):
-    return AdapterInfo(digest, parameters=size, vocab_size=8)
+    return AdapterInfo(digest, num_parameters=size, vocab_size=8)
 
 
 def trace(**counts):
@@ -31,7 +31,7 @@ class Controller:
 
     def round(self, arrivals=(), pins=()):
         self.demand.record(arrivals, len(self.table.replicas))
-        placements = plan(self.table, self.demand.estimate(), lambda a: a.parameters, self.capacity, pins)
+        placements = plan(self.table, self.demand.estimate(), lambda a: a.num_parameters, self.capacity, pins)
         return self.log.place(placements)
 
     def pinned(self):

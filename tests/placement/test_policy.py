@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lora_serve.placement.demand import GENERATION
-from lora_serve.placement.policy import Capacity, pins_fit
+from lora_serve.placement.policy import AdapterBudget, pins_fit
 from tests.placement.common import ROOMY, Controller, trace
 
 
@@ -26,19 +26,19 @@ def test_the_first_few_requests_do_not_fill_a_large_cluster():
 
 
 def test_one_slot_pins_nothing_yet_spreads_a_hot_adapter():
-    controller = Controller("a", capacity=Capacity(10**9, max_loras=1))
+    controller = Controller("a", capacity=AdapterBudget(10**9, max_loras=1))
     assert set(controller.round(trace(a=20)).placements["a"].replicas) == {"r0", "r1"}
     assert controller.pinned() == [set(), set()]
 
 
 @pytest.mark.parametrize("adapters", ["ab", "cd", "ef", "gh"])
 def test_two_equal_adapters_get_one_slot_each(adapters):
-    table = Controller(adapters, capacity=Capacity(10**9, max_loras=1)).round(list(adapters) * 50)
+    table = Controller(adapters, capacity=AdapterBudget(10**9, max_loras=1)).round(list(adapters) * 50)
     assert sorted(placement.replicas for placement in table.placements.values()) == [("r0",), ("r1",)]
 
 
 def test_an_adapter_too_large_to_pin_leaves_the_room_to_smaller_ones():
-    controller = Controller("abc", capacity=Capacity(100), sizes={"a": 51, "b": 30, "c": 20})
+    controller = Controller("abc", capacity=AdapterBudget(100), sizes={"a": 51, "b": 30, "c": 20})
     controller.round(trace(a=50, b=30, c=20))
     assert controller.pinned() == [{"b", "c"}] * 2
 
@@ -46,14 +46,14 @@ def test_an_adapter_too_large_to_pin_leaves_the_room_to_smaller_ones():
 @pytest.mark.parametrize(("budget", "expected"), [(10**9, False), (100, True)])
 def test_a_steady_adapter_is_pinned_at_home_only_where_others_could_evict_it(budget, expected):
     one_offs = [f"once {index}" for index in range(200)]
-    controller = Controller(["steady", *one_offs], capacity=Capacity(budget))
+    controller = Controller(["steady", *one_offs], capacity=AdapterBudget(budget))
     table = controller.round(one_offs + ["steady"] * 5)
     home = table.affinity.ranked("steady")[0]
     assert controller.pinned() == [{"steady"} if expected and r == home else set() for r in table.replicas]
 
 
 def test_an_operator_pin_needs_no_demand_and_outranks_it():
-    controller = Controller("ab", capacity=Capacity(10**9, max_loras=2))
+    controller = Controller("ab", capacity=AdapterBudget(10**9, max_loras=2))
     controller.round(pins=["b", "unloaded"])
     assert controller.pinned() == [{"b"}] * 2
     controller.round(trace(a=100), pins=["b"])
@@ -65,11 +65,11 @@ def test_an_operator_pin_needs_no_demand_and_outranks_it():
 @pytest.mark.parametrize(
     ("sizes", "capacity", "fits"),
     [
-        ([20, 30], Capacity(100), True),
-        ([20, 31], Capacity(100), False),
-        ([1], Capacity(100, max_loras=1), False),
-        ([1], Capacity(100, max_loras=2), True),
-        ([1, 1], Capacity(100, max_loras=3), False),
+        ([20, 30], AdapterBudget(100), True),
+        ([20, 31], AdapterBudget(100), False),
+        ([1], AdapterBudget(100, max_loras=1), False),
+        ([1], AdapterBudget(100, max_loras=2), True),
+        ([1, 1], AdapterBudget(100, max_loras=3), False),
     ],
 )
 def test_operator_pins_that_are_said_to_fit_are_all_placed(sizes, capacity, fits):
@@ -100,7 +100,7 @@ def test_rounds_without_arrivals_change_nothing():
 
 
 def test_two_rivals_for_one_pin_do_not_take_turns_but_a_clear_winner_takes_over():
-    controller = Controller("ab", replicas=1, capacity=Capacity(10**9, max_loras=2))
+    controller = Controller("ab", replicas=1, capacity=AdapterBudget(10**9, max_loras=2))
     controller.round(trace(a=GENERATION // 2 + 4, b=GENERATION // 2 - 4))
     for leader, other in ["ba", "ab"] * 5:
         for _ in range(6):
@@ -114,7 +114,7 @@ ADAPTERS = "abcdefgh"
 CLUSTERS = st.fixed_dictionaries(
     {
         "replicas": st.integers(1, 5),
-        "capacity": st.builds(Capacity, st.integers(30, 200), st.none() | st.integers(1, 8)),
+        "capacity": st.builds(AdapterBudget, st.integers(30, 200), st.none() | st.integers(1, 8)),
         "sizes": st.fixed_dictionaries(dict.fromkeys(ADAPTERS, st.integers(1, 40))),
     }
 )
@@ -132,7 +132,7 @@ def test_one_at_a_time_and_all_at_once_settle_on_the_same_pins(cluster, counts, 
     assert sequential.pinned() == parallel.pinned()
 
 
-@pytest.mark.parametrize("capacity", [ROOMY, Capacity(10**9, max_loras=4)])
+@pytest.mark.parametrize("capacity", [ROOMY, AdapterBudget(10**9, max_loras=4)])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_trace_of_many_generations_settles_alike_when_somewhat_shuffled(capacity, seed):
     rng = random.Random(seed)
@@ -151,5 +151,5 @@ def test_placements_fit_and_pins_leave_half_for_cold_adapters(cluster, counts, p
     table = Controller(ADAPTERS, **cluster).round(trace(**counts), pins)
     for replica in table.replicas:
         for adapters, part in ((table.prefetches(replica), 1), (table.pins(replica), 0.5)):
-            assert sum(adapter.parameters for adapter in adapters) <= capacity.budget_bytes * part
+            assert sum(adapter.num_parameters for adapter in adapters) <= capacity.budget_bytes * part
             assert len(adapters) <= (capacity.max_loras or 99) * part

@@ -4,8 +4,8 @@ from collections import Counter
 import pytest
 
 from benchmarks.placement import Replica
-from lora_serve.placement.policy import Capacity
-from lora_serve.placement.routing import Router
+from lora_serve.placement.policy import AdapterBudget
+from lora_serve.placement.routing import ReplicaRouter
 from lora_serve.placement.table import PlacementTable
 from tests.placement.common import Controller, trace
 
@@ -16,47 +16,47 @@ def table():
 
 
 def test_there_is_no_choice_without_replicas(table):
-    assert Router().choose(PlacementTable(), None, {}, {}) is None
-    assert Router().choose(table, "a", {}, {}, exclude=table.replicas) is None
+    assert ReplicaRouter().choose(PlacementTable(), None, {}, {}) is None
+    assert ReplicaRouter().choose(table, "a", {}, {}, exclude=table.replicas) is None
 
 
 def test_the_base_goes_to_the_least_loaded_replica(table):
-    assert Router().choose(table, None, {}, {"r0": 3, "r1": 2, "r2": 1, "r3": 2}) == "r2"
+    assert ReplicaRouter().choose(table, None, {}, {"r0": 3, "r1": 2, "r2": 1, "r3": 2}) == "r2"
 
 
 @pytest.mark.parametrize("digest", ["a", "a weighted sum"])
 def test_every_ingress_sends_a_cold_adapter_home(table, digest):
     home = table.affinity.ranked(digest)[0]
-    assert {Router(seed).choose(table, digest, {}, {home: 3}) for seed in range(20)} == {home}
+    assert {ReplicaRouter(seed).choose(table, digest, {}, {home: 3}) for seed in range(20)} == {home}
 
 
 def test_a_resident_copy_beats_home_until_its_replica_is_overloaded(table):
     home, *_, holder = table.affinity.ranked("a")
     load = dict.fromkeys(table.replicas, 20)
-    assert Router().choose(table, "a", {holder: {"a"}}, load | {holder: 35}) == holder
-    assert Router().choose(table, "a", {holder: {"a"}}, load | {holder: 60}) == home
+    assert ReplicaRouter().choose(table, "a", {holder: {"a"}}, load | {holder: 35}) == holder
+    assert ReplicaRouter().choose(table, "a", {holder: {"a"}}, load | {holder: 60}) == home
 
 
 def test_an_adapter_that_is_resident_nowhere_avoids_a_busy_home(table):
     home, second, *_ = table.affinity.ranked("a")
-    assert Router().choose(table, "a", {}, dict.fromkeys(table.replicas, 20) | {home: 35}) == second
+    assert ReplicaRouter().choose(table, "a", {}, dict.fromkeys(table.replicas, 20) | {home: 35}) == second
 
 
 def test_reports_of_a_replica_that_left_are_ignored(table):
-    assert Router().choose(table, "a", {"dead": {"a"}}, {"dead": 0}) == table.affinity.ranked("a")[0]
+    assert ReplicaRouter().choose(table, "a", {"dead": {"a"}}, {"dead": 0}) == table.affinity.ranked("a")[0]
 
 
 @pytest.mark.parametrize("digest", [None, "hot", "cold"])
 def test_retries_try_each_replica_once(digest):
     table = Controller(["hot", "cold"], replicas=8).round(trace(hot=10) + [None] * 90)
-    router, tried = Router(), []
+    router, tried = ReplicaRouter(), []
     for _ in table.replicas:
         tried.append(router.choose(table, digest, {"r3": {"hot", "cold"}}, {"r1": 99}, exclude=tried))
     assert sorted(tried) == sorted(table.replicas)
 
 
 def test_a_burst_spreads_before_any_table_or_report_knows_of_it(table):
-    router, load = Router(), Counter()
+    router, load = ReplicaRouter(), Counter()
     for _ in range(200):
         load[router.choose(table, "a", {}, load)] += 1
     assert max(load.values()) <= 55
@@ -64,9 +64,9 @@ def test_a_burst_spreads_before_any_table_or_report_knows_of_it(table):
 
 def serve(arrivals, *, at_once, slots, replicas=2):
     """Route a trace over replicas that evict, with a round and a report after every fifth request."""
-    controller = Controller(set(arrivals), replicas, Capacity(10 * slots))
+    controller = Controller(set(arrivals), replicas, AdapterBudget(10 * slots))
     caches = {name: Replica(10 * slots) for name in controller.table.replicas}
-    router, resident, served = Router(), {}, Counter()
+    router, resident, served = ReplicaRouter(), {}, Counter()
     for start in range(0, len(arrivals), 5):
         batch = arrivals[start : start + 5]
         for digest in batch:

@@ -1,13 +1,13 @@
 import pytest
 
-from lora_serve.checkpoint.locate import BaseModel
+from lora_serve.checkpoint.locate import ModelLocation
 from tests.registry.controller import start_names
 from tests.tiny import make_adapter, make_model
 
 
 @pytest.fixture(scope="session")
 def base(tmp_path_factory):
-    return BaseModel.find(str(make_model(tmp_path_factory.mktemp("model"))))
+    return ModelLocation.find(str(make_model(tmp_path_factory.mktemp("model"))))
 
 
 @pytest.fixture(scope="session")

@@ -4,9 +4,9 @@ import asyncio
 import functools
 
 from lora_serve.config import ServerConfig
-from lora_serve.registry.ingest import Shelf
+from lora_serve.registry.ingest import AdapterIngest
 from lora_serve.registry.records import RegistryFile
-from lora_serve.registry.registry import Names
+from lora_serve.registry.registry import AdapterRegistry
 
 
 async def start_names(base, state_dir, run="first", app="app", **settings):
@@ -20,8 +20,8 @@ async def start_names(base, state_dir, run="first", app="app", **settings):
 
     config = ServerConfig(model=base.source, **settings)
     file = RegistryFile(str(state_dir), base, app)
-    shelf = Shelf(str(state_dir), base)
-    names = Names(config, file, shelf, publish, lambda _: True)
+    shelf = AdapterIngest(str(state_dir), base)
+    names = AdapterRegistry(config, file, shelf, publish, lambda _: True)
     await names.start(run)
     names.published = published
     names.file = file

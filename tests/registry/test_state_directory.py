@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from lora_serve.checkpoint import fingerprint
-from lora_serve.checkpoint.locate import BaseModel
+from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.errors import ConfigError, UnavailableError
 from lora_serve.registry import ownership
 from tests.registry.controller import in_loop
@@ -58,12 +58,12 @@ OTHER_MODELS = {
 @in_loop
 async def test_another_model_of_the_same_shape_is_refused(start, base, sources, tmp_path, reason):
     folder = shutil.copytree(base.source, tmp_path / "model")
-    owner = await start(base=BaseModel.find(str(folder)))
+    owner = await start(base=ModelLocation.find(str(folder)))
     await load(owner, "a", sources[0])
     before = files_of(tmp_path / "state")
     OTHER_MODELS[reason](folder)
     with pytest.raises(ConfigError, match=f"belongs to another model.*{reason}"):
-        await start("second", base=BaseModel.find(str(folder)))
+        await start("second", base=ModelLocation.find(str(folder)))
     assert files_of(tmp_path / "state") == before
 
 
@@ -72,7 +72,7 @@ async def test_end_tokens_may_be_added_but_not_taken_away(start, base, tmp_path)
     await start()
     folder = shutil.copytree(base.source, tmp_path / "model")
     edit_json(folder / "generation_config.json", eos_token_id=[257, 3])
-    await start("second", base=BaseModel.find(str(folder)))
+    await start("second", base=ModelLocation.find(str(folder)))
     with pytest.raises(ConfigError, match="other end tokens"):
         await start("third")
 
@@ -85,7 +85,7 @@ async def test_the_same_model_saved_another_way_is_accepted(start, base, sources
     reference_model(base.source).save_pretrained(folder, max_shard_size="50KB")
     edit_json(folder / "tokenizer.json")
     edit_json(folder / "config.json", max_position_embeddings=99)
-    assert (await start("second", base=BaseModel.find(str(folder)))).published["a"] == info
+    assert (await start("second", base=ModelLocation.find(str(folder)))).published["a"] == info
 
 
 @in_loop

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from lora_serve.adapters.storage.store import AdapterStore
-from lora_serve.checkpoint.locate import BaseModel
+from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.errors import ConfigError, UnknownModelError
 from lora_serve.text.tokenizer import Tokenizer
@@ -33,7 +33,7 @@ SETTINGS = {"adapter_dir": str(DATA / "adapters"), "lora_modules": {"from-flag":
 
 @pytest.fixture
 def base():
-    return BaseModel.find(str(DATA / "model"))
+    return ModelLocation.find(str(DATA / "model"))
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ async def test_the_state_directory_opens_whole(base, state_dir):
     }
     for name, record in RECORDS.items():
         info = (await names.resolve(name)).info
-        assert (info.digest, list(info.end_tokens)) == (
+        assert (info.digest, list(info.eos_token_ids)) == (
             record["info"]["digest"],
             record["info"]["end_tokens"],
         )
@@ -104,7 +104,7 @@ async def test_the_state_directory_opens_whole(base, state_dir):
 @in_loop
 async def test_the_state_directory_adopts_the_first_model_that_opens_it(base, state_dir, tmp_path):
     await start_names(base, state_dir, **SETTINGS)
-    other = BaseModel.find(str(make_model(tmp_path / "other", seed=1, num_hidden_layers=1)))
+    other = ModelLocation.find(str(make_model(tmp_path / "other", seed=1, num_hidden_layers=1)))
     with pytest.raises(ConfigError, match="other weights"):
         await start_names(other, state_dir, **SETTINGS)
 

@@ -1,4 +1,4 @@
-"""Paged attention. A head's share of a page holds k as [head_size, BLOCK_TOKENS], then v transposed."""
+"""Paged attention. A head's share of a page holds k as [head_dim, BLOCK_SIZE], then v transposed."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from lora_kernels.cpu.product import (
     shifted,
 )
 from lora_kernels.cpu.vector import LANES, exp, larger, largest, load, splat, store, total
-from lora_kernels.pool import BLOCK_TOKENS
+from lora_kernels.pool import BLOCK_SIZE
 
 LayerView = tuple[int, int, int, int, int]
 """The address of the layer's share of page 0, floats per page, heads, KV heads and head size."""
@@ -32,14 +32,14 @@ def store_kv(part: Part, qkv_address: int, rotary_address: int, layer: LayerView
         if rotary_address:
             for head in range(heads + kv_heads):
                 _rotate(qkv + head * size, pointer(rotary_address, np.float32) + position * size, size // 2)
-        page, slot = _page_table(batch, row)[position // BLOCK_TOKENS], position % BLOCK_TOKENS
+        page, slot = _page_table(batch, row)[position // BLOCK_SIZE], position % BLOCK_SIZE
         for head in range(kv_heads):
             key, value = qkv + (heads + head) * size, qkv + (heads + kv_heads + head) * size
             keys = _keys(layer, page, head)
             for i in range(size):
-                keys[i * BLOCK_TOKENS + slot] = key[i]
+                keys[i * BLOCK_SIZE + slot] = key[i]
             for i in range(0, size, LANES):
-                store(keys + (BLOCK_TOKENS + slot) * size, i, size, load(value, i, size, 0))
+                store(keys + (BLOCK_SIZE + slot) * size, i, size, load(value, i, size, 0))
 
 
 @routine
@@ -82,18 +82,18 @@ def attend(
             q = listed_rows(pointer(qkv_address, np.float32), size, queries, count)
             out = listed_rows(pointer(out_address, np.float32), size, outputs, count)
             weights, pages = adjacent_rows(scores, capacity, count), _page_table(batch, row)
-            start, end = max(0, ends[0] - window) // BLOCK_TOKENS * BLOCK_TOKENS, ends[count - 1]
+            start, end = max(0, ends[0] - window) // BLOCK_SIZE * BLOCK_SIZE, ends[count - 1]
 
-            for at in range(start, end, BLOCK_TOKENS):
-                keys = _keys(layer, pages[at // BLOCK_TOKENS], kv_head)
-                ahead = _keys(layer, pages[min(at + BLOCK_TOKENS, end - 1) // BLOCK_TOKENS], kv_head)
+            for at in range(start, end, BLOCK_SIZE):
+                keys = _keys(layer, pages[at // BLOCK_SIZE], kv_head)
+                ahead = _keys(layer, pages[min(at + BLOCK_SIZE, end - 1) // BLOCK_SIZE], kv_head)
                 multiply_16(shifted(weights, at), q, count, keys, size, ahead)
             for i in range(count):
                 _softmax(weights[i], start, max(0, ends[i] - window), ends[i], end, size**-0.5)
-            for at in range(start, end, BLOCK_TOKENS):
-                values = _keys(layer, pages[at // BLOCK_TOKENS], kv_head) + BLOCK_TOKENS * size
-                ahead = _keys(layer, pages[min(at + BLOCK_TOKENS, end - 1) // BLOCK_TOKENS], kv_head)
-                depth, ahead = min(BLOCK_TOKENS, end - at), ahead + BLOCK_TOKENS * size
+            for at in range(start, end, BLOCK_SIZE):
+                values = _keys(layer, pages[at // BLOCK_SIZE], kv_head) + BLOCK_SIZE * size
+                ahead = _keys(layer, pages[min(at + BLOCK_SIZE, end - 1) // BLOCK_SIZE], kv_head)
+                depth, ahead = min(BLOCK_SIZE, end - at), ahead + BLOCK_SIZE * size
                 own = shifted(weights, at)
                 multiply(out, own, count, values, size, depth, size, at > start, ahead, _PACE)
 
@@ -125,4 +125,4 @@ def _page_table(batch: BatchView, row: int) -> Pointer:
 
 @routine
 def _keys(layer: LayerView, page: int, head: int) -> Pointer:
-    return pointer(layer[0], np.float32) + (page * layer[1] + head * 2 * BLOCK_TOKENS * layer[4])
+    return pointer(layer[0], np.float32) + (page * layer[1] + head * 2 * BLOCK_SIZE * layer[4])

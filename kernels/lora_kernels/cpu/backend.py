@@ -16,8 +16,8 @@ from lora_kernels.cpu.scratch import Scratch
 from lora_kernels.cpu.vector import LANES
 from lora_kernels.host import Arena
 from lora_kernels.interface import Activation, Backend, Linear, Norm, Recording
-from lora_kernels.metadata import AttentionLayer, IndexTable, Projection, Segments, Sequences
-from lora_kernels.pool import BLOCK_TOKENS, TILE_ROWS, PagedMatrix, Pool, ceil_div
+from lora_kernels.metadata import AttentionLayer, AttentionMetadata, LoRAMapping, Projection, Segments
+from lora_kernels.pool import BLOCK_SIZE, TILE_ROWS, PagedMatrix, Pool, ceil_div
 
 _ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
 _PANEL_ELEMENTS = _ELEMENTS | {torch.bfloat16: np.uint32(0)}
@@ -68,10 +68,10 @@ class CpuBackend(Backend, Recording):
         self._launch(linear_kernel, *matrices, *weight, *_segments(experts))
         return y
 
-    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
+    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
         self._launch(lora.add_lora, _floats(y), _floats(x), x.shape[1], *self._sites(projection, table))
 
-    def affine(self, y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
+    def affine(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
         self._launch(lora.affine, _floats(y), _floats(x), *self._sites(projection, table))
 
     def paged_linear(self, x: Tensor, pool: Pool, descriptor: int, matrix: PagedMatrix) -> Tensor:
@@ -93,12 +93,14 @@ class CpuBackend(Backend, Recording):
         self._launch(rowwise.activate, _floats(y), _floats(x), rows, width, int(gated))
         return y
 
-    def store_kv(self, qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: Sequences) -> None:
+    def store_kv(
+        self, qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
+    ) -> None:
         self._launch(attention.store_kv, _floats(qkv), _floats(rotary), *_paged_kv(layer, batch))
 
-    def attend(self, qkv: Tensor, layer: AttentionLayer, batch: Sequences) -> Tensor:
-        out = self._empty(qkv.shape[0], layer.heads * layer.head_size)
-        capacity = (ceil_div(batch.max_length, LANES) + 1) * LANES
+    def attend(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
+        out = self._empty(qkv.shape[0], layer.num_heads * layer.head_dim)
+        capacity = (ceil_div(batch.max_seq_len, LANES) + 1) * LANES
         scores = self._empty(self._launch.threads * MAX_ROWS, capacity)
         buffers = _floats(out), _floats(qkv), _floats(scores), capacity
         self._launch(attention.attend, *buffers, layer.window or capacity, *_paged_kv(layer, batch))
@@ -111,7 +113,7 @@ class CpuBackend(Backend, Recording):
     def sort_descending(self, x: Tensor) -> Tensor:
         return torch.from_numpy(np.sort(x.numpy(), axis=-1)).flip(-1)
 
-    def _sites(self, projection: Projection, table: IndexTable) -> tuple[object, ...]:
+    def _sites(self, projection: Projection, table: LoRAMapping) -> tuple[object, ...]:
         entries = table.entries.data_ptr(), *_segments(table.segments)
         sites = projection.first_site, len(projection.widths), _bounds(projection.widths)
         return *sites, self._pool(table.pool), entries
@@ -134,12 +136,18 @@ def _segments(segments: Segments) -> tuple[int, int, int]:
     return segments.rows.data_ptr(), segments.spans.data_ptr(), segments.spans.shape[0]
 
 
-def _paged_kv(layer: AttentionLayer, batch: Sequences) -> tuple[attention.LayerView, attention.BatchView]:
-    pool, layer_bytes = batch.pool, 4 * 2 * layer.kv_heads * BLOCK_TOKENS * layer.head_size
+def _paged_kv(
+    layer: AttentionLayer, batch: AttentionMetadata
+) -> tuple[attention.LayerView, attention.BatchView]:
+    pool, layer_bytes = batch.pool, 4 * 2 * layer.num_kv_heads * BLOCK_SIZE * layer.head_dim
     share = pool.bytes.data_ptr() + layer.number * layer_bytes, pool.layout.page_bytes // 4
-    rows = batch.positions.data_ptr(), batch.row_sequences.data_ptr(), batch.row_starts.data_ptr()
-    pages = batch.pages.data_ptr(), batch.page_starts.data_ptr()
-    return (*share, layer.heads, layer.kv_heads, layer.head_size), (batch.positions.shape[0], *rows, *pages)
+    rows = batch.positions.data_ptr(), batch.token_seq_indices.data_ptr(), batch.query_start_loc.data_ptr()
+    pages = batch.block_tables.data_ptr(), batch.block_table_starts.data_ptr()
+    return (*share, layer.num_heads, layer.num_kv_heads, layer.head_dim), (
+        batch.positions.shape[0],
+        *rows,
+        *pages,
+    )
 
 
 @cache

@@ -8,10 +8,10 @@ from lora_kernels.metadata import (
     KEY,
     START,
     AttentionLayer,
-    IndexTable,
+    AttentionMetadata,
+    LoRAMapping,
     Projection,
     Segments,
-    Sequences,
 )
 from lora_kernels.pool import TILE_ROWS, PagedMatrix, Pool, ceil_div
 from lora_kernels.portable import attention, lora
@@ -33,11 +33,11 @@ class PortableBackend(Backend):
             y = torch.where(row_experts[:, None] == expert, x @ weight.to(x.dtype).T, y)
         return y
 
-    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
+    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
         for site, part in enumerate(y.split(list(projection.widths), dim=1), projection.first_site):
             part += lora.masked_product(x, site, part.shape[1], table)
 
-    def affine(self, y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
+    def affine(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
         parts = zip(*(t.split(list(projection.widths), dim=1) for t in (y, x)), strict=True)
         for site, (target, source) in enumerate(parts, projection.first_site):
             target.copy_(lora.masked_affine(target, source, site, table))
@@ -61,8 +61,10 @@ class PortableBackend(Backend):
         gate, up = x.chunk(2, dim=1)
         return functional.silu(gate) * up
 
-    def store_kv(self, qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: Sequences) -> None:
+    def store_kv(
+        self, qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
+    ) -> None:
         attention.store_kv(qkv, rotary, layer, batch)
 
-    def attend(self, qkv: Tensor, layer: AttentionLayer, batch: Sequences) -> Tensor:
+    def attend(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
         return attention.attend(qkv, layer, batch)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lora_kernels.metadata import IndexTable
+from lora_kernels.metadata import LoRAMapping
 from lora_kernels.pool import (
     A_TILE,
     AFFINE_COLUMNS,
@@ -19,7 +19,7 @@ from lora_kernels.pool import (
 )
 
 
-def masked_product(x: Tensor, site: int, outputs: int, table: IndexTable) -> Tensor:
+def masked_product(x: Tensor, site: int, outputs: int, table: LoRAMapping) -> Tensor:
     """Each row's low-rank update at one site."""
     descriptors, words = _site_words(site, table)
     strips = ceil_div(table.max_rank, TILE_ROWS)
@@ -28,21 +28,21 @@ def masked_product(x: Tensor, site: int, outputs: int, table: IndexTable) -> Ten
         for first, width in ((A_TILE, x.shape[1]), (B_TILE, outputs))
     )
     shrunk = (x @ a.flatten(0, 1).T).view(len(x), len(a), -1) * words.view(torch.float32)[:, SCALE, None]
-    mask = table.row_entries[:, None] == torch.arange(len(a), device=x.device)
+    mask = table.token_lora_indices[:, None] == torch.arange(len(a), device=x.device)
     return torch.where(mask[:, :, None], shrunk, 0).flatten(1).to(x.dtype) @ b.flatten(0, 1)
 
 
-def masked_affine(y: Tensor, x: Tensor, site: int, table: IndexTable) -> Tensor:
+def masked_affine(y: Tensor, x: Tensor, site: int, table: LoRAMapping) -> Tensor:
     """`y`, with gain * x + bias in the rows whose entry has them at this site."""
     descriptors, words = _site_words(site, table)
     pool, first, width = table.pool, words[:, AFFINE_TILE, None], y.shape[1]
     tiles = torch.where(first > 0, first + torch.arange(ceil_div(width, AFFINE_COLUMNS), device=y.device), 0)
     pairs = pool.floats.view(-1, pool.layout.tile_bytes // 4)[pool.locate(descriptors[:, None], tiles)]
-    entries = table.row_entries.clamp(min=0)
+    entries = table.token_lora_indices.clamp(min=0)
     gain, bias = (
         part.flatten(1)[entries, :width] for part in pairs[..., : 2 * AFFINE_COLUMNS].chunk(2, dim=-1)
     )
-    return torch.where((table.row_entries[:, None] >= 0) & (first[entries] > 0), gain * x + bias, y)
+    return torch.where((table.token_lora_indices[:, None] >= 0) & (first[entries] > 0), gain * x + bias, y)
 
 
 def read_matrices(
@@ -58,7 +58,7 @@ def read_matrices(
     return tiles.transpose(2, 3).flatten(3).flatten(1, 2)[..., :columns]
 
 
-def _site_words(site: int, table: IndexTable) -> tuple[Tensor, Tensor]:
+def _site_words(site: int, table: LoRAMapping) -> tuple[Tensor, Tensor]:
     descriptors, shifts = table.entries.long().unbind(dim=1)
     words = (site + shifts[:, None]) * SITE_WORDS + torch.arange(SITE_WORDS, device=shifts.device)
     return descriptors, table.pool.words[descriptors[:, None], words]

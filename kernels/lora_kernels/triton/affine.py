@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from lora_kernels.metadata import IndexTable, Projection
+from lora_kernels.metadata import LoRAMapping, Projection
 from lora_kernels.pool import ceil_div
 from lora_kernels.triton.jit import kernel
 from lora_kernels.triton.paging import (
@@ -18,10 +18,10 @@ from lora_kernels.triton.paging import (
 _COLUMNS = 1024
 
 
-def affine(y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
+def affine(y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
     pool, widths = table.pool, tuple(projection.widths)
     gain_and_bias[len(y), sum(ceil_div(width, _COLUMNS) for width in widths)](
-        *(y, x, pool.floats, pool.words, table.entries, table.row_entries, projection.first_site),
+        *(y, x, pool.floats, pool.words, table.entries, table.token_lora_indices, projection.first_site),
         OUTPUTS=y.shape[1],
         WIDTHS=widths,
         SITES=len(widths),

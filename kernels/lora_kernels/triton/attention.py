@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lora_kernels.metadata import AttentionLayer, Sequences
+from lora_kernels.metadata import AttentionLayer, AttentionMetadata
 from lora_kernels.pool import ceil_div
 from lora_kernels.triton.jit import kernel, power_of_two
 from lora_kernels.triton.kv import layer_constants
-from lora_kernels.triton.paging import BLOCK_TOKENS
+from lora_kernels.triton.paging import BLOCK_SIZE
 
 _DECODE_ROWS = 8
 """A sequence that checks drafts has a few rows, and is still decoding."""
@@ -29,15 +29,15 @@ _FLOOR = tl.constexpr(-1e30)
 """Below every score, but finite: a lane that has seen nothing yet must not compute inf - inf."""
 
 
-def attend(qkv: Tensor, layer: AttentionLayer, batch: Sequences) -> Tensor:
-    y = qkv.new_empty(len(qkv), layer.heads * layer.head_size)
-    group = layer.heads // layer.kv_heads
+def attend(qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
+    y = qkv.new_empty(len(qkv), layer.num_heads * layer.head_dim)
+    group = layer.num_heads // layer.num_kv_heads
     narrow = max(16, power_of_two(group))
-    if batch.max_rows <= _DECODE_ROWS:
-        _launch(y, qkv, layer, batch, narrow, range(1, batch.max_rows + 1), may_split=True)
+    if batch.max_query_len <= _DECODE_ROWS:
+        _launch(y, qkv, layer, batch, narrow, range(1, batch.max_query_len + 1), may_split=True)
         return y
     # The wide blocks that suit prefill would waste most of their lanes on the batch's decoding sequences.
-    short = narrow // group if len(batch.page_starts) > 1 else 0
+    short = narrow // group if len(batch.block_table_starts) > 1 else 0
     if short:
         _launch(y, qkv, layer, batch, narrow, range(1, short + 1))
     _launch(y, qkv, layer, batch, max(narrow, 2 * _step_tokens(qkv, layer)), range(short + 1, len(qkv) + 1))
@@ -48,27 +48,33 @@ def _launch(
     y: Tensor,
     qkv: Tensor,
     layer: AttentionLayer,
-    batch: Sequences,
+    batch: AttentionMetadata,
     lanes: int,
     row_counts: range,
     may_split: bool = False,
 ) -> None:
     """Attend for the sequences whose number of rows is in `row_counts`."""
-    sequences, rows = len(batch.page_starts), lanes // (layer.heads // layer.kv_heads)
+    sequences, rows = len(batch.block_table_starts), lanes // (layer.num_heads // layer.num_kv_heads)
     blocks = sequences + (ceil_div(len(qkv), rows) if row_counts.stop > rows + 1 else 0)
-    context = min(batch.max_length, layer.window or batch.max_length)
-    wanted = ceil_div(_BUSY_PROGRAMS, blocks * layer.kv_heads) if may_split else 1
+    context = min(batch.max_seq_len, layer.window or batch.max_seq_len)
+    wanted = ceil_div(_BUSY_PROGRAMS, blocks * layer.num_kv_heads) if may_split else 1
     splits = min(wanted, ceil_div(context, _SPLIT_TOKENS.value), _MAX_SPLITS.value)
 
-    results = len(qkv) * layer.heads * splits if splits > 1 else 1
-    partials = qkv.new_empty((results, layer.head_size), dtype=torch.float32)
+    results = len(qkv) * layer.num_heads * splits if splits > 1 else 1
+    partials = qkv.new_empty((results, layer.head_dim), dtype=torch.float32)
     log_totals = qkv.new_empty(results, dtype=torch.float32)
-    tables = (batch.positions, batch.row_sequences, batch.row_starts, batch.pages, batch.page_starts)
+    tables = (
+        batch.positions,
+        batch.token_seq_indices,
+        batch.query_start_loc,
+        batch.block_tables,
+        batch.block_table_starts,
+    )
     counts = (sequences, row_counts.start, row_counts.stop, layer.number)
-    attend_to_pages[blocks, layer.kv_heads, splits](
+    attend_to_pages[blocks, layer.num_kv_heads, splits](
         *(y, partials, log_totals, qkv, batch.pool.kv, *tables, *counts),
         WINDOW=layer.window,
-        SCALE=math.log2(math.e) / math.sqrt(layer.head_size),
+        SCALE=math.log2(math.e) / math.sqrt(layer.head_dim),
         LANES=lanes,
         TOKENS=_step_tokens(qkv, layer),
         COLUMNS=_columns(layer),
@@ -77,13 +83,13 @@ def _launch(
         **layer_constants(layer, batch),
     )
     if splits > 1:
-        merge_splits[len(qkv) * layer.heads,](
-            y, partials, log_totals, splits, HEAD_SIZE=layer.head_size, COLUMNS=_columns(layer)
+        merge_splits[len(qkv) * layer.num_heads,](
+            y, partials, log_totals, splits, HEAD_DIM=layer.head_dim, COLUMNS=_columns(layer)
         )
 
 
 def _columns(layer: AttentionLayer) -> int:
-    return max(16, power_of_two(layer.head_size))
+    return max(16, power_of_two(layer.head_dim))
 
 
 def _step_tokens(qkv: Tensor, layer: AttentionLayer) -> int:
@@ -109,7 +115,7 @@ def attend_to_pages(
     layer: tl.int32,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PAGE_ELEMENTS: tl.constexpr,
     WINDOW: tl.constexpr,
     SCALE: tl.constexpr,
@@ -117,7 +123,7 @@ def attend_to_pages(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """softmax(q @ k.T / sqrt(head_size)) @ v into `y`, or over a split of the context into `partials`."""
+    """softmax(q @ k.T / sqrt(head_dim)) @ v into `y`, or over a split of the context into `partials`."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     sequence, length, first_row, count = _find_rows(row_sequences, row_starts, sequences, LANES // GROUP)
     if (count <= 0) | (length < least_rows) | (length >= too_many_rows):
@@ -128,24 +134,24 @@ def attend_to_pages(
 
     lanes, columns = tl.arange(0, LANES), tl.arange(0, COLUMNS)[None, :]
     live = lanes // GROUP < count
-    inside = live[:, None] & (columns < HEAD_SIZE)
+    inside = live[:, None] & (columns < HEAD_DIM)
     rows, heads = (first_row + lanes // GROUP).to(tl.int64), kv_head * GROUP + lanes % GROUP
-    sources = qkv + (rows * (HEADS + 2 * KV_HEADS) + heads)[:, None] * HEAD_SIZE + columns
+    sources = qkv + (rows * (HEADS + 2 * KV_HEADS) + heads)[:, None] * HEAD_DIM + columns
     queries = tl.load(sources, mask=inside, other=0.0)
     own_positions = (position + lanes // GROUP)[:, None]
     page_table = pages + tl.load(page_starts + sequence)
-    head_keys = kv + (layer * 2 * KV_HEADS + kv_head) * (BLOCK_TOKENS * HEAD_SIZE)
+    head_keys = kv + (layer * 2 * KV_HEADS + kv_head) * (BLOCK_SIZE * HEAD_DIM)
 
     peak = tl.full((LANES,), _FLOOR, tl.float32)
     total = tl.zeros((LANES,), tl.float32)
     mixed = tl.zeros((LANES, COLUMNS), tl.float32)
     for start in range(begin, end, TOKENS):
         tokens = start + tl.arange(0, TOKENS)
-        page = tl.load(page_table + tokens // BLOCK_TOKENS, mask=tokens < end, other=0).to(tl.int64)
-        slots = head_keys + (page * PAGE_ELEMENTS + tokens % BLOCK_TOKENS * HEAD_SIZE)[:, None] + columns
-        stored = (tokens < end)[:, None] & (columns < HEAD_SIZE)
+        page = tl.load(page_table + tokens // BLOCK_SIZE, mask=tokens < end, other=0).to(tl.int64)
+        slots = head_keys + (page * PAGE_ELEMENTS + tokens % BLOCK_SIZE * HEAD_DIM)[:, None] + columns
+        stored = (tokens < end)[:, None] & (columns < HEAD_DIM)
         keys = tl.load(slots, mask=stored, other=0.0)
-        values = tl.load(slots + KV_HEADS * BLOCK_TOKENS * HEAD_SIZE, mask=stored, other=0.0)
+        values = tl.load(slots + KV_HEADS * BLOCK_SIZE * HEAD_DIM, mask=stored, other=0.0)
 
         visible = tokens[None, :] <= own_positions
         if WINDOW is not None:
@@ -162,9 +168,9 @@ def attend_to_pages(
     mixed /= total[:, None]
     results = (rows * HEADS + heads) * splits + split
     if splits == 1:
-        tl.store(y + results[:, None] * HEAD_SIZE + columns, mixed, mask=inside)
+        tl.store(y + results[:, None] * HEAD_DIM + columns, mixed, mask=inside)
     else:
-        tl.store(partials + results[:, None] * HEAD_SIZE + columns, mixed, mask=inside)
+        tl.store(partials + results[:, None] * HEAD_DIM + columns, mixed, mask=inside)
         tl.store(log_totals + results, peak + tl.log2(total), mask=live)
 
 
@@ -174,7 +180,7 @@ def merge_splits(
     partials: tl.tensor,
     log_totals: tl.tensor,
     splits: tl.int32,
-    HEAD_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """y[row, head] = the mean of its splits' partials, weighted by their softmax totals."""
@@ -183,10 +189,10 @@ def merge_splits(
     results = head * splits + split
     logs = tl.load(log_totals + results, mask=split < splits, other=_FLOOR)
     shares = tl.exp2(logs - tl.max(logs, axis=0))
-    inside = (split < splits)[:, None] & (columns < HEAD_SIZE)[None, :]
-    parts = tl.load(partials + results[:, None] * HEAD_SIZE + columns[None, :], mask=inside, other=0.0)
+    inside = (split < splits)[:, None] & (columns < HEAD_DIM)[None, :]
+    parts = tl.load(partials + results[:, None] * HEAD_DIM + columns[None, :], mask=inside, other=0.0)
     mixed = tl.sum(parts * shares[:, None], axis=0) / tl.sum(shares, axis=0)
-    tl.store(y + head * HEAD_SIZE + columns, mixed, mask=columns < HEAD_SIZE)
+    tl.store(y + head * HEAD_DIM + columns, mixed, mask=columns < HEAD_DIM)
 
 
 @triton.jit

@@ -3,7 +3,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from lora_kernels.interface import Activation, Backend, Linear, Norm
-from lora_kernels.metadata import AttentionLayer, IndexTable, Projection, Segments, Sequences
+from lora_kernels.metadata import AttentionLayer, AttentionMetadata, LoRAMapping, Projection, Segments
 from lora_kernels.pool import PagedMatrix, Pool
 from lora_kernels.triton import affine, attention, kv, lora, pointwise
 from lora_kernels.triton.experts import grouped_linear
@@ -37,10 +37,10 @@ class TritonBackend(Backend):
     def grouped_linear(self, x: Tensor, linear: Linear, experts: Segments) -> Tensor:
         return grouped_linear(_dense(x), linear, experts)
 
-    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
+    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
         lora.add_lora(_dense(y), _dense(x), projection, table)
 
-    def affine(self, y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
+    def affine(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
         affine.affine(_dense(y), _dense(x), projection, table)
 
     def paged_linear(self, x: Tensor, pool: Pool, descriptor: int, matrix: PagedMatrix) -> Tensor:
@@ -52,10 +52,12 @@ class TritonBackend(Backend):
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         return pointwise.activate(_dense(x), activation)
 
-    def store_kv(self, qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: Sequences) -> None:
+    def store_kv(
+        self, qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
+    ) -> None:
         kv.store_kv(_dense(qkv), rotary, layer, batch)
 
-    def attend(self, qkv: Tensor, layer: AttentionLayer, batch: Sequences) -> Tensor:
+    def attend(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
         return attention.attend(_dense(qkv), layer, batch)
 
 

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lora_kernels.metadata import IndexTable, Projection
+from lora_kernels.metadata import LoRAMapping, Projection
 from lora_kernels.pool import ceil_div
 from lora_kernels.triton.jit import kernel, power_of_two
 from lora_kernels.triton.paging import (
@@ -57,7 +57,7 @@ _PREFILL = _Tiling(
 )
 
 
-def add_lora(y: Tensor, x: Tensor, projection: Projection, table: IndexTable) -> None:
+def add_lora(y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
     (count, inputs), widths, (rows, spans) = x.shape, tuple(projection.widths), table.segments
     if not (len(rows) and len(spans) and table.max_rank):
         return

@@ -13,7 +13,7 @@ KEY, START, COUNT = map(tl.constexpr, (metadata.KEY, metadata.START, metadata.CO
 RANK, SCALE, A_TILE, B_TILE = map(tl.constexpr, (pool.RANK, pool.SCALE, pool.A_TILE, pool.B_TILE))
 AFFINE_TILE, AFFINE_COLUMNS = map(tl.constexpr, (pool.AFFINE_TILE, pool.AFFINE_COLUMNS))
 TILE_ROWS, TILE_COLUMNS = map(tl.constexpr, (pool.TILE_ROWS, pool.TILE_COLUMNS))
-SITE_WORDS, BLOCK_TOKENS = map(tl.constexpr, (pool.SITE_WORDS, pool.BLOCK_TOKENS))
+SITE_WORDS, BLOCK_SIZE = map(tl.constexpr, (pool.SITE_WORDS, pool.BLOCK_SIZE))
 
 
 class Matrix(NamedTuple):

@@ -10,7 +10,7 @@ from lora_serve.adapters.convert.experts import is_stack, split_stack
 from lora_serve.adapters.convert.linear import linear_updates, norm_update
 from lora_serve.adapters.convert.medusa import medusa_heads
 from lora_serve.adapters.peft.keys import MEDUSA, Part
-from lora_serve.adapters.storage.stored_adapter import Source, check_shape
+from lora_serve.adapters.storage.stored_adapter import StoredAdapter, check_shape
 from lora_serve.checkpoint.spec import ModelSpec, Site
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.errors import AdapterError
@@ -18,7 +18,7 @@ from lora_serve.errors import AdapterError
 _TABLES = frozenset((EMBEDDING, POSITIONS, HEAD))
 
 
-def check_fit(source: Source, spec: ModelSpec) -> None:
+def check_fit(source: StoredAdapter, spec: ModelSpec) -> None:
     """Refuse an adapter of another model from its names and shapes, before any tensor is read."""
     vocab_size = vocabulary_size(source.modules, spec)
     for path, parts in source.modules.items():
@@ -28,8 +28,8 @@ def check_fit(source: Source, spec: ModelSpec) -> None:
                 raise _no_such_module(path, spec)
         elif Part.A in parts and not module.sites[0].role.is_norm:
             rank = parts[Part.A].shape[0]
-            inputs = vocab_size if module.sites[0] == EMBEDDING else module.inputs
-            outputs = vocab_size if module.sites[0] == HEAD else module.outputs
+            inputs = vocab_size if module.sites[0] == EMBEDDING else module.in_features
+            outputs = vocab_size if module.sites[0] == HEAD else module.out_features
             check_shape(path, parts, Part.A, rank, inputs)
             check_shape(path, parts, Part.B, outputs, rank)
 
@@ -41,11 +41,11 @@ def _no_such_module(path: str, spec: ModelSpec) -> AdapterError:
         advice = "it was trained on the model without its head, as for embeddings; train it as CAUSAL_LM"
     else:
         advice = "was it trained on another model?"
-    model = f"this {spec.family} model with {spec.layers} layers"
+    model = f"this {spec.family} model with {spec.num_layers} layers"
     return AdapterError(f"{path} is not a module of {model}; {advice}")
 
 
-def convert(source: Source, base: Weights) -> Adapter:
+def convert(source: StoredAdapter, base: Weights) -> Adapter:
     spec = base.spec
     updates: dict[Site, Update] = {}
     medusa, has_tables = {}, False
@@ -90,7 +90,7 @@ def tensors_of(adapter: Adapter) -> Iterator[torch.Tensor]:
             yield head.output
 
 
-def features(source: Source, adapter: Adapter, base: Weights) -> list[str]:
+def features(source: StoredAdapter, adapter: Adapter, base: Weights) -> list[str]:
     """All that it does beyond adding to the outputs of modules, none of which has a weighted sum."""
     parts = {part for path, own in source.modules.items() if not path.startswith(MEDUSA) for part in own}
     found = {

@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 
 from lora_serve.adapters.canonical import Factors, ReplacedRows, Update
 from lora_serve.adapters.convert.linear import dora_gain, merged, row_blocks, take_copy, take_factors
-from lora_serve.adapters.peft.keys import Part, Parts
-from lora_serve.adapters.storage.stored_adapter import Source, allow_only, take
+from lora_serve.adapters.peft.keys import ModuleTensors, Part
+from lora_serve.adapters.storage.stored_adapter import StoredAdapter, allow_only, take
 from lora_serve.checkpoint.spec import ModelSpec, Role, Site
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.errors import AdapterError
@@ -23,7 +23,7 @@ _LEAST_VOCABULARY_KEPT = 0.9
 
 class _Side(NamedTuple):
     path: str
-    parts: Parts
+    parts: ModuleTensors
     scale: float
     token_ids: list[int]
 
@@ -33,7 +33,7 @@ def table_paths(spec: ModelSpec) -> dict[Site, str]:
     return {module.sites[0]: path for path, module in spec.modules.items() if module.sites[0] in tables}
 
 
-def table_updates(source: Source, base: Weights) -> tuple[dict[Site, Update], int]:
+def table_updates(source: StoredAdapter, base: Weights) -> tuple[dict[Site, Update], int]:
     """The updates, and the size of the adapter's vocabulary."""
     sides = {
         site: _Side(
@@ -49,7 +49,7 @@ def table_updates(source: Source, base: Weights) -> tuple[dict[Site, Update], in
         # Added tokens that are all trainable need no saved table, and then only their ids show them.
         trained = [token for site in (EMBEDDING, HEAD) for token in sides[site].token_ids]
         vocab_size = max(vocab_size, max(trained, default=0) + 1)
-    if base.spec.tied_head:
+    if base.spec.tie_word_embeddings:
         sides[EMBEDDING], sides[HEAD] = _tie(sides[EMBEDDING], sides[HEAD], base.spec, vocab_size)
     updates = {}
     for site, side in sides.items():
@@ -61,7 +61,7 @@ def table_updates(source: Source, base: Weights) -> tuple[dict[Site, Update], in
     return updates, vocab_size
 
 
-def vocabulary_size(modules: Mapping[str, Parts], spec: ModelSpec) -> int:
+def vocabulary_size(modules: Mapping[str, ModuleTensors], spec: ModelSpec) -> int:
     """Resizing leaves no trace in the config, so the tensors decide."""
     sizes = dict(_vocabulary_axes(modules, table_paths(spec)))
     if len(set(sizes.values())) > 1:
@@ -76,7 +76,9 @@ def vocabulary_size(modules: Mapping[str, Parts], spec: ModelSpec) -> int:
     return size
 
 
-def _vocabulary_axes(modules: Mapping[str, Parts], paths: dict[Site, str]) -> Iterator[tuple[str, int]]:
+def _vocabulary_axes(
+    modules: Mapping[str, ModuleTensors], paths: dict[Site, str]
+) -> Iterator[tuple[str, int]]:
     for site, factor, axis in (EMBEDDING, Part.A, 1), (HEAD, Part.B, 0):
         for part, along in (factor, axis), (Part.WEIGHT, 0), (Part.BASE_WEIGHT, 0):
             if (raw := modules.get(paths[site], {}).get(part)) and len(raw.shape) == 2:
@@ -104,7 +106,7 @@ def _share_copy(embedding: _Side, head: _Side) -> tuple[_Side, _Side]:
             f"{embedding.path} and {head.path} are saved with different weights, but the base model ties "
             "them; list both in modules_to_save if they were trained apart"
         )
-    shared: Parts = {Part.BASE_WEIGHT: copies[0]} if copies else {}
+    shared: ModuleTensors = {Part.BASE_WEIGHT: copies[0]} if copies else {}
     return embedding._replace(parts=embedding.parts | shared), head._replace(parts=head.parts | shared)
 
 

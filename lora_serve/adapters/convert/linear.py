@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lora_serve.adapters.canonical import Factors, Update
-from lora_serve.adapters.peft.keys import Part, Parts
+from lora_serve.adapters.peft.keys import ModuleTensors, Part
 from lora_serve.adapters.storage.stored_adapter import allow_only, take
 from lora_serve.checkpoint.spec import Module, Role, Site
 from lora_serve.checkpoint.weights import Weights
@@ -18,14 +18,14 @@ _LINEAR = _PLAIN | {Part.LORA_BIAS, Part.MAGNITUDE, Part.BIAS}
 _BLOCK_ELEMENTS = 1 << 22
 
 
-def take_factors(path: str, parts: Parts, scale: float, inputs: int, outputs: int) -> Factors | None:
+def take_factors(path: str, parts: ModuleTensors, scale: float, inputs: int, outputs: int) -> Factors | None:
     if Part.A not in parts:
         return None
     rank = parts[Part.A].shape[0]
     return Factors(take(path, parts, Part.A, rank, inputs), take(path, parts, Part.B, outputs, rank), scale)
 
 
-def take_copy(path: str, parts: Parts, *shape: int) -> Tensor | None:
+def take_copy(path: str, parts: ModuleTensors, *shape: int) -> Tensor | None:
     """The saved weight that the module computes with."""
     copies = [take(path, parts, part, *shape) for part in (Part.WEIGHT, Part.BASE_WEIGHT) if part in parts]
     return copies[0] if copies else None
@@ -50,18 +50,18 @@ def dora_gain(path: str, magnitude: Tensor, weight: Tensor, factors: Factors) ->
 
 
 def linear_updates(
-    path: str, parts: Parts, scale: float, module: Module, base: Weights
+    path: str, parts: ModuleTensors, scale: float, module: Module, base: Weights
 ) -> Iterator[tuple[Site, Update]]:
     if not _COPIES.isdisjoint(parts):
         yield module.sites[0], _replaced_router(path, parts, module, base)
         return
-    factors = take_factors(path, parts, scale, module.inputs, module.outputs)
+    factors = take_factors(path, parts, scale, module.in_features, module.out_features)
     if parts.keys() == _PLAIN and len(module.sites) == 1:
         yield module.sites[0], Update(factors)
         return
     allow_only(path, parts, _LINEAR if module.has_bias else _LINEAR - {Part.BIAS})
-    vectors = {part: take(path, parts, part, module.outputs).float() for part in parts.keys() - _PLAIN}
-    width = module.outputs // len(module.sites)
+    vectors = {part: take(path, parts, part, module.out_features).float() for part in parts.keys() - _PLAIN}
+    width = module.out_features // len(module.sites)
     for index, site in enumerate(module.sites):
         rows = slice(index * width, (index + 1) * width)
         own = factors and Factors(factors.a, factors.b[rows], scale)
@@ -82,7 +82,7 @@ def _site_update(
     return Update(factors, gain, bias)
 
 
-def _replaced_router(path: str, parts: Parts, module: Module, base: Weights) -> Update:
+def _replaced_router(path: str, parts: ModuleTensors, module: Module, base: Weights) -> Update:
     """A router has so few outputs that its whole change is a low-rank update."""
     site = module.sites[0]
     if site.role is not Role.ROUTER:
@@ -91,14 +91,14 @@ def _replaced_router(path: str, parts: Parts, module: Module, base: Weights) -> 
             "can be replaced; merge the adapter into the base and serve the result as a model"
         )
     allow_only(path, parts, _COPIES)
-    weight = take_copy(path, parts, module.outputs, module.inputs)
+    weight = take_copy(path, parts, module.out_features, module.in_features)
     assert weight is not None
-    return Update(Factors(weight.float() - base.weight(site).float(), torch.eye(module.outputs), 1.0))
+    return Update(Factors(weight.float() - base.weight(site).float(), torch.eye(module.out_features), 1.0))
 
 
-def norm_update(path: str, parts: Parts, module: Module, base: Weights) -> Update:
+def norm_update(path: str, parts: ModuleTensors, module: Module, base: Weights) -> Update:
     site = module.sites[0]
     allow_only(path, parts, _COPIES | {Part.BIAS} if module.has_bias else _COPIES)
-    gain = take_copy(path, parts, module.outputs)
-    bias = take(path, parts, Part.BIAS, module.outputs) if Part.BIAS in parts else base.bias(site)
+    gain = take_copy(path, parts, module.out_features)
+    bias = take(path, parts, Part.BIAS, module.out_features) if Part.BIAS in parts else base.bias(site)
     return Update(gain=base.weight(site) if gain is None else gain, bias=bias)

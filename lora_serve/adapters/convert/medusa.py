@@ -6,13 +6,15 @@ from itertools import count
 from torch.nn.functional import pad
 
 from lora_serve.adapters.canonical import MedusaHead
-from lora_serve.adapters.peft.keys import MEDUSA, Part, Parts
+from lora_serve.adapters.peft.keys import MEDUSA, ModuleTensors, Part
 from lora_serve.adapters.storage.stored_adapter import allow_only, take
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.errors import AdapterError
 
 
-def medusa_heads(modules: Mapping[str, Parts], spec: ModelSpec, vocab_size: int) -> tuple[MedusaHead, ...]:
+def medusa_heads(
+    modules: Mapping[str, ModuleTensors], spec: ModelSpec, vocab_size: int
+) -> tuple[MedusaHead, ...]:
     """`modules` are all those under `MEDUSA`, and `vocab_size` is the adapter's."""
     left = dict(modules)
     heads: list[MedusaHead] = []
@@ -25,7 +27,7 @@ def medusa_heads(modules: Mapping[str, Parts], spec: ModelSpec, vocab_size: int)
     return tuple(heads)
 
 
-def _take_head(head: str, left: dict[str, Parts], spec: ModelSpec, vocab_size: int) -> MedusaHead:
+def _take_head(head: str, left: dict[str, ModuleTensors], spec: ModelSpec, vocab_size: int) -> MedusaHead:
     hidden, blocks = spec.hidden_size, []
     for index in count():
         if (parts := left.pop(path := f"{head}.{index}.linear", None)) is None:

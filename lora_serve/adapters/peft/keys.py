@@ -22,7 +22,7 @@ class Part(StrEnum):
     BIAS = "bias"
 
 
-Parts = dict[str, Raw]
+ModuleTensors = dict[str, Raw]
 """One module's tensors, by `Part`."""
 
 MEDUSA = "medusa_head"
@@ -47,8 +47,8 @@ _ENDINGS = {
 _KEY = re.compile(r"(?P<path>.+?)\.(" + "|".join(f"(?P<{p.name}>{e})" for p, e in _ENDINGS.items()) + ")")
 
 
-def group_by_module(tensors: Mapping[str, Raw]) -> dict[str, Parts]:
-    modules: dict[str, Parts] = {}
+def group_by_module(tensors: Mapping[str, Raw]) -> dict[str, ModuleTensors]:
+    modules: dict[str, ModuleTensors] = {}
     for key in sorted(tensors):
         if not (parsed := _parse(key)):
             continue

@@ -9,10 +9,10 @@ from lora_serve.adapters import limits
 from lora_serve.adapters.convert import experts
 from lora_serve.adapters.convert.embeddings import EMBEDDING, HEAD, table_paths, vocabulary_size
 from lora_serve.adapters.peft.config import BlockDiagonal, LoraSettings
-from lora_serve.adapters.peft.keys import Part, Parts
+from lora_serve.adapters.peft.keys import ModuleTensors, Part
 from lora_serve.adapters.peft.patterns import Matcher, is_listed
 from lora_serve.adapters.storage.files import LORA_CONFIG
-from lora_serve.adapters.storage.stored_adapter import Source
+from lora_serve.adapters.storage.stored_adapter import StoredAdapter
 from lora_serve.adapters.storage.tensors import Raw
 from lora_serve.checkpoint.spec import ModelSpec, Role
 from lora_serve.checkpoint.weights import Weights
@@ -22,9 +22,9 @@ _LORA_PARTS = frozenset((Part.A, Part.B, Part.LORA_BIAS, Part.MAGNITUDE))
 _SAME_RUN = "use the config that was saved with these weights"
 
 
-def resolve(modules: dict[str, Parts], settings: LoraSettings, base: Weights) -> Source:
+def resolve(modules: dict[str, ModuleTensors], settings: LoraSettings, base: Weights) -> StoredAdapter:
     spec = base.spec
-    if spec.experts:
+    if spec.moe:
         modules = experts.name_stacks(modules, spec, settings.peft_version)
     adapted = {path: parts for path, parts in modules.items() if not _LORA_PARTS.isdisjoint(parts)}
     for path, parts in adapted.items():
@@ -34,24 +34,24 @@ def resolve(modules: dict[str, Parts], settings: LoraSettings, base: Weights) ->
     matcher = Matcher()
     _check_targets(adapted, settings, spec, matcher)
     scales = _scales(adapted, settings, spec, matcher)
-    if spec.experts:
+    if spec.moe:
         names = {path: experts.path_in_spec(path, spec) for path in modules}
         if len(set(names.values())) < len(names):
             raise AdapterError("a router is saved twice, under its old name and its new one")
         modules = {names[path]: parts for path, parts in modules.items()}
         scales = {names[path]: scale for path, scale in scales.items()}
     _check_saved_modules(modules, settings, spec)
-    if settings.ensure_weight_tying and spec.tied_head:
+    if settings.ensure_weight_tying and spec.tie_word_embeddings:
         _drop_replaced_originals(modules, settings, spec)
     for path, parts in modules.items():
         if (Part.WEIGHT in parts or Part.BASE_WEIGHT in parts) and path in spec.modules:
             _classify_copy(path, parts, settings)
     token_ids = _token_ids(modules, settings, spec)
     _drop_unchanged_copies(modules, base)
-    return Source({path: parts for path, parts in modules.items() if parts}, scales, token_ids)
+    return StoredAdapter({path: parts for path, parts in modules.items() if parts}, scales, token_ids)
 
 
-def _check_parts(path: str, parts: Parts, settings: LoraSettings, spec: ModelSpec) -> None:
+def _check_parts(path: str, parts: ModuleTensors, settings: LoraSettings, spec: ModelSpec) -> None:
     for part in Part.A, Part.B:
         if part not in parts:
             raise AdapterError(f"{path}.{part} is missing; save the adapter again")
@@ -71,7 +71,7 @@ def _mismatch(setting: str, is_set: bool, key: str) -> AdapterError:
     return AdapterError(f"{key} is saved, but {setting} is not set; {_SAME_RUN}")
 
 
-def _expand_blocks(adapted: dict[str, Parts], blocks: BlockDiagonal) -> None:
+def _expand_blocks(adapted: dict[str, ModuleTensors], blocks: BlockDiagonal) -> None:
     """BD-LoRA saves only the diagonal blocks of one factor."""
     names = {Part.A: blocks.target_modules_bd_a or [], Part.B: blocks.target_modules_bd_b or []}
     packed = [(path, part) for path in adapted for part in names if any(name in path for name in names[part])]
@@ -109,7 +109,7 @@ def _check_targets(paths: Collection[str], settings: LoraSettings, spec: ModelSp
 
 
 def _scales(
-    adapted: dict[str, Parts], settings: LoraSettings, spec: ModelSpec, matcher: Matcher
+    adapted: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec, matcher: Matcher
 ) -> dict[str, float]:
     # The patterns see a targeted parameter's name in place of its module's.
     names = {path: path for path in adapted}
@@ -121,8 +121,8 @@ def _scales(
     for path, name in names.items():
         rank = ranks.get(name, settings.r)
         saved = adapted[path][Part.A].shape[0]
-        if spec.experts and experts.is_stack(path):
-            saved //= spec.experts.count
+        if spec.moe and experts.is_stack(path):
+            saved //= spec.moe.num_experts
         if saved != rank:
             if name not in ranks and "r" not in settings.model_fields_set:
                 raise AdapterError(f'{LORA_CONFIG} has no r, and {path} has rank {saved}; add "r": {saved}')
@@ -135,7 +135,7 @@ def _scales(
     return scales
 
 
-def _check_saved_modules(modules: dict[str, Parts], settings: LoraSettings, spec: ModelSpec) -> None:
+def _check_saved_modules(modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec) -> None:
     layers = [path for path in spec.modules if Part.WEIGHT in modules.get(path, ())]
     if len(layers) >= len(spec.modules) - 1 and not settings.modules_to_save:
         raise AdapterError("the weights are a full model's, not an adapter's; serve it as the base model")
@@ -144,7 +144,9 @@ def _check_saved_modules(modules: dict[str, Parts], settings: LoraSettings, spec
             raise AdapterError(f"modules_to_save names {path}, but {path}.weight is missing; {_SAME_RUN}")
 
 
-def _drop_replaced_originals(modules: dict[str, Parts], settings: LoraSettings, spec: ModelSpec) -> None:
+def _drop_replaced_originals(
+    modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec
+) -> None:
     """PEFT replaces a tied head along with the embedding, unlisted, and may save the original of both too."""
     paths = table_paths(spec)
     if not is_listed(paths[EMBEDDING], settings.modules_to_save):
@@ -157,7 +159,7 @@ def _drop_replaced_originals(modules: dict[str, Parts], settings: LoraSettings, 
         embedding.pop(Part.BASE_WEIGHT, None)
 
 
-def _classify_copy(path: str, parts: Parts, settings: LoraSettings) -> None:
+def _classify_copy(path: str, parts: ModuleTensors, settings: LoraSettings) -> None:
     """The key of a module that PEFT saved only for its size looks the same as one of `modules_to_save`."""
     if Part.WEIGHT in parts and not is_listed(path, settings.modules_to_save):
         copy = parts.pop(Part.WEIGHT)
@@ -165,7 +167,9 @@ def _classify_copy(path: str, parts: Parts, settings: LoraSettings) -> None:
             raise AdapterError(f"{path}.weight is saved twice, with different values")
 
 
-def _token_ids(modules: dict[str, Parts], settings: LoraSettings, spec: ModelSpec) -> dict[str, list[int]]:
+def _token_ids(
+    modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec
+) -> dict[str, list[int]]:
     indices = settings.trainable_token_indices
     saved = [path for path, parts in modules.items() if Part.TOKENS in parts]
     if not indices and not saved:
@@ -173,7 +177,7 @@ def _token_ids(modules: dict[str, Parts], settings: LoraSettings, spec: ModelSpe
     paths = table_paths(spec)
     by_name = indices if isinstance(indices, dict) else {paths[EMBEDDING]: indices}
     ids = {p: own for p in paths.values() for name, own in by_name.items() if own and is_listed(p, [name])}
-    follower = paths[HEAD] if spec.tied_head and paths[EMBEDDING] in ids else None
+    follower = paths[HEAD] if spec.tie_word_embeddings and paths[EMBEDDING] in ids else None
     if follower and follower in saved:
         ids.setdefault(follower, ids[paths[EMBEDDING]])
     elif follower and ids.get(follower) == ids[paths[EMBEDDING]]:
@@ -184,7 +188,7 @@ def _token_ids(modules: dict[str, Parts], settings: LoraSettings, spec: ModelSpe
     return ids
 
 
-def _drop_unchanged_copies(modules: dict[str, Parts], base: Weights) -> None:
+def _drop_unchanged_copies(modules: dict[str, ModuleTensors], base: Weights) -> None:
     """PEFT saves the whole embedding or head beside a LoRA on it, which is most of the file."""
     copied = [
         path for path, parts in modules.items() if Part.BASE_WEIGHT in parts and path in base.spec.modules

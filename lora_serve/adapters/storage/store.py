@@ -7,7 +7,7 @@ from pathlib import Path
 from lora_serve.adapters.canonical import Adapter
 from lora_serve.adapters.convert.adapter import add_up, convert
 from lora_serve.adapters.reader import read_adapter
-from lora_serve.adapters.storage.stored_adapter import Source
+from lora_serve.adapters.storage.stored_adapter import StoredAdapter
 from lora_serve.adapters.storage.stored_files import StoredFiles
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.identity import AdapterInfo, Digest
@@ -52,5 +52,5 @@ class AdapterStore(StoredFiles):
         return self._load(info.digest, base)
 
     def _load(self, digest: Digest, base: Weights) -> Adapter:
-        source = Source.from_bytes(f"the stored adapter {digest}", self.read_tensors(digest))
+        source = StoredAdapter.from_bytes(f"the stored adapter {digest}", self.read_tensors(digest))
         return convert(source, base)

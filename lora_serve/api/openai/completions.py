@@ -81,7 +81,9 @@ class _Describer:
             if isinstance(given, str) and self._body.logprobs is None:
                 echoed_text = given
             else:
-                echoed_text, echoed_offsets = _lay_out(self._tokenizer, given, choice.request.prompt)
+                echoed_text, echoed_offsets = _lay_out(
+                    self._tokenizer, given, choice.request.prompt_token_ids
+                )
             self._echo_lengths[choice.index] = len(echoed_text)
         text = echoed_text + delta.text
         if self._body.logprobs is None:
@@ -89,7 +91,9 @@ class _Describer:
 
         def tokens() -> Iterable[Token]:
             if echoes:
-                return chain([Token(choice.request.prompt[0])], choice.prompt_logprobs, delta.tokens)
+                return chain(
+                    [Token(choice.request.prompt_token_ids[0])], choice.prompt_logprobs, delta.tokens
+                )
             return delta.tokens
 
         shift = self._echo_lengths.get(choice.index, 0)

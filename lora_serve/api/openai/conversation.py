@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field
 from lora_serve.api import limits
 from lora_serve.api.body import Body, count_nodes, off_loop_if_body_is_large, only
 from lora_serve.errors import RequestError
-from lora_serve.serving.model_resolver import Target
+from lora_serve.serving.model_resolver import ResolvedModel
 from lora_serve.text.call_ids import needs_short_ids, shorten
 from lora_serve.text.tokenizer import ChatOptions, Json
 from lora_serve.text.tool_calls import spell_out
@@ -75,7 +75,7 @@ class Conversation(Body):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
 
-    async def render(self, target: Target, tools: Sequence[Tool]) -> str:
+    async def render(self, target: ResolvedModel, tools: Sequence[Tool]) -> str:
         template = target.tokenizer.chat_template(tools=bool(tools)) or ""
         messages, offered = await off_loop_if_body_is_large(partial(self._for_template, template, tools))
         opens_reply = self.add_generation_prompt

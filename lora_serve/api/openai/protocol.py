@@ -17,7 +17,7 @@ from lora_serve.api.routes import EventStream, json_reply
 from lora_serve.engine.request import SamplingParams
 from lora_serve.errors import RequestError
 from lora_serve.serving.choice import Choice, Delta, TextOptions
-from lora_serve.serving.model_resolver import Catalog, Target
+from lora_serve.serving.model_resolver import ModelResolver, ResolvedModel
 from lora_serve.serving.pipeline import Generation
 
 Fields = dict[str, Any]
@@ -92,7 +92,7 @@ class GenerationBody(Body):
     use_beam_search: Annotated[bool, only(False)] = False
     user: Any = None
 
-    async def target(self, catalog: Catalog) -> Target:
+    async def target(self, catalog: ModelResolver) -> ResolvedModel:
         if not self.adapters:
             return await catalog.find(self.model)
         if self.model != catalog.base_name:
@@ -113,7 +113,7 @@ class GenerationBody(Body):
             **particular,
         )
 
-    def text_options(self, target: Target, shown: Set[int] = frozenset()) -> TextOptions:
+    def text_options(self, target: ResolvedModel, shown: Set[int] = frozenset()) -> TextOptions:
         return TextOptions(
             stop_tokens=frozenset(self.stop_token_ids),
             shown_special_tokens=shown if self.skip_special_tokens else target.tokenizer.special_ids,
@@ -142,14 +142,14 @@ async def reply(
         if body.return_token_ids:
             fields["token_ids"] = LazyArray(token.id for token in delta.tokens)
             if delta.is_first:
-                fields["prompt_token_ids"] = delta.choice.request.prompt
+                fields["prompt_token_ids"] = delta.choice.request.prompt_token_ids
         return fields
 
     def size_of(delta: Delta) -> int:
         request = delta.choice.request
         num_tokens = len(delta.tokens)
         if delta.is_first and (echoes or body.return_token_ids):
-            num_tokens += len(request.prompt)
+            num_tokens += len(request.prompt_token_ids)
         return num_tokens * (1 + (request.params.logprobs or 0)) + len(delta.text) // 16
 
     async def chunks() -> AsyncGenerator[object, None]:
@@ -188,7 +188,9 @@ class _Usage:
 
     def __init__(self, choices: Sequence[Choice]) -> None:
         requests = [choice.request for choice in choices]
-        self._num_prompt_tokens = sum(len(request.prompt) for request in requests if request.choice == 0)
+        self._num_prompt_tokens = sum(
+            len(request.prompt_token_ids) for request in requests if request.choice == 0
+        )
         self._num_cached_tokens = 0
         self._num_generated = 0
         self._num_drafted = 0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from lora_serve.checkpoint.spec import Experts, ModelSpec, Module, Role, Rotary, Site
+from lora_serve.checkpoint.spec import ModelSpec, Module, MoESpec, Role, RopeSpec, Site
 from lora_serve.errors import ConfigError
 
 Modules = Iterator[tuple[str, Module]]
@@ -22,33 +22,33 @@ class LlamaLike:
 
     def __call__(self, config: Any, end_tokens: frozenset[int]) -> ModelSpec:
         _require(config, "hidden_act", "silu", "swish")
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         experts = _experts(config) if self.expert_block else None
         return ModelSpec(
             **_common(config, end_tokens),
-            kv_heads=config.num_key_value_heads,
-            head_size=head_size,
-            norm_epsilon=config.rms_norm_eps,
+            num_kv_heads=config.num_key_value_heads,
+            head_dim=head_dim,
+            norm_eps=config.rms_norm_eps,
             centred_norm=False,
             activation="swiglu",
-            rotary=_rotary(config.rope_parameters),
+            rope=_rotary(config.rope_parameters),
             windows=_windows(config) if self.windowed else (None,) * config.num_hidden_layers,
-            experts=experts,
-            modules=dict(self._modules(config, head_size, experts)),
+            moe=experts,
+            modules=dict(self._modules(config, head_dim, experts)),
         )
 
-    def _modules(self, config: Any, head_size: int, experts: Experts | None) -> Modules:
+    def _modules(self, config: Any, head_dim: int, experts: MoESpec | None) -> Modules:
         hidden = config.hidden_size
         yield "model.embed_tokens", Module((Site(Role.EMBEDDING),), config.vocab_size, hidden)
         for layer in range(config.num_hidden_layers):
-            for name, module in self._layer(config, layer, head_size, experts):
+            for name, module in self._layer(config, layer, head_dim, experts):
                 yield f"model.layers.{layer}.{name}", module
         yield "model.norm", Module((Site(Role.FINAL_NORM),), hidden, hidden)
         yield "lm_head", Module((Site(Role.HEAD),), hidden, config.vocab_size)
 
-    def _layer(self, config: Any, layer: int, head_size: int, experts: Experts | None) -> Modules:
+    def _layer(self, config: Any, layer: int, head_dim: int, experts: MoESpec | None) -> Modules:
         hidden = config.hidden_size
-        queries, keys = config.num_attention_heads * head_size, config.num_key_value_heads * head_size
+        queries, keys = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
         bias = _option(config, "attention_bias", False)
 
         def module(role: Role, inputs: int, outputs: int, bias: bool = False) -> Module:
@@ -64,14 +64,14 @@ class LlamaLike:
         for role, outputs in (Role.Q, queries), (Role.K, keys), (Role.V, keys):
             yield f"self_attn.{role}_proj", module(role, hidden, outputs, bias or self.qkv_bias)
         if self.qk_norm:
-            yield "self_attn.q_norm", module(Role.Q_NORM, head_size, head_size)
-            yield "self_attn.k_norm", module(Role.K_NORM, head_size, head_size)
+            yield "self_attn.q_norm", module(Role.Q_NORM, head_dim, head_dim)
+            yield "self_attn.k_norm", module(Role.K_NORM, head_dim, head_dim)
         yield "self_attn.o_proj", module(Role.O, queries, hidden, bias)
         yield "post_attention_layernorm", module(Role.MLP_NORM, hidden, hidden)
         if experts and _is_sparse(config, layer):
-            yield f"{self.expert_block}.gate", module(Role.ROUTER, hidden, experts.count)
-            for expert in range(experts.count):
-                yield from mlp(f"{self.expert_block}.experts.{expert}", experts.width, expert)
+            yield f"{self.expert_block}.gate", module(Role.ROUTER, hidden, experts.num_experts)
+            for expert in range(experts.num_experts):
+                yield from mlp(f"{self.expert_block}.experts.{expert}", experts.intermediate_size, expert)
         else:
             yield from mlp("mlp", config.intermediate_size)
 
@@ -83,14 +83,14 @@ def _gpt2(config: Any, end_tokens: frozenset[int]) -> ModelSpec:
     _require(config, "add_cross_attention", False)
     return ModelSpec(
         **_common(config, end_tokens),
-        kv_heads=config.n_head,
-        head_size=config.n_embd // config.n_head,
-        norm_epsilon=config.layer_norm_epsilon,
+        num_kv_heads=config.n_head,
+        head_dim=config.n_embd // config.n_head,
+        norm_eps=config.layer_norm_epsilon,
         centred_norm=True,
         activation="gelu_tanh",
-        rotary=None,
+        rope=None,
         windows=(None,) * config.n_layer,
-        experts=None,
+        moe=None,
         modules=dict(_gpt2_modules(config)),
     )
 
@@ -133,13 +133,13 @@ def _common(config: Any, end_tokens: frozenset[int]) -> dict[str, Any]:
         "family": config.model_type,
         "vocab_size": config.vocab_size,
         "hidden_size": config.hidden_size,
-        "layers": config.num_hidden_layers,
-        "heads": config.num_attention_heads,
-        "max_length": config.max_position_embeddings,
-        "tied_head": config.tie_word_embeddings,
+        "num_layers": config.num_hidden_layers,
+        "num_heads": config.num_attention_heads,
+        "max_position_embeddings": config.max_position_embeddings,
+        "tie_word_embeddings": config.tie_word_embeddings,
         "dtype": str(config.dtype or "float32").removeprefix("torch."),
-        "end_tokens": end_tokens,
-        "configured_end_tokens": end_tokens,
+        "eos_token_ids": end_tokens,
+        "configured_eos_token_ids": end_tokens,
     }
 
 
@@ -154,18 +154,18 @@ def _require(config: Any, setting: str, *supported: object) -> None:
         raise ConfigError(f"the model's {setting}={value!r} is not supported, only {choices}")
 
 
-def _rotary(rope: dict[str, Any]) -> Rotary:
+def _rotary(rope: dict[str, Any]) -> RopeSpec:
     kind, theta = rope.get("rope_type", "default"), rope["rope_theta"]
     if rope.get("partial_rotary_factor", 1.0) != 1.0:
         raise ConfigError("the model's partial_rotary_factor is not supported")
     match kind:
         case "default":
-            return Rotary(theta)
+            return RopeSpec(theta)
         case "linear":
-            return Rotary(theta, kind, rope["factor"])
+            return RopeSpec(theta, kind, rope["factor"])
         case "llama3":
             bands = rope["low_freq_factor"], rope["high_freq_factor"]
-            return Rotary(theta, kind, rope["factor"], *bands, rope["original_max_position_embeddings"])
+            return RopeSpec(theta, kind, rope["factor"], *bands, rope["original_max_position_embeddings"])
     raise ConfigError(f"rope type {kind!r} is not supported; default, linear and llama3 are")
 
 
@@ -179,13 +179,13 @@ def _windows(config: Any) -> tuple[int | None, ...]:
     return tuple(config.sliding_window if kind == "sliding_attention" else None for kind in kinds)
 
 
-def _experts(config: Any) -> Experts | None:
+def _experts(config: Any) -> MoESpec | None:
     if not config.num_experts:
         return None
-    return Experts(
-        count=config.num_experts,
-        per_token=config.num_experts_per_tok,
-        width=_option(config, "moe_intermediate_size", config.intermediate_size),
+    return MoESpec(
+        num_experts=config.num_experts,
+        top_k=config.num_experts_per_tok,
+        intermediate_size=_option(config, "moe_intermediate_size", config.intermediate_size),
         renormalise=_option(config, "norm_topk_prob", True),
     )
 

@@ -19,7 +19,7 @@ from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.setup import Setup
 from lora_serve.cluster.transport import connection as wire
 from lora_serve.cluster.transport.controller_client import in_background, repeat, stop_background
-from lora_serve.cluster.transport.messages import IngressReport, News, ReplicaReport
+from lora_serve.cluster.transport.messages import IngressReport, ReplicaReport, SyncResponse
 from lora_serve.errors import LoraServeError, UnavailableError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
 from lora_serve.placement import policy
@@ -63,8 +63,8 @@ class Controller:
     async def __init__(self, setup: Setup) -> None:  # type: ignore[misc]  # Serve awaits it
         # They bring in torch, which the process that builds the application can do without.
         with without_collection():
-            from lora_serve.registry.ingest import Shelf
-            from lora_serve.registry.registry import Names
+            from lora_serve.registry.ingest import AdapterIngest
+            from lora_serve.registry.registry import AdapterRegistry
 
         log_to_stderr()
         self._config = setup.config
@@ -74,7 +74,7 @@ class Controller:
         self._lease = LeaseKeeper(self._file.ownership)
         if setup.is_state_temporary:
             state_reaper.remove_when_unused(setup.state_dir, HEARTBEAT_FILE)
-        self._shelf = Shelf(setup.state_dir, setup.base, setup.config.ignore_adapter_settings)
+        self._shelf = AdapterIngest(setup.state_dir, setup.base, setup.config.ignore_adapter_settings)
         self._log = TableLog(self._file.ownership.epoch)
         self._recently_used: set[Digest] = set()
         self._is_draining = False
@@ -84,7 +84,7 @@ class Controller:
         self._published = asyncio.Event()
         self._needs_round = self._may_hold_garbage = True
         self._roll_call: asyncio.Task[None] | None = None
-        self._names = Names(setup.config, self._file, self._shelf, self._bind, self._pins_fit)
+        self._names = AdapterRegistry(setup.config, self._file, self._shelf, self._bind, self._pins_fit)
         await self._names.start(setup.run)
         self._listener, self._address = await wire.listen(ray.util.get_node_ip_address(), self._answer_polls)
         in_background(repeat(self._place, POLL_SECONDS / 2))
@@ -169,11 +169,13 @@ class Controller:
         traffic = tuple(report.traffic for name, report in self._ingresses.reports().items() if name != asker)
         return ClusterStatus(table.version, replicas, {d: table.names_of(d) for d in digests}, traffic)
 
-    async def _answer_polls(self, connection: wire.Wire) -> None:
+    async def _answer_polls(self, connection: wire.Connection) -> None:
         while True:
             connection.send(await self._sync(*await connection.receive()))
 
-    async def _sync(self, member: str, version: Version, report: IngressReport | ReplicaReport) -> News:
+    async def _sync(
+        self, member: str, version: Version, report: IngressReport | ReplicaReport
+    ) -> SyncResponse:
         """A long poll. Asking for what follows a version acknowledges that version."""
         if isinstance(report, IngressReport):
             self._ingresses.hear(member, version, report)
@@ -188,10 +190,10 @@ class Controller:
                 await asyncio.wait_for(self._published.wait(), POLL_SECONDS)
 
         if isinstance(report, ReplicaReport):
-            return News(self._log.since(version), {}, {})
+            return SyncResponse(self._log.since(version), {}, {})
         others = (Counter(other.sent) for name, other in self._ingresses.reports().items() if name != member)
         replicas = self._replicas.reports()
-        return News(
+        return SyncResponse(
             updates=self._log.since(version),
             resident={name: replica.stats.resident for name, replica in replicas.items()},
             others_load=sum(others, Counter()),
@@ -271,11 +273,11 @@ class Controller:
     def _size(self, replica: ReplicaReport, info: AdapterInfo) -> int:
         """An estimate per shard. Of each pair of factors, one is split among the shards and one is not."""
         share = (1 + 1 / self._config.tensor_parallel_size) / 2
-        pages = math.ceil(info.parameters * replica.bytes_per_parameter * share / replica.page_bytes)
+        pages = math.ceil(info.num_parameters * replica.bytes_per_parameter * share / replica.page_bytes)
         return pages * replica.page_bytes
 
-    def _capacity(self, replica: ReplicaReport) -> policy.Capacity:
-        return policy.Capacity(replica.stats.adapter_budget_bytes, self._config.max_loras)
+    def _capacity(self, replica: ReplicaReport) -> policy.AdapterBudget:
+        return policy.AdapterBudget(replica.stats.adapter_budget_bytes, self._config.max_loras)
 
     @staticmethod
     def _smallest(reports: Iterable[ReplicaReport]) -> ReplicaReport:

@@ -12,14 +12,14 @@ from dataclasses import replace
 from ray.serve.handle import DeploymentHandle
 
 from lora_serve.adapters.storage.stored_files import DamagedCopyError
-from lora_serve.cluster.transport.controller_client import ControllerLink
-from lora_serve.cluster.transport.messages import News, Refusal
-from lora_serve.cluster.transport.replica_client import Channel, RefusedError, ReplicaLostError
+from lora_serve.cluster.transport.controller_client import ControllerClient
+from lora_serve.cluster.transport.messages import Refusal, SyncResponse
+from lora_serve.cluster.transport.replica_client import RefusedError, ReplicaClient, ReplicaLostError
 from lora_serve.engine.request import Output, Request
 from lora_serve.errors import GenerationError, OverloadedError, UnavailableError
 from lora_serve.identity import Digest
 from lora_serve.placement.hash_slots import ReplicaId
-from lora_serve.placement.routing import Router
+from lora_serve.placement.routing import ReplicaRouter
 
 MAX_RETRIES = 2
 NO_REPLICA_SECONDS = 300
@@ -28,16 +28,16 @@ _SHUN_STARTING_SECONDS, _SHUN_LOST_SECONDS = 0.25, 5
 
 
 class Dispatcher:
-    def __init__(self, replicas: DeploymentHandle, link: ControllerLink, max_queued: int) -> None:
+    def __init__(self, replicas: DeploymentHandle, link: ControllerClient, max_queued: int) -> None:
         # By reference, since Serve's gRPC transport caps a message at 4 MiB.
         self._replicas = replicas.options(_by_reference=True)
         self._link = link
         self._max_queued = max_queued
-        self._router = Router(random.getrandbits(32))
-        self._channels: dict[ReplicaId, Channel] = {}
+        self._router = ReplicaRouter(random.getrandbits(32))
+        self._channels: dict[ReplicaId, ReplicaClient] = {}
         self._shunned_until: dict[ReplicaId, float] = {}
         self._homeless = 0
-        self._news = News([], {}, {})
+        self._news = SyncResponse([], {}, {})
 
     @property
     def has_replica(self) -> bool:
@@ -48,7 +48,7 @@ class Dispatcher:
     def sent(self) -> Counter[ReplicaId]:
         return Counter({replica: len(channel.queues) for replica, channel in self._channels.items()})
 
-    def follow(self, news: News) -> None:
+    def follow(self, news: SyncResponse) -> None:
         """Take in the controller's news, and keep a channel open to each replica in the table."""
         self._news = news
         replicas = self._link.table.replicas
@@ -57,11 +57,11 @@ class Dispatcher:
                 self._channels.pop(replica).close()
         for replica in replicas:
             if replica not in self._channels or not self._channels[replica].is_open:
-                self._channels[replica] = Channel(self._replicas, replica)
+                self._channels[replica] = ReplicaClient(self._replicas, replica)
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         """When a replica is lost, the request goes on elsewhere from the last token that was yielded."""
-        tokens = array("i", request.output)
+        tokens = array("i", request.output_token_ids)
         losses = 0
         full: set[ReplicaId] = set()
         may_repair = True
@@ -70,7 +70,7 @@ class Dispatcher:
         while True:
             replica = await self._choose(digest, full, deadline)
             try:
-                attempt = self._channels[replica].generate(replace(request, output=tuple(tokens)))
+                attempt = self._channels[replica].generate(replace(request, output_token_ids=tuple(tokens)))
                 async with aclosing(attempt) as outputs:
                     async for output in outputs:
                         if output.error:

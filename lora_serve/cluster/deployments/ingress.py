@@ -16,12 +16,12 @@ from lora_serve.cluster.deployments.dispatcher import Dispatcher
 from lora_serve.cluster.launch.imports import import_transformers_without_torch, without_collection
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.setup import Setup, TokenizerFolders
-from lora_serve.cluster.transport.controller_client import ControllerLink, in_background, repeat
+from lora_serve.cluster.transport.controller_client import ControllerClient, in_background, repeat
 from lora_serve.cluster.transport.messages import IngressReport
 from lora_serve.engine.request import Output, Request
 from lora_serve.errors import UnavailableError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
-from lora_serve.serving.request_metrics import Traffic
+from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.serving.service import ClusterStatus
 from lora_serve.text.tokenizer import Tokenizer
 
@@ -49,9 +49,9 @@ class Ingress:
 class ClusterService:
     def __init__(self, setup: Setup, controller: DeploymentHandle, replicas: DeploymentHandle) -> None:
         self.limits = setup.limits
-        self.traffic = Traffic()
+        self.traffic = RequestMetrics()
         self.drain = Drain()
-        self._link = ControllerLink(controller)
+        self._link = ControllerClient(controller)
         self._dispatcher = Dispatcher(replicas, self._link, setup.config.max_queued_requests)
         self._tokenizer_folders = TokenizerFolders(setup)
         self._arrivals: deque[Digest | None] = deque(maxlen=100_000)

@@ -15,14 +15,14 @@ from ray.serve.handle import DeploymentHandle
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.setup import Setup, TokenizerFolders
 from lora_serve.cluster.transport import connection as wire
-from lora_serve.cluster.transport.controller_client import ControllerLink, in_background, repeat
+from lora_serve.cluster.transport.controller_client import ControllerClient, in_background, repeat
 from lora_serve.cluster.transport.messages import HEARTBEAT_SECONDS, Refusal, ReplicaReport
-from lora_serve.cluster.workers.ray_executor import ShardGroup
+from lora_serve.cluster.workers.ray_executor import RayExecutor
 from lora_serve.engine.engine import Engine
 from lora_serve.engine.request import Output, Request
 from lora_serve.engine.scheduler import Scheduler
 from lora_serve.engine.stats import EngineStats
-from lora_serve.engine.structured_output.matcher import Guide
+from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.errors import ConfigError, LoraServeError
 from lora_serve.identity import AdapterInfo
 from lora_serve.placement.hash_slots import ReplicaId
@@ -44,13 +44,15 @@ class Replica:
     async def __init__(self, setup: Setup, controller: DeploymentHandle) -> None:  # type: ignore[misc]
         log_to_stderr()
         self._loop = asyncio.get_running_loop()
-        self._link = ControllerLink(controller)
-        self._outlets: dict[str, wire.Wire] = {}
+        self._link = ControllerClient(controller)
+        self._outlets: dict[str, wire.Connection] = {}
         self._listener, self._address = await wire.listen(ray.util.get_node_ip_address(), self._hold_outlet)
         self._open: dict[str, tuple[str, asyncio.Event]] = {}
-        self._shards = await ShardGroup.start(setup)
-        self._limit = self._shards.capacity.max_sequences + setup.config.max_queued_requests
-        guide = partial(Guide, vocab_size=setup.base.spec.vocab_size, folders=TokenizerFolders(setup))
+        self._shards = await RayExecutor.start(setup)
+        self._limit = self._shards.capacity.max_num_seqs + setup.config.max_queued_requests
+        guide = partial(
+            GrammarMatcher, vocab_size=setup.base.spec.vocab_size, folders=TokenizerFolders(setup)
+        )
         self._engine = Engine(self._shards, self._shards.capacity, guide, self._emit, self._exit)
         threading.Thread(target=self._watch_shards, daemon=True).start()
 
@@ -64,7 +66,9 @@ class Replica:
                 f"this node cannot see {setup.state_dir}; give state_dir a place that all nodes share"
             )
         self._engine.place([info.digest for info in pins], pins)
-        while await self._ask(lambda scheduler: scheduler.loads.is_prefetching or scheduler.loads.is_busy):
+        while await self._ask(
+            lambda scheduler: scheduler.adapter_loader.is_prefetching or scheduler.adapter_loader.is_busy
+        ):
             await asyncio.sleep(0.02)
         in_background(repeat(self._follow_table))
         in_background(repeat(self._send_heartbeats, HEARTBEAT_SECONDS))
@@ -88,7 +92,7 @@ class Replica:
                 self._engine.cancel(request.id)
         return None
 
-    async def _hold_outlet(self, connection: wire.Wire) -> None:
+    async def _hold_outlet(self, connection: wire.Connection) -> None:
         """An ingress names its outlet, and is told when it may send requests for it."""
         self._outlets[name := await connection.receive()] = connection
         try:
@@ -171,7 +175,7 @@ class Replica:
 
 
 def _take_snapshot(scheduler: Scheduler) -> Snapshot:
-    return scheduler.stats(), [resident.info for resident in scheduler.residency.residents.values()]
+    return scheduler.stats(), [resident.info for resident in scheduler.adapter_cache.adapters.values()]
 
 
 def _is_named(info: AdapterInfo, table: PlacementTable) -> bool:

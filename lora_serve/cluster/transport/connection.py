@@ -23,7 +23,7 @@ class Address(NamedTuple):
     key: bytes
 
 
-class Wire:
+class Connection:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
@@ -40,7 +40,7 @@ class Wire:
         self._writer.close()
 
 
-async def listen(host: str, talk: Callable[[Wire], Awaitable[None]]) -> tuple[asyncio.Server, Address]:
+async def listen(host: str, talk: Callable[[Connection], Awaitable[None]]) -> tuple[asyncio.Server, Address]:
     """Runs `talk` with each peer that has the key, for as long as the server is kept."""
     key = os.urandom(_KEY_BYTES)
 
@@ -49,14 +49,14 @@ async def listen(host: str, talk: Callable[[Wire], Awaitable[None]]) -> tuple[as
             async with asyncio.timeout(HANDSHAKE_SECONDS):
                 offered = await reader.readexactly(_KEY_BYTES)
             if hmac.compare_digest(offered, key):
-                await talk(Wire(reader, writer))
+                await talk(Connection(reader, writer))
 
     server = await asyncio.start_server(accept, host, 0)
     return server, Address(host, server.sockets[0].getsockname()[1], key)
 
 
-async def connect(address: Address) -> Wire:
+async def connect(address: Address) -> Connection:
     async with asyncio.timeout(HANDSHAKE_SECONDS):
         reader, writer = await asyncio.open_connection(address.host, address.port)
     writer.write(address.key)
-    return Wire(reader, writer)
+    return Connection(reader, writer)

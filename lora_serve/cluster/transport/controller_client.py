@@ -13,7 +13,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from lora_serve.cluster.transport import connection as wire
-from lora_serve.cluster.transport.messages import IngressReport, News, ReplicaReport
+from lora_serve.cluster.transport.messages import IngressReport, ReplicaReport, SyncResponse
 from lora_serve.errors import LoraServeError, UnavailableError
 from lora_serve.placement.table import PlacementTable
 
@@ -41,13 +41,13 @@ def stop_background() -> None:
         task.cancel()
 
 
-class ControllerLink:
+class ControllerClient:
     def __init__(self, controller: DeploymentHandle) -> None:
         self.id = serve.get_replica_context().replica_id.unique_id
         self.table = PlacementTable()
         # By reference, since Serve's gRPC transport caps a message at 4 MiB, and a status can be larger.
         self._controller = controller.options(_by_reference=True)
-        self._wire: wire.Wire | None = None
+        self._wire: wire.Connection | None = None
         self._heard = time.monotonic()
 
     @property
@@ -55,7 +55,7 @@ class ControllerLink:
         """Whether the controller has answered a poll lately."""
         return time.monotonic() - self._heard < PATIENCE_SECONDS
 
-    async def sync(self, report: IngressReport | ReplicaReport) -> News:
+    async def sync(self, report: IngressReport | ReplicaReport) -> SyncResponse:
         """Acknowledge the table, and wait a moment for the next. Tries until a controller answers."""
         while True:
             try:
@@ -87,13 +87,13 @@ class ControllerLink:
             raise result
         return result
 
-    async def _poll(self, report: IngressReport | ReplicaReport) -> News:
+    async def _poll(self, report: IngressReport | ReplicaReport) -> SyncResponse:
         connection = self._wire or await wire.connect(await self._controller.address.remote())
         self._wire = None
         try:
             connection.send((self.id, self.table.version, report))
             async with asyncio.timeout(POLL_TIMEOUT_SECONDS):
-                news: News = await connection.receive()
+                news: SyncResponse = await connection.receive()
         except BaseException:
             connection.close()  # or the next poll would get this one's answer
             raise

@@ -39,7 +39,7 @@ class IngressReport:
 
 
 @dataclass(frozen=True, slots=True)
-class News:
+class SyncResponse:
     updates: list[TableUpdate]
     resident: dict[ReplicaId, frozenset[Digest]]
     """This and the next are for ingresses."""

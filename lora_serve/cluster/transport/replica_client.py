@@ -36,7 +36,7 @@ class ReplicaLostError(Exception):
     """The replica died or hung with the request on it."""
 
 
-class Channel:
+class ReplicaClient:
     """Connects at once, and closes when the connection breaks or the replica's heartbeats stop."""
 
     def __init__(self, replicas: DeploymentHandle, target: ReplicaId) -> None:

@@ -15,8 +15,8 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from lora_serve.cluster.setup import Setup
-from lora_serve.cluster.workers.worker_actor import Seat, ShardActor, Started
-from lora_serve.engine.cache.adapter_cache import Entry, Footprint
+from lora_serve.cluster.workers.worker_actor import Started, WorkerActor, WorkerLocation
+from lora_serve.engine.cache.adapter_cache import AdapterHandle, AdapterSize
 from lora_serve.engine.executor import ExecutorLostError
 from lora_serve.engine.plan import StepPlan, StepResult
 from lora_serve.errors import ConfigError
@@ -28,8 +28,10 @@ STEP_SECONDS = 300
 """A step that takes longer is stuck, say in a collective."""
 
 
-class ShardGroup:
-    def __init__(self, actors: list[Any], seats: list[Seat], started: list[Started], key: bytes) -> None:
+class RayExecutor:
+    def __init__(
+        self, actors: list[Any], seats: list[WorkerLocation], started: list[Started], key: bytes
+    ) -> None:
         self.seats = seats
         self.capacity = started[0].capacity
         self.bytes_per_parameter = started[0].bytes_per_parameter
@@ -40,7 +42,7 @@ class ShardGroup:
         self._threads = threading.local()
 
     @classmethod
-    async def start(cls, setup: Setup) -> "ShardGroup":
+    async def start(cls, setup: Setup) -> "RayExecutor":
         """One actor in each bundle of the replica's placement group, after the replica's own."""
         group, size = ray.util.get_current_placement_group(), setup.config.tensor_parallel_size
         if group is None or len(bundles := group.bundle_specs[1:]) != size:
@@ -48,7 +50,7 @@ class ShardGroup:
                 f"Replica needs {size + 1} placement group bundles: its own, and one for each shard"
             )
         actors: list[Any] = [
-            ray.remote(ShardActor)
+            ray.remote(WorkerActor)
             .options(
                 num_cpus=0,
                 num_gpus=bundle.get("GPU", 0),
@@ -71,13 +73,13 @@ class ShardGroup:
     def step(self, plan: StepPlan) -> StepResult:
         return self._call("step", plan, timeout=STEP_SECONDS)[0]
 
-    def read_adapter(self, info: AdapterInfo) -> Footprint:
+    def read_adapter(self, info: AdapterInfo) -> AdapterSize:
         return max(self._call("read_adapter", info))
 
-    def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: Entry) -> None:
+    def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: AdapterHandle) -> None:
         self._call("copy_adapter", info, pages, entry)
 
-    def drop_adapter(self, entry: Entry | None, host_copy: Digest | None) -> None:
+    def drop_adapter(self, entry: AdapterHandle | None, host_copy: Digest | None) -> None:
         self._call("drop_adapter", entry, host_copy)
 
     def watch(self) -> None:

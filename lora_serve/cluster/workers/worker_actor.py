@@ -27,7 +27,7 @@ HANDSHAKE_SECONDS = 30
 """A caller that has not shown the key by then is hung up on."""
 
 
-class Seat(NamedTuple):
+class WorkerLocation(NamedTuple):
     """Where Ray put a shard."""
 
     node: str
@@ -42,10 +42,12 @@ class Started(NamedTuple):
     pool_format: PoolFormat
 
 
-class ShardActor:
-    def seat(self) -> Seat:
+class WorkerActor:
+    def seat(self) -> WorkerLocation:
         context = ray.get_runtime_context()
-        return Seat(context.get_node_id(), os.getpid(), context.get_accelerator_ids().get("GPU", []))
+        return WorkerLocation(
+            context.get_node_id(), os.getpid(), context.get_accelerator_ids().get("GPU", [])
+        )
 
     def start(
         self, setup: Setup, rank: int, gpus: list[str], rendezvous: str, key: bytes
@@ -133,14 +135,14 @@ def _build_shard(setup: Setup, rank: int, on_gpu: bool, rendezvous: str) -> Any:
 
         from lora_serve.adapters.storage.store import AdapterStore
         from lora_serve.checkpoint.weights import Checkpoint
-        from lora_serve.model.distributed import join_shards
+        from lora_serve.model.distributed import init_tp_group
         from lora_serve.worker.settings import choose_device
-        from lora_serve.worker.worker import Shard
+        from lora_serve.worker.worker import Worker
 
     device = choose_device(setup.config, reserved_gpu=rank) if on_gpu else torch.device("cpu")
-    collective = join_shards(rendezvous, rank, setup.config.tensor_parallel_size, device)
+    collective = init_tp_group(rendezvous, rank, setup.config.tensor_parallel_size, device)
     open_weights = partial(Checkpoint, setup.base.folder(weights=True), setup.base.spec)
     adapters = AdapterStore(store_location(setup.state_dir))
-    shard = Shard(setup.config, open_weights, adapters, collective, device)
+    shard = Worker(setup.config, open_weights, adapters, collective, device)
     shard.warm_up()
     return shard

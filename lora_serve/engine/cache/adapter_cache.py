@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from lora_serve.engine.cache.page_allocator import PageAccounts
+from lora_serve.engine.cache.page_allocator import PageAllocator
 from lora_serve.engine.capacity import Capacity
 from lora_serve.identity import AdapterInfo, Digest
 
 
-class Entry(NamedTuple):
+class AdapterHandle(NamedTuple):
     """A line of a step's index table."""
 
     descriptor: int
@@ -20,41 +20,41 @@ class Entry(NamedTuple):
     """Tells this copy from any other that has lain at that page."""
 
 
-class Footprint(NamedTuple):
+class AdapterSize(NamedTuple):
     """What the shards learn by reading an adapter."""
 
-    pages: int
-    draft_heads: int = 0
+    num_pages: int
+    num_draft_heads: int = 0
 
 
 @dataclass(eq=False, slots=True)
-class Resident:
+class CachedAdapter:
     info: AdapterInfo
-    entry: Entry
+    handle: AdapterHandle
     pages: list[int]
-    draft_heads: int = 0
-    ready: bool = False
+    num_draft_heads: int = 0
+    is_ready: bool = False
     """Whether every shard has finished copying it."""
-    leases: int = 0
+    ref_count: int = 0
 
     @property
     def is_idle(self) -> bool:
-        return self.ready and not self.leases
+        return self.is_ready and not self.ref_count
 
 
-class Residency:
+class AdapterCache:
     """Nothing leaves the pool unless its room is needed or it is retired."""
 
     def __init__(
-        self, accounts: PageAccounts, capacity: Capacity, on_evict: Callable[[Resident], None]
+        self, accounts: PageAllocator, capacity: Capacity, on_evict: Callable[[CachedAdapter], None]
     ) -> None:
-        self.residents: OrderedDict[Digest, Resident] = OrderedDict()
+        self.adapters: OrderedDict[Digest, CachedAdapter] = OrderedDict()
         """The least recently leased first."""
         self.pins: Sequence[Digest] = ()
         """The most important first."""
         self.operator_pins: Set[Digest] = frozenset()
         """Those that an operator asked for. They never give way."""
-        self.pages = 0
+        self.num_pages = 0
         self._accounts = accounts
         self._capacity = capacity
         self._on_evict = on_evict
@@ -63,66 +63,68 @@ class Residency:
     def pinned(self) -> set[Digest]:
         """The resident pins that fit the adapter budget. The controller only estimates their sizes."""
         pinned, pages = set(), 0
-        for resident in filter(None, map(self.residents.get, self.pins)):
+        for resident in filter(None, map(self.adapters.get, self.pins)):
             if (pages := pages + len(resident.pages)) <= self._capacity.adapter_budget:
                 pinned.add(resident.info.digest)
         return pinned
 
-    def lease(self, resident: Resident) -> None:
-        resident.leases += 1
-        self.residents.move_to_end(resident.info.digest)
+    def acquire(self, resident: CachedAdapter) -> None:
+        resident.ref_count += 1
+        self.adapters.move_to_end(resident.info.digest)
 
-    def release(self, resident: Resident) -> None:
-        resident.leases -= 1
+    def release(self, resident: CachedAdapter) -> None:
+        resident.ref_count -= 1
 
     def has_spare_room(self, pages: int) -> bool:
         """Whether an adapter fits within the budget, with nothing evicted."""
-        within_budget = self.pages + pages <= self._capacity.adapter_budget
-        return within_budget and pages <= self._accounts.available and not self.excess_adapters()
+        within_budget = self.num_pages + pages <= self._capacity.adapter_budget
+        return within_budget and pages <= self._accounts.num_available and not self.excess_adapters()
 
-    def victims_for_adapter(self, pages: int) -> list[Resident] | None:
+    def victims_for_adapter(self, pages: int) -> list[CachedAdapter] | None:
         """Who must go so that one more fits: idle ones first. None if only freeing KV could help."""
-        return self._victims(pages, self.pages + pages, self.excess_adapters(), idle_only=False)
+        return self._victims(pages, self.num_pages + pages, self.excess_adapters(), idle_only=False)
 
     def make_room_for_kv(self, pages: int) -> bool:
-        victims = self._victims(pages, self.pages, 0, idle_only=True)
+        victims = self._victims(pages, self.num_pages, 0, idle_only=True)
         for victim in victims or ():
             self.evict(victim)
         return victims is not None
 
-    def add(self, info: AdapterInfo, footprint: Footprint) -> Resident:
-        pages = self._accounts.take(footprint.pages)
-        resident = Resident(info, Entry(pages[0], next(self._generations)), pages, footprint.draft_heads)
-        self.residents[info.digest] = resident
-        self.pages += len(pages)
+    def add(self, info: AdapterInfo, footprint: AdapterSize) -> CachedAdapter:
+        pages = self._accounts.allocate(footprint.num_pages)
+        resident = CachedAdapter(
+            info, AdapterHandle(pages[0], next(self._generations)), pages, footprint.num_draft_heads
+        )
+        self.adapters[info.digest] = resident
+        self.num_pages += len(pages)
         return resident
 
-    def evict(self, resident: Resident) -> None:
+    def evict(self, resident: CachedAdapter) -> None:
         self.remove(resident)
         self._on_evict(resident)
 
-    def remove(self, resident: Resident) -> None:
-        assert not resident.leases
-        del self.residents[resident.info.digest]
-        self.pages -= len(resident.pages)
-        self._accounts.release(resident.pages)
+    def remove(self, resident: CachedAdapter) -> None:
+        assert not resident.ref_count
+        del self.adapters[resident.info.digest]
+        self.num_pages -= len(resident.pages)
+        self._accounts.free(resident.pages)
 
     def excess_adapters(self) -> int:
         """How many must go before one more is within `max_loras`."""
-        cap = self._capacity.max_adapters
-        return 0 if cap is None else max(0, len(self.residents) + 1 - cap)
+        cap = self._capacity.max_loras
+        return 0 if cap is None else max(0, len(self.adapters) + 1 - cap)
 
     def _victims(
         self, pages: int, adapter_pages: int, excess: int, *, idle_only: bool
-    ) -> list[Resident] | None:
-        missing, victims = pages - self._accounts.available, list[Resident]()
+    ) -> list[CachedAdapter] | None:
+        missing, victims = pages - self._accounts.num_available, list[CachedAdapter]()
         if missing <= 0 and not excess:
             return victims
         pinned = self.pinned()
         candidates = (
             resident
             for idle in ((True,) if idle_only else (True, False))
-            for digest, resident in self.residents.items()
+            for digest, resident in self.adapters.items()
             if resident.is_idle == idle and digest not in pinned
         )
         while len(victims) < excess or missing > 0:

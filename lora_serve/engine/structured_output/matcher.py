@@ -22,7 +22,7 @@ _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 """Without this, llguidance runs the tokenizer on any text that the grammar dictates."""
 
 
-class Guide:
+class GrammarMatcher:
     """Follows one request through its grammar. One thread at a time may use it."""
 
     def __init__(self, request: Request, vocab_size: int, folders: TokenizerFolders) -> None:
@@ -42,7 +42,7 @@ class Guide:
             raise RequestError(f"the grammar cannot be followed: {reason}", "response_format")
         ahead = matcher.deep_copy() if drafts else matcher
         for draft in drafts:
-            if draft in self._request.end_tokens or not ahead.try_consume_tokens([draft]):
+            if draft in self._request.eos_token_ids or not ahead.try_consume_tokens([draft]):
                 break
             masks.append(ahead.compute_bitmask())
         return masks
@@ -56,7 +56,7 @@ class Guide:
             folder=self._folders(request.adapter) if has_own else base_folder,
             base_folder=base_folder,
             vocab_size=self._vocab_size,
-            end_tokens=tuple(sorted(token for token in request.end_tokens if token < self._vocab_size)),
+            end_tokens=tuple(sorted(token for token in request.eos_token_ids if token < self._vocab_size)),
         )
         with _compiled_lock:
             self._compiled = _compiled.setdefault(source, _Compiled(source))

@@ -8,25 +8,25 @@ from torch.nn.functional import pad
 from lora_kernels.metadata import Projection
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.engine.plan import Ints
-from lora_serve.model.forward_batch import Rows, upload
-from lora_serve.model.layers.linear import AdaptedLinear, Parts
+from lora_serve.model.forward_batch import LoRABatch, upload
+from lora_serve.model.layers.linear import AdaptedLinear, BuildContext
 from lora_serve.model.sharding import share
 
 COMMON_TOKENS = 8192
 """Drafts choose among so many, or a sixth of the vocabulary if that is more."""
 
 
-class Lookup:
+class Embedding:
     """A token or position embedding. Every shard holds all of it."""
 
-    def __init__(self, parts: Parts, role: Role) -> None:
+    def __init__(self, parts: BuildContext, role: Role) -> None:
         backend = self._backend = parts.backend
         self._role = role
         self._table = parts.weights.weight(Site(role)).to(backend.device, backend.weight_dtype, copy=True)
         self._columns = torch.arange(self._table.shape[1], device=backend.device)
-        self._projection = Projection(parts.shard.numbers[Site(role)], (len(self._columns),))
+        self._projection = Projection(parts.shard.site_indices[Site(role)], (len(self._columns),))
 
-    def __call__(self, ids: Ints, rows: Rows) -> Tensor:
+    def __call__(self, ids: Ints, rows: LoRABatch) -> Tensor:
         backend, pool, role = self._backend, rows.pool, self._role
         (known,) = upload(backend.device, np.minimum(ids, len(self._table) - 1))  # added tokens are replaced
         y = self._table.index_select(0, known).to(backend.dtype)
@@ -51,18 +51,18 @@ class Lookup:
         return y
 
 
-class Head:
+class LMHead:
     """Each shard computes the logits of its share of the vocabulary."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: BuildContext) -> None:
         self._backend = parts.backend
-        self._collective = parts.collective
+        self._collective = parts.tp_group
         self._linear = AdaptedLinear(parts, [Role.HEAD], None)
         self._vocab_size = parts.shard.spec.vocab_size
         common = min(max(COMMON_TOKENS, self._vocab_size // 6), self._linear.base.outputs)
         self._common = parts.backend.first_outputs(self._linear.base, common)
 
-    def __call__(self, hidden: Tensor, rows: Rows) -> Tensor:
+    def __call__(self, hidden: Tensor, rows: LoRABatch) -> Tensor:
         """Float32 logits, at least as wide as each row's vocabulary. What lies past that is meaningless."""
         backend = self._backend
         local = backend.linear(hidden, self._linear.base)
@@ -89,13 +89,13 @@ class Head:
 
         Tokenizers number common tokens first. A rare `latest_token` may mean another language, and gets all.
         """
-        if self._collective.size == 1 and latest_token < self._common.outputs:
+        if self._collective.tp_size == 1 and latest_token < self._common.outputs:
             return self._backend.linear(hidden, self._common)
         return self.gather(self._backend.linear(hidden, self._linear.base))
 
     def gather(self, local: Tensor) -> Tensor:
         """The shards' shares, side by side."""
-        if (size := self._collective.size) == 1:
+        if (size := self._collective.tp_size) == 1:
             return local
         widths = [len(share(self._vocab_size, size, rank)) for rank in range(size)]
         parts = self._collective.all_gather(pad(local, (0, max(widths) - local.shape[1])))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lora_kernels.packed_adapter import Image, ImageBuilder
+from lora_kernels.packed_adapter import AdapterPacker, PackedAdapter
 from lora_kernels.pool import PagedMatrix, PoolLayout
 from lora_serve.adapters.canonical import Adapter, MedusaHead, Update
 from lora_serve.checkpoint.spec import ModelSpec, Role, Site
@@ -36,7 +36,7 @@ class PagedMedusaHead(NamedTuple):
 
 
 @dataclass
-class Contents:
+class AdapterLayout:
     """What the host must know of an image. The kernels find the rest through its descriptor."""
 
     vocab_size: int
@@ -52,8 +52,8 @@ class Contents:
 
 
 class Packed(NamedTuple):
-    image: Image
-    contents: Contents
+    image: PackedAdapter
+    contents: AdapterLayout
 
 
 def pack(adapter: Adapter, shard: ShardMap, layout: PoolLayout) -> Packed:
@@ -81,7 +81,7 @@ def format_of(layout: PoolLayout) -> PoolFormat:
     """Describe a layout for processes that do not import torch."""
     weight_dtype = str(layout.weight_dtype).removeprefix("torch.")
     kv_dtype = str(layout.kv_dtype).removeprefix("torch.")
-    return PoolFormat(layout.sites, layout.kv_elements, weight_dtype, kv_dtype)
+    return PoolFormat(layout.num_sites, layout.num_kv_elements, weight_dtype, kv_dtype)
 
 
 @contextmanager
@@ -94,39 +94,42 @@ def _refusing_overflow() -> Iterator[None]:
 
 def _lay_out(adapter: Adapter, shard: ShardMap, layout: PoolLayout) -> "_Packer":
     """Give every tensor its place. An adapter of many pages takes a second pass, with a longer page list."""
-    packer = _Packer(adapter, shard, ImageBuilder(layout))
+    packer = _Packer(adapter, shard, AdapterPacker(layout))
     num_pages = packer.builder.num_pages
     if num_pages > packer.builder.num_listed_pages:
-        packer = _Packer(adapter, shard, ImageBuilder(layout, num_pages))
+        packer = _Packer(adapter, shard, AdapterPacker(layout, num_pages))
     return packer
 
 
 class _Packer:
-    def __init__(self, adapter: Adapter, shard: ShardMap, builder: ImageBuilder) -> None:
+    def __init__(self, adapter: Adapter, shard: ShardMap, builder: AdapterPacker) -> None:
         self.builder = builder
-        self.contents = Contents(adapter.vocab_size)
+        self.contents = AdapterLayout(adapter.vocab_size)
         self._shard = shard
         # In the order that a step reads them.
-        for site in sorted(adapter.updates, key=shard.numbers.__getitem__):
+        for site in sorted(adapter.updates, key=shard.site_indices.__getitem__):
             self._add_update(site, adapter.updates[site])
         for head in adapter.medusa_heads:
             self._add_medusa_head(head)
 
     def _add_update(self, site: Site, update: Update) -> None:
         builder, contents, shard = self.builder, self.contents, self._shard
-        cut, bit = shard.cuts[site], 1 << shard.numbers[site._replace(expert=0) if site.expert else site]
+        cut, bit = (
+            shard.slices[site],
+            1 << shard.site_indices[site._replace(expert=0) if site.expert else site],
+        )
         if (factors := update.factors) and site.role.is_lookup:
             matrices = builder.add_matrix(factors.a), builder.add_matrix(factors.b)
             contents.lookup_factors[site.role] = PagedFactors(*matrices, factors.scale)
         elif factors:
             a, b = factors.a, factors.b
-            if shard.size > 1:
+            if shard.tp_size > 1:
                 a, b = a[:, cut.inputs], b[cut.outputs]
-            builder.add_factors(shard.numbers[site], a, b, factors.scale)
+            builder.add_factors(shard.site_indices[site], a, b, factors.scale)
             contents.max_rank = max(contents.max_rank, a.shape[0])
             contents.low_rank_sites |= bit
         if update.gain is not None or update.bias is not None:
-            builder.add_affine(shard.numbers[site], *self._affine(site, update))
+            builder.add_affine(shard.site_indices[site], *self._affine(site, update))
             contents.affine_sites |= bit
         if (rows := update.rows) and site.role == Role.HEAD:
             self._add_head_rows(rows.ids, rows.values)
@@ -137,12 +140,12 @@ class _Packer:
         blocks = tuple(self.builder.add_biased_matrix(weight, bias) for weight, bias in head.blocks)
         output = None
         if head.output is not None:
-            own_tokens = self._shard.cuts[Site(Role.HEAD)].outputs
+            own_tokens = self._shard.slices[Site(Role.HEAD)].outputs
             output = self.builder.add_matrix(head.output[own_tokens])
         self.contents.medusa_heads.append(PagedMedusaHead(blocks, output))
 
     def _affine(self, site: Site, update: Update) -> tuple[Tensor, Tensor]:
-        cut = self._shard.cuts[site]
+        cut = self._shard.slices[site]
         width = cut.outputs.stop - cut.outputs.start
         gain = torch.ones(width) if update.gain is None else update.gain[cut.outputs]
         bias = update.bias[cut.outputs] if update.bias is not None and cut.adds_bias else torch.zeros(width)
@@ -152,7 +155,7 @@ class _Packer:
         return gain.repeat(repeats), bias.repeat(repeats)
 
     def _add_head_rows(self, ids: Tensor, values: Tensor) -> None:
-        own = self._shard.cuts[Site(Role.HEAD)].outputs
+        own = self._shard.slices[Site(Role.HEAD)].outputs
         bounds = torch.tensor([own.start, own.stop, self._shard.spec.vocab_size])
         start, stop, added = torch.searchsorted(ids, bounds).tolist()
         if start < stop:

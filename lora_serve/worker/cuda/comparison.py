@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lora_kernels.interface import Backend
-from lora_kernels.metadata import IndexTable, Sequences
+from lora_kernels.metadata import AttentionMetadata, LoRAMapping
 from lora_kernels.pool import Pool
 from lora_kernels.portable import PortableBackend
 
@@ -66,7 +66,7 @@ class Comparison:
             expected = getattr(self._reference, name)(twin, *adapted)
         actual = operation(first, *others)
         if name == "store_kv":  # What it leaves in the place of k is each backend's own affair.
-            first, twin = (qkv[:, : others[1].heads * others[1].head_size] for qkv in (first, twin))
+            first, twin = (qkv[:, : others[1].num_heads * others[1].head_dim] for qkv in (first, twin))
         self._compare(name, first, twin)
         if actual is not None:
             self._compare(name, actual, expected)
@@ -74,13 +74,16 @@ class Comparison:
 
     def _adapt(self, argument: Any) -> Any:
         """The reference pays for the bounds that a graph leaves loose, and reads unused entries."""
-        if isinstance(argument, Sequences):
-            pages = argument.pages.clamp(max=self._kv_pool.spare_page)
+        if isinstance(argument, AttentionMetadata):
+            pages = argument.block_tables.clamp(max=self._kv_pool.spare_page)
             return replace(
-                argument, pool=self._kv_pool, pages=pages, max_length=int(argument.positions.max()) + 1
+                argument,
+                pool=self._kv_pool,
+                block_tables=pages,
+                max_seq_len=int(argument.positions.max()) + 1,
             )
-        if isinstance(argument, IndexTable):
-            used = argument.entries[: int(argument.row_entries.max()) + 1]
+        if isinstance(argument, LoRAMapping):
+            used = argument.entries[: int(argument.token_lora_indices.max()) + 1]
             return replace(argument, entries=used, max_rank=self._max_rank)
         return argument
 

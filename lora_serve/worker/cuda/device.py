@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lora_kernels.packed_adapter import Image
+from lora_kernels.packed_adapter import PackedAdapter
 from lora_kernels.pool import Pool
 from lora_serve.worker.cuda.staging import StagingRing
 from lora_serve.worker.graphs import Replay
@@ -32,7 +32,7 @@ class Cuda:
         """Triton launches on the calling thread's device, whichever one the tensors are on."""
         torch.cuda.set_device(self._device)
 
-    def copy(self, image: Image, pool: Pool, pages: Sequence[int]) -> None:
+    def copy(self, image: PackedAdapter, pool: Pool, pages: Sequence[int]) -> None:
         """Returns once the adapter is in the pool. Steps go on meanwhile."""
         self.select()  # or leaving the side stream would open a context on the thread's default device
         # A step without logits returns before the device is done, and may still use these pages.

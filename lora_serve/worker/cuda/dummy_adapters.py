@@ -11,14 +11,14 @@ _EXPERTS = 8
 _LOOKUP_RANK = 3
 
 
-def stand_in_adapters(spec: ModelSpec) -> list[Adapter]:
+def make_dummy_adapters(spec: ModelSpec) -> list[Adapter]:
     """One for each reach of a graph. To stay small, they act on the outermost layers and a few experts."""
     generator = torch.Generator().manual_seed(0)
     shapes = {
-        site: (module.inputs, module.outputs // len(module.sites))
+        site: (module.in_features, module.out_features // len(module.sites))
         for module in spec.modules.values()
         for site in module.sites
-        if site.layer in (None, 0, spec.layers - 1)
+        if site.layer in (None, 0, spec.num_layers - 1)
         and (site.expert or 0) < _EXPERTS
         and not site.role.is_lookup
     }

@@ -11,19 +11,19 @@ import numpy as np
 import torch
 
 from lora_kernels.pool import Pool
-from lora_serve.engine.cache.adapter_cache import Resident
-from lora_serve.engine.capacity import BLOCK_TOKENS, Capacity, blocks_for
-from lora_serve.engine.dummy_batch import StandIn, rehearsal_plan
+from lora_serve.engine.cache.adapter_cache import CachedAdapter
+from lora_serve.engine.capacity import BLOCK_SIZE, Capacity, num_blocks_for
+from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.engine.plan import StepPlan, StepResult
 from lora_serve.engine.request import SamplingParams
 from lora_serve.errors import ConfigError, LoraServeError
-from lora_serve.model.layers.linear import Parts
+from lora_serve.model.layers.linear import BuildContext
 from lora_serve.worker.cuda import dummy_adapters
 from lora_serve.worker.cuda.comparison import TOLERANCES, Comparison
 from lora_serve.worker.cuda.device import Cuda
 from lora_serve.worker.graphs import DecodeGraphs
 from lora_serve.worker.memory import is_out_of_memory
-from lora_serve.worker.model_runner import Runner
+from lora_serve.worker.model_runner import ModelRunner
 
 logger = logging.getLogger(__name__)
 
@@ -37,22 +37,22 @@ _SHORT_PROMPTS = (3, 1, 2)
 _SCORED = SamplingParams(temperature=0, logprobs=5)
 
 
-class Stage(NamedTuple):
+class WarmupContext(NamedTuple):
     """A shard at start-up. Its pool holds `kv_pages(capacity)`, and after them the stand-in `adapters`."""
 
-    runner: Runner
-    parts: Parts
+    runner: ModelRunner
+    parts: BuildContext
     pool: Pool
     capacity: Capacity
-    adapters: list[Resident]
+    adapters: list[CachedAdapter]
     step: Callable[[StepPlan], StepResult]
 
 
 def kv_pages(capacity: Capacity) -> range:
-    return range(sum(map(blocks_for, _prompt_lengths(capacity))))
+    return range(sum(map(num_blocks_for, _prompt_lengths(capacity))))
 
 
-def capture_and_check(stage: Stage, cuda: Cuda) -> None:
+def capture_and_check(stage: WarmupContext, cuda: Cuda) -> None:
     """Raises if a kernel is wrong, and leaves the runner without graphs if a replay is. All shards agree.
 
     The kernels run on their own before any capture, so that a failure is laid at the right door.
@@ -83,37 +83,35 @@ def capture_and_check(stage: Stage, cuda: Cuda) -> None:
         stage.runner.graphs = None
 
 
-def capture_plans(stage: Stage, sizes: Sequence[int]) -> list[StepPlan]:
+def capture_plans(stage: WarmupContext, sizes: Sequence[int]) -> list[StepPlan]:
     """The largest come first, so that the others fit in their memory."""
     return [
-        rehearsal_plan([StandIn(1, 0, adapter)] * size, kv_pages(stage.capacity))
+        dummy_plan([DummySeq(1, 0, adapter)] * size, kv_pages(stage.capacity))
         for size in reversed(sizes)
         for adapter in (*reversed(stage.adapters), None)
     ]
 
 
-def check_plans(stage: Stage) -> tuple[StepPlan, StepPlan]:
+def check_plans(stage: WarmupContext) -> tuple[StepPlan, StepPlan]:
     """A mixed prefill and the decode step after it: unlike any step that a graph was captured with."""
     lengths, pages = _prompt_lengths(stage.capacity), kv_pages(stage.capacity)
     attention, linears, rest = stage.adapters
     adapters = islice(cycle([linears, rest, attention, None, linears]), len(lengths))
     prompts = [
-        StandIn(length, 0, adapter, _SCORED) for length, adapter in zip(lengths, adapters, strict=True)
+        DummySeq(length, 0, adapter, _SCORED) for length, adapter in zip(lengths, adapters, strict=True)
     ]
-    following = [prompt._replace(rows=1, computed=prompt.rows) for prompt in prompts]
-    return rehearsal_plan(prompts, pages), rehearsal_plan(following, pages)
+    following = [prompt._replace(num_tokens=1, num_computed_tokens=prompt.num_tokens) for prompt in prompts]
+    return dummy_plan(prompts, pages), dummy_plan(following, pages)
 
 
 def _prompt_lengths(capacity: Capacity) -> list[int]:
     """None ends a block, so that the decode step's sequences get the same pages again."""
-    longest = min(_LONG_PROMPT, capacity.max_model_len - 1, capacity.max_step_tokens)
-    lengths = [
-        min(length, longest) for length in (longest - (longest % BLOCK_TOKENS == 0), *_SHORT_PROMPTS, 1)
-    ]
-    return lengths[: capacity.max_step_tokens]
+    longest = min(_LONG_PROMPT, capacity.max_model_len - 1, capacity.max_num_batched_tokens)
+    lengths = [min(length, longest) for length in (longest - (longest % BLOCK_SIZE == 0), *_SHORT_PROMPTS, 1)]
+    return lengths[: capacity.max_num_batched_tokens]
 
 
-def _check_kernels(stage: Stage, plans: list[StepPlan]) -> None:
+def _check_kernels(stage: WarmupContext, plans: list[StepPlan]) -> None:
     kv_pool = Pool(stage.pool.layout, len(kv_pages(stage.capacity)), stage.parts.backend.device)
     comparison = Comparison(stage.parts.backend, kv_pool, dummy_adapters.MAX_RANK)
     with comparison.watching():
@@ -139,7 +137,7 @@ def _explaining(what: str, remedy: str) -> Iterator[None]:
         raise ConfigError(f"{what} ({type(error).__name__}: {first_line}). {remedy}") from error
 
 
-def _replay_difference(stage: Stage, graphs: DecodeGraphs, decode: StepPlan) -> str:
+def _replay_difference(stage: WarmupContext, graphs: DecodeGraphs, decode: StepPlan) -> str:
     graphs.mode = "imitate"
     expected = np.nan_to_num(stage.step(decode).top_logprobs)
     graphs.mode = "replay"
@@ -149,6 +147,6 @@ def _replay_difference(stage: Stage, graphs: DecodeGraphs, decode: StepPlan) -> 
     return f"a replay changed the log-probabilities of row {errors.argmax()} by {errors.max():.3g}"
 
 
-def _on_any_shard(stage: Stage, holds: bool) -> bool:
+def _on_any_shard(stage: WarmupContext, holds: bool) -> bool:
     flag = torch.tensor([int(holds)], device=stage.parts.backend.device)
-    return any(map(bool, stage.parts.collective.all_gather(flag)))
+    return any(map(bool, stage.parts.tp_group.all_gather(flag)))
