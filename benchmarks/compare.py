@@ -41,7 +41,9 @@ def prepare(runs: Runs, cases: list[Case]) -> None:
 def ceilings(machine: Machine, size: Size) -> dict[str, float]:
     def ceiling(requests: int, adapters: int) -> float:
         parameters = lora_parameters(16) if adapters else 0
-        return machine.ceiling(Load(requests, size.prompt_tokens, size.output_tokens, adapters, parameters))
+        return machine.ceiling(
+            Load(requests, size.prompt_tokens, size.output_tokens, adapters, parameters)
+        )
 
     return {
         "many adapters": ceiling(size.requests, size.requests),
@@ -59,7 +61,9 @@ def measure(runs: Runs, group: list[Case], pairs: int) -> dict[str, list[float]]
 
 
 def shard_memory(runs: Runs) -> Result:
-    checkpoint = sum(path.stat().st_size for path in base_model().folder(weights=True).glob("*.safetensors"))
+    checkpoint = sum(
+        path.stat().st_size for path in base_model().folder(weights=True).glob("*.safetensors")
+    )
     with runs.ours() as server:
         warm_throughput(server, runs.size.traffic, runs.standard.names)
         used = server.memory().shard
@@ -71,7 +75,9 @@ def restart(runs: Runs, *, started_before: bool) -> Result:
     if not started_before:
         runs.ours().close()
     seconds = seconds_to_first_token(runs.ours, runs.standard.names[0])
-    return Result("A second start, to its first token", [seconds], at_most=RESTART_SECONDS, unit="s")
+    return Result(
+        "A second start, to its first token", [seconds], at_most=RESTART_SECONDS, unit="s"
+    )
 
 
 def main() -> None:
@@ -90,7 +96,11 @@ def main() -> None:
 
     machine = Machine.measure()
     limits = ceilings(machine, runs.size)
-    print(machine, *(f"Ceiling, {name}: {limit:.0f} tokens/s" for name, limit in limits.items()), sep="\n")
+    print(
+        machine,
+        *(f"Ceiling, {name}: {limit:.0f} tokens/s" for name, limit in limits.items()),
+        sep="\n",
+    )
     report.note(model=MODEL, size=asdict(runs.size), machine=asdict(machine), ceilings=limits)
     report.note(llama_cpp_python=llama_build.VERSION)
 

@@ -63,7 +63,9 @@ def check_accuracy(bench: Bench) -> None:
     size = gpu_accuracy.SMOKE if bench.is_smoke else gpu_accuracy.FULL
     reference = best_reference()
     bench.report.note(reference=reference.name)
-    cases = [("bfloat16", tp_size) for tp_size in bench.tp_sizes] + [("float16", bench.tp_sizes[-1])]
+    cases = [("bfloat16", tp_size) for tp_size in bench.tp_sizes] + [
+        ("float16", bench.tp_sizes[-1])
+    ]
     for dtype, tp_size in cases if bench.on_gpu else cases[:1]:
         run, started = gpu_accuracy.generate(size, dtype, tp_size, bench.backend)
         heading = f"Accuracy in {dtype}, tensor parallel {tp_size}"
@@ -73,7 +75,9 @@ def check_accuracy(bench: Bench) -> None:
         num_mixed = sum(step.is_mixed for step in run.steps)
         bench.add(heading, [Result("mixed steps", [num_mixed], at_least=1, unit="")])
         if bench.on_gpu:
-            num_replayed = sum(not step.num_prefilling for step in run.steps) if started.has_graphs else 0
+            num_replayed = (
+                sum(not step.num_prefilling for step in run.steps) if started.has_graphs else 0
+            )
             bench.add(heading, [Result("steps in graphs", [num_replayed], at_least=1, unit="")])
 
 
@@ -98,17 +102,23 @@ def measure_speed(bench: Bench) -> None:
 @torch.inference_mode()
 def measure_operator(bench: Bench) -> None:
     timer = Timer(bench.device)
-    bench.report.note(bytes_per_second=timer.bytes_per_second, kernel_latency_us=timer.kernel_latency_us)
+    bench.report.note(
+        bytes_per_second=timer.bytes_per_second, kernel_latency_us=timer.kernel_latency_us
+    )
     print(*(f"{name:>13}" for name in gpu_operator.Row._fields))
     rows = []
-    for row in gpu_operator.measure(timer, gpu_operator.SMOKE if bench.is_smoke else gpu_operator.FULL):
+    for row in gpu_operator.measure(
+        timer, gpu_operator.SMOKE if bench.is_smoke else gpu_operator.FULL
+    ):
         cells = (f"{value:>13.3g}" if isinstance(value, float) else f"{value:>13}" for value in row)
         print(*cells, flush=True)
         rows.append(row)
     bench.report.note(operator=[row._asdict() for row in rows])
 
     over_floor = statistics.median(row.ours_us / row.floor_us for row in rows)
-    over_peers = statistics.median(row.ours_us / min(row.gather_bmm_us, row.loop_us) for row in rows)
+    over_peers = statistics.median(
+        row.ours_us / min(row.gather_bmm_us, row.loop_us) for row in rows
+    )
     results = [
         Result("worst error beside gather + bmm", [max(row.error for row in rows)], at_most=0.02),
         Result("median time over the floor", [over_floor], at_most=2),
@@ -127,7 +137,9 @@ def run_tests(bench: Bench) -> None:
         num_that_fit = torch.cuda.mem_get_info(bench.device)[0] // BYTES_PER_TEST_WORKER
         command += ["-n", str(min(num_that_fit, len(os.sched_getaffinity(0))))]
     command += SMOKE_TESTS if bench.is_smoke else DEVICE_TESTS
-    run = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    run = subprocess.run(
+        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
     print(run.stdout)
     bench.report.note(tests=run.stdout.splitlines())
     bench.report.add(Result("GPU tests", [run.returncode], at_most=0, unit="(exit status)"))
@@ -162,8 +174,12 @@ def run_parts(bench: Bench, names: list[str]) -> bool:
 def main() -> int:
     parser = argument_parser(__doc__)
     parser.set_defaults(json=Path("gpu-report.json"))
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="the default is all")
-    parser.add_argument("--smoke", action="store_true", help="a toy size, to check that everything runs")
+    parser.add_argument(
+        "--parts", nargs="+", choices=PARTS, default=list(PARTS), help="the default is all"
+    )
+    parser.add_argument(
+        "--smoke", action="store_true", help="a toy size, to check that everything runs"
+    )
     options = parser.parse_args()
     on_gpu = torch.cuda.is_available()
     if not on_gpu and not (options.smoke and triton.knobs.runtime.interpret):

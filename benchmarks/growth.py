@@ -33,7 +33,9 @@ class Settings:
         """With rank-8 adapters on q, k, v and o, of which the default pool holds ten times as many."""
         size = self.size
         parameters = lora_parameters(8, ATTENTION)
-        return Load(size.requests, size.prompt_tokens, size.output_tokens, size.requests, parameters)
+        return Load(
+            size.requests, size.prompt_tokens, size.output_tokens, size.requests, parameters
+        )
 
 
 def grow(title: str, small: Load, large: Load, settings: Settings) -> Iterator[Result]:
@@ -43,7 +45,9 @@ def grow(title: str, small: Load, large: Load, settings: Settings) -> Iterator[R
     memory: dict[Load, int] = {}
 
     def seconds(load: Load) -> float:
-        models = list(itertools.islice(itertools.cycle(adapters.names[: load.adapters]), load.requests))
+        models = list(
+            itertools.islice(itertools.cycle(adapters.names[: load.adapters]), load.requests)
+        )
         rate = warm_throughput(server, Traffic(load.prompt_tokens, load.output_tokens), models)
         memory.setdefault(load, sum(server.memory()))
         return load.requests * load.output_tokens / rate
@@ -59,7 +63,9 @@ def grow(title: str, small: Load, large: Load, settings: Settings) -> Iterator[R
 
 def prompt(settings: Settings) -> Iterator[Result]:
     usual = settings.usual
-    return grow("prompt length", usual, replace(usual, prompt_tokens=FACTOR * usual.prompt_tokens), settings)
+    return grow(
+        "prompt length", usual, replace(usual, prompt_tokens=FACTOR * usual.prompt_tokens), settings
+    )
 
 
 def concurrency(settings: Settings) -> Iterator[Result]:
@@ -116,7 +122,9 @@ def variants(settings: Settings) -> Iterator[Result]:
     yield Result(title, ratios(rates["alone"], rates["beside variants"]), at_most=NOISE)
 
 
-CASES = {case.__name__: case for case in (planning, variants, prompt, concurrency, adapters, start_up)}
+CASES = {
+    case.__name__: case for case in (planning, variants, prompt, concurrency, adapters, start_up)
+}
 
 
 def main() -> None:

@@ -68,7 +68,9 @@ class Watch:
         self._resident_before = _resident_bytes(server)
         self._stopped = threading.Event()
         self._threads = ThreadPoolExecutor(2)
-        self._polls = [self._threads.submit(self._repeat, poll) for poll in (self._memory, self._health)]
+        self._polls = [
+            self._threads.submit(self._repeat, poll) for poll in (self._memory, self._health)
+        ]
 
     def stop(self) -> None:
         self._stopped.set()
@@ -142,7 +144,9 @@ def send(server: Server, case: Case, body: bytes, seconds: float) -> str:
             num_bytes = 0
             while time.monotonic() < deadline and (data := response.read1(1 << 20)):
                 num_bytes += len(data)
-            return f"200, {num_bytes / 1e6:.1f} MB" + ("" if time.monotonic() < deadline else ", abandoned")
+            return f"200, {num_bytes / 1e6:.1f} MB" + (
+                "" if time.monotonic() < deadline else ", abandoned"
+            )
         except TimeoutError:
             return "abandoned"
         except (OSError, http.client.HTTPException) as error:
@@ -163,7 +167,13 @@ def run_case(server: Server, name: str, seconds: float) -> Outcome:
     finally:
         watch.stop()
     return Outcome(
-        name, reply, elapsed, watch.growth_bytes, watch.grower, watch.stall_seconds, watch.stall_cpu_seconds
+        name,
+        reply,
+        elapsed,
+        watch.growth_bytes,
+        watch.grower,
+        watch.stall_seconds,
+        watch.stall_cpu_seconds,
     )
 
 
@@ -175,14 +185,19 @@ def chat_overhead_milliseconds(server: Server, num_pairs: int = 500) -> float:
 
         def seconds(path: str, **fields: Any) -> float:
             started = time.perf_counter()
-            connection.request("POST", path, json.dumps({"model": MODEL, "max_tokens": 1, **fields}).encode())
+            connection.request(
+                "POST", path, json.dumps({"model": MODEL, "max_tokens": 1, **fields}).encode()
+            )
             response = connection.getresponse()
             reply = response.read()
             if response.status != 200:
                 raise SystemExit(f"{path} failed: {reply.decode()}")
             return time.perf_counter() - started
 
-        gaps = [seconds(CHAT, messages=HELLO) - seconds(COMPLETIONS, prompt=prompt) for _ in range(num_pairs)]
+        gaps = [
+            seconds(CHAT, messages=HELLO) - seconds(COMPLETIONS, prompt=prompt)
+            for _ in range(num_pairs)
+        ]
     return 1000 * statistics.median(gaps)
 
 
@@ -193,13 +208,17 @@ def main() -> bool:
         "--cases", nargs="+", choices=names, default=names, metavar="CASE", help=" ".join(names)
     )
     parser.add_argument("--real", action="store_true", help="aim at `lora-serve serve`")
-    parser.add_argument("--seconds", type=positive, default=60, help="the time limit of a case (default: 60)")
+    parser.add_argument(
+        "--seconds", type=positive, default=60, help="the time limit of a case (default: 60)"
+    )
     arguments = parser.parse_args()
 
     def start() -> Server:
         if arguments.real:
             return LoraServe("--pool-memory", POOL_MEMORY)
-        return Server(sys.executable, "-P", Path(__file__).with_name("harness") / "api_alone.py", MODEL)
+        return Server(
+            sys.executable, "-P", Path(__file__).with_name("harness") / "api_alone.py", MODEL
+        )
 
     outcomes = []
     results: dict[str, Any] = {}

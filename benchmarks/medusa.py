@@ -67,11 +67,14 @@ def main() -> None:
 
     report = Report(args.json)
     with LLM(MODEL) as llm:
-        medusa, plain = (Side(llm, heads, args.pairs, args.max_tokens) for heads in (args.heads, None))
+        medusa, plain = (
+            Side(llm, heads, args.pairs, args.max_tokens) for heads in (args.heads, None)
+        )
         rates = interleave({"with heads": medusa, "without": plain}, args.pairs)
 
     changed = sum(
-        a.token_ids != b.token_ids for a, b in zip(medusa.completions, plain.completions, strict=True)
+        a.token_ids != b.token_ids
+        for a, b in zip(medusa.completions, plain.completions, strict=True)
     )
     tokens = sum(len(completion.tokens) for completion in medusa.completions)
     drafted = sum(completion.drafted_tokens for completion in medusa.completions)

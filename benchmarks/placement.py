@@ -52,9 +52,12 @@ class Workload:
 
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
-        ranks = random.Random(scenario.seed).choices(list(RANKS), list(RANKS.values()), k=scenario.adapters)
+        ranks = random.Random(scenario.seed).choices(
+            list(RANKS), list(RANKS.values()), k=scenario.adapters
+        )
         self.sizes = {
-            Digest(hashlib.sha256(f"{scenario.seed} {index}".encode()).hexdigest()): rank * BYTES_PER_RANK
+            Digest(hashlib.sha256(f"{scenario.seed} {index}".encode()).hexdigest()): rank
+            * BYTES_PER_RANK
             for index, rank in enumerate(ranks)
         }
         self.budget = scenario.room * sum(self.sizes.values()) // scenario.adapters
@@ -67,7 +70,9 @@ class Workload:
         for second in range(scenario.seconds):
             if second and second % scenario.shift_seconds == 0:
                 movers = np.flatnonzero(rng.random(scenario.adapters) < scenario.shift)
-                movers = np.union1d(movers, [0] if scenario.shift else []).astype(int)  # The hottest too.
+                movers = np.union1d(movers, [0] if scenario.shift else []).astype(
+                    int
+                )  # The hottest too.
                 by_popularity[movers] = by_popularity[rng.permutation(movers)]
             count = rng.poisson(REQUESTS_PER_SECOND * scenario.replicas)
             starts = second + np.sort(rng.random(count))
@@ -121,7 +126,9 @@ class Cluster:
 
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
-        self.replicas = {f"replica-{i}": Replica(workload.budget) for i in range(workload.scenario.replicas)}
+        self.replicas = {
+            f"replica-{i}": Replica(workload.budget) for i in range(workload.scenario.replicas)
+        }
         self.random = random.Random(workload.scenario.seed)
 
     def route(self, start: float, end: float, digest: Digest) -> ReplicaId:
@@ -164,7 +171,9 @@ class PlacedCluster(Cluster):
         self.demand = Demand()
         self.log = TableLog(epoch=1)
         self.log.set_replicas(self.replicas)
-        self.log.bind({AdapterName(d[:16]): AdapterInfo(d, size, 0) for d, size in workload.sizes.items()})
+        self.log.bind(
+            {AdapterName(d[:16]): AdapterInfo(d, size, 0) for d, size in workload.sizes.items()}
+        )
         self.table = PlacementTable().apply(self.log.table.whole())
         self.ingresses = [Ingress(ReplicaRouter(seed)) for seed in range(INGRESSES)]
         self.running: list[tuple[float, int, ReplicaId]] = []
@@ -278,11 +287,17 @@ def compare(scenario: Scenario) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--replicas", type=int, nargs="+", default=[4, 16, 64])
-    parser.add_argument("--shift", type=float, nargs="+", default=[0.1, 1.0], help="fraction that moves")
+    parser.add_argument(
+        "--shift", type=float, nargs="+", default=[0.1, 1.0], help="fraction that moves"
+    )
     for name in ("adapters", "room", "seconds", "shift_seconds", "seed"):
-        parser.add_argument(f"--{name.replace('_', '-')}", type=int, default=getattr(Scenario, name))
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", type=int, default=getattr(Scenario, name)
+        )
     options = vars(parser.parse_args(arguments))
     for replicas in options["replicas"]:
         for shift in options["shift"]:

@@ -45,7 +45,9 @@ def longest_pause(server: LoraServe, visitors: list[str]) -> float:
     """Of a stream on the base model, while each of `visitors` gets a one-token request."""
     (stream,) = Traffic(1, STREAM_TOKENS).burst([MODEL])
     with ThreadPoolExecutor(1) as thread:
-        visits = thread.submit(server.send, [replace(call, at=0.5) for call in TOUCH.burst(visitors)])
+        visits = thread.submit(
+            server.send, [replace(call, at=0.5) for call in TOUCH.burst(visitors)]
+        )
         (reply,) = server.send([replace(stream, extra={"return_token_ids": True})])
         visits.result()
     return max(later - earlier for earlier, later in pairwise(reply.arrivals))
@@ -56,7 +58,8 @@ def pause_ratios(adapters: AdapterSet, checkout: Path | None) -> list[float]:
     with LoraServe("--adapter-dir", adapters.folder, checkout=checkout) as server:
         longest_pause(server, [])
         return [
-            longest_pause(server, names[first : first + NUM_FIRST_READS]) / longest_pause(server, [])
+            longest_pause(server, names[first : first + NUM_FIRST_READS])
+            / longest_pause(server, [])
             for first in range(0, len(names), NUM_FIRST_READS)
         ]
 
@@ -81,12 +84,15 @@ def main() -> None:
     with Stage() as stage:
         for case in (case for case in args.cases if case in measures):
             runs = {
-                side: partial(lambda m, s: m(stage.use(s)), measures[case], starts[side]) for side in starts
+                side: partial(lambda m, s: m(stage.use(s)), measures[case], starts[side])
+                for side in starts
             }
             figures = interleave(runs, args.pairs)
             report.add(Result(CASES[case], ratios(figures["this"], figures["other"])))
     if "first-reads" in args.cases:
-        unread = AdapterSet("unread", {f"unread-{i}": 64 for i in range(NUM_FIRST_READS * args.pairs)})
+        unread = AdapterSet(
+            "unread", {f"unread-{i}": 64 for i in range(NUM_FIRST_READS * args.pairs)}
+        )
         report.add(Result(f"{CASES['first-reads']}, here", pause_ratios(unread, None), at_most=3))
         report.add(Result(f"{CASES['first-reads']}, there", pause_ratios(unread, args.other)))
     report.finish()

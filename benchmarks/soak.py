@@ -64,12 +64,16 @@ class Soak:
     bindings: list[Binding] = field(default_factory=list)
     kills: list[float] = field(default_factory=list)
     outcomes: Counter[str] = field(default_factory=Counter)
-    memory: dict[str, list[int]] = field(default_factory=lambda: {"shards": [], "other processes": []})
+    memory: dict[str, list[int]] = field(
+        default_factory=lambda: {"shards": [], "other processes": []}
+    )
     deadline: float = 0
 
     def learn_answers(self) -> None:
         for model in (MODEL, *ADAPTERS.names):
-            replies = self.server.send([replace(call, model=model) for call in self.calls], concurrency=1)
+            replies = self.server.send(
+                [replace(call, model=model) for call in self.calls], concurrency=1
+            )
             self.answers |= {(model, index): reply.token_ids for index, reply in enumerate(replies)}
         if len({tuple(tokens) for tokens in self.answers.values()}) < len(self.answers):
             raise SystemExit("Two requests have the same answer, so a mix-up could go unseen.")
@@ -77,7 +81,10 @@ class Soak:
     async def run(self, seconds: int, kill_seconds: int) -> None:
         await self._bind(VERSIONS[0])
         self.deadline = time.perf_counter() + seconds
-        async with Client(self.server.url, timeout=HUNG_SECONDS) as client, asyncio.TaskGroup() as tasks:
+        async with (
+            Client(self.server.url, timeout=HUNG_SECONDS) as client,
+            asyncio.TaskGroup() as tasks,
+        ):
             for _ in range(CLIENTS):
                 tasks.create_task(self._keep_asking(client))
             tasks.create_task(self._keep_replacing())
@@ -93,21 +100,26 @@ class Soak:
     async def _keep_asking(self, client: Client) -> None:
         while await self._wait(random.uniform(0, 0.5)):
             index = random.randrange(len(self.calls))
-            call = replace(self.calls[index], model=random.choice([MODEL, MOVING, MOVING, *ADAPTERS.names]))
+            call = replace(
+                self.calls[index], model=random.choice([MODEL, MOVING, MOVING, *ADAPTERS.names])
+            )
             patience = random.uniform(0.01, 1) if random.random() < DISCONNECT_SHARE else None
             reply = (await client.record(call, patience)).parse()
             outcome = self.judge(reply, index, impatient=patience is not None)
             self.outcomes[outcome] += 1
             if outcome in FAULTS:
                 print(
-                    f"{outcome}: {call.model}, request {index}: {reply.error or reply.token_ids}", flush=True
+                    f"{outcome}: {call.model}, request {index}: {reply.error or reply.token_ids}",
+                    flush=True,
                 )
 
     def judge(self, reply: Reply, index: int, *, impatient: bool) -> str:
         models = [reply.call.model]
         if reply.call.model == MOVING:
             admitted = reply.arrivals[0] if reply.arrivals else reply.ended
-            models = [b.version for b in self.bindings if b.since <= admitted and reply.sent <= b.until]
+            models = [
+                b.version for b in self.bindings if b.since <= admitted and reply.sent <= b.until
+            ]
         length = len(reply.token_ids) if reply.error else None
         if reply.token_ids not in [self.answers[model, index][:length] for model in models]:
             return "wrong"
@@ -178,7 +190,9 @@ def varied_calls() -> list[Call]:
     ids = {"return_token_ids": True}
     return [
         Call(MODEL, long.prompt, 12, extra=ids | {"temperature": 1, "seed": 1}),
-        Call(MODEL, long.prompt[:40], 32, extra=ids | {"temperature": 0.8, "top_p": 0.9, "seed": 2}),
+        Call(
+            MODEL, long.prompt[:40], 32, extra=ids | {"temperature": 0.8, "top_p": 0.9, "seed": 2}
+        ),
         Call(MODEL, long.prompt[-7:], 20, extra=ids | {"repetition_penalty": 1.5}),
     ]
 
@@ -193,7 +207,9 @@ def late_growth(samples: list[int]) -> float:
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--seconds", type=positive, default=600, help="how long to run (default: 600)")
+    parser.add_argument(
+        "--seconds", type=positive, default=600, help="how long to run (default: 600)"
+    )
     parser.add_argument(
         "--kill-every", type=positive, default=130, help="seconds between kills (default: 130)"
     )
@@ -224,17 +240,26 @@ def main() -> None:
         asyncio.run(soak.run(args.seconds, args.kill_every))
         server.wait_until_healthy()
         last = server.send(soak.calls)
-        soak.outcomes.update(soak.judge(reply, index, impatient=False) for index, reply in enumerate(last))
+        soak.outcomes.update(
+            soak.judge(reply, index, impatient=False) for index, reply in enumerate(last)
+        )
 
     print(f"Kills: {len(soak.kills)}. Outcomes: {dict(soak.outcomes)}")
-    report.note(seconds=args.seconds, kills=len(soak.kills), outcomes=soak.outcomes, memory_bytes=soak.memory)
+    report.note(
+        seconds=args.seconds,
+        kills=len(soak.kills),
+        outcomes=soak.outcomes,
+        memory_bytes=soak.memory,
+    )
     report.add(Result("Right", [soak.outcomes["right"]], at_least=len(last) + 1, unit="requests"))
     for fault in FAULTS:
         report.add(Result(fault.capitalize(), [soak.outcomes[fault]], at_most=0, unit="requests"))
     for part, samples in soak.memory.items():
         report.add(
             Result(
-                f"Memory of the {part}, late against midway", [late_growth(samples)], at_most=MEMORY_GROWTH
+                f"Memory of the {part}, late against midway",
+                [late_growth(samples)],
+                at_most=MEMORY_GROWTH,
             )
         )
     raise SystemExit(0 if report.finish() else 1)

@@ -25,7 +25,9 @@ async def ask_all(url: str, question: str, max_tokens: int) -> None:
     key = os.environ.get("LORA_SERVE_API_KEY") or "none"
     async with openai.AsyncOpenAI(base_url=url, api_key=key) as client:
         models = [model.id async for model in client.models.list()]
-        answers = await asyncio.gather(*(ask(client, model, question, max_tokens) for model in models))
+        answers = await asyncio.gather(
+            *(ask(client, model, question, max_tokens) for model in models)
+        )
     for model, answer in zip(models, answers, strict=True):
         print(f"[{model}]\n{answer}\n")
 

@@ -21,9 +21,24 @@ eat more vegetables, prepare for an interview, take better photos, choose a gift
 learn to draw, care for a houseplant, drink more water, be on time, paint a wall, read more books
 """
 TEMPLATES = {
-    THINGS: ("What is {}?", "Describe {}.", "Tell me a fact about {}.", "Explain to a child what {} is."),
-    SUBJECTS: ("Why is {} important?", "Why do people like {}?", "Tell me about {}.", "Is {} good for us?"),
-    TASKS: ("How do I {}?", "What is the best way to {}?", "Give me a tip to {}.", "Is it hard to {}?"),
+    THINGS: (
+        "What is {}?",
+        "Describe {}.",
+        "Tell me a fact about {}.",
+        "Explain to a child what {} is.",
+    ),
+    SUBJECTS: (
+        "Why is {} important?",
+        "Why do people like {}?",
+        "Tell me about {}.",
+        "Is {} good for us?",
+    ),
+    TASKS: (
+        "How do I {}?",
+        "What is the best way to {}?",
+        "Give me a tip to {}.",
+        "Is it hard to {}?",
+    ),
 }
 
 

@@ -39,7 +39,9 @@ def conversations(count: int, cache: Path) -> list[Talk]:
 
 def _ask(llm: LLM, seed: int) -> list[str]:
     """A chat model goes on with a user's turn as readily as with its own."""
-    openings = [opening.strip() for opening in random.Random(seed).choices(OPENINGS.split(","), k=AT_ONCE)]
+    openings = [
+        opening.strip() for opening in random.Random(seed).choices(OPENINGS.split(","), k=AT_ONCE)
+    ]
     params = [
         SamplingParams(max_tokens=QUESTION_TOKENS, min_p=0.02, stop=("\n", "?"), seed=seed + index)
         for index in range(AT_ONCE)

@@ -15,14 +15,27 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from questions import questions
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNSEEN = ("Why is the sky blue?", "How do I make a cup of tea?", "What is the capital of France?")
 BATCH = 4
 IGNORED = -100
 
-PIRATE_WORDS = {"you": "ye", "your": "yer", "is": "be", "are": "be", "my": "me", "of": "o'", "and": "an'"}
+PIRATE_WORDS = {
+    "you": "ye",
+    "your": "yer",
+    "is": "be",
+    "are": "be",
+    "my": "me",
+    "of": "o'",
+    "and": "an'",
+}
 
 
 def as_pirate(answer: str) -> str:
@@ -67,7 +80,9 @@ def answer(
     return tokenizer.batch_decode(output[:, batch.input_ids.shape[1] :], skip_special_tokens=True)
 
 
-def short_answers(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, str]]:
+def short_answers(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+) -> list[tuple[str, str]]:
     """Questions with the first sentence of the base model's answer, where that is short and complete."""
     asked = questions()[:256]
     replies = answer(
@@ -77,11 +92,15 @@ def short_answers(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) ->
     return [(question, found[0]) for question, found in zip(asked, sentences, strict=True) if found]
 
 
-def encode(tokenizer: PreTrainedTokenizerBase, pairs: list[tuple[str, str]]) -> dict[str, torch.Tensor]:
+def encode(
+    tokenizer: PreTrainedTokenizerBase, pairs: list[tuple[str, str]]
+) -> dict[str, torch.Tensor]:
     """A padded batch in which only the replies count towards the loss."""
     prompts = [chat_prompt(tokenizer, question) for question, _ in pairs]
     replies = [reply + tokenizer.eos_token for _, reply in pairs]
-    batch = tokenizer(prompts, replies, padding=True, return_token_type_ids=True, return_tensors="pt")
+    batch = tokenizer(
+        prompts, replies, padding=True, return_token_type_ids=True, return_tensors="pt"
+    )
     labels = batch.input_ids.masked_fill(batch.pop("token_type_ids") == 0, IGNORED)
     return {**batch, "labels": labels}
 
@@ -128,10 +147,18 @@ def main() -> None:
         style = STYLES[name]
         torch.manual_seed(0)
         config = LoraConfig(
-            r=style.rank, lora_alpha=2 * style.rank, target_modules=style.targets, task_type="CAUSAL_LM"
+            r=style.rank,
+            lora_alpha=2 * style.rank,
+            target_modules=style.targets,
+            task_type="CAUSAL_LM",
         )
         model = get_peft_model(base, config)
-        train(model, tokenizer, [(question, style.rewrite(reply)) for question, reply in pairs], style.steps)
+        train(
+            model,
+            tokenizer,
+            [(question, style.rewrite(reply)) for question, reply in pairs],
+            style.steps,
+        )
         save(model, args.output / name)
         for question, reply in zip(UNSEEN, answer(model, tokenizer, list(UNSEEN), 60), strict=True):
             print(f"  {question} {reply}", flush=True)

@@ -32,7 +32,9 @@ def answer_states(model: PreTrainedModel, talks: list[Talk], saved: Path) -> lis
     for start in range(0, len(talks), CONVERSATIONS_AT_ONCE):
         batch = talks[start : start + CONVERSATIONS_AT_ONCE]
         # Padding comes last, where no real token attends to it.
-        ids = nn.utils.rnn.pad_sequence([torch.tensor(prompt + answer) for prompt, answer in batch], True)
+        ids = nn.utils.rnn.pad_sequence(
+            [torch.tensor(prompt + answer) for prompt, answer in batch], True
+        )
         hidden = model.model(ids, use_cache=False).last_hidden_state
         for states, (prompt, answer) in zip(hidden, batch, strict=True):
             answers.append(states[len(prompt) - 1 :][: len(answer)].clone())
@@ -94,7 +96,11 @@ def main() -> None:
 
     args.output.mkdir(parents=True, exist_ok=True)
     save_file(tensors, args.output / "medusa_lm_head.safetensors")
-    config = {"base_model_name_or_path": MODEL, "medusa_num_heads": args.heads, "medusa_num_layers": 1}
+    config = {
+        "base_model_name_or_path": MODEL,
+        "medusa_num_heads": args.heads,
+        "medusa_num_layers": 1,
+    }
     (args.output / "config.json").write_text(json.dumps({**config, "version": 2}, indent=2) + "\n")
 
 

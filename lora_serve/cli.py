@@ -44,7 +44,12 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary, add_arguments, run in (
         ("serve", "serve a model and its adapters", _add_serve_arguments, _serve),
-        ("check", "say what an adapter is, or why it cannot be served", _add_check_arguments, _check),
+        (
+            "check",
+            "say what an adapter is, or why it cannot be served",
+            _add_check_arguments,
+            _check,
+        ),
         (
             "adapters",
             "list, load, unload or pin on a running server",
@@ -89,7 +94,9 @@ def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None
         elif get_origin(field.annotation) in (list, dict):
             shape |= {"nargs": "+", "action": "extend"}
         default = f" (default: {field.default})" if isinstance(field.default, int | str) else ""
-        parser.add_argument(f"--{name.replace('_', '-')}", help=f"{field.description}{default}", **shape)
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", help=f"{field.description}{default}", **shape
+        )
 
 
 def _serve(args: argparse.Namespace) -> int:
@@ -100,7 +107,9 @@ def _serve(args: argparse.Namespace) -> int:
 
 
 def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="The base model: a folder or a Hub repository.")
+    parser.add_argument(
+        "model", metavar="MODEL", help="The base model: a folder or a Hub repository."
+    )
     parser.add_argument("adapter", metavar="ADAPTER", help="A folder, a Hub repository or a URL.")
     parser.add_argument(
         "--against-peft",
@@ -113,7 +122,9 @@ def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
 def _check(args: argparse.Namespace) -> int:
     from lora_serve.commands.check import ComparisonError, check
 
-    options = {name: getattr(args, name) for name in _CHECK_SETTINGS if getattr(args, name) is not None}
+    options = {
+        name: getattr(args, name) for name in _CHECK_SETTINGS if getattr(args, name) is not None
+    }
     try:
         print(check(args.model, args.adapter, args.against_peft, **options))
     except ComparisonError as error:

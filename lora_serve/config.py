@@ -87,7 +87,9 @@ class ServerConfig(EngineConfig):
     """The most requests that may wait on a replica. Further ones get 429."""
     api_key: Key | None = Field(default_factory=lambda: _key_from_environment("LORA_SERVE_API_KEY"))
     """The key that clients must send. The default is $LORA_SERVE_API_KEY."""
-    admin_key: Key | None = Field(default_factory=lambda: _key_from_environment("LORA_SERVE_ADMIN_KEY"))
+    admin_key: Key | None = Field(
+        default_factory=lambda: _key_from_environment("LORA_SERVE_ADMIN_KEY")
+    )
     """The key for the admin routes. The default is $LORA_SERVE_ADMIN_KEY."""
     keyless_admin: bool = False
     """Open the admin routes when no admin key is set. YAML only."""

@@ -21,7 +21,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterOptions
 
-DEVICE = torch.device("cpu" if triton.knobs.runtime.interpret or not torch.cuda.is_available() else "cuda")
+DEVICE = torch.device(
+    "cpu" if triton.knobs.runtime.interpret or not torch.cuda.is_available() else "cuda"
+)
 
 
 class Launch(NamedTuple):
@@ -70,7 +72,11 @@ def checked_interpreter():
             (interpreter, "_convert_float", _rounding_bfloat16(interpreter._convert_float)),
             (function, "__call__", _call_without_patching_again(function.__call__)),
             # By default it spends half its time on checks for overflow, and drops their answers.
-            (interpreter.interpreter_builder, "options", InterpreterOptions(sanitize_overflow=False)),
+            (
+                interpreter.interpreter_builder,
+                "options",
+                InterpreterOptions(sanitize_overflow=False),
+            ),
         ]:
             stack.enter_context(patch.object(owner, name, replacement))
         stack.enter_context(_nan_in_empty_memory())
@@ -95,8 +101,12 @@ class _Bounds:
 
 
 def _extent(tensor):
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(tensor.numel())
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(
+        tensor.numel()
+    )
 
 
 def _widening_bfloat16(dot):
@@ -144,7 +154,9 @@ def _nan_in_empty_memory():
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.set_deterministic_debug_mode("warn")
     try:
-        with patch("lora_kernels.pool.huge_bytes", lambda count: torch.empty(count, dtype=torch.uint8)):
+        with patch(
+            "lora_kernels.pool.huge_bytes", lambda count: torch.empty(count, dtype=torch.uint8)
+        ):
             yield
     finally:
         torch.set_deterministic_debug_mode((2 - warn_only) * enabled)

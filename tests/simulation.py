@@ -40,7 +40,9 @@ class Simulation:
     def __init__(
         self, pages=64, max_model_len=128, max_num_seqs=8, max_num_batched_tokens=32, max_loras=None
     ):
-        self.capacity = Capacity(pages, 1, max_model_len, max_num_seqs, max_num_batched_tokens, max_loras)
+        self.capacity = Capacity(
+            pages, 1, max_model_len, max_num_seqs, max_num_batched_tokens, max_loras
+        )
         self.scheduler = Scheduler(
             self.capacity, LoadCalls(self._read, self._copy, lambda entry, digest: None)
         )
@@ -52,7 +54,9 @@ class Simulation:
     def submit(self, prompt, max_tokens=4, info=None, salt="", **params):
         limits = ModelLimits(self.capacity.max_model_len, VOCAB_SIZE, frozenset())
         params = SamplingParams(max_tokens=max_tokens, **params)
-        request = admit(prompt, params, info, limits, request_id=str(len(self.requests)), cache_salt=salt)
+        request = admit(
+            prompt, params, info, limits, request_id=str(len(self.requests)), cache_salt=salt
+        )
         self.requests[request.id] = request
         self.scheduler.add(request)
         return request.id
@@ -95,7 +99,10 @@ class Simulation:
             == len(kv_pages) + len(adapter_pages)
             == scheduler.allocator.num_held
         )
-        assert scheduler.allocator.num_held + scheduler.allocator.num_available == self.capacity.num_pages
+        assert (
+            scheduler.allocator.num_held + scheduler.allocator.num_available
+            == self.capacity.num_pages
+        )
         leases = Counter(sequence.digest for sequence in scheduler.running if sequence.digest)
         assert leases == {
             resident.info.digest: resident.ref_count for resident in residents if resident.ref_count
@@ -106,7 +113,9 @@ class Simulation:
 
     def _read(self, info):
         def finish():
-            footprint = AdapterSize(info.num_parameters, 2 if info.digest.startswith("medusa") else 0)
+            footprint = AdapterSize(
+                info.num_parameters, 2 if info.digest.startswith("medusa") else 0
+            )
             self.scheduler.adapter_loader.on_read(
                 info.digest, None if info.digest in self.broken else footprint
             )
@@ -138,21 +147,27 @@ class Simulation:
                 rows.append((digest, table, position))
         for adjustment in self.slots.advance(plan):
             _, table, position = rows[plan.logits_indices[adjustment.logit]]
-            assert adjustment.history.tolist() == [token for _, token in self._stored(table, position)]
+            assert adjustment.history.tolist() == [
+                token for _, token in self._stored(table, position)
+            ]
         picks = [self._pick(*rows[row]) for row in plan.logits_indices]
         tokens = [
             pick if target < 0 else target
             for pick, target in zip(picks, plan.target_token_ids.tolist(), strict=True)
         ]
         nothing = [[]] * len(tokens)
-        return StepResult(tokens, [0.0] * len(tokens), nothing, nothing, [[0, 1] for _ in plan.drafters])
+        return StepResult(
+            tokens, [0.0] * len(tokens), nothing, nothing, [[0, 1] for _ in plan.drafters]
+        )
 
     def _digest(self, plan, row):
         if plan.token_lora_indices[row] < 0:
             return None
         entry = plan.adapters[plan.token_lora_indices[row]]
         resident = self.memory[entry.descriptor]
-        assert resident.handle == entry and all(self.memory[page] is resident for page in resident.pages)
+        assert resident.handle == entry and all(
+            self.memory[page] is resident for page in resident.pages
+        )
         return resident.info.digest
 
     def _stored(self, table, position):

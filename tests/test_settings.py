@@ -59,7 +59,9 @@ def test_the_command_line_imports_neither_torch_nor_ray():
 
 
 def test_the_manual_gives_every_setting_and_its_default():
-    rows = dict(re.findall(r"^\| `(\w+)` \| (.+?) \|", (ROOT / "docs/configuration.md").read_text(), re.M))
+    rows = dict(
+        re.findall(r"^\| `(\w+)` \| (.+?) \|", (ROOT / "docs/configuration.md").read_text(), re.M)
+    )
     for name, field in ServerConfig.model_fields.items():
         assert name in rows
         if isinstance(field.default, int | str):
@@ -72,7 +74,9 @@ def test_the_manual_gives_every_public_field():
     assert [field.name for field in fields if f"`{field.name}`" not in text] == []
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / file if file else page

@@ -54,7 +54,12 @@ FAMILIES = {
     },
     "mixtral": _LLAMA | {"model_type": "mixtral", "num_local_experts": 5, "num_experts_per_tok": 2},
     "qwen3_moe": _LLAMA
-    | {"model_type": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 26},
+    | {
+        "model_type": "qwen3_moe",
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 26,
+    },
 }
 
 
@@ -103,7 +108,9 @@ def make_tokenizer():
     )
 
 
-def make_adapter(folder, model_folder, seed=0, *, vocab_size=None, save_tables=None, **lora_config) -> Path:
+def make_adapter(
+    folder, model_folder, seed=0, *, vocab_size=None, save_tables=None, **lora_config
+) -> Path:
     """Save an adapter with PEFT, every trainable tensor moved off its initial value.
 
     The default is rank 4 on all linear layers. `vocab_size` resizes the embedding and the head first.
@@ -114,7 +121,9 @@ def make_adapter(folder, model_folder, seed=0, *, vocab_size=None, save_tables=N
     settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
     with torch.random.fork_rng(), warnings.catch_warnings(action="ignore"):
         torch.manual_seed(seed)
-        model = get_peft_model(_load_base(model_folder, vocab_size), LoraConfig(**settings | lora_config))
+        model = get_peft_model(
+            _load_base(model_folder, vocab_size), LoraConfig(**settings | lora_config)
+        )
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data += 0.05 * torch.randn_like(parameter)
@@ -133,10 +142,14 @@ def make_medusa(folder, model_folder, version=2, heads=3, *, blocks=1, seed=0, n
     tensors = {}
     for i in range(heads):
         for j in range(blocks):
-            tensors[f"{i}.{j}.linear.weight"] = noise * torch.randn(hidden, hidden, generator=generator)
+            tensors[f"{i}.{j}.linear.weight"] = noise * torch.randn(
+                hidden, hidden, generator=generator
+            )
             tensors[f"{i}.{j}.linear.bias"] = noise * torch.randn(hidden, generator=generator)
         if version == 1:
-            tensors[f"{i}.{blocks}.weight"] = head + noise * torch.randn(head.shape, generator=generator)
+            tensors[f"{i}.{blocks}.weight"] = head + noise * torch.randn(
+                head.shape, generator=generator
+            )
     (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "medusa_lm_head.safetensors")
     config = {"medusa_num_heads": heads, "medusa_num_layers": blocks, "version": version}
@@ -151,7 +164,9 @@ def reference_model(model_folder, adapter_folder=None):
     if adapter_folder is None or not (Path(adapter_folder) / "adapter_config.json").exists():
         return _load_base(model_folder)
     with warnings.catch_warnings(action="ignore"):
-        base = _load_base(model_folder, _trained_vocab_size(Path(model_folder), Path(adapter_folder)))
+        base = _load_base(
+            model_folder, _trained_vocab_size(Path(model_folder), Path(adapter_folder))
+        )
         return PeftModel.from_pretrained(base, adapter_folder).eval()
 
 
@@ -161,9 +176,13 @@ def _trained_vocab_size(model_folder, adapter_folder):
     for key, tensor in load_file(adapter_folder / "adapter_model.safetensors").items():
         if re.sub(r"\.(token_adapter|base_layer)", "", key).endswith(tables):
             return len(tensor)
-    trained = json.loads((adapter_folder / "adapter_config.json").read_bytes()).get("trainable_token_indices")
+    trained = json.loads((adapter_folder / "adapter_config.json").read_bytes()).get(
+        "trainable_token_indices"
+    )
     lists = trained.values() if isinstance(trained, dict) else [trained or []]
-    return max([Names.of(model_folder).vocab_size, *(token + 1 for tokens in lists for token in tokens)])
+    return max(
+        [Names.of(model_folder).vocab_size, *(token + 1 for tokens in lists for token in tokens)]
+    )
 
 
 def reference_logprobs(model_folder, adapter_folder, token_ids) -> torch.Tensor:
@@ -182,7 +201,10 @@ def _load_base(model_folder, vocab_size=None):
     _quieten()
     # The grouped implementation of experts needs aligned sizes.
     model = AutoModelForCausalLM.from_pretrained(
-        model_folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        model_folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
     )
     if vocab_size not in (None, model.config.vocab_size):
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
@@ -212,7 +234,9 @@ class Names:
         config = json.loads((Path(model_folder) / "config.json").read_text())
         family, vocab_size = config["model_type"], config["vocab_size"]
         if family == "gpt2":
-            return cls("wte", ["c_attn", "attn.c_proj"], ["ln_1", "ln_f"], vocab_size, True, True, False)
+            return cls(
+                "wte", ["c_attn", "attn.c_proj"], ["ln_1", "ln_f"], vocab_size, True, True, False
+            )
         return cls(
             "embed_tokens",
             ["q_proj", "v_proj", "o_proj"],
@@ -260,7 +284,9 @@ def _add_tokenizer(folder, model_folder):
     tokenizer = make_tokenizer()
     tokenizer.add_special_tokens({"eos_token": "<|stop|>"})
     tokenizer.add_tokens(["<|turn|>", "<|think|>", "<|tool|>"], special_tokens=True)
-    tokenizer.chat_template = CHAT_TEMPLATE.replace("<|start|>", "<|turn|>").replace("<|end|>", "<|stop|>")
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("<|start|>", "<|turn|>").replace(
+        "<|end|>", "<|stop|>"
+    )
     tokenizer.save_pretrained(folder)
 
 
@@ -270,20 +296,33 @@ def split_experts(folder, model_folder):
     is_mixtral = model["model_type"] == "mixtral"
     block = "block_sparse_moe" if is_mixtral else "mlp"
     gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
-    hidden, width = model["hidden_size"], model.get("moe_intermediate_size", model["intermediate_size"])
+    hidden, width = (
+        model["hidden_size"],
+        model.get("moe_intermediate_size", model["intermediate_size"]),
+    )
     count = model.get("num_local_experts") or model["num_experts"]
     config = json.loads((folder / "adapter_config.json").read_text())
     tensors = load_file(folder / "adapter_model.safetensors")
-    generator = torch.Generator().manual_seed(int(sum(t.sum() for t in tensors.values()).abs() * 1e3))
+    generator = torch.Generator().manual_seed(
+        int(sum(t.sum() for t in tensors.values()).abs() * 1e3)
+    )
     for layer in range(model["num_hidden_layers"]):
         modules = {"gate": (hidden, count)}
         for expert in range(count):
-            for name, shape in (gate, (hidden, width)), (up, (hidden, width)), (down, (width, hidden)):
+            for name, shape in (
+                (gate, (hidden, width)),
+                (up, (hidden, width)),
+                (down, (width, hidden)),
+            ):
                 modules[f"experts.{expert}.{name}"] = shape
         for name, (inputs, outputs) in modules.items():
             path = f"base_model.model.model.layers.{layer}.{block}.{name}"
-            tensors[f"{path}.lora_A.weight"] = 0.1 * torch.randn(config["r"], inputs, generator=generator)
-            tensors[f"{path}.lora_B.weight"] = 0.1 * torch.randn(outputs, config["r"], generator=generator)
+            tensors[f"{path}.lora_A.weight"] = 0.1 * torch.randn(
+                config["r"], inputs, generator=generator
+            )
+            tensors[f"{path}.lora_B.weight"] = 0.1 * torch.randn(
+                outputs, config["r"], generator=generator
+            )
     config["target_modules"] += ["gate", gate, up, down]
     config["peft_version"] = "0.17.1"
     save_file(tensors, folder / "adapter_model.safetensors")
@@ -293,14 +332,18 @@ def split_experts(folder, model_folder):
 def _block_diagonal(names):
     from peft.tuners.lora.config import BdLoraConfig
 
-    blocks = BdLoraConfig(target_modules_bd_a=["o_proj"], target_modules_bd_b=["q_proj", "v_proj"], nblocks=2)
+    blocks = BdLoraConfig(
+        target_modules_bd_a=["o_proj"], target_modules_bd_b=["q_proj", "v_proj"], nblocks=2
+    )
     return _on_attention(names, use_bdlora=blocks)
 
 
 def _patterns(names):
     first, *_, last = names.attention
     return _on_attention(
-        names, rank_pattern={rf"1\..*{first}": 9, first: 1, last: 5}, alpha_pattern={last: 2.5, first: 3}
+        names,
+        rank_pattern={rf"1\..*{first}": 9, first: 1, last: 5},
+        alpha_pattern={last: 2.5, first: 3},
     )
 
 
@@ -308,7 +351,9 @@ _GATE_UP, _DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
 
 VARIANTS = {
     "plain": Variant(lambda n: {}),
-    "rslora": Variant(lambda n: {"target_modules": n.linears, "use_rslora": True, "r": 5, "lora_alpha": 3}),
+    "rslora": Variant(
+        lambda n: {"target_modules": n.linears, "use_rslora": True, "r": 5, "lora_alpha": 3}
+    ),
     "patterns": Variant(_patterns),
     "one_layer": Variant(lambda n: _on_attention(n, layers_to_transform=0)),
     "dora": Variant(lambda n: {"target_modules": n.linears, "use_dora": True}),
@@ -321,16 +366,21 @@ VARIANTS = {
     "positions": Variant(lambda n: {"target_modules": ["wpe"]}, lambda n: n.embedding == "wte"),
     "head": Variant(lambda n: {"target_modules": ["lm_head"]}),
     "embedding_and_head": Variant(lambda n: _on_attention(n, *n.tables)),
-    "tied_lora": Variant(lambda n: _on_attention(n, n.embedding, ensure_weight_tying=True), lambda n: n.tied),
+    "tied_lora": Variant(
+        lambda n: _on_attention(n, n.embedding, ensure_weight_tying=True), lambda n: n.tied
+    ),
     "saved_embedding": Variant(lambda n: _on_attention(n, modules_to_save=[n.embedding])),
     "saved_head": Variant(lambda n: _on_attention(n, modules_to_save=["lm_head"])),
     "saved_tied": Variant(
-        lambda n: _on_attention(n, modules_to_save=[n.embedding], ensure_weight_tying=True), lambda n: n.tied
+        lambda n: _on_attention(n, modules_to_save=[n.embedding], ensure_weight_tying=True),
+        lambda n: n.tied,
     ),
     "saved_norms": Variant(lambda n: _on_attention(n, modules_to_save=n.norms)),
     "trainable_tokens": Variant(lambda n: _on_attention(n, trainable_token_indices=[101, 3, 32])),
     "trainable_tokens_by_module": Variant(
-        lambda n: _on_attention(n, trainable_token_indices={n.embedding: [101, 3], "lm_head": [7, 32, 5]}),
+        lambda n: _on_attention(
+            n, trainable_token_indices={n.embedding: [101, 3], "lm_head": [7, 32, 5]}
+        ),
         lambda n: not n.tied,
     ),
     "trainable_tokens_under_head_lora": Variant(
@@ -349,28 +399,41 @@ VARIANTS = {
         lambda n: n.tied,
     ),
     "larger_vocabulary": Variant(
-        lambda n: _on_attention(n, modules_to_save=n.tables, vocab_size=n.vocab_size + 4), then=_add_tokenizer
+        lambda n: _on_attention(n, modules_to_save=n.tables, vocab_size=n.vocab_size + 4),
+        then=_add_tokenizer,
     ),
-    "larger_vocabulary_lora": Variant(lambda n: _on_attention(n, *n.tables, vocab_size=n.vocab_size + 6)),
+    "larger_vocabulary_lora": Variant(
+        lambda n: _on_attention(n, *n.tables, vocab_size=n.vocab_size + 6)
+    ),
     "larger_vocabulary_dora": Variant(
         lambda n: {"target_modules": n.tables, "use_dora": True, "vocab_size": n.vocab_size + 3}
     ),
     "larger_vocabulary_tokens": Variant(
-        lambda n: _on_attention(n, trainable_token_indices=[3, n.vocab_size + 1], vocab_size=n.vocab_size + 2)
+        lambda n: _on_attention(
+            n, trainable_token_indices=[3, n.vocab_size + 1], vocab_size=n.vocab_size + 2
+        )
     ),
-    "smaller_vocabulary": Variant(lambda n: _on_attention(n, *n.tables, vocab_size=n.vocab_size - 1)),
+    "smaller_vocabulary": Variant(
+        lambda n: _on_attention(n, *n.tables, vocab_size=n.vocab_size - 1)
+    ),
     "block_diagonal": Variant(_block_diagonal, lambda n: n.embedding != "wte"),
     "router": Variant(
-        lambda n: {"target_modules": [], "target_parameters": ["mlp.gate.weight"]}, lambda n: n.experts
+        lambda n: {"target_modules": [], "target_parameters": ["mlp.gate.weight"]},
+        lambda n: n.experts,
     ),
     "experts_fused": Variant(
-        lambda n: {"target_modules": [], "target_parameters": [_DOWN, _GATE_UP]}, lambda n: n.experts
+        lambda n: {"target_modules": [], "target_parameters": [_DOWN, _GATE_UP]},
+        lambda n: n.experts,
     ),
     "experts_gate_up": Variant(
         lambda n: {"target_modules": [], "target_parameters": [_GATE_UP]}, lambda n: n.experts
     ),
     "experts_split": Variant(_on_attention, lambda n: n.experts, then=split_experts),
-    "medusa_v1": Variant(None, then=lambda folder, model: make_medusa(folder, model, 1, 2, blocks=2)),
+    "medusa_v1": Variant(
+        None, then=lambda folder, model: make_medusa(folder, model, 1, 2, blocks=2)
+    ),
     "medusa_v2": Variant(None, then=lambda folder, model: make_medusa(folder, model, 2, 3)),
-    "medusa_with_lora": Variant(lambda n: {}, then=lambda folder, model: make_medusa(folder, model, 2, 2)),
+    "medusa_with_lora": Variant(
+        lambda n: {}, then=lambda folder, model: make_medusa(folder, model, 2, 2)
+    ),
 }

@@ -65,7 +65,9 @@ class InstantService:
                 scored.append(_token(token_id, params.prompt_logprobs))
                 if position % 1024 == 0:  # a prefill takes steps
                     await asyncio.sleep(0)
-        favourite = next((token_id for token_id, bias in params.logit_bias.items() if bias == 100), None)
+        favourite = next(
+            (token_id for token_id, bias in params.logit_bias.items() if bias == 100), None
+        )
         for number in range(1, max(request.max_tokens, 1) + 1):
             token = _token(next(self._ids) if favourite is None else favourite, params.logprobs)
             reason = "length" if number >= request.max_tokens else None
@@ -77,7 +79,9 @@ def _token(token_id: int, num_alternatives: int | None) -> Token:
     if num_alternatives is None:
         return Token(token_id)
     logprob = -token_id / 7001
-    return Token(token_id, logprob, tuple((token_id + i, logprob - i) for i in range(num_alternatives)))
+    return Token(
+        token_id, logprob, tuple((token_id + i, logprob - i) for i in range(num_alternatives))
+    )
 
 
 def main() -> None:

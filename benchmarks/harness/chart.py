@@ -17,14 +17,18 @@ def draw(
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     for place, (workload, ceiling) in enumerate(ceilings.items()):
-        axes.hlines(ceiling, place - 0.45, place + 0.45, "black", "dotted", label="hardware ceiling")
+        axes.hlines(
+            ceiling, place - 0.45, place + 0.45, "black", "dotted", label="hardware ceiling"
+        )
         measured = [name for name in COLOURS if f"{name}, {workload}" in figures]
         for index, name in enumerate(measured):
             samples = figures[f"{name}, {workload}"]
             median = statistics.median(samples)
             whisker = [[median - min(samples)], [max(samples) - median]]
             x = place + (index - (len(measured) - 1) / 2) * WIDTH
-            bar = axes.bar(x, median, WIDTH, yerr=whisker, color=COLOURS[name], label=name, ecolor="#57606a")
+            bar = axes.bar(
+                x, median, WIDTH, yerr=whisker, color=COLOURS[name], label=name, ecolor="#57606a"
+            )
             axes.bar_label(bar, fmt="%.0f", padding=2)
     axes.set_xticks(range(len(ceilings)), list(ceilings))
     axes.set_ylabel("Output tokens per second")
@@ -32,5 +36,7 @@ def draw(
     axes.spines[["top", "right"]].set_visible(False)
     handles, names = axes.get_legend_handles_labels()
     legend = dict(zip(names, handles, strict=True))
-    figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(
+        legend.values(), legend.keys(), loc="outside lower center", ncols=4, frameon=False
+    )
     figure.savefig(path, dpi=130)

@@ -27,7 +27,10 @@ _SAMPLINGS: list[dict[str, Any]] = [
     {"temperature": 0.8, "top_p": 0.5},
     {"temperature": 0, "logit_bias": _BIASED, "frequency_penalty": 1.0, "presence_penalty": 0.5},
     {"temperature": 1.0, "top_k": 40, "prompt_logprobs": 1},
-    {"temperature": 0, "repetition_penalty": 0.4},  # Below 1 it draws the prompt's tokens in, which shows.
+    {
+        "temperature": 0,
+        "repetition_penalty": 0.4,
+    },  # Below 1 it draws the prompt's tokens in, which shows.
     {"temperature": 0.7, "top_p": 0.6, "logit_bias": _BIASED, "frequency_penalty": 1.5},
     {"temperature": 1.0},
 ]
@@ -42,7 +45,9 @@ class Size(NamedTuple):
 
 
 # Rounding grows with depth until it hides a fault, and the reference must fit the card in float32.
-FULL = Size(LLAMA_3_8B | {"num_hidden_layers": 4}, 42, max_num_seqs=16, step_tokens=1024, pool_memory="2GiB")
+FULL = Size(
+    LLAMA_3_8B | {"num_hidden_layers": 4}, 42, max_num_seqs=16, step_tokens=1024, pool_memory="2GiB"
+)
 SMOKE = Size(TOY, 14, max_num_seqs=6, step_tokens=64, pool_memory="8MiB")
 
 
@@ -113,10 +118,14 @@ def judge(
         Result("error of log-probabilities", [1000 * _rms(error)], unit="thousandths (RMS)"),
         Result("error over the reference's own", [_rms(error) / _rms(yardstick)], at_most=2),
         Result(
-            "worst error over the reference's", [float(error.abs().max() / yardstick.abs().max())], at_most=3
+            "worst error over the reference's",
+            [float(error.abs().max() / yardstick.abs().max())],
+            at_most=3,
         ),
         Result(
-            "least effect of an adapter over that rounding", [min(effects) / _rms(yardstick)], at_least=10
+            "least effect of an adapter over that rounding",
+            [min(effects) / _rms(yardstick)],
+            at_least=10,
         ),
         Result(
             "tokens that the sampling rules forbid",
@@ -197,7 +206,9 @@ def _check_draws(reply: Reply, logits: Tensor, margin: float) -> list[_Draw]:
     return draws
 
 
-def _penalised(logits: Tensor, params: SamplingParams, history: list[int], num_prompt_tokens: int) -> Tensor:
+def _penalised(
+    logits: Tensor, params: SamplingParams, history: list[int], num_prompt_tokens: int
+) -> Tensor:
     """The repetition penalty as transformers defines it, and the rest as OpenAI does."""
     scores = logits.clone()
     seen = scores[history]

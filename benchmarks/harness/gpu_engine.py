@@ -54,7 +54,9 @@ class _NotingShards(ProcessShards):
 
     def step(self, plan: StepPlan) -> StepResult:
         num_decoding = int((plan.query_lens == 1).sum())
-        self.steps.append(Step(time.perf_counter(), num_decoding, len(plan.query_lens) - num_decoding))
+        self.steps.append(
+            Step(time.perf_counter(), num_decoding, len(plan.query_lens) - num_decoding)
+        )
         return super().step(plan)
 
 
@@ -66,7 +68,9 @@ class Replica:
         self._shards = shards
         self._limits = limits
         self._news: SimpleQueue[list[Output] | BaseException] = SimpleQueue()
-        self._engine = Engine(shards, shards.started.capacity, _no_grammars, self._news.put, self._news.put)
+        self._engine = Engine(
+            shards, shards.started.capacity, _no_grammars, self._news.put, self._news.put
+        )
 
     def run(self, jobs: Sequence[Job]) -> Run:
         """Submit all the jobs at once, and wait for their ends."""
@@ -100,7 +104,9 @@ def start_replica(model: dict[str, Any], tp_size: int, **options: Any) -> Iterat
     """`model` is a transformers config, and `options` are the engine's."""
     config = EngineConfig(model="random", **options)
     with _NotingShards(config, RandomModel(model), tp_size) as shards:
-        replica = Replica(shards, ModelLimits.of(spec_of(model), shards.started.capacity.max_model_len))
+        replica = Replica(
+            shards, ModelLimits.of(spec_of(model), shards.started.capacity.max_model_len)
+        )
         try:
             yield replica
         finally:

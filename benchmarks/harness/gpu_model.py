@@ -57,7 +57,9 @@ def projections(spec: ModelSpec) -> dict[Site, tuple[int, int]]:
     }
 
 
-def _draw(name: str, shape: tuple[int, ...], std: float, device: torch.device, mean: float = 0) -> Tensor:
+def _draw(
+    name: str, shape: tuple[int, ...], std: float, device: torch.device, mean: float = 0
+) -> Tensor:
     """Normal numbers that depend only on `name` and the kind of device."""
     tensor = torch.empty(shape, dtype=torch.bfloat16, device=device)
     if tensor.is_meta:
@@ -81,7 +83,10 @@ class RandomWeights:
         if site.role.is_lookup:
             return _draw(str(site), (module.in_features, module.out_features), 1, self._device)
         return _draw(
-            str(site), (module.out_features, module.in_features), module.in_features**-0.5, self._device
+            str(site),
+            (module.out_features, module.in_features),
+            module.in_features**-0.5,
+            self._device,
         )
 
     def bias(self, site: Site) -> None:

@@ -62,7 +62,10 @@ def measure(timer: Timer, size: Size) -> Iterator[Row]:
         adapters = _Adapters(timer.device, size, ranks)
         for batch, name in product(size.batches, workloads(1)):
             case = _Case(adapters, workloads(batch)[name])
-            times = [timer.microseconds(way, size.sites) for way in (case.ours, case.gather_bmm, case.loop)]
+            times = [
+                timer.microseconds(way, size.sites)
+                for way in (case.ours, case.gather_bmm, case.loop)
+            ]
             floor = case.least_bytes / timer.bytes_per_second * 1e6 + 2 * timer.kernel_latency_us
             yield Row(name, batch, "/".join(map(str, ranks)), *times, floor, case.error())
 
@@ -109,10 +112,14 @@ class _Case:
         self._indices = torch.tensor(row_adapters, dtype=torch.int32, device=backend.device)
         entries = self._indices.new_tensor([[descriptor, 0] for descriptor in adapters.descriptors])
         segments = Segments.group(self._indices, len(entries), backend.segment_rows)
-        self._table = LoRAMapping(adapters.pool, entries, self._indices, segments, max(adapters.ranks))
+        self._table = LoRAMapping(
+            adapters.pool, entries, self._indices, segments, max(adapters.ranks)
+        )
 
     def ours(self, site: int) -> None:
-        self._adapters.backend.add_lora(self._y, self._x, Projection(site, (self._y.shape[1],)), self._table)
+        self._adapters.backend.add_lora(
+            self._y, self._x, Projection(site, (self._y.shape[1],)), self._table
+        )
 
     def gather_bmm(self, site: int) -> None:
         a, b = self._adapters.a[site][self._indices], self._adapters.b[site][self._indices]

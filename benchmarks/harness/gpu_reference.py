@@ -20,7 +20,11 @@ class Peft:
     name = "transformers and PEFT"
 
     def __init__(
-        self, config: dict[str, Any], adapters: list[AdapterInfo], dtype: torch.dtype, device: torch.device
+        self,
+        config: dict[str, Any],
+        adapters: list[AdapterInfo],
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
         from peft import LoraConfig, get_peft_model
         from transformers import AutoConfig, AutoModelForCausalLM
@@ -32,7 +36,9 @@ class Peft:
             base = AutoModelForCausalLM.from_config(
                 AutoConfig.for_model(**config), dtype=dtype, attn_implementation="eager"
             )
-        base.load_state_dict({f"{path}.weight": weights.weight(site) for site, path in paths.items()})
+        base.load_state_dict(
+            {f"{path}.weight": weights.weight(site) for site, path in paths.items()}
+        )
 
         self._model: Any = None
         for info in adapters:
@@ -64,14 +70,20 @@ class Formula:
     name = "the formula in plain torch"
 
     def __init__(
-        self, config: dict[str, Any], adapters: list[AdapterInfo], dtype: torch.dtype, device: torch.device
+        self,
+        config: dict[str, Any],
+        adapters: list[AdapterInfo],
+        dtype: torch.dtype,
+        device: torch.device,
     ) -> None:
         self._spec = spec_of(config)
         self._theta = config["rope_parameters"]["rope_theta"]
         weights = RandomWeights(self._spec, device)
         sites = [module.sites[0] for module in self._spec.modules.values()]
         self._weights = {site: weights.weight(site).to(dtype) for site in sites}
-        self._updates = {info: RandomAdapters(device).load(info, weights).updates for info in adapters}
+        self._updates = {
+            info: RandomAdapters(device).load(info, weights).updates for info in adapters
+        }
 
     def logits(self, tokens: Sequence[int], adapter: AdapterInfo | None) -> Tensor:
         updates = self._updates[adapter] if adapter else {}
@@ -114,7 +126,10 @@ class Formula:
         frequencies = self._theta ** (-torch.arange(0, head_dim, 2, device=heads.device) / head_dim)
         angles = torch.arange(num_tokens, device=heads.device)[:, None, None] * frequencies
         first, second = heads.float().chunk(2, dim=-1)
-        turned = first * angles.cos() - second * angles.sin(), second * angles.cos() + first * angles.sin()
+        turned = (
+            first * angles.cos() - second * angles.sin(),
+            second * angles.cos() + first * angles.sin(),
+        )
         return torch.cat(turned, dim=-1).to(heads.dtype)
 
 

@@ -85,7 +85,9 @@ class ProcessShards:
         context = multiprocessing.get_context("spawn")
         steps, their_steps = context.Pipe()
         loads, their_loads = context.Pipe()
-        process = context.Process(target=_run_shard, args=(their_steps, their_loads, *arguments), daemon=True)
+        process = context.Process(
+            target=_run_shard, args=(their_steps, their_loads, *arguments), daemon=True
+        )
         with their_steps, their_loads:
             process.start()
         self._processes.append(process)
@@ -159,4 +161,6 @@ def _answer(shard: Worker, connection: Connection) -> None:
 
 def _reported(error: Exception) -> ExecutorLostError:
     is_explained = isinstance(error, LoraServeError)
-    return ExecutorLostError(str(error) if is_explained else "".join(traceback.format_exception(error)))
+    return ExecutorLostError(
+        str(error) if is_explained else "".join(traceback.format_exception(error))
+    )

@@ -35,7 +35,9 @@ class Hardware(NamedTuple):
     flops: float
 
 
-FULL = Size(LLAMA_3_8B, 32, 512, long_prompt_tokens=8000, output_tokens=48, num_rounds=3, pool_memory=None)
+FULL = Size(
+    LLAMA_3_8B, 32, 512, long_prompt_tokens=8000, output_tokens=48, num_rounds=3, pool_memory=None
+)
 SMOKE = Size(TOY, 3, 8, long_prompt_tokens=40, output_tokens=6, num_rounds=1, pool_memory="8MiB")
 
 
@@ -61,7 +63,11 @@ def measure(size: Size, tp_size: int, backend: str, hardware: Hardware) -> Itera
         return value if tp_size == 1 else None
 
     spec = spec_of(size.model)
-    options = {"kernel_backend": backend, "max_num_seqs": size.batch, "pool_memory": size.pool_memory}
+    options = {
+        "kernel_backend": backend,
+        "max_num_seqs": size.batch,
+        "pool_memory": size.pool_memory,
+    }
     with start_replica(size.model, tp_size, **options) as replica:
         capacity = replica.started.capacity
         yield Result("pool", [capacity.num_pages * capacity.page_bytes / 2**30], unit="GiB")
@@ -72,7 +78,9 @@ def measure(size: Size, tp_size: int, backend: str, hardware: Hardware) -> Itera
     rates = {name: [each[name] for each in rounds] for name in rounds[0]}
 
     def over(name: str, baseline: str, at_least: float | None = None) -> Result:
-        return Result(f"{name} over {baseline}", ratios(rates[name], rates[baseline]), at_least=at_least)
+        return Result(
+            f"{name} over {baseline}", ratios(rates[name], rates[baseline]), at_least=at_least
+        )
 
     for name, samples in rates.items():
         yield Result(name, samples, unit="tokens/s")
@@ -93,7 +101,10 @@ def measure(size: Size, tp_size: int, backend: str, hardware: Hardware) -> Itera
     yield over("short requests with adapters", "short requests")
     # Either would mean that the pool was too small, and that the rates include reloading or recomputing.
     yield Result(
-        "evictions and pre-emptions", [counters.num_evictions + counters.num_preemptions], at_most=0, unit=""
+        "evictions and pre-emptions",
+        [counters.num_evictions + counters.num_preemptions],
+        at_most=0,
+        unit="",
     )
 
 
@@ -115,7 +126,9 @@ class _Loads:
             "decode with adapters": self.decode(adapted=True),
             "decode with top-p": self.decode(temperature=0.8, top_p=0.9),
             "decode with penalties": self.decode(repetition_penalty=1.1, frequency_penalty=0.1),
-            "decode beside one long context": self.decode(first_length=self._size.long_prompt_tokens),
+            "decode beside one long context": self.decode(
+                first_length=self._size.long_prompt_tokens
+            ),
             "short requests": self.short_requests(adapted=False),
             "short requests with adapters": self.short_requests(adapted=True),
         }
@@ -125,7 +138,9 @@ class _Loads:
         jobs = [self._job(number, size.prompt_tokens, 1, adapted) for number in range(size.batch)]
         return size.batch * size.prompt_tokens / self._replica.run(jobs).seconds
 
-    def decode(self, *, adapted: bool = False, first_length: int | None = None, **sampling: float) -> float:
+    def decode(
+        self, *, adapted: bool = False, first_length: int | None = None, **sampling: float
+    ) -> float:
         """From the start of one full step to the start of the next, so that the host's work counts."""
         size = self._size
         lengths = [first_length or size.prompt_tokens] + [size.prompt_tokens] * (size.batch - 1)
@@ -145,13 +160,20 @@ class _Loads:
         """Requests end and begin all the time, so that most steps admit a prompt beside the decoding ones."""
         size = self._size
         jobs = [
-            self._job(number, max(2, size.prompt_tokens // 16), 2 + 7 * number % size.output_tokens, adapted)
+            self._job(
+                number,
+                max(2, size.prompt_tokens // 16),
+                2 + 7 * number % size.output_tokens,
+                adapted,
+            )
             for number in range(4 * size.batch)
         ]
         run = self._replica.run(jobs)
         return sum(len(reply.tokens) for reply in run.replies) / run.seconds
 
-    def _job(self, number: int, length: int, max_tokens: int, adapted: bool, **sampling: Any) -> Job:
+    def _job(
+        self, number: int, length: int, max_tokens: int, adapted: bool, **sampling: Any
+    ) -> Job:
         params = SamplingParams(max_tokens=max_tokens, **{"temperature": 0} | sampling)
         adapter = self._adapters[number % len(self._adapters)] if adapted else None
         return Job(self._rng.choices(self._vocabulary, k=length), params, adapter)

@@ -28,7 +28,9 @@ def linear_shapes(targets: Collection[str]) -> dict[str, tuple[int, int]]:
     """Inputs and outputs of the targeted modules, by path."""
     modules = base_model().spec.modules
     return {
-        path: (m.in_features, m.out_features) for path, m in modules.items() if path.split(".")[-1] in targets
+        path: (m.in_features, m.out_features)
+        for path, m in modules.items()
+        if path.split(".")[-1] in targets
     }
 
 
@@ -38,9 +40,15 @@ def write_lora(folder: Path, rank: int, targets: Collection[str], **options: boo
     tensors = {}
     for path, (inputs, outputs) in linear_shapes(targets).items():
         key = f"base_model.model.{path}"
-        factor = f"{key}.lora_embedding_{{}}" if path.endswith("embed_tokens") else f"{key}.lora_{{}}.weight"
+        factor = (
+            f"{key}.lora_embedding_{{}}"
+            if path.endswith("embed_tokens")
+            else f"{key}.lora_{{}}.weight"
+        )
         tensors[factor.format("A")] = rng.standard_normal((rank, inputs), np.float32) * inputs**-0.5
-        tensors[factor.format("B")] = rng.standard_normal((outputs, rank), np.float32) * 0.2 * rank**-0.5
+        tensors[factor.format("B")] = (
+            rng.standard_normal((outputs, rank), np.float32) * 0.2 * rank**-0.5
+        )
         if options.get("use_dora"):
             tensors[f"{key}.lora_magnitude_vector"] = rng.uniform(3, 5, outputs)
         if options.get("lora_bias"):
@@ -49,7 +57,9 @@ def write_lora(folder: Path, rank: int, targets: Collection[str], **options: boo
     settings = {**config, "r": rank, "lora_alpha": rank, "target_modules": list(targets), **options}
     folder.mkdir()
     (folder / "adapter_config.json").write_text(json.dumps(settings))
-    save_file({k: t.astype(np.float16) for k, t in tensors.items()}, folder / "adapter_model.safetensors")
+    save_file(
+        {k: t.astype(np.float16) for k, t in tensors.items()}, folder / "adapter_model.safetensors"
+    )
 
 
 @dataclass(frozen=True)
@@ -89,14 +99,20 @@ def ranked_adapters(count: int) -> AdapterSet:
     """`count` named mixed-*, and `count` named even-*. At 16 each, the two halves have the same bytes."""
     ranks = [8, 16, 32, 64] * 3 + [8, 16, 64, 64]
     mixed = {f"mixed-{i}": rank for i, rank in enumerate(ranks[:count])}
-    return AdapterSet("ranked", mixed | {f"even-{i}": sum(ranks) // len(ranks) for i in range(count)})
+    return AdapterSet(
+        "ranked", mixed | {f"even-{i}": sum(ranks) // len(ranks) for i in range(count)}
+    )
 
 
 def write_medusa(folder: Path, heads: int) -> None:
     """Untrained version 2 heads."""
     size = base_model().spec.hidden_size
     shapes = {"weight": (size, size), "bias": (size,)}
-    tensors = {f"{i}.0.linear.{n}": np.zeros(s, np.float16) for i in range(heads) for n, s in shapes.items()}
+    tensors = {
+        f"{i}.0.linear.{n}": np.zeros(s, np.float16)
+        for i in range(heads)
+        for n, s in shapes.items()
+    }
     folder.mkdir()
     (folder / "config.json").write_text(
         json.dumps({"medusa_num_heads": heads, "medusa_num_layers": 1, "version": 2})

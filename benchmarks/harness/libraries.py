@@ -48,8 +48,12 @@ def llm(folders: dict[str, str]) -> Generate:
     model = LLM(MODEL)
 
     def generate(calls: Sequence[Call]) -> int:
-        params = [SamplingParams(max_tokens=c.max_tokens, temperature=0, ignore_eos=True) for c in calls]
-        completions = model.generate([c.prompt for c in calls], params, [folders[c.model] for c in calls])
+        params = [
+            SamplingParams(max_tokens=c.max_tokens, temperature=0, ignore_eos=True) for c in calls
+        ]
+        completions = model.generate(
+            [c.prompt for c in calls], params, [folders[c.model] for c in calls]
+        )
         return sum(len(completion.tokens) for completion in completions)
 
     return generate
@@ -70,12 +74,16 @@ class Library:
 
 
 @cache
-def _loaded(load: Callable[[dict[str, str]], Generate], folders: tuple[tuple[str, str], ...]) -> Generate:
+def _loaded(
+    load: Callable[[dict[str, str]], Generate], folders: tuple[tuple[str, str], ...]
+) -> Generate:
     return load(dict(folders))
 
 
 def _timed(
-    load: Callable[[dict[str, str]], Generate], folders: tuple[tuple[str, str], ...], calls: Sequence[Call]
+    load: Callable[[dict[str, str]], Generate],
+    folders: tuple[tuple[str, str], ...],
+    calls: Sequence[Call],
 ) -> float:
     generate = _loaded(load, folders)
     start = time.perf_counter()

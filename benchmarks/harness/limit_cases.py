@@ -46,31 +46,57 @@ def _stops_that_nearly_match() -> list[str]:
 
 
 def _tools(count: int) -> list[Fields]:
-    parameters = {"type": "object", "properties": {word: {"type": "string"} for word in _words(4, 20)}}
+    parameters = {
+        "type": "object",
+        "properties": {word: {"type": "string"} for word in _words(4, 20)},
+    }
     return [
-        {"type": "function", "function": {"name": f"f{i}", "parameters": parameters}} for i in range(count)
+        {"type": "function", "function": {"name": f"f{i}", "parameters": parameters}}
+        for i in range(count)
     ]
 
 
 def _call(arguments: str) -> list[Fields]:
-    return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+    return [
+        {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    ]
 
 
 def _scored_prompts(context: int, alternatives: int, n: int, **fields: Any) -> Fields:
     num_tokens = (4 << 20) // (n * (alternatives + 1))
     length = min(context - 1, num_tokens)
     prompts = [_ids(length)] * min(num_tokens // length, 1024 // n)
-    return {"prompt": prompts, "n": n, "echo": True, "logprobs": alternatives, "max_tokens": 1, **fields}
+    return {
+        "prompt": prompts,
+        "n": n,
+        "echo": True,
+        "logprobs": alternatives,
+        "max_tokens": 1,
+        **fields,
+    }
 
 
 CASES = {
     # What a reply holds.
     "top-logprobs": Case(
-        CHAT, lambda _: {"messages": HELLO, "n": 128, "logprobs": True, "top_logprobs": 20, **_EVERY_TOKEN}
+        CHAT,
+        lambda _: {
+            "messages": HELLO,
+            "n": 128,
+            "logprobs": True,
+            "top_logprobs": 20,
+            **_EVERY_TOKEN,
+        },
     ),
     "top-logprobs-unread": Case(
         CHAT,
-        lambda _: {"messages": HELLO, "n": 128, "logprobs": True, "top_logprobs": 20, "stream": True},
+        lambda _: {
+            "messages": HELLO,
+            "n": 128,
+            "logprobs": True,
+            "top_logprobs": 20,
+            "stream": True,
+        },
         reads=False,
     ),
     "whole-context": Case(
@@ -92,7 +118,12 @@ CASES = {
     "echo-n": Case(COMPLETIONS, lambda context: _scored_prompts(context, 0, 128)),
     "echo-ids": Case(
         COMPLETIONS,
-        lambda context: {"prompt": [_ids(context - 1)] * 8, "n": 128, "echo": True, "max_tokens": 1},
+        lambda context: {
+            "prompt": [_ids(context - 1)] * 8,
+            "n": 128,
+            "echo": True,
+            "max_tokens": 1,
+        },
     ),
     "prompt-token-ids": Case(
         COMPLETIONS,
@@ -116,7 +147,11 @@ CASES = {
     # What each choice carries.
     "enum": Case(
         COMPLETIONS,
-        lambda _: {"prompt": ["a"] * 8, "n": 128, "response_format": _format({"enum": _words(20_000, 40)})},
+        lambda _: {
+            "prompt": ["a"] * 8,
+            "n": 128,
+            "response_format": _format({"enum": _words(20_000, 40)}),
+        },
     ),
     "biases": Case(COMPLETIONS, lambda _: {"prompt": ["a"] * 1024, "logit_bias": _biases()}),
     "stop-strings": Case(
@@ -159,7 +194,9 @@ CASES = {
         },
     ),
     "one-id-prompt": Case(COMPLETIONS, lambda _: {"prompt": [1] * (BODY_BYTES // 2)}),
-    "one-text-prompt": Case(COMPLETIONS, lambda context: {"prompt": "1" * min(context * 80, BODY_BYTES)}),
+    "one-text-prompt": Case(
+        COMPLETIONS, lambda context: {"prompt": "1" * min(context * 80, BODY_BYTES)}
+    ),
     "arrays": Case(COMPLETIONS, lambda _: {"prompt": "a", "user": [[]] * (BODY_BYTES // 3)}),
     "keys": Case(
         CHAT,
@@ -177,7 +214,9 @@ CASES = {
             "chat_template_kwargs": {"x": _words(NODES, 28)},
         },
     ),
-    "too-many-keys": Case(COMPLETIONS, lambda _: {"user": dict.fromkeys(_words(BODY_BYTES // 9, 4), 0)}),
+    "too-many-keys": Case(
+        COMPLETIONS, lambda _: {"user": dict.fromkeys(_words(BODY_BYTES // 9, 4), 0)}
+    ),
     "numbers-in-a-schema": Case(
         COMPLETIONS,
         lambda _: {"prompt": "a", "response_format": _format({"enum": [0.1] * (BODY_BYTES // 4)})},
@@ -195,22 +234,32 @@ CASES = {
             "tool_choice": "required",
         },
     ),
-    "messages": Case(CHAT, lambda _: {"messages": [{"role": "user", "content": "word " * 190}] * 16_384}),
+    "messages": Case(
+        CHAT, lambda _: {"messages": [{"role": "user", "content": "word " * 190}] * 16_384}
+    ),
     "content-parts": Case(
         CHAT,
         lambda _: {
-            "messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * (NODES // 5)}],
+            "messages": [
+                {"role": "user", "content": [{"type": "text", "text": ""}] * (NODES // 5)}
+            ],
             "max_tokens": 1,
         },
     ),
     "tool-calls": Case(
         CHAT,
         lambda _: {
-            "messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * (NODES // 5)}]
+            "messages": [
+                {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * (NODES // 5)}
+            ]
         },
     ),
-    "arrays-in-a-call": Case(CHAT, lambda _: {"messages": _call("[" + "[]," * (BODY_BYTES // 3) + "0]")}),
-    "numbers-in-a-call": Case(CHAT, lambda _: {"messages": _call("[" + "0.1," * (BODY_BYTES // 4) + "0]")}),
+    "arrays-in-a-call": Case(
+        CHAT, lambda _: {"messages": _call("[" + "[]," * (BODY_BYTES // 3) + "0]")}
+    ),
+    "numbers-in-a-call": Case(
+        CHAT, lambda _: {"messages": _call("[" + "0.1," * (BODY_BYTES // 4) + "0]")}
+    ),
     "tokenize": Case("/tokenize", lambda _: {"prompt": "1" * (2 << 20)}),
     "tokenize-wide": Case("/tokenize", lambda _: {"prompt": "\U0001f9a9" * (2 << 20)}),
     "tokenize-wide-in-process": Case("/tokenize", lambda _: {"prompt": "\U0001f9a9" * (512 << 10)}),

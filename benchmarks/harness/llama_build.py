@@ -51,7 +51,15 @@ def _compile(folder: Path) -> None:
         raise SystemExit("Building llama-server needs cmake and a C++ compiler.")
     with tempfile.TemporaryDirectory(dir=folder) as build:
         _run("cmake", "-S", _source(), "-B", build, *CMAKE_OPTIONS)
-        _run("cmake", "--build", build, "--target", "llama-server", "--parallel", str(os.cpu_count() or 1))
+        _run(
+            "cmake",
+            "--build",
+            build,
+            "--target",
+            "llama-server",
+            "--parallel",
+            str(os.cpu_count() or 1),
+        )
         shutil.move(Path(build, "bin", "llama-server"), folder)
 
 
@@ -75,7 +83,11 @@ def gguf_adapters(adapters: AdapterSet) -> list[Path]:
         base = base_model().folder(weights=False)
         for name in adapters.names:
             _convert(
-                "convert_lora_to_gguf.py", folder / f"{name}.gguf", "--base", base, adapters.folder / name
+                "convert_lora_to_gguf.py",
+                folder / f"{name}.gguf",
+                "--base",
+                base,
+                adapters.folder / name,
             )
 
     folder = cached(f"llama-{VERSION}/{adapters.key}", convert)

@@ -45,7 +45,9 @@ class Machine:
         tall = np.ones((2**16, 2**12), np.float32)
         product = min(timeit.repeat(lambda: square @ square, number=1, repeat=12))
         sweep = min(timeit.repeat(lambda: tall @ tall[0], number=1, repeat=12))
-        return cls(_cpu_name(), len(os.sched_getaffinity(0)), 2 * 2048**3 / product, tall.nbytes / sweep)
+        return cls(
+            _cpu_name(), len(os.sched_getaffinity(0)), 2 * 2048**3 / product, tall.nbytes / sweep
+        )
 
     def least_seconds(self, load: Load) -> float:
         """Each step takes its arithmetic or its memory traffic, whichever is longer."""
@@ -56,7 +58,9 @@ class Machine:
 
         def step(rows: int, mean_context: float) -> float:
             attention = 2 * spec.num_layers * spec.num_heads * spec.head_dim * mean_context
-            flops = 2 * load.requests * (rows * (layers + load.adapter_parameters + attention) + head)
+            flops = (
+                2 * load.requests * (rows * (layers + load.adapter_parameters + attention) + head)
+            )
             kv = (
                 KV_BYTES
                 * load.requests

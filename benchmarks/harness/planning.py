@@ -26,7 +26,9 @@ def busy_scheduler(sequences: int) -> Scheduler:
         copy=lambda resident: scheduler.adapter_loader.on_copied(resident, succeeded=True),
         drop=lambda entry, host_copy: None,
     )
-    scheduler = Scheduler(Capacity(sequences * 400, 2**20, LIMITS.max_model_len, sequences, 4096), loader)
+    scheduler = Scheduler(
+        Capacity(sequences * 400, 2**20, LIMITS.max_model_len, sequences, 4096), loader
+    )
     for call in Traffic(PROMPT_TOKENS).burst([f"{i:064x}" for i in range(sequences)]):
         adapter = AdapterInfo(Digest(call.model), num_parameters=1, vocab_size=LIMITS.vocab_size)
         scheduler.add(admit(call.prompt, SamplingParams(max_tokens=None), adapter, LIMITS))
@@ -45,7 +47,9 @@ def step_milliseconds(sequences: int) -> tuple[float, float]:
             continue
         plan = build_plan(chunks)
         planned = time.perf_counter()
-        apply_result(scheduler, chunks, plan, StepResult([1] * len(plan.logits_indices), [], [], [], []))
+        apply_result(
+            scheduler, chunks, plan, StepResult([1] * len(plan.logits_indices), [], [], [], [])
+        )
         if len(chunks) == len(plan.input_ids) == sequences:
             planning.append(planned - start)
             applying.append(time.perf_counter() - planned)

@@ -93,8 +93,12 @@ class Runs:
             "one rank": throughput(self.ours_ranked, self.ranked.names[count:]),
             "whole store": lambda: self._whole_store(stage.use(self.ours_crowded)),
             "resident few": throughput(self.ours_crowded, self.small.names[:count]),
-            "p99 ms beside cold loads": lambda: self._stall(stage.use(self.ours_crowded), cold=True),
-            "p99 ms beside warm hits": lambda: self._stall(stage.use(self.ours_crowded), cold=False),
+            "p99 ms beside cold loads": lambda: self._stall(
+                stage.use(self.ours_crowded), cold=True
+            ),
+            "p99 ms beside warm hits": lambda: self._stall(
+                stage.use(self.ours_crowded), cold=False
+            ),
         }
 
     def peft(self) -> Contender:
@@ -121,7 +125,9 @@ class Runs:
         """With no room left, so that every load also evicts."""
         server = self.ours_stored()
         try:
-            server.send(TOUCH.burst(random.sample(self.small.names, self.size.room)), self.size.requests)
+            server.send(
+                TOUCH.burst(random.sample(self.small.names, self.size.room)), self.size.requests
+            )
         except BaseException:
             server.close()
             raise
@@ -141,10 +147,13 @@ class Runs:
         server.send(TOUCH.burst(streaming))
         tokens = 3 * self.size.output_tokens
         streams = [
-            replace(call, extra={"return_token_ids": True}) for call in Traffic(1, tokens).burst(streaming)
+            replace(call, extra={"return_token_ids": True})
+            for call in Traffic(1, tokens).burst(streaming)
         ]
         count = self.size.output_tokens
         models = random.choices(self.small.names[len(streaming) :] if cold else streaming, k=count)
-        visits = [replace(call, at=(i + 1) * VISIT_SECONDS) for i, call in enumerate(TOUCH.burst(models))]
+        visits = [
+            replace(call, at=(i + 1) * VISIT_SECONDS) for i, call in enumerate(TOUCH.burst(models))
+        ]
         replies = server.send(streams + visits)[: len(streams)]
         return Summary.of(replies).chunk_gap_ms["p99"]

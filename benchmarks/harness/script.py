@@ -18,12 +18,16 @@ def positive(text: str) -> int:
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--json", type=Path, help="write the results to this file")
     return parser
 
 
-def add_comparison_arguments(parser: argparse.ArgumentParser, cases: Iterable[str], pairs: int) -> None:
+def add_comparison_arguments(
+    parser: argparse.ArgumentParser, cases: Iterable[str], pairs: int
+) -> None:
     names = list(cases)
     parser.add_argument(
         "--cases", nargs="+", choices=names, default=names, metavar="CASE", help=" ".join(names)
@@ -31,7 +35,9 @@ def add_comparison_arguments(parser: argparse.ArgumentParser, cases: Iterable[st
     parser.add_argument(
         "--pairs", type=positive, default=pairs, help=f"pairs behind each ratio (default: {pairs})"
     )
-    parser.add_argument("--smoke", action="store_true", help="a toy size, to check that everything runs")
+    parser.add_argument(
+        "--smoke", action="store_true", help="a toy size, to check that everything runs"
+    )
 
 
 class Report:

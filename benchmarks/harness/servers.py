@@ -84,7 +84,9 @@ class Server:
 
     def fetch(self, path: str, body: dict[str, Any] | None = None, timeout: float = 120) -> str:
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(
+            self.url + path, data, {"Content-Type": "application/json"}
+        )
         with _NO_PROXY.open(request, timeout=timeout) as response:
             return response.read().decode()
 
@@ -98,7 +100,9 @@ class Server:
         replies = asyncio.run(run())
         for reply in replies:
             if reply.error or reply.tokens != reply.call.max_tokens:
-                raise self._failure(f"failed a request: {reply.error or f'it gave {reply.tokens} tokens'}")
+                raise self._failure(
+                    f"failed a request: {reply.error or f'it gave {reply.tokens} tokens'}"
+                )
         return replies
 
     def tokens_per_second(self, calls: Sequence[Call]) -> float:
@@ -142,7 +146,9 @@ class LoraServe(Server):
         return [process for process in family(self.pid) if process.pid in reported]
 
     def pool_bytes(self) -> int:
-        metrics = {metric.name: metric for metric in text_string_to_metric_families(self.fetch("/metrics"))}
+        metrics = {
+            metric.name: metric for metric in text_string_to_metric_families(self.fetch("/metrics"))
+        }
         return int(metrics["lora_serve_pool_bytes"].samples[0].value)
 
     def memory(self) -> Memory:
@@ -168,8 +174,12 @@ class LlamaServer(Server):
         )
 
     def send(self, calls: Sequence[Call], concurrency: int | None = None) -> list[Reply]:
-        return super().send([replace(call, extra=self._scales(call.model)) for call in calls], concurrency)
+        return super().send(
+            [replace(call, extra=self._scales(call.model)) for call in calls], concurrency
+        )
 
     def _scales(self, model: str) -> dict[str, Any]:
         # With no list, it would apply every adapter at once.
-        return {"lora": [{"id": i, "scale": float(name == model)} for i, name in enumerate(self._names)]}
+        return {
+            "lora": [{"id": i, "scale": float(name == model)} for i, name in enumerate(self._names)]
+        }

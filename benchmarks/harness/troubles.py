@@ -120,4 +120,10 @@ class Troubles:
 
 def _chat(model: str) -> dict[str, Any]:
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
-    return {"model": model, "messages": messages, "max_tokens": 4, "temperature": 0, "logprobs": True}
+    return {
+        "model": model,
+        "messages": messages,
+        "max_tokens": 4,
+        "temperature": 0,
+        "logprobs": True,
+    }

@@ -8,7 +8,13 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor
 
-from lora_kernels.metadata import AttentionLayer, AttentionMetadata, LoRAMapping, Projection, Segments
+from lora_kernels.metadata import (
+    AttentionLayer,
+    AttentionMetadata,
+    LoRAMapping,
+    Projection,
+    Segments,
+)
 from lora_kernels.pool import PagedMatrix, Pool
 
 Activation = Literal["swiglu", "gelu_tanh"]
@@ -47,8 +53,12 @@ class Backend(ABC):
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
         """Copy `weight` [outputs, inputs] or [experts, outputs, inputs] to the device."""
-        data = weight.to(self.device, self.weight_dtype, memory_format=torch.contiguous_format, copy=True)
-        return Linear(data, None if bias is None else bias.to(self.device, self.dtype), weight.shape[-2])
+        data = weight.to(
+            self.device, self.weight_dtype, memory_format=torch.contiguous_format, copy=True
+        )
+        return Linear(
+            data, None if bias is None else bias.to(self.device, self.dtype), weight.shape[-2]
+        )
 
     def first_outputs(self, linear: Linear, count: int) -> Linear:
         """A view of a linear that has no bias."""

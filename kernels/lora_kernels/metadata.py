@@ -28,7 +28,9 @@ class Segments(NamedTuple):
         first, end = (torch.searchsorted(ordered, ordered, right=right) for right in (False, True))
         opens = ((places - first) % max_rows == 0) & (ordered < key_count)
         starts = (~opens).argsort(stable=True)[: min(count, key_count + count // max_rows)]
-        spans = torch.stack([ordered[starts], starts, (end - places).clamp(max=max_rows)[starts]], dim=1)
+        spans = torch.stack(
+            [ordered[starts], starts, (end - places).clamp(max=max_rows)[starts]], dim=1
+        )
         return cls(rows.int(), (spans * opens[starts, None]).int())
 
 
@@ -51,7 +53,9 @@ class LoRAMapping:
     ) -> "LoRAMapping":
         """For the n * k rows that `chosen` [n, k] sends to experts: an entry per adapter and expert."""
         shifts = torch.arange(experts, dtype=torch.int32, device=chosen.device) * sites_per_expert
-        entries = torch.stack(torch.broadcast_tensors(self.entries[:, :1], shifts), dim=-1).view(-1, 2)
+        entries = torch.stack(torch.broadcast_tensors(self.entries[:, :1], shifts), dim=-1).view(
+            -1, 2
+        )
         own = self.token_lora_indices[:, None]
         row_entries = torch.where(own < 0, -1, own * experts + chosen).view(-1).int()
         segments = Segments.group(row_entries, len(entries), max_rows)

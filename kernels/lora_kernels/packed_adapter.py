@@ -42,7 +42,10 @@ class PackedAdapter:
         return ceil_div(len(self.bytes), self.layout.page_bytes)
 
     def write(
-        self, pool: Pool, pages: Sequence[int], copy: Callable[[Tensor, Tensor], object] = Tensor.copy_
+        self,
+        pool: Pool,
+        pages: Sequence[int],
+        copy: Callable[[Tensor, Tensor], object] = Tensor.copy_,
     ) -> None:
         """Copy into `pages` with `copy(target, source)`. The first is then the adapter's descriptor."""
         pages = pages[: self.num_pages]
@@ -71,7 +74,9 @@ class AdapterPacker:
         self.num_listed_pages = num_listed_pages
         self._layout = layout
         self._sites = np.zeros((layout.num_sites, SITE_WORDS), np.int32)
-        self._matrices: dict[tuple[torch.Size, torch.dtype, bool], dict[int, Tensor]] = defaultdict(dict)
+        self._matrices: dict[tuple[torch.Size, torch.dtype, bool], dict[int, Tensor]] = defaultdict(
+            dict
+        )
         """By shape, type and whether they are to be transposed, and then by first tile."""
         self._biased_matrices: dict[int, tuple[Tensor, Tensor]] = {}
         self._affines: dict[int, tuple[Tensor, Tensor]] = {}
@@ -89,7 +94,9 @@ class AdapterPacker:
             num_tiles = self._num_descriptor_tiles(num_listed) + num_data_tiles
             num_pages = ceil_div(num_tiles, layout.tiles_per_page)
         if layout.page_list_word + num_pages > layout.num_direct_pages * layout.page_words:
-            raise OverflowError(f"its {num_pages} pages of {layout.page_bytes} bytes are too many to address")
+            raise OverflowError(
+                f"its {num_pages} pages of {layout.page_bytes} bytes are too many to address"
+            )
         return num_pages
 
     def add_factors(self, site: int, a: Tensor, b: Tensor, scale: float) -> None:
@@ -120,7 +127,9 @@ class AdapterPacker:
         """Copy everything into an image. Raises OverflowError for values that its type cannot hold."""
         layout = self._layout
         if self.num_pages > self.num_listed_pages:
-            raise ValueError(f"the page list has room for {self.num_listed_pages} of {self.num_pages} pages")
+            raise ValueError(
+                f"the page list has room for {self.num_listed_pages} of {self.num_pages} pages"
+            )
         data = torch.zeros(self._num_tiles, layout.tile_bytes, dtype=torch.uint8)
         data.view(torch.int32).view(-1)[: self._sites.size] = torch.from_numpy(self._sites).view(-1)
 
@@ -148,7 +157,9 @@ class AdapterPacker:
         return matrix
 
     def _num_descriptor_tiles(self, num_listed_pages: int) -> int:
-        return ceil_div(4 * (self._layout.page_list_word + num_listed_pages), self._layout.tile_bytes)
+        return ceil_div(
+            4 * (self._layout.page_list_word + num_listed_pages), self._layout.tile_bytes
+        )
 
 
 def _cut_into_tiles(matrices: Tensor, dtype: torch.dtype) -> Tensor:

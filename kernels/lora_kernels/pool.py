@@ -96,7 +96,9 @@ class Pool:
         """One page more than was asked for: it takes padding rows' writes and vector loads past the end."""
         size = (pages + 1) * layout.page_bytes
         on_host = device.type == "cpu"
-        memory = huge_bytes(size) if on_host else torch.empty(size, dtype=torch.uint8, device=device)
+        memory = (
+            huge_bytes(size) if on_host else torch.empty(size, dtype=torch.uint8, device=device)
+        )
         self.bytes = memory.view(pages + 1, layout.page_bytes)
         self.words = self.bytes.view(torch.int32)
         self.floats = self.bytes.view(torch.float32)
@@ -112,7 +114,9 @@ class Pool:
         list_word = self.layout.page_list_word + tiles.long() // per_page
         holders = descriptors
         if self.has_long_lists:
-            holders = words[descriptors * page_words + self.layout.page_list_word + list_word // page_words]
+            holders = words[
+                descriptors * page_words + self.layout.page_list_word + list_word // page_words
+            ]
             holders = holders.long()
             list_word = list_word % page_words
         return words[holders * page_words + list_word].long() * per_page + tiles % per_page

@@ -8,7 +8,9 @@ from lora_serve.adapters.storage.files import MODEL_CONFIG
 from lora_serve.checkpoint.spec import RopeSpec
 
 
-def find_pitfalls(adapter: Adapter, model_config: dict[str, Any], rotary: RopeSpec | None) -> Iterator[str]:
+def find_pitfalls(
+    adapter: Adapter, model_config: dict[str, Any], rotary: RopeSpec | None
+) -> Iterator[str]:
     """`model_config` is the config.json beside the adapter, and `rotary` is the base model's."""
     factors = [update.factors for update in adapter.updates.values() if update.factors]
     if factors and all(map(_is_zero, factors)):
@@ -16,7 +18,9 @@ def find_pitfalls(adapter: Adapter, model_config: dict[str, Any], rotary: RopeSp
         if not any(factor.scale for factor in factors):
             cause = "lora_alpha is 0"
         does_more = any(
-            update.gain is not None or update.rows or (update.bias is not None and update.bias.any())
+            update.gain is not None
+            or update.rows
+            or (update.bias is not None and update.bias.any())
             for update in adapter.updates.values()
         )
         effect = "its factors add nothing" if does_more else "it gives the base model's output"

@@ -60,11 +60,15 @@ def read_adapter(
     folder: Path, base: Weights, base_folder: Path, ignored_settings: Collection[str] = ()
 ) -> Validated:
     """Read and check an adapter. `ignored_settings` are unknown keys of its config that do no harm."""
-    read = partial(_read_files, base=base, base_folder=base_folder, ignored_settings=ignored_settings)
+    read = partial(
+        _read_files, base=base, base_folder=base_folder, ignored_settings=ignored_settings
+    )
     contents = read_whole(folder, read)
     source, tokenizer = contents.source, contents.tokenizer
     adapter = convert(source, base)
-    end_tokens = tuple(sorted({*source.eos_token_ids, *(contents.end_tokens - base.spec.eos_token_ids)}))
+    end_tokens = tuple(
+        sorted({*source.eos_token_ids, *(contents.end_tokens - base.spec.eos_token_ids)})
+    )
     _check_vocabulary(adapter.vocab_size, end_tokens, tokenizer)
     info = AdapterInfo(
         digest=Digest(hashlib.sha256(contents.packed).hexdigest()),
@@ -101,7 +105,9 @@ def _read_files(
 
 
 def _resolve(files: Files, base: Weights, ignored_settings: Collection[str]) -> StoredAdapter:
-    settings = parse_settings(files.json(LORA_CONFIG), ignored_settings) if LORA_CONFIG in files else None
+    settings = (
+        parse_settings(files.json(LORA_CONFIG), ignored_settings) if LORA_CONFIG in files else None
+    )
     is_medusa = files.is_medusa()
     if not settings and not is_medusa:
         raise AdapterError(_what_it_is(files))
@@ -140,20 +146,29 @@ def _what_it_is(files: Files) -> str:
     names = list_folder(files.folder)
     if any(name.startswith("adapter_") and name.endswith(".pt") for name in names):
         return "this is torchtune's own format; use the folder that it saves for PEFT"
-    if inner := [name for name in names[:1000] if os.path.isfile(files.folder / name / LORA_CONFIG)]:
+    if inner := [
+        name for name in names[:1000] if os.path.isfile(files.folder / name / LORA_CONFIG)
+    ]:
         return f"there is no {LORA_CONFIG} here, but its subfolder {inner[-1]!r} has one"
     return f"there is no {LORA_CONFIG}, nor a {MODEL_CONFIG} with medusa_num_heads"
 
 
 def _end_tokens(generation: dict[str, Any], tokenizer: OwnTokenizer | None) -> set[int]:
     listed = generation.get("eos_token_id")
-    tokens = [*(listed if isinstance(listed, list) else [listed]), tokenizer.end_token if tokenizer else None]
+    tokens = [
+        *(listed if isinstance(listed, list) else [listed]),
+        tokenizer.end_token if tokenizer else None,
+    ]
     if not all(token is None or (type(token) is int and token >= 0) for token in tokens):
-        raise AdapterError(f"{GENERATION_CONFIG}: eos_token_id must be a token id or a list of them")
+        raise AdapterError(
+            f"{GENERATION_CONFIG}: eos_token_id must be a token id or a list of them"
+        )
     return {token for token in tokens if token is not None}
 
 
-def _check_vocabulary(size: int, end_tokens: tuple[int, ...], tokenizer: OwnTokenizer | None) -> None:
+def _check_vocabulary(
+    size: int, end_tokens: tuple[int, ...], tokenizer: OwnTokenizer | None
+) -> None:
     """A token without a row is harmless, as an added padding token is, unless every chat would meet it."""
     largest = max([*end_tokens, tokenizer.behaviour.needs - 1 if tokenizer else 0])
     if largest >= size:

@@ -16,13 +16,20 @@ def weighted_sum(parts: Sequence[tuple[AdapterInfo, float]]) -> AdapterInfo:
     if not all(abs(scale) <= limits.SUM_SCALE for _, scale in parts):  # NaN fails too
         raise RequestError(f"a scale must be a number within ±{limits.SUM_SCALE:g}", "adapters")
     infos = {info.digest: info for info, _ in parts}
-    scales = {d: math.fsum(scale for info, scale in parts if info.digest == d) + 0.0 for d in sorted(infos)}
-    terms = tuple((digest, scale) for digest, scale in scales.items() if scale) or ((min(infos), 0.0),)
+    scales = {
+        d: math.fsum(scale for info, scale in parts if info.digest == d) + 0.0
+        for d in sorted(infos)
+    }
+    terms = tuple((digest, scale) for digest, scale in scales.items() if scale) or (
+        (min(infos), 0.0),
+    )
     if len(terms) == 1 and terms[0][1] == 1:
         return infos[terms[0][0]]
     used = {digest: infos[digest] for digest, _ in terms}
     for index, (info, _) in enumerate(parts):
-        if info.digest in used and (reason := "a sum of its own" if info.parts else info.unsummable):
+        if info.digest in used and (
+            reason := "a sum of its own" if info.parts else info.unsummable
+        ):
             raise RequestError(
                 f"adapters[{index}] has {reason}, so it cannot be scaled or summed", "adapters"
             )

@@ -24,7 +24,9 @@ class Access:
         self._keyless_admin = config.keyless_admin
 
     async def require_client(self, request: Request) -> None:
-        if self._api_key and not (_carries(request, self._api_key) | _carries(request, self._admin_key)):
+        if self._api_key and not (
+            _carries(request, self._api_key) | _carries(request, self._admin_key)
+        ):
             raise UnauthorizedError("send the API key as 'Authorization: Bearer KEY'")
 
     async def require_admin(self, request: Request) -> None:
@@ -43,7 +45,9 @@ def _carries(request: Request, key: SecretStr | None) -> bool:
         return False
     scheme, _, offered = request.headers.get("authorization", "").partition(" ")
     # Hashes have one length, so the time does not tell the key's.
-    hashes = [hashlib.sha256(k).digest() for k in (offered.strip().encode("latin-1"), _bytes_of(key))]
+    hashes = [
+        hashlib.sha256(k).digest() for k in (offered.strip().encode("latin-1"), _bytes_of(key))
+    ]
     return hmac.compare_digest(*hashes) and scheme.lower() == "bearer"
 
 

@@ -33,7 +33,9 @@ Stops = Annotated[list[Stop], Field(max_length=limits.MAX_STOPS, fail_fast=True)
 class Body(BaseModel):
     """An unknown field may be meant to change the result, so it is refused. Null means the default."""
 
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -43,7 +45,11 @@ class Body(BaseModel):
         if len(fields) > limits.MAX_FIELDS:
             raise ValueError(f"an object has more than {limits.MAX_FIELDS} fields")
         # As in vLLM, a null max_tokens asks for the whole context.
-        return {name: value for name, value in fields.items() if value is not None or name == "max_tokens"}
+        return {
+            name: value
+            for name, value in fields.items()
+            if value is not None or name == "max_tokens"
+        }
 
 
 B = TypeVar("B", bound=Body)
@@ -109,7 +115,9 @@ def count_nodes(text: bytes) -> int:
 def _parse(raw: bytearray) -> dict[str, Any]:
     text = bytes(raw).removeprefix(b"\xef\xbb\xbf")
     if count_nodes(text) > limits.MAX_JSON_NODES:
-        raise RequestError(f"the body has more than {limits.MAX_JSON_NODES} arrays, objects and strings")
+        raise RequestError(
+            f"the body has more than {limits.MAX_JSON_NODES} arrays, objects and strings"
+        )
     try:
         fields = from_json(text, allow_inf_nan=False)
     except ValueError as error:

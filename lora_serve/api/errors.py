@@ -51,7 +51,11 @@ _KINDS = {
     Exception: _Kind(500, "internal_error", "generation"),
 }
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 _LORAX_PATHS = {"/", "/generate", "/generate_stream"}
 
 
@@ -77,7 +81,9 @@ def report(error: Exception, scope: Scope) -> dict[str, Any]:
         logger.error("%s raised %s\n%s", request_id, type(error).__name__, trace)
     if _is_lorax(scope):
         return {"error": message, "error_type": kind.lorax_type}
-    family = "server_error" if kind.status >= 500 else _TYPES.get(kind.status, "invalid_request_error")
+    family = (
+        "server_error" if kind.status >= 500 else _TYPES.get(kind.status, "invalid_request_error")
+    )
     return {"error": {"message": message, "type": family, "param": param, "code": kind.code}}
 
 

@@ -45,7 +45,9 @@ def add_public(routes: Routes, context: Context) -> None:
         with suppress(UnavailableError, TimeoutError):
             status = await asyncio.wait_for(context.service.status(), _STATUS_SECONDS)
             other_ingresses = status.other_ingresses
-        text = render_metrics(status, context.traffic.plus(other_ingresses), context.config.max_loras)
+        text = render_metrics(
+            status, context.traffic.plus(other_ingresses), context.config.max_loras
+        )
         return Response(text, media_type="text/plain; version=0.0.4")
 
     for path, (name, media_type) in _PAGE_FILES.items():

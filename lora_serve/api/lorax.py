@@ -86,7 +86,9 @@ class Parameters(Body):
             return await catalog.find(self.adapter_id)
         if self.adapter_id:
             raise RequestError("give adapter_id or merged_adapters, not both", "adapter_id")
-        return await catalog.find_sum(list(zip(merged.ids, merged.weights, strict=True)), "merged_adapters")
+        return await catalog.find_sum(
+            list(zip(merged.ids, merged.weights, strict=True)), "merged_adapters"
+        )
 
     def sampling(self, *, stream: bool, grammar: str | None) -> SamplingParams:
         """As in LoRAX, the default is greedy, and any setting that only sampling reads turns it on."""
@@ -125,7 +127,9 @@ def add_lorax(routes: Routes, context: Context) -> None:
         prompt = await target.encode(body.inputs, "inputs", add_special_tokens=True)
         generation = context.generation(target, request_id)
         params = given.sampling(stream=stream, grammar=grammar)
-        await generation.add_prompt(prompt[-(given.truncate or len(prompt)) :], params, TextOptions())
+        await generation.add_prompt(
+            prompt[-(given.truncate or len(prompt)) :], params, TextOptions()
+        )
         return _Reply(body, generation, target.tokenizer)
 
     async def generate(body: LoraxBody, request_id: str) -> Response:
@@ -141,7 +145,11 @@ def add_lorax(routes: Routes, context: Context) -> None:
     async def generate_either(body: LoraxBody, request_id: str) -> Response:
         """What lorax-client calls. A whole reply comes in an array."""
         reply = await start(body, request_id, stream=body.stream)
-        return EventStream(reply.events()) if body.stream else json_reply(await reply.whole(in_array=True))
+        return (
+            EventStream(reply.events())
+            if body.stream
+            else json_reply(await reply.whole(in_array=True))
+        )
 
     routes.accept("/", LoraxBody, generate_either)
     routes.accept("/generate", LoraxBody, generate)
@@ -166,17 +174,23 @@ class _Reply:
             tokens = LazyArray(self._tokens(delta), TOKENS_PER_BATCH)
             reply: dict[str, Any] = {"generated_text": "".join(self._pieces)}
             if self._given.details or self._given.decoder_input_details:
-                reply["details"] = self._details(delta) | {"prefill": self._prefill(), "tokens": tokens}
+                reply["details"] = self._details(delta) | {
+                    "prefill": self._prefill(),
+                    "tokens": tokens,
+                }
             return [reply] if in_array else reply
 
-        size = len(delta.tokens) * (1 + self._given.return_k_alternatives) + len(self._choice.prompt_logprobs)
+        size = len(delta.tokens) * (1 + self._given.return_k_alternatives) + len(
+            self._choice.prompt_logprobs
+        )
         return built_if_small(size, build)
 
     async def events(self) -> AsyncGenerator[dict[str, Any], None]:
         async with aclosing(self._generation.stream()) as deltas:
             async for delta in deltas:
                 events: list[dict[str, Any]] = [
-                    {"token": token, "generated_text": None, "details": None} for token in self._tokens(delta)
+                    {"token": token, "generated_text": None, "details": None}
+                    for token in self._tokens(delta)
                 ]
                 if delta.finish_reason:
                     details = self._details(delta) if self._given.details else None
@@ -186,7 +200,9 @@ class _Reply:
 
     def _tokens(self, delta: Delta) -> Iterator[dict[str, Any]]:
         """Decodes the delta at once, and describes each token when it is asked for."""
-        ends_with_eos = delta.finish_reason is not None and self._finish_reason(delta) == "eos_token"
+        ends_with_eos = (
+            delta.finish_reason is not None and self._finish_reason(delta) == "eos_token"
+        )
         end_position = len(delta.tokens) - 1 if ends_with_eos else None
         texts = [
             "" if position == end_position else self._detokenizer.add(token.id)
@@ -212,11 +228,17 @@ class _Reply:
     def _prefill(self) -> LazyArray:
         if not self._given.decoder_input_details:
             return LazyArray(())
-        tokens = chain([Token(self._choice.request.prompt_token_ids[0])], self._choice.prompt_logprobs)
+        tokens = chain(
+            [Token(self._choice.request.prompt_token_ids[0])], self._choice.prompt_logprobs
+        )
         return LazyArray(self._describe(token.id, token.logprob) for token in tokens)
 
     def _describe(self, token_id: int, logprob: float | None) -> dict[str, Any]:
-        return {"id": token_id, "text": self._tokenizer.token_text(token_id), "logprob": finite(logprob)}
+        return {
+            "id": token_id,
+            "text": self._tokenizer.token_text(token_id),
+            "logprob": finite(logprob),
+        }
 
     def _details(self, delta: Delta) -> dict[str, Any]:
         request = self._choice.request

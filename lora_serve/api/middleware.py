@@ -29,7 +29,9 @@ class RequestMiddleware:
             return
         offered = Headers(scope=scope).get("x-request-id")
         request_id = (
-            quote(offered, safe="", encoding="latin-1")[:_MAX_ID_LENGTH] if offered else uuid.uuid4().hex
+            quote(offered, safe="", encoding="latin-1")[:_MAX_ID_LENGTH]
+            if offered
+            else uuid.uuid4().hex
         )
         scope["request_id"] = request_id
         began = time.monotonic()
@@ -40,7 +42,10 @@ class RequestMiddleware:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 if offered is None:  # Serve itself sends back the id that it passed in
-                    message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                    message["headers"] = [
+                        *message["headers"],
+                        (b"x-request-id", request_id.encode()),
+                    ]
             await send(message)
 
         try:
@@ -57,5 +62,11 @@ class RequestMiddleware:
             level = logging.DEBUG if is_poll else logging.INFO
             seconds = time.monotonic() - began
             logger.log(
-                level, "%s %s %.200a %d %.3fs", request_id, scope["method"], scope["path"], status, seconds
+                level,
+                "%s %s %.200a %d %.3fs",
+                request_id,
+                scope["method"],
+                scope["path"],
+                status,
+                seconds,
             )

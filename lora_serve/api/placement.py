@@ -31,5 +31,9 @@ def _describe(status: ClusterStatus, replica: ReplicaStatus) -> dict[str, Any]:
         "shards": [{"node": node, "pid": pid} for node, pid in replica.shards],
         "running": stats.num_running,
         "waiting": stats.num_waiting,
-        "pool": {"bytes": stats.pool_bytes, "kv_bytes": stats.kv_bytes, "adapter_bytes": stats.adapter_bytes},
+        "pool": {
+            "bytes": stats.pool_bytes,
+            "kv_bytes": stats.kv_bytes,
+            "adapter_bytes": stats.adapter_bytes,
+        },
     }

@@ -114,7 +114,9 @@ class Routes(APIRouter):
         super().__init__(**options)
         self.bodies: list[type[Body]] = []
 
-    def accept(self, path: str, model: type[B], handler: Callable[[B, str], Awaitable[Response]]) -> None:
+    def accept(
+        self, path: str, model: type[B], handler: Callable[[B, str], Awaitable[Response]]
+    ) -> None:
         """POST `path` calls `handler(body, request_id)`, and cancels it if the client leaves."""
 
         async def endpoint(request: Request) -> Response:
@@ -131,7 +133,10 @@ class Routes(APIRouter):
             name=handler.__name__,
             description=handler.__doc__,
             openapi_extra={
-                "requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}
+                "requestBody": {
+                    "required": True,
+                    "content": {"application/json": {"schema": schema}},
+                }
             },
         )
 
@@ -139,4 +144,6 @@ class Routes(APIRouter):
 def body_schemas(routers: Sequence[Routes]) -> dict[str, Any]:
     models = [model for router in routers for model in router.bodies]
     template = "#/components/schemas/{model}"
-    return models_json_schema([(model, "validation") for model in models], ref_template=template)[1]["$defs"]
+    return models_json_schema([(model, "validation") for model in models], ref_template=template)[
+        1
+    ]["$defs"]

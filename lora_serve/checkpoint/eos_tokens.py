@@ -8,7 +8,13 @@ from lora_serve.checkpoint.files import CONFIG, read_json
 from lora_serve.errors import ConfigError
 
 _GENERATION_CONFIG = "generation_config.json"
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json", "tiktoken.model")
+_VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "tekken.json",
+    "tiktoken.model",
+)
 
 
 class EosTokens(NamedTuple):
@@ -27,7 +33,9 @@ def read_eos_tokens(folder: Path, config: Any) -> EosTokens:
         if tokenizer.eos_token_id in range(config.vocab_size):
             served |= {tokenizer.eos_token_id}
         # The class's default is a guess, which is wrong where that id is a piece of text.
-        special = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        special = {
+            token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special
+        }
         served |= configured & special
     return EosTokens(served, configured)
 

@@ -47,20 +47,28 @@ def unreadable(path: Path, error: Exception) -> ConfigError:
     """The error for a file that failed to load, with the cause that the library's own message hides."""
     if os.path.islink(path) and not os.path.exists(path):
         advice = "copy a snapshot out of the Hub cache with `cp -L`"
-        return ConfigError(f"{path} is a link to {os.readlink(path)}, which does not exist; {advice}")
+        return ConfigError(
+            f"{path} is a link to {os.readlink(path)}, which does not exist; {advice}"
+        )
     if isinstance(error, FileNotFoundError):
         return ConfigError(f"{path} is missing{_why_missing(path)}")
     if _is_lfs_pointer(path):
         return ConfigError(f"{path} is a Git LFS pointer; run `git lfs pull` to get the file")
-    advice = "; if it was cut short, download or copy it again" if path.suffix == ".safetensors" else ""
+    advice = (
+        "; if it was cut short, download or copy it again" if path.suffix == ".safetensors" else ""
+    )
     return ConfigError(f"cannot read {path}: {error}{advice}")
 
 
 def _checked_name(name: object, source: Path) -> str:
     if not isinstance(name, str) or not name.endswith((".safetensors", ".safetensors.index.json")):
-        raise ConfigError(f"{source} names {name!r:.80}, but the weights must be in safetensors files")
+        raise ConfigError(
+            f"{source} names {name!r:.80}, but the weights must be in safetensors files"
+        )
     if os.path.isabs(name) or ".." in Path(name).parts:
-        raise ConfigError(f"{source} names {name!r:.80}, which is outside the folder; move the file into it")
+        raise ConfigError(
+            f"{source} names {name!r:.80}, which is outside the folder; move the file into it"
+        )
     return name
 
 

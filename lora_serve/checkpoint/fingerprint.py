@@ -47,12 +47,16 @@ class Fingerprint(BaseModel, frozen=True):
         return None
 
 
-def take_fingerprint(folder: Path, spec: ModelSpec, known: Fingerprint | None = None) -> Fingerprint:
+def take_fingerprint(
+    folder: Path, spec: ModelSpec, known: Fingerprint | None = None
+) -> Fingerprint:
     """Hash the model in `folder`. `known` spares reading the weights, if their files are untouched."""
     stamp = _stamp_weight_files(folder)
     weights = known.weights if known and known.stamp == stamp else _hash_weights(folder, spec)
     end_tokens = tuple(sorted(spec.eos_token_ids))
-    return Fingerprint(weights=weights, tokenizer=_hash_tokenizer(folder), end_tokens=end_tokens, stamp=stamp)
+    return Fingerprint(
+        weights=weights, tokenizer=_hash_tokenizer(folder), end_tokens=end_tokens, stamp=stamp
+    )
 
 
 def _stamp_weight_files(folder: Path) -> str:

@@ -68,7 +68,9 @@ def _check_kind(settings: dict[str, Any]) -> None:
     if family is None:
         raise ConfigError(f"{CONFIG} has no model_type; it must be one of: {', '.join(FAMILIES)}")
     if not isinstance(family, str) or family not in FAMILIES:
-        raise ConfigError(f"architecture {family!r} is not supported; these are: {', '.join(FAMILIES)}")
+        raise ConfigError(
+            f"architecture {family!r} is not supported; these are: {', '.join(FAMILIES)}"
+        )
     architectures = settings.get("architectures") or []
     for architecture in architectures if isinstance(architectures, list) else [architectures]:
         if not str(architecture).endswith(("ForCausalLM", "LMHeadModel")):
@@ -79,9 +81,13 @@ def _check_kind(settings: dict[str, Any]) -> None:
     if quantisation := settings.get("quantization_config"):
         method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
         method = method or "unknown method"
-        raise ConfigError(f"quantised checkpoints ({method}) are not supported; serve the original model")
+        raise ConfigError(
+            f"quantised checkpoints ({method}) are not supported; serve the original model"
+        )
     if settings.get("per_layer_config"):
-        raise ConfigError("the model's per_layer_config is not supported: all layers must have one shape")
+        raise ConfigError(
+            "the model's per_layer_config is not supported: all layers must have one shape"
+        )
 
 
 def _download(repository: str, revision: str | None, *weights: str) -> Path:
@@ -103,4 +109,6 @@ def _download(repository: str, revision: str | None, *weights: str) -> Path:
         raise ConfigError(f"{repository!r} is not a folder, and {reason}") from error
     except Exception as error:  # the Hub client's errors have no common base
         reason = " ".join(str(error).split())[:500]
-        raise ConfigError(f"{repository!r} is not a folder, and the Hub did not give it: {reason}") from error
+        raise ConfigError(
+            f"{repository!r} is not a folder, and the Hub did not give it: {reason}"
+        ) from error

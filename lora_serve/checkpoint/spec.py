@@ -115,5 +115,7 @@ class ModelSpec:
     def length_limit(self) -> int:
         """The longest context that may be asked for. Linear rope stretches `max_length` by its factor."""
         if self.rope and self.rope.kind == "linear":
-            return max(self.max_position_embeddings, int(self.max_position_embeddings * self.rope.factor))
+            return max(
+                self.max_position_embeddings, int(self.max_position_embeddings * self.rope.factor)
+            )
         return self.max_position_embeddings

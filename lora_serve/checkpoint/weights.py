@@ -48,7 +48,9 @@ class Checkpoint:
             self._tie_head()
         self._check_against_spec()
         if (folder / ADAPTER_CONFIG).exists():
-            logger.warning("%s also holds an adapter, which the base model is served without", folder)
+            logger.warning(
+                "%s also holds an adapter, which the base model is served without", folder
+            )
 
     def weight(self, site: Site) -> Tensor:
         return self._part(site, "weight")
@@ -88,7 +90,9 @@ class Checkpoint:
     def _split_fused_experts(self) -> None:
         """transformers 5 can save a layer's experts as two stacked tensors."""
         for key in list(self._tensors):
-            found = re.fullmatch(r"model\.layers\.(\d+)\.mlp\.(gate\.weight|experts\.\w+_proj)", key)
+            found = re.fullmatch(
+                r"model\.layers\.(\d+)\.mlp\.(gate\.weight|experts\.\w+_proj)", key
+            )
             if not found or Site(Role.ROUTER, layer := int(found[1])) not in self._paths:
                 continue
             tensor = self._tensors.pop(key)
@@ -98,21 +102,31 @@ class Checkpoint:
             roles = (Role.GATE, Role.UP) if found[2] == "experts.gate_up_proj" else (Role.DOWN,)
             for expert, stacked in enumerate(tensor):
                 for role, part in zip(roles, stacked.chunk(len(roles)), strict=True):
-                    self._tensors[f"{self._paths.get(Site(role, layer, expert), key)}.weight"] = part
+                    self._tensors[f"{self._paths.get(Site(role, layer, expert), key)}.weight"] = (
+                        part
+                    )
 
     def _check_against_spec(self) -> None:
         expected: dict[str, tuple[int, ...]] = {}
         for path, module in self.spec.modules.items():
             role = module.sites[0].role
-            shape = (module.out_features,) if role.is_norm else (module.out_features, module.in_features)
-            expected[f"{path}.weight"] = shape[::-1] if role.is_lookup or module.transposed else shape
+            shape = (
+                (module.out_features,)
+                if role.is_norm
+                else (module.out_features, module.in_features)
+            )
+            expected[f"{path}.weight"] = (
+                shape[::-1] if role.is_lookup or module.transposed else shape
+            )
             if module.has_bias:
                 expected[f"{path}.bias"] = (module.out_features,)
         for key, needed in expected.items():
             if (tensor := self._tensors.get(key)) is None:
                 raise ConfigError(f"the checkpoint lacks {key}{self._why_lacking(key)}")
             if not tensor.is_floating_point() or tensor.element_size() < 2:
-                raise ConfigError(f"quantised checkpoints are not supported: {key} is {tensor.dtype}")
+                raise ConfigError(
+                    f"quantised checkpoints are not supported: {key} is {tensor.dtype}"
+                )
             if tensor.shape != needed:
                 raise ConfigError(
                     f"{key} has shape {list(tensor.shape)}, but the config needs {list(needed)}"

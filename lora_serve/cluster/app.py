@@ -52,4 +52,6 @@ def assemble(setup: Setup, start_attempts: int = 3) -> serve.Application:
 def uses_gpus(backend: str) -> bool:
     """Naming triton asks for GPUs even before an autoscaled cluster has any."""
     has_gpus = ray.is_initialized() and ray.cluster_resources().get("GPU", 0) > 0
-    return (backend == "triton" and not os.environ.get("TRITON_INTERPRET")) or (backend != "cpu" and has_gpus)
+    return (backend == "triton" and not os.environ.get("TRITON_INTERPRET")) or (
+        backend != "cpu" and has_gpus
+    )

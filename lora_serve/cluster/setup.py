@@ -36,11 +36,15 @@ class Setup:
             )
         paths = {
             "adapter_dir": config.adapter_dir and _absolute(config.adapter_dir),
-            "lora_modules": {name: _absolute_if_folder(path) for name, path in config.lora_modules.items()},
+            "lora_modules": {
+                name: _absolute_if_folder(path) for name, path in config.lora_modules.items()
+            },
         }
         state_dir = config.state_dir or tempfile.mkdtemp(prefix="lora-serve-state-")
         state_dir = state_dir if "://" in state_dir else _absolute(state_dir)
-        return cls(config.model_copy(update=paths), base, state_dir, uuid.uuid4().hex, not config.state_dir)
+        return cls(
+            config.model_copy(update=paths), base, state_dir, uuid.uuid4().hex, not config.state_dir
+        )
 
     @property
     def limits(self) -> ModelLimits:

@@ -18,7 +18,9 @@ _TIMEOUT_SECONDS = 600
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     server = argparse.ArgumentParser(add_help=False)
-    server.add_argument("--url", help="the server; the default is $LORA_SERVE_URL, or http://127.0.0.1:8000")
+    server.add_argument(
+        "--url", help="the server; the default is $LORA_SERVE_URL, or http://127.0.0.1:8000"
+    )
     server.add_argument("--admin-key", metavar="KEY", help="the default is $LORA_SERVE_ADMIN_KEY")
     actions = parser.add_subparsers(dest="action", required=True)
 
@@ -29,9 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         return subparser
 
     action("list", "show every adapter and where it sits")
-    load = action("load", "serve PATH, a folder, a Hub repository or a URL, as NAME", "name", "path")
+    load = action(
+        "load", "serve PATH, a folder, a Hub repository or a URL, as NAME", "name", "path"
+    )
     load.add_argument("--replace", action="store_true", help="even if NAME is in use")
-    load.add_argument("--pin", action="store_true", default=None, help="keep it resident on every replica")
+    load.add_argument(
+        "--pin", action="store_true", default=None, help="keep it resident on every replica"
+    )
     action("unload", "stop serving NAME", "name")
     pin = action("pin", "keep NAME resident on every replica", "name")
     pin.add_argument("--off", action="store_true", help="remove the pin")
@@ -39,7 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     url = args.url or os.environ.get("LORA_SERVE_URL") or "http://127.0.0.1:8000"
-    key = args.admin_key or os.environ.get("LORA_SERVE_ADMIN_KEY") or os.environ.get("LORA_SERVE_API_KEY")
+    key = (
+        args.admin_key
+        or os.environ.get("LORA_SERVE_ADMIN_KEY")
+        or os.environ.get("LORA_SERVE_API_KEY")
+    )
     act = {"list": _list, "load": _load, "unload": _unload, "pin": _pin}[args.action]
     try:
         print(act(_Server(url, key), args))
@@ -94,14 +104,20 @@ def _list(server: _Server, args: argparse.Namespace) -> str:
         columns.append([state.upper(), *(f"{copies[name]}/{len(replicas)}" for name in names)])
     width = max(map(len, columns[0]))
     return "\n".join(
-        f"{name:{width}}  {resident:8}  {pinned}" for name, resident, pinned in zip(*columns, strict=True)
+        f"{name:{width}}  {resident:8}  {pinned}"
+        for name, resident, pinned in zip(*columns, strict=True)
     )
 
 
 def _load(server: _Server, args: argparse.Namespace) -> str:
     # The server has its own working directory.
     path = os.path.abspath(args.path) if os.path.isdir(args.path) else args.path
-    body = {"lora_name": args.name, "lora_path": path, "load_inplace": args.replace, "pinned": args.pin}
+    body = {
+        "lora_name": args.name,
+        "lora_path": path,
+        "load_inplace": args.replace,
+        "pinned": args.pin,
+    }
     return f"loaded {args.name} ({server.call('load_lora_adapter', body)['digest'][:12]})"
 
 
@@ -117,4 +133,6 @@ def _pin(server: _Server, args: argparse.Namespace) -> str:
 
 def _printable(text: str) -> str:
     """A name must not steer the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    return "".join(
+        character if character.isprintable() else ascii(character)[1:-1] for character in text
+    )

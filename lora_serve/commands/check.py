@@ -64,7 +64,9 @@ def check(model: str, adapter: str, against_peft: bool = False, **options: Any) 
         lines = list(_describe(validated, checkpoint).items())
         lines += [("warning", warning) for warning in validated.warnings]
         if against_peft:
-            comparison, failure = _compare(_Subject(config, base.spec, model_folder, folder, validated))
+            comparison, failure = _compare(
+                _Subject(config, base.spec, model_folder, folder, validated)
+            )
             lines += comparison
     summary = "\n".join(f"{label:<12}{value}" for label, value in lines if value)
     if failure:
@@ -82,11 +84,17 @@ def _describe(validated: Validated, checkpoint: Checkpoint) -> dict[str, str]:
     resized = info.vocab_size != checkpoint.spec.vocab_size
     return {
         "kind": ", ".join(kinds[1:] if kinds[:2] == ["LoRA", "DoRA"] else kinds),
-        "ranks": _distinct(len(update.factors.a) for update in adapter.updates.values() if update.factors),
+        "ranks": _distinct(
+            len(update.factors.a) for update in adapter.updates.values() if update.factors
+        ),
         "scales": _distinct(source.scales.values()),
         "modules": _count_by_name(paths),
-        "medusa": f"{len(heads)} heads, version {2 if heads[0].output is None else 1}" if heads else "",
-        "vocabulary": f"{info.vocab_size} tokens (base: {checkpoint.spec.vocab_size})" if resized else "",
+        "medusa": f"{len(heads)} heads, version {2 if heads[0].output is None else 1}"
+        if heads
+        else "",
+        "vocabulary": f"{info.vocab_size} tokens (base: {checkpoint.spec.vocab_size})"
+        if resized
+        else "",
         "end tokens": _distinct(info.eos_token_ids),
         "bytes": f"{len(validated.packed):,} stored; {2 * info.num_parameters:,} served in 16 bits",
         "summable": "no" if info.unsummable else "yes",
@@ -113,7 +121,9 @@ def _compare(subject: _Subject) -> tuple[list[Line], str | None]:
             base, adapted = _peft_logprobs(subject.model_folder, subject.folder, tokens, vocab_size)
     except Exception as error:  # PEFT has no error class of its own
         reason = " ".join(str(error).split())[:300]
-        lines = [("PEFT", f"cannot load it, so nothing was compared ({type(error).__name__}: {reason})")]
+        lines = [
+            ("PEFT", f"cannot load it, so nothing was compared ({type(error).__name__}: {reason})")
+        ]
         return _excuse(subject, lines, "PEFT cannot load the adapter, so nothing was compared")
 
     difference = _largest_difference(exact, adapted)
@@ -124,12 +134,16 @@ def _compare(subject: _Subject) -> tuple[list[Line], str | None]:
         ("effect", f"in PEFT the adapter moves them by up to {effect:.2g}"),
     ]
     if verdict == "OVER":
-        return _excuse(subject, lines, f"in float32 the adapter differs from PEFT by {difference:.1e}")
+        return _excuse(
+            subject, lines, f"in float32 the adapter differs from PEFT by {difference:.1e}"
+        )
 
     dtype = _served_dtype(subject)
     if dtype != "float32":
         rounded = _largest_difference(_served_logprobs(subject, tokens, dtype), adapted)
-        lines.append(("as served", f"in {dtype} they differ from PEFT's float32 by at most {rounded:.1e}"))
+        lines.append(
+            ("as served", f"in {dtype} they differ from PEFT's float32 by at most {rounded:.1e}")
+        )
     return lines, None
 
 
@@ -199,7 +213,10 @@ def _peft_logprobs(
         return model.eval()(input_ids=torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
 
     model = AutoModelForCausalLM.from_pretrained(
-        model_folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        model_folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
     )
     if vocab_size != model.config.vocab_size:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
@@ -208,7 +225,9 @@ def _peft_logprobs(
         return base, base
     with tempfile.TemporaryDirectory() as links:
         # PEFT would look on the Hub for weights that are saved as model.safetensors.
-        names = {name: name for name in (LORA_CONFIG, "adapter_model.safetensors", "adapter_model.bin")}
+        names = {
+            name: name for name in (LORA_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
+        }
         if not any((folder / name).exists() for name in list(names)[1:]):
             names["adapter_model.safetensors"] = "model.safetensors"
         for link, name in names.items():

@@ -48,7 +48,9 @@ def admit(
         )
     for name, tokens in (("prompt", prompt), ("logit_bias", params.logit_bias)):
         if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
-            raise RequestError(f"{name} holds a token id outside the vocabulary of {vocab_size}", name)
+            raise RequestError(
+                f"{name} holds a token id outside the vocabulary of {vocab_size}", name
+            )
     return Request(
         id=request_id or uuid.uuid4().hex,
         prompt_token_ids=tuple(prompt),

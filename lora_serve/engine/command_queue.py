@@ -17,7 +17,10 @@ class CommandQueue:
         self._queue.put(action)
 
     def after(
-        self, threads: ThreadPoolExecutor, work: Callable[[], T], then: Callable[[T | Exception], None]
+        self,
+        threads: ThreadPoolExecutor,
+        work: Callable[[], T],
+        then: Callable[[T | Exception], None],
     ) -> Future[None]:
         """Run `work` on one of `threads`, and `then` on the loop with its result or its error."""
         return threads.submit(self.report, work, then)
@@ -28,7 +31,9 @@ class CommandQueue:
             self.put(partial(then, work()))
         except Exception as error:
             self.put(partial(then, error))
-        except BaseException as error:  # a panic in Rust code, for which someone would wait for ever
+        except (
+            BaseException
+        ) as error:  # a panic in Rust code, for which someone would wait for ever
             self.put(partial(then, RuntimeError(f"{type(error).__name__}: {error}")))
 
     def run_all(self, *, wait: bool) -> None:

@@ -51,7 +51,9 @@ def warm_up_plans(capacity: Capacity, adapter: CachedAdapter, pages: range) -> l
     widest = [DummySeq(1, 0, adapter if i % 2 == 0 else None, _COSTLIEST) for i in range(sequences)]
 
     longest = min(capacity.max_model_len, capacity.max_num_batched_tokens)
-    scored = DummySeq(min(longest, MAX_NUM_SCORED_TOKENS), 0, adapter, SamplingParams(prompt_logprobs=1))
+    scored = DummySeq(
+        min(longest, MAX_NUM_SCORED_TOKENS), 0, adapter, SamplingParams(prompt_logprobs=1)
+    )
     whole, rest = divmod(capacity.max_num_batched_tokens - scored.num_tokens, longest)
     chunks = [scored, *(DummySeq(rows, 0, adapter) for rows in [longest] * whole + [rest] if rows)]
     return [dummy_plan(widest, pages), dummy_plan(chunks[:sequences], pages)]

@@ -52,7 +52,9 @@ class Engine:
         self._on_crash = on_crash
         self._inbox = CommandQueue()
         self._readers = ThreadPoolExecutor(4, "adapter-reader")
-        self._copiers = ThreadPoolExecutor(2, "adapter-copier")  # so that no copy waits behind reads
+        self._copiers = ThreadPoolExecutor(
+            2, "adapter-copier"
+        )  # so that no copy waits behind reads
         loader = LoadCalls(self._read_adapter, self._copy_adapter, self._drop_adapter)
         self._scheduler = Scheduler(capacity, loader)
         self._guides: dict[str, GrammarMatcher] = {}
@@ -69,9 +71,14 @@ class Engine:
         self._inbox.put(partial(self._remove, request_id))
 
     def place(
-        self, pins: list[Digest], prefetches: Iterable[AdapterInfo], operator_pins: Set[Digest] = frozenset()
+        self,
+        pins: list[Digest],
+        prefetches: Iterable[AdapterInfo],
+        operator_pins: Set[Digest] = frozenset(),
     ) -> None:
-        self._inbox.put(partial(self._scheduler.adapter_loader.place, pins, prefetches, operator_pins))
+        self._inbox.put(
+            partial(self._scheduler.adapter_loader.place, pins, prefetches, operator_pins)
+        )
 
     def retire(self, digest: Digest) -> None:
         self._inbox.put(partial(self._scheduler.retire, digest))
@@ -212,8 +219,14 @@ class Engine:
             if isinstance(outcome, ExecutorLostError):
                 raise outcome
             if isinstance(outcome, Exception):
-                waiting = [sequence for sequence in self._scheduler.waiting if sequence.digest == info.digest]
-                self._fail(waiting, _explained(outcome, AdapterError, "the adapter could not be loaded"))
+                waiting = [
+                    sequence
+                    for sequence in self._scheduler.waiting
+                    if sequence.digest == info.digest
+                ]
+                self._fail(
+                    waiting, _explained(outcome, AdapterError, "the adapter could not be loaded")
+                )
 
         self._inbox.after(threads, work, finish)
 

@@ -13,7 +13,10 @@ def apply_result(
     """Advance the sequences, and remove those that ended."""
     outputs = []
     starts = plan.logits_start_loc.tolist()
-    drafts = {logit: tokens for (logit, _), tokens in zip(plan.drafters, result.draft_token_ids, strict=True)}
+    drafts = {
+        logit: tokens
+        for (logit, _), tokens in zip(plan.drafters, result.draft_token_ids, strict=True)
+    }
     for (sequence, rows), first, end in zip(chunks, starts, starts[1:], strict=False):
         if output := _apply(scheduler, sequence, rows, range(first, end), result, drafts):
             outputs.append(output)
@@ -49,7 +52,9 @@ def _apply(
     finish_reason: FinishReason | None = None if request.max_tokens else "length"
     drafts, first = sequence.draft_token_ids[: sampled - 1], logits.stop - sampled
     # A draft that equals the model's own pick makes the next row's pick valid too.
-    while not finish_reason and (not tokens or drafts[len(tokens) - 1 : len(tokens)] == [tokens[-1].id]):
+    while not finish_reason and (
+        not tokens or drafts[len(tokens) - 1 : len(tokens)] == [tokens[-1].id]
+    ):
         token = _token(result, first + len(tokens), request.params.logprobs)
         if token.id < 0:
             return _not_finite(sequence)
@@ -62,7 +67,9 @@ def _apply(
             : max(0, request.max_tokens - sequence.num_output_tokens - 1)
         ]
 
-    prompt = (tuple(sequence.prompt_logprobs), sequence.num_cached_tokens or 0) if is_first else ((), 0)
+    prompt = (
+        (tuple(sequence.prompt_logprobs), sequence.num_cached_tokens or 0) if is_first else ((), 0)
+    )
     return Output(request.id, tuple(tokens), finish_reason, *prompt, len(drafts), accepted)
 
 
@@ -74,5 +81,7 @@ def _token(result: StepResult, logit: int, top: int | None) -> Token:
 
 
 def _not_finite(sequence: Sequence) -> Output:
-    reason = "the model's logits were not finite; the adapter or the dtype may overflow on this input"
+    reason = (
+        "the model's logits were not finite; the adapter or the dtype may overflow on this input"
+    )
     return Output(sequence.request.id, error=GenerationError(reason))

@@ -38,28 +38,44 @@ class OversizedAdmission:
         for sequence in list(scheduler.waiting):
             if sequence.digest not in self.sizes:
                 is_its_turn = is_its_turn and sequence.brought_adapter
-            elif not self._fits_beside(sequence, self._pins(sequence, self._residency.operator_pins)):
+            elif not self._fits_beside(
+                sequence, self._pins(sequence, self._residency.operator_pins)
+            ):
                 scheduler.reject(sequence)
-            elif is_its_turn and not is_holding and len(scheduler.running) < self._capacity.max_num_seqs:
+            elif (
+                is_its_turn
+                and not is_holding
+                and len(scheduler.running) < self._capacity.max_num_seqs
+            ):
                 is_holding = self._claim_room(sequence)
         return is_holding
 
     def _find_oversized(self) -> dict[Digest, int]:
         residents = self._residency.adapters
         pinned = self._residency.pinned()
-        num_unpinned_pages = self._capacity.adapter_budget - sum(len(residents[pin].pages) for pin in pinned)
+        num_unpinned_pages = self._capacity.adapter_budget - sum(
+            len(residents[pin].pages) for pin in pinned
+        )
         loads = self._scheduler.adapter_loader
         if loads.most_pages <= num_unpinned_pages:
             return {}
-        sizes = {digest: loads.num_pages_of(digest) for digest in loads.wanted if digest not in pinned}
-        return {digest: num_pages for digest, num_pages in sizes.items() if num_pages > num_unpinned_pages}
+        sizes = {
+            digest: loads.num_pages_of(digest) for digest in loads.wanted if digest not in pinned
+        }
+        return {
+            digest: num_pages
+            for digest, num_pages in sizes.items()
+            if num_pages > num_unpinned_pages
+        }
 
     def _claim_room(self, sequence: Sequence) -> bool:
         """Free what the sequence needs, if earlier ones allow it. True if it must wait for a copy to end."""
         scheduler = self._scheduler
         info = sequence.request.adapter
         assert info
-        if not scheduler.adapter_loader.num_pages_of(info.digest):  # an earlier claim has just evicted it
+        if not scheduler.adapter_loader.num_pages_of(
+            info.digest
+        ):  # an earlier claim has just evicted it
             return False
         # The controller's pins are a cache's guess. They give way if nothing else would ever make room.
         pins = self._pins(sequence, self._residency.pins)
@@ -85,9 +101,15 @@ class OversizedAdmission:
 
     def _pins(self, sequence: Sequence, among: Collection[Digest]) -> set[CachedAdapter]:
         residents = self._residency.adapters
-        return {residents[pin] for pin in self._residency.pinned() if pin in among and pin != sequence.digest}
+        return {
+            residents[pin]
+            for pin in self._residency.pinned()
+            if pin in among and pin != sequence.digest
+        }
 
-    def _fits_beside(self, sequence: Sequence, adapters: set[CachedAdapter], num_kv_pages: int = 0) -> bool:
+    def _fits_beside(
+        self, sequence: Sequence, adapters: set[CachedAdapter], num_kv_pages: int = 0
+    ) -> bool:
         assert sequence.digest
         others = [adapter for adapter in adapters if adapter.info.digest != sequence.digest]
         num_taken = num_kv_pages + sum(len(adapter.pages) for adapter in others)

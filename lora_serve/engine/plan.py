@@ -35,7 +35,11 @@ class Penalties(NamedTuple):
         token_ids = np.fromiter(params.logit_bias, np.int64)
         biases = np.fromiter(params.logit_bias.values(), np.float32)
         return cls(
-            params.presence_penalty, params.frequency_penalty, params.repetition_penalty, token_ids, biases
+            params.presence_penalty,
+            params.frequency_penalty,
+            params.repetition_penalty,
+            token_ids,
+            biases,
         )
 
 
@@ -103,18 +107,24 @@ class StepPlan:
             "row counts",
         )
         _check(self.query_start_loc[0] == 0 and (counts > 0).all(), "row_starts")
-        offsets = (self.positions[self.query_start_loc[:-1]] - self.query_start_loc[:-1]).repeat(counts)
+        offsets = (self.positions[self.query_start_loc[:-1]] - self.query_start_loc[:-1]).repeat(
+            counts
+        )
         _check((self.positions == offsets + np.arange(rows)).all(), "positions")
         _check(_within(self.positions, 0, max_length), "positions")
         _check(_within(self.block_table_starts, 0, len(self.block_tables) + 1), "page_starts")
         last_blocks = self.positions[self.query_start_loc[1:] - 1] // BLOCK_SIZE
         _check(
-            (last_blocks < self.block_table_starts[1:] - self.block_table_starts[:-1]).all(), "page_starts"
+            (last_blocks < self.block_table_starts[1:] - self.block_table_starts[:-1]).all(),
+            "page_starts",
         )
         _check(_within(self.block_tables, 0, pool_pages), "pages")
         _check(_within(self.token_lora_indices, -1, len(self.adapters)), "row_entries")
         _check(_within(self.logits_indices, 0, rows), "logit_rows")
-        _check(len(self.logits_indices) == len(self.target_token_ids) == len(self.sampling), "logit counts")
+        _check(
+            len(self.logits_indices) == len(self.target_token_ids) == len(self.sampling),
+            "logit counts",
+        )
         _check(len(self.slots) == len(counts), "slots")
 
 
@@ -140,9 +150,15 @@ def build_plan(chunks: list[ScheduledSeq]) -> StepPlan:
     drafters = []
 
     for sequence, count in chunks:
-        start, length, resident = sequence.num_computed_tokens, len(sequence.token_ids), sequence.adapter
+        start, length, resident = (
+            sequence.num_computed_tokens,
+            len(sequence.token_ids),
+            sequence.adapter,
+        )
         firsts.append(start)
-        sequence_entries.append(entries.setdefault(resident.handle, len(entries)) if resident else -1)
+        sequence_entries.append(
+            entries.setdefault(resident.handle, len(entries)) if resident else -1
+        )
         if sequence.has_penalties and not sequence.is_in_slot:
             new_seqs.append(_describe(sequence))
         has_heads = resident and resident.num_draft_heads
@@ -164,7 +180,10 @@ def build_plan(chunks: list[ScheduledSeq]) -> StepPlan:
         if sampled and has_heads:
             drafters.append((len(targets), len(sampled) - 1))
         if sequence.grammar_masks:
-            masks += (GrammarMask(len(targets) + i, sequence.grammar_masks[i]) for i in range(len(sampled)))
+            masks += (
+                GrammarMask(len(targets) + i, sequence.grammar_masks[i])
+                for i in range(len(sampled))
+            )
         targets.extend([-1] * len(sampled))
         logit_counts.append(len(scored) + len(sampled))
 
@@ -173,9 +192,12 @@ def build_plan(chunks: list[ScheduledSeq]) -> StepPlan:
     sampling = np.frombuffer(b"".join([sequence.sampling for sequence, _ in chunks]), _SAMPLING)
     return StepPlan(
         input_ids=_ints(tokens),
-        positions=np.repeat(_ints(firsts) - row_starts[:-1], counts) + np.arange(len(tokens), dtype=np.int32),
+        positions=np.repeat(_ints(firsts) - row_starts[:-1], counts)
+        + np.arange(len(tokens), dtype=np.int32),
         query_start_loc=row_starts,
-        block_tables=np.frombuffer(b"".join([sequence.block_table for sequence, _ in chunks]), np.int32),
+        block_tables=np.frombuffer(
+            b"".join([sequence.block_table for sequence, _ in chunks]), np.int32
+        ),
         block_table_starts=_starts([len(sequence.block_table) for sequence, _ in chunks]),
         adapters=tuple(entries),
         token_lora_indices=np.repeat(_ints(sequence_entries), counts),
@@ -196,7 +218,10 @@ _SAMPLING = np.dtype(SAMPLING_FIELDS)
 def _describe(sequence: Sequence) -> NewSeq:
     request = sequence.request
     return NewSeq(
-        sequence.slot, Penalties.of(request.params), _ints(sequence.token_ids), len(request.prompt_token_ids)
+        sequence.slot,
+        Penalties.of(request.params),
+        _ints(sequence.token_ids),
+        len(request.prompt_token_ids),
     )
 
 

@@ -41,7 +41,9 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         """Check each field, and give it the exact type that it is declared with."""
-        checked: dict[str, object] = {name: _in_range(name, getattr(self, name)) for name in _RANGES}
+        checked: dict[str, object] = {
+            name: _in_range(name, getattr(self, name)) for name in _RANGES
+        }
         checked["logit_bias"] = _checked_biases(self.logit_bias)
         checked["stop"] = _checked_stops(self.stop)
         checked["ignore_eos"] = _checked_flag(self.ignore_eos, "ignore_eos")
@@ -89,9 +91,13 @@ def _checked_biases(biases: object) -> dict[int, float]:
     if biases is None:
         return {}
     if not isinstance(biases, Mapping):
-        raise RequestError(f"logit_bias must map token ids to numbers, got {describe(biases)}", "logit_bias")
+        raise RequestError(
+            f"logit_bias must map token ids to numbers, got {describe(biases)}", "logit_bias"
+        )
     try:
-        checked = {as_integer(key, "a key"): as_float(bias, "a value") for key, bias in biases.items()}
+        checked = {
+            as_integer(key, "a key"): as_float(bias, "a value") for key, bias in biases.items()
+        }
     except RequestError as error:
         raise RequestError(f"in logit_bias, {error}", "logit_bias") from None
     if not all(-100 <= bias <= 100 for bias in checked.values()):
@@ -105,7 +111,9 @@ def _checked_stops(stops: object) -> tuple[str, ...]:
     try:
         each = [stops] if isinstance(stops, str) else list(stops)  # type: ignore[call-overload]
     except TypeError:
-        raise RequestError(f"stop must be a string or a list, got {describe(stops)}", "stop") from None
+        raise RequestError(
+            f"stop must be a string or a list, got {describe(stops)}", "stop"
+        ) from None
     checked = tuple(_checked_text(stop, "stop") for stop in each)
     if "" in checked:
         raise RequestError("stop must not hold an empty string", "stop")

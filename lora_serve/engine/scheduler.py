@@ -58,7 +58,10 @@ class Scheduler:
             self.adapter_loader.unwant(sequence.digest)
 
     def schedule(self) -> list[ScheduledSeq]:
-        self._tokens_left, self._scored_left = self.capacity.max_num_batched_tokens, MAX_NUM_SCORED_TOKENS
+        self._tokens_left, self._scored_left = (
+            self.capacity.max_num_batched_tokens,
+            MAX_NUM_SCORED_TOKENS,
+        )
         preemptions = self.counters.num_preemptions
         is_room_held = self._oversized.admit()
         chunks = self._continue_running()
@@ -91,12 +94,15 @@ class Scheduler:
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """Count accepted tokens as computed, and offer the blocks that they filled to the prefix cache."""
         filled = range(
-            sequence.num_computed_tokens // BLOCK_SIZE, (sequence.num_computed_tokens + tokens) // BLOCK_SIZE
+            sequence.num_computed_tokens // BLOCK_SIZE,
+            (sequence.num_computed_tokens + tokens) // BLOCK_SIZE,
         )
         sequence.num_computed_tokens += tokens
         sequence.is_in_slot = True
         for block in filled:
-            self.allocator.cache(sequence.block_table[block], sequence.block_hash(block), sequence.digest)
+            self.allocator.cache(
+                sequence.block_table[block], sequence.block_hash(block), sequence.digest
+            )
 
     def retire(self, digest: Digest) -> None:
         """Free all that an unloaded adapter holds. Does nothing while a sequence still wants it."""
@@ -127,7 +133,9 @@ class Scheduler:
     def _continue_running(self) -> list[ScheduledSeq]:
         chunks = []
         for sequence in self.running:  # pre-emption shortens the list from its end
-            if len(sequence.token_ids) > len(sequence.block_table) * BLOCK_SIZE and not self._grow(sequence):
+            if len(sequence.token_ids) > len(sequence.block_table) * BLOCK_SIZE and not self._grow(
+                sequence
+            ):
                 break
             if rows := self._spend_budget(sequence):
                 chunks.append((sequence, rows))
@@ -147,7 +155,9 @@ class Scheduler:
         rows = length - sequence.num_computed_tokens
         if sequence.grammar_masks is None:
             rows -= 1  # its last token is sampled, which takes the grammar's mask
-        elif sequence.draft_token_ids and self._reserve(sequence, length + len(sequence.draft_token_ids)):
+        elif sequence.draft_token_ids and self._reserve(
+            sequence, length + len(sequence.draft_token_ids)
+        ):
             rows += len(sequence.draft_token_ids)
         if rows > self._tokens_left:
             rows = self._tokens_left
@@ -170,10 +180,14 @@ class Scheduler:
             if info := sequence.request.adapter:
                 resident = self.adapter_cache.adapters.get(info.digest)
                 if resident is None and not draining:
-                    footprint = self.adapter_loader.footprint(info, urgent=sequence is self.waiting[0])
+                    footprint = self.adapter_loader.footprint(
+                        info, urgent=sequence is self.waiting[0]
+                    )
                     if footprint is None:
                         continue
-                    if (victims := self.adapter_cache.victims_for_adapter(footprint.num_pages)) is None:
+                    if (
+                        victims := self.adapter_cache.victims_for_adapter(footprint.num_pages)
+                    ) is None:
                         break
                     if all(victim.is_idle for victim in victims):
                         self.adapter_loader.begin_copy(info, victims)
@@ -196,7 +210,11 @@ class Scheduler:
         self._enqueue(sequence)
 
     def _enqueue(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=lambda waiting: (not waiting.brought_adapter, waiting.arrival))
+        insort(
+            self.waiting,
+            sequence,
+            key=lambda waiting: (not waiting.brought_adapter, waiting.arrival),
+        )
 
     def start(self, sequence: Sequence, resident: CachedAdapter | None) -> bool:
         """Move a waiting sequence into the batch. False if there is no room for its KV."""
@@ -206,7 +224,9 @@ class Scheduler:
         sequence.adapter = resident
         if resident:
             self.adapter_cache.acquire(resident)
-        sequence.block_table = array("i", self.allocator.share_prefix(sequence.reusable_block_hashes()))
+        sequence.block_table = array(
+            "i", self.allocator.share_prefix(sequence.reusable_block_hashes())
+        )
         sequence.num_computed_tokens = len(sequence.block_table) * BLOCK_SIZE
         if not self._reserve(sequence, len(sequence.token_ids)):
             self._stop_running(sequence)
@@ -248,4 +268,6 @@ def _within_context(request: Request, max_model_len: int) -> Request:
         return request
     if request.params.max_tokens is None and len(request.output_token_ids) < room:
         return replace(request, max_tokens=room)
-    raise RequestError(f"the context holds {max_model_len} tokens, and this request needs more", "max_tokens")
+    raise RequestError(
+        f"the context holds {max_model_len} tokens, and this request needs more", "max_tokens"
+    )

@@ -59,7 +59,9 @@ class Sequence:
         self.slot = 0
         """Where the shards keep its tokens and penalties while it runs, if it has penalties."""
         self.is_in_slot = False
-        self._block_keys = [hashlib.sha256(repr((self.digest, request.cache_salt)).encode()).digest()]
+        self._block_keys = [
+            hashlib.sha256(repr((self.digest, request.cache_salt)).encode()).digest()
+        ]
 
     @property
     def num_output_tokens(self) -> int:
@@ -102,6 +104,10 @@ SAMPLING_FIELDS = [
 def _pack_sampling(request: Request) -> bytes:
     params = request.params
     stream = hashlib.sha256(f"{request.seed}/{request.choice}".encode()).digest()[:8]
-    logprobs = max((n for n in (params.logprobs, params.prompt_logprobs) if n is not None), default=-1)
+    logprobs = max(
+        (n for n in (params.logprobs, params.prompt_logprobs) if n is not None), default=-1
+    )
     top_k = min(max(params.top_k, 0), 2**31 - 1)
-    return stream + struct.pack("<fffii", params.temperature, params.top_p, params.min_p, top_k, logprobs)
+    return stream + struct.pack(
+        "<fffii", params.temperature, params.top_p, params.min_p, top_k, logprobs
+    )

@@ -51,7 +51,9 @@ class LLM:
     def __init__(self, model: ModelPath, **options: Any) -> None:
         config = EngineConfig.parse({"model": _as_path(model, "model"), **options})
         base = ModelLocation.find(config.model)
-        config.context_length(base.spec)  # refuses a length that the model cannot have, before any download
+        config.context_length(
+            base.spec
+        )  # refuses a length that the model cannot have, before any download
         self._ignored_settings = config.ignore_adapter_settings
         self._folder = base.folder(weights=True)
         self._checkpoint = Checkpoint(self._folder, base.spec)
@@ -75,11 +77,18 @@ class LLM:
         adapter: AdapterChoice | list[AdapterChoice] = None,
     ) -> list[Completion]:
         """Continue texts or lists of ids. `params` and `adapter` are one for all, or lists of one each."""
-        given = [prompts] if isinstance(prompts, str) else _as_list(prompts, "prompts", "a text or a list")
+        given = (
+            [prompts]
+            if isinstance(prompts, str)
+            else _as_list(prompts, "prompts", "a text or a list")
+        )
         checked = [_checked_prompt(prompt) for prompt in given]
         adapters = self._resolve_each(adapter, len(checked))
         pairs = zip(checked, adapters, strict=True)
-        ids = [self._tokenizer(info).encode(text) if isinstance(text, str) else text for text, info in pairs]
+        ids = [
+            self._tokenizer(info).encode(text) if isinstance(text, str) else text
+            for text, info in pairs
+        ]
         return self._run(ids, params, adapters)
 
     def chat(
@@ -94,8 +103,12 @@ class LLM:
         adapters = self._resolve_each(adapter, len(chats))
         prompts = []
         for chat, info in zip(chats, adapters, strict=True):
-            messages = _as_list(chat, "conversations", "a list of messages, or a list of such lists")
-            prompts.append(self._tokenizer(info).encode_chat(messages, owner=info.digest if info else None))
+            messages = _as_list(
+                chat, "conversations", "a list of messages, or a list of such lists"
+            )
+            prompts.append(
+                self._tokenizer(info).encode_chat(messages, owner=info.digest if info else None)
+            )
         return self._run(prompts, params, adapters)
 
     def close(self) -> None:
@@ -121,7 +134,9 @@ class LLM:
     ) -> list[Completion]:
         all_params = _checked_params(params, len(prompts))
         each = zip(prompts, all_params, adapters, strict=True)
-        requests = [admit(prompt, settings, adapter, self._limits) for prompt, settings, adapter in each]
+        requests = [
+            admit(prompt, settings, adapter, self._limits) for prompt, settings, adapter in each
+        ]
         completions = {request.id: Completion(request.prompt_token_ids) for request in requests}
         unfinished = {request.id: self._detokenizer(request) for request in requests}
         outputs: SimpleQueue[Output] = SimpleQueue()
@@ -151,7 +166,10 @@ class LLM:
     def _resolve(self, choice: AdapterChoice) -> AdapterInfo | None:
         if isinstance(choice, Mapping):
             return weighted_sum(
-                [(self._read(source), as_float(scale, "a scale")) for source, scale in choice.items()]
+                [
+                    (self._read(source), as_float(scale, "a scale"))
+                    for source, scale in choice.items()
+                ]
             )
         return None if choice is None else self._read(choice)
 
@@ -173,7 +191,9 @@ class LLM:
         return self._base_tokenizer()
 
     def _detokenizer(self, request: Request) -> Detokenizer:
-        return Detokenizer(self._tokenizer(request.adapter), request.prompt_token_ids, request.params.stop)
+        return Detokenizer(
+            self._tokenizer(request.adapter), request.prompt_token_ids, request.params.stop
+        )
 
 
 def _tokenizer_folder(store: AdapterStore, base_folder: Path, adapter: AdapterInfo | None) -> Path:
@@ -227,7 +247,9 @@ def _one_each(values: T | Sequence[T], count: int, name: str) -> Sequence[T]:
     return values
 
 
-def _shut_down(engine: Engine, mailboxes: OutputRouter, scratch: "tempfile.TemporaryDirectory[str]") -> None:
+def _shut_down(
+    engine: Engine, mailboxes: OutputRouter, scratch: "tempfile.TemporaryDirectory[str]"
+) -> None:
     engine.close()
     mailboxes.close()
     scratch.cleanup()

@@ -13,7 +13,9 @@ class OutputRouter:
         self._closed: GenerationError | None = None
 
     @contextmanager
-    def listen(self, request_ids: Sequence[str], listener: Callable[[Output], object]) -> Iterator[None]:
+    def listen(
+        self, request_ids: Sequence[str], listener: Callable[[Output], object]
+    ) -> Iterator[None]:
         self._listeners |= dict.fromkeys(request_ids, listener)
         try:
             self.require_open()
@@ -33,6 +35,10 @@ class OutputRouter:
 
     def close(self, cause: BaseException | None = None) -> None:
         """Fail everyone who waits, and everyone who comes later."""
-        self._closed = GenerationError(f"the engine stopped: {cause}" if cause else "the engine is closed")
+        self._closed = GenerationError(
+            f"the engine stopped: {cause}" if cause else "the engine is closed"
+        )
         self._closed.__cause__ = cause
-        self.deliver([Output(request_id, error=self._closed) for request_id in list(self._listeners)])
+        self.deliver(
+            [Output(request_id, error=self._closed) for request_id in list(self._listeners)]
+        )

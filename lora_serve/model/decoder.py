@@ -36,7 +36,9 @@ class Decoder:
         self.is_only_kernels = parts.tp_group.tp_size == 1 and not spec.moe and not has_head_norms
         """Whether no torch operation comes between the backend's."""
 
-    def __call__(self, residual: Tensor, sequences: AttentionMetadata, adapters: LoRAMetadata) -> Tensor:
+    def __call__(
+        self, residual: Tensor, sequences: AttentionMetadata, adapters: LoRAMetadata
+    ) -> Tensor:
         """Each norm first adds the last block's update to `residual`, in place."""
         update = None
         for attention_norm, attention, mlp_norm, mlp in self._layers:
@@ -56,7 +58,11 @@ class Attention:
         self._qkv = AdaptedLinear(parts, [Role.Q, Role.K, Role.V], layer)
         self._out = AdaptedLinear(parts, [Role.O], layer)
         self._head_norms = [
-            (AdaptedNorm(parts, Site(role, layer), count), first * spec.head_dim, count * spec.head_dim)
+            (
+                AdaptedNorm(parts, Site(role, layer), count),
+                first * spec.head_dim,
+                count * spec.head_dim,
+            )
             for role, first, count in ((Role.Q_NORM, 0, heads), (Role.K_NORM, heads, kv_heads))
             if Site(role, layer) in parts.shard.site_indices
         ]
@@ -98,16 +104,23 @@ class MoE:
         backend, count, per_token = self._backend, self._experts.num_experts, self._experts.top_k
         scores = self._router(x, adapters).float()
         best, chosen = scores.topk(per_token)
-        shares = best.softmax(-1) if self._experts.renormalise else scores.softmax(-1).gather(1, chosen)
+        shares = (
+            best.softmax(-1) if self._experts.renormalise else scores.softmax(-1).gather(1, chosen)
+        )
 
         groups = Segments.group(chosen.flatten(), count, backend.segment_rows)
         expert_sites = self._up.sites | self._down.sites
         if adapters.table and (adapters.low_rank_sites | adapters.affine_sites) & expert_sites:
-            table = adapters.table.for_experts(chosen, count, self._SITES_PER_EXPERT, backend.segment_rows)
+            table = adapters.table.for_experts(
+                chosen, count, self._SITES_PER_EXPERT, backend.segment_rows
+            )
             adapters = replace(adapters, table=table)
         copies = x[:, None].expand(-1, per_token, -1).flatten(0, 1).contiguous()
         inner = backend.activate(self._up.grouped(copies, groups, adapters), "swiglu")
-        outputs = self._down.grouped(inner, groups, adapters).unflatten(0, chosen.shape) * shares[:, :, None]
+        outputs = (
+            self._down.grouped(inner, groups, adapters).unflatten(0, chosen.shape)
+            * shares[:, :, None]
+        )
         # One addition after another, since the order of `Tensor.sum` depends on the batch.
         first, *others = outputs.unbind(1)
         return sum(others, first).to(x.dtype).contiguous()
@@ -117,7 +130,9 @@ def rotary_table(rotary: RopeSpec, head_dim: int, length: int) -> Tensor:
     frequencies = 1 / rotary.theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
     if rotary.kind == "linear":
         frequencies = frequencies / rotary.factor
-    elif rotary.kind == "llama3":  # slow waves are stretched, fast ones kept, and those between blended
+    elif (
+        rotary.kind == "llama3"
+    ):  # slow waves are stretched, fast ones kept, and those between blended
         turns = rotary.original_length * frequencies / (2 * math.pi)
         band = rotary.high_frequency_factor - rotary.low_frequency_factor
         kept = ((turns - rotary.low_frequency_factor) / band).clamp(0, 1)

@@ -36,7 +36,9 @@ class LoRAMetadata:
 class LoRABatch:
     """Rows and their adapters: on the host for the rare variants, and on the device for the kernels."""
 
-    def __init__(self, entries: Ints, installed: list[LoadedAdapter], pool: Pool, backend: Backend) -> None:
+    def __init__(
+        self, entries: Ints, installed: list[LoadedAdapter], pool: Pool, backend: Backend
+    ) -> None:
         self.entries, self.installed, self.pool = entries, installed, pool
         self._backend = backend
         self.low_rank_sites = self.affine_sites = self.max_rank = 0
@@ -53,7 +55,9 @@ class LoRABatch:
         if not (self.low_rank_sites or self.affine_sites) or (self.entries < 0).all():
             return LoRAMetadata()
         descriptors, row_entries, rows, spans = upload(self._backend.device, *self.index_arrays())
-        table = LoRAMapping(self.pool, descriptors, row_entries, Segments(rows, spans), self.max_rank)
+        table = LoRAMapping(
+            self.pool, descriptors, row_entries, Segments(rows, spans), self.max_rank
+        )
         return LoRAMetadata(table, self.low_rank_sites, self.affine_sites)
 
     def index_arrays(self) -> tuple[Ints, Ints, Ints, Ints]:
@@ -64,11 +68,15 @@ class LoRABatch:
             for entry, (start, end) in enumerate(pairwise(accumulate(counts, initial=0)))
             for first in range(start, end, most)
         ]
-        rows = self.entries.view(np.uint32).argsort(kind="stable").astype(np.int32)  # the base's come last
+        rows = (
+            self.entries.view(np.uint32).argsort(kind="stable").astype(np.int32)
+        )  # the base's come last
         descriptors = np.array([(adapter.descriptor, 0) for adapter in self.installed], np.int32)
         return descriptors, self.entries, rows, np.array(spans, np.int32)
 
-    def by_adapter(self, wanted: Callable[[AdapterLayout], object]) -> Iterator[tuple[LoadedAdapter, Ints]]:
+    def by_adapter(
+        self, wanted: Callable[[AdapterLayout], object]
+    ) -> Iterator[tuple[LoadedAdapter, Ints]]:
         """Each adapter that has something `wanted`, with the numbers of its rows."""
         for entry, adapter in enumerate(self.installed):
             if wanted(adapter.contents) and len(rows := np.flatnonzero(self.entries == entry)):
@@ -87,7 +95,9 @@ def sequences_of(plan: StepPlan, pool: Pool, device: torch.device) -> AttentionM
     )
     positions, owners, row_starts, pages, page_starts = upload(device, *host)
     max_rows, max_length = int(counts.max()), int(plan.positions.max()) + 1
-    return AttentionMetadata(pool, positions, owners, row_starts, pages, page_starts, max_rows, max_length)
+    return AttentionMetadata(
+        pool, positions, owners, row_starts, pages, page_starts, max_rows, max_length
+    )
 
 
 def upload(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
@@ -97,7 +107,9 @@ def upload(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
     for start, array in zip(starts, arrays, strict=False):
         packed[start : start + array.size] = array.ravel()
     data = staged(packed, device).to(device, non_blocking=True)
-    return [data[start : start + a.size].view(a.shape) for start, a in zip(starts, arrays, strict=False)]
+    return [
+        data[start : start + a.size].view(a.shape) for start, a in zip(starts, arrays, strict=False)
+    ]
 
 
 def aligned(count: int) -> int:

@@ -50,7 +50,10 @@ class ShardMap:
 
     def _cut(self, site: Site) -> ShardSlice:
         module, head_dim = self._modules[site], self.spec.head_dim
-        outputs, inputs = slice(0, module.out_features // len(module.sites)), slice(0, module.in_features)
+        outputs, inputs = (
+            slice(0, module.out_features // len(module.sites)),
+            slice(0, module.in_features),
+        )
         match site.role:
             case Role.Q | Role.O:
                 own = slice(self.heads.start * head_dim, self.heads.stop * head_dim)

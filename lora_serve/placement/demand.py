@@ -59,7 +59,10 @@ class Demand:
         if self._fresh_total < self._generation / 4:  # So few may be one client's burst.
             return {digest: count + fresh.get(digest, 0) for digest, count in past.items()}
         ratio = self._past_total / self._fresh_total
-        return {digest: _reconciled(count, fresh.get(digest, 0), ratio) for digest, count in past.items()}
+        return {
+            digest: _reconciled(count, fresh.get(digest, 0), ratio)
+            for digest, count in past.items()
+        }
 
     def _steady(self, counts: dict[Digest, float]) -> Estimate:
         """Each share stays where the last generation left it, unless the measured one drags it along."""
@@ -67,13 +70,17 @@ class Demand:
         shares = {}
         for digest, count in counts.items():
             measured = count / total
-            shares[digest] = min(max(self._held.get(digest, measured), measured / SLACK), measured * SLACK)
+            shares[digest] = min(
+                max(self._held.get(digest, measured), measured / SLACK), measured * SLACK
+            )
         return Estimate(shares, total)
 
     def _end_generation(self) -> None:
         counts = self._counts()
         estimate = self._steady(counts)
-        self._past = {digest: count * DECAY for digest, count in counts.items() if count * DECAY >= FORGOTTEN}
+        self._past = {
+            digest: count * DECAY for digest, count in counts.items() if count * DECAY >= FORGOTTEN
+        }
         self._past_total = estimate.arrivals * DECAY
         self._held = {digest: estimate.shares[digest] for digest in self._past}
         self._fresh.clear()

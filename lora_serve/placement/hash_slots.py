@@ -32,11 +32,15 @@ class Affinity:
 
     def __init__(self, seats: Seats) -> None:
         self._replicas = np.array(list(seats), dtype=object)
-        self._salts = np.array([_hash(f"seat {seat}") | 1 for seat in seats.values()], dtype=np.uint64)
+        self._salts = np.array(
+            [_hash(f"seat {seat}") | 1 for seat in seats.values()], dtype=np.uint64
+        )
 
     def ranked(self, digest: Digest) -> list[ReplicaId]:
         """The adapter's home, then the replicas that stand in for it, in turn."""
-        scores = self._salts * np.uint64(_hash(digest))  # Wraps around, which is what mixes the two.
+        scores = self._salts * np.uint64(
+            _hash(digest)
+        )  # Wraps around, which is what mixes the two.
         return self._replicas[scores.argsort()].tolist()
 
 

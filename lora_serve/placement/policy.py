@@ -67,7 +67,9 @@ def plan(
     for digest in sorted(set(operator_pins)):
         if info := table.info(digest):
             layout.put(digest, size_of(info), len(table.replicas), pinned=True)
-    layout.placements = {digest: replace(own, by_operator=True) for digest, own in layout.placements.items()}
+    layout.placements = {
+        digest: replace(own, by_operator=True) for digest, own in layout.placements.items()
+    }
 
     wanted = _most_wanted(table, demand)
     busy = list(_busy(wanted, demand, len(table.replicas)))
@@ -77,7 +79,9 @@ def plan(
     for info, load in busy:
         layout.put(info.digest, size_of(info), max(math.ceil(load - EXCESS_LOAD), 1), pinned=False)
     # Replicas evict by recency, which lets a stream of one-off adapters push out steady ones.
-    if not capacity.holds_all(size_of(info) for digest in demand.shares if (info := table.info(digest))):
+    if not capacity.holds_all(
+        size_of(info) for digest in demand.shares if (info := table.info(digest))
+    ):
         for info in wanted:
             layout.pin_at_home(info.digest, size_of(info))
     return layout.placements
@@ -91,7 +95,9 @@ def _most_wanted(table: PlacementTable, demand: Estimate) -> list[AdapterInfo]:
     return [info for _, digest in ranked if (info := table.info(digest))]
 
 
-def _busy(wanted: list[AdapterInfo], demand: Estimate, replicas: int) -> Iterator[tuple[AdapterInfo, float]]:
+def _busy(
+    wanted: list[AdapterInfo], demand: Estimate, replicas: int
+) -> Iterator[tuple[AdapterInfo, float]]:
     """Adapters that are too much for one copy, each with its load in replicas' worth."""
     for info in wanted:
         # Both corrections fade with traffic. They keep the first few requests from looking like much load.

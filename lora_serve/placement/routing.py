@@ -33,7 +33,9 @@ class ReplicaRouter:
         last reported, and may be stale. `load` is its running and waiting requests, and must include those
         that this ingress has sent since the report. A replica missing from either is taken as empty.
         """
-        loads = {replica: load.get(replica, 0) for replica in table.replicas if replica not in exclude}
+        loads = {
+            replica: load.get(replica, 0) for replica in table.replicas if replica not in exclude
+        }
         if not loads:
             return None
         if digest is None:
@@ -48,7 +50,9 @@ class ReplicaRouter:
             if (chosen := self._least_loaded(candidates, loads, overload)) is not None:
                 return chosen
         # It must be loaded wherever it goes, so avoiding a busy home costs nothing.
-        return next(r for r in table.affinity.ranked(digest) if r in loads and loads[r] <= mean + MARGIN)
+        return next(
+            r for r in table.affinity.ranked(digest) if r in loads and loads[r] <= mean + MARGIN
+        )
 
     def _least_loaded(
         self, candidates: Iterable[ReplicaId], loads: Mapping[ReplicaId, float], limit: float

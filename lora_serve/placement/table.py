@@ -81,7 +81,9 @@ class PlacementTable:
         return [info for info in self.prefetches(replica) if self.placements[info.digest].pinned]
 
     def operator_pins(self) -> frozenset[Digest]:
-        return frozenset(digest for digest, placement in self.placements.items() if placement.by_operator)
+        return frozenset(
+            digest for digest, placement in self.placements.items() if placement.by_operator
+        )
 
     def prefetches(self, replica: ReplicaId) -> list[AdapterInfo]:
         """What the replica should load: its pins first, the widest spread first."""
@@ -90,7 +92,9 @@ class PlacementTable:
     @cached_property
     def _by_replica(self) -> dict[ReplicaId, list[AdapterInfo]]:
         adapters: dict[ReplicaId, list[AdapterInfo]] = {}
-        by_urgency = sorted((not p.pinned, -len(p.replicas), digest) for digest, p in self.placements.items())
+        by_urgency = sorted(
+            (not p.pinned, -len(p.replicas), digest) for digest, p in self.placements.items()
+        )
         for info in filter(None, (self.info(digest) for *_, digest in by_urgency)):
             for replica in self.placements[info.digest].replicas:
                 adapters.setdefault(replica, []).append(info)
@@ -106,7 +110,11 @@ class PlacementTable:
         if update.base not in (None, self.version):
             raise ValueError(f"an update to {update.base} cannot apply to {self.version}")
         old = PlacementTable() if update.base is None else self
-        names, aliases, placements = old.names.mutate(), old._aliases.mutate(), old.placements.mutate()
+        names, aliases, placements = (
+            old.names.mutate(),
+            old._aliases.mutate(),
+            old.placements.mutate(),
+        )
         for name in update.unbound:
             names.pop(name, None)
         names.update(update.bound)
@@ -120,7 +128,9 @@ class PlacementTable:
             placements.pop(digest, None)
         placements.update(update.placed)
         seats = old.seats if update.seats is None else update.seats
-        return PlacementTable(update.version, seats, names.finish(), placements.finish(), aliases.finish())
+        return PlacementTable(
+            update.version, seats, names.finish(), placements.finish(), aliases.finish()
+        )
 
     def _aliases_after(self, update: TableUpdate) -> dict[Digest, tuple[AdapterName, ...]]:
         """The names of each digest that gains or loses one."""
@@ -132,7 +142,9 @@ class PlacementTable:
             if info:
                 gained.setdefault(info.digest, []).append(name)
         return {
-            digest: tuple(sorted(new + [name for name in self.names_of(digest) if name not in changed]))
+            digest: tuple(
+                sorted(new + [name for name in self.names_of(digest) if name not in changed])
+            )
             for digest, new in gained.items()
         }
 
@@ -152,7 +164,9 @@ class TableLog:
     ) -> PlacementTable:
         """Bind some names and drop others. An adapter that loses its last name loses its placement."""
         known = self.table.names
-        bound = {name: info for name, info in names.items() if name not in known or known[name] != info}
+        bound = {
+            name: info for name, info in names.items() if name not in known or known[name] != info
+        }
         unbound = tuple(name for name in unbind if name in known and name not in names)
         if bound or unbound:
             self._publish(TableUpdate(*self._versions(), bound=bound, unbound=unbound))

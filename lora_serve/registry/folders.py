@@ -58,14 +58,22 @@ class AdapterFolders:
             return set()
         with os.scandir(self.root) as entries:
             names = (entry.name for entry in entries if entry.is_dir())
-            return {AdapterName(name) for name in names if name.isprintable() and not name.startswith(".")}
+            return {
+                AdapterName(name)
+                for name in names
+                if name.isprintable() and not name.startswith(".")
+            }
 
     def name_of(self, path: str) -> AdapterName | None:
         """The name of the folder that a request gave by its name or its path, if there is one."""
         if self.root is None or not path.isprintable():
             return None
         if "/" not in path:
-            return AdapterName(path) if path[:1] not in "." and os.path.isdir(self.root / path) else None
+            return (
+                AdapterName(path)
+                if path[:1] not in "." and os.path.isdir(self.root / path)
+                else None
+            )
         try:
             folder = confine(path, self.root)
         except ForbiddenError:
@@ -82,7 +90,9 @@ class AdapterFolders:
 
     def fingerprint(self, name: AdapterName) -> str | None:
         """None if the folder is gone."""
-        if self.root and ((stamps := fingerprint(self.root / name)) or os.path.isdir(self.root / name)):
+        if self.root and (
+            (stamps := fingerprint(self.root / name)) or os.path.isdir(self.root / name)
+        ):
             return repr(stamps)
         return None
 

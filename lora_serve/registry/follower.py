@@ -78,9 +78,15 @@ class Follower:
 
     async def read(self, name: AdapterName, *, is_folder: bool) -> AdapterInfo:
         """Read a source on its first use."""
-        fingerprint = await asyncio.to_thread(self._folders.fingerprint, name) if is_folder else None
+        fingerprint = (
+            await asyncio.to_thread(self._folders.fingerprint, name) if is_folder else None
+        )
         refusal = self._refusals.get(name)
-        if refusal and refusal.fingerprint == (fingerprint or "") and time.monotonic() < refusal.expires:
+        if (
+            refusal
+            and refusal.fingerprint == (fingerprint or "")
+            and time.monotonic() < refusal.expires
+        ):
             raise AdapterError(refusal.reason)
         if is_folder:
             return await self._read_folder(name, fingerprint or "")
@@ -100,7 +106,9 @@ class Follower:
                     await self._read_folder(name, fingerprint or "")
         except LoraServeError as error:
             what = "cannot be checked" if record.origin == "hub" else "changed"
-            logger.warning("%r %s, but its earlier version stays in service: %r", name, what, str(error))
+            logger.warning(
+                "%r %s, but its earlier version stays in service: %r", name, what, str(error)
+            )
         self._bindings.settle(name)
 
     async def _refresh_in_turn(self, name: AdapterName, record: Record) -> None:
@@ -114,18 +122,23 @@ class Follower:
         tombstones = set(self._state.registry.tombstones)
         scan = await asyncio.to_thread(self._folders.scan, {*followed, *tombstones})
         if scan is None and not self._is_away:
-            logger.warning("adapter_dir is unreadable or unmounted; what was read from it stays in service")
+            logger.warning(
+                "adapter_dir is unreadable or unmounted; what was read from it stays in service"
+            )
         self._is_away = scan is None
         if scan is None:
             return {}
 
         self._bindings.folders = scan.names - {self._base_name}
-        followed = {name: record for name, record in followed.items() if self._records.get(name) is record}
+        followed = {
+            name: record for name, record in followed.items() if self._records.get(name) is record
+        }
         self._note_absences(scan, followed)
         return {
             name: record
             for name, record in followed.items()
-            if name in scan.fingerprints and self._needs_refresh(name, record, scan.fingerprints[name])
+            if name in scan.fingerprints
+            and self._needs_refresh(name, record, scan.fingerprints[name])
         }
 
     def _note_absences(self, scan: Scan, followed: dict[AdapterName, Record]) -> None:
@@ -135,7 +148,9 @@ class Follower:
         self._bindings.missing |= folder_bound - scan.fingerprints.keys()
 
         removed = scan.removed & (folder_bound | self._state.registry.tombstones)
-        self._num_scans_removed = Counter({name: self._num_scans_removed[name] + 1 for name in removed})
+        self._num_scans_removed = Counter(
+            {name: self._num_scans_removed[name] + 1 for name in removed}
+        )
         for name, num_scans in self._num_scans_removed.items():
             if num_scans >= _SCANS_TO_FORGET:
                 self._state.forget(name)
@@ -143,7 +158,9 @@ class Follower:
 
     def _needs_refresh(self, name: AdapterName, record: Record, fingerprint: str) -> bool:
         refusal = self._refusals.get(name)
-        is_known = fingerprint == record.fingerprint or (refusal and refusal.fingerprint == fingerprint)
+        is_known = fingerprint == record.fingerprint or (
+            refusal and refusal.fingerprint == fingerprint
+        )
         return name in self._bindings.missing or not is_known
 
     async def _read_folder(self, name: AdapterName, fingerprint: str) -> AdapterInfo:
@@ -173,7 +190,9 @@ class Follower:
                 return old.info
             async with self._shelf.add(name) as info:
                 pinned = bool(old and old.pinned)
-                record = Record(info=info, source=name, origin="hub", pinned=pinned, fingerprint=commit)
+                record = Record(
+                    info=info, source=name, origin="hub", pinned=pinned, fingerprint=commit
+                )
                 return self._bind(name, record)
         except AdapterError as error:
             self._remember_refusal(name, "", error)

@@ -27,7 +27,9 @@ def _yield_to_shards() -> None:
 
 
 class AdapterIngest:
-    def __init__(self, state_dir: str, base: ModelLocation, ignored_settings: Collection[str] = ()) -> None:
+    def __init__(
+        self, state_dir: str, base: ModelLocation, ignored_settings: Collection[str] = ()
+    ) -> None:
         self.room: PoolRoom | None = None
         """What an adapter must fit. It is not known until a replica has started."""
         self._ignored_settings = ignored_settings
@@ -76,4 +78,6 @@ class AdapterIngest:
     def _add(self, source: str | Path) -> AdapterInfo:
         with fetch(source) as folder:
             require_fit = self.room.require_fit if self.room else None
-            return self._store.add(folder, self._base, self._base_folder, self._ignored_settings, require_fit)
+            return self._store.add(
+                folder, self._base, self._base_folder, self._ignored_settings, require_fit
+            )

@@ -41,7 +41,9 @@ def _stored_from_fields(info: AdapterInfo, dump: Any) -> dict[str, Any]:
 
 
 class Record(BaseModel, frozen=True):
-    info: Annotated[AdapterInfo, BeforeValidator(_fields_from_stored), WrapSerializer(_stored_from_fields)]
+    info: Annotated[
+        AdapterInfo, BeforeValidator(_fields_from_stored), WrapSerializer(_stored_from_fields)
+    ]
     source: str
     origin: Literal["loaded", "flag", "folder", "hub"]
     """By the load route, by --lora-modules, or by a first use."""
@@ -86,7 +88,8 @@ class RegistryFile:
         self.ownership = Ownership(self._storage, app)
         spec = base.spec
         self._shape = (
-            f"{spec.family}: {spec.num_layers} layers of {spec.hidden_size}, {spec.vocab_size} tokens"
+            f"{spec.family}: {spec.num_layers} layers of {spec.hidden_size}, "
+            f"{spec.vocab_size} tokens"
         )
 
         # A server that is refused must leave the directory, and its owner, as they were.
@@ -104,7 +107,9 @@ class RegistryFile:
     def write(self, registry: Registry) -> None:
         """Store the registry. If this returns, every later controller will read it."""
         fields = registry.model_dump(mode="json")
-        data = json.dumps(fields | {_CHECKSUM_KEY: _checksum(fields)}, separators=(",", ":")).encode()
+        data = json.dumps(
+            fields | {_CHECKSUM_KEY: _checksum(fields)}, separators=(",", ":")
+        ).encode()
         self.ownership.require()
         self._storage.write(_REGISTRY_FILE, data)
         self.ownership.require()
@@ -121,7 +126,9 @@ class RegistryFile:
         try:
             found_format = _Header.model_validate_json(data).format
             if found_format != FORMAT:
-                raise ConfigError(f"{self._path} has format {found_format}, and this version reads {FORMAT}")
+                raise ConfigError(
+                    f"{self._path} has format {found_format}, and this version reads {FORMAT}"
+                )
             registry = Registry.model_validate_json(data)
         except ValidationError as error:
             raise self._damaged(error.errors()[0]["msg"]) from None
@@ -132,12 +139,17 @@ class RegistryFile:
         fields = json.loads(data)
         checksum = fields.pop(_CHECKSUM_KEY, None)
         if checksum not in (None, _checksum(fields)):
-            raise self._damaged(f'it fails its checksum (after an edit by hand, remove "{_CHECKSUM_KEY}")')
+            raise self._damaged(
+                f'it fails its checksum (after an edit by hand, remove "{_CHECKSUM_KEY}")'
+            )
         return registry
 
     def _start_empty(self) -> Registry:
         """Make a new registry, but not for a store that has lost its own: every copy would be deleted."""
-        if self.ownership.has_had_owner() and StoredFiles(store_location(self._storage.location)).digests():
+        if (
+            self.ownership.has_had_owner()
+            and StoredFiles(store_location(self._storage.location)).digests()
+        ):
             raise ConfigError(
                 f"{self._path} is missing, but there are stored adapters beside it; "
                 "restore it from a backup, or use another state directory"
@@ -153,7 +165,9 @@ class RegistryFile:
             )
 
     def _damaged(self, reason: str) -> ConfigError:
-        return ConfigError(f"{self._path} is damaged: {reason}; restore it, or use another state directory")
+        return ConfigError(
+            f"{self._path} is damaged: {reason}; restore it, or use another state directory"
+        )
 
 
 def _checksum(fields: dict[str, Any]) -> str:

@@ -87,7 +87,9 @@ class AdapterRegistry:
         name = AdapterName(asked)
         if info := self._bindings.ready(name):
             return NamedAdapter(name, info)
-        folder = None if name in self._records else await asyncio.to_thread(self._folders.name_of, asked)
+        folder = (
+            None if name in self._records else await asyncio.to_thread(self._folders.name_of, asked)
+        )
         name = folder or name
         async with self._bindings.turn(name):
             if name in self._records:
@@ -104,20 +106,28 @@ class AdapterRegistry:
                     return NamedAdapter(name, record.info)
         raise UnknownModelError(f"no model or adapter is named {asked!r}", "model")
 
-    async def load(self, name: AdapterName, path: str, *, replace: bool, pinned: bool | None) -> AdapterInfo:
+    async def load(
+        self, name: AdapterName, path: str, *, replace: bool, pinned: bool | None
+    ) -> AdapterInfo:
         self._require_usable(name)
         source = await asyncio.to_thread(self._locate, path)
         async with self._bindings.turn(name):
             fingerprint = await asyncio.to_thread(self._fingerprint_if_own_folder, name, source)
             async with self._shelf.add(source) as info:
-                if not replace and await self._would_replace(name, info, is_own_folder=bool(fingerprint)):
+                if not replace and await self._would_replace(
+                    name, info, is_own_folder=bool(fingerprint)
+                ):
                     raise ConflictError(
                         f"{name!r} is another adapter; set load_inplace to replace it", "lora_name"
                     )
                 if pinned is None:
                     pinned = name in self.pinned
                 record = Record(
-                    info=info, source=str(source), origin="loaded", pinned=pinned, fingerprint=fingerprint
+                    info=info,
+                    source=str(source),
+                    origin="loaded",
+                    pinned=pinned,
+                    fingerprint=fingerprint,
                 )
                 await self._commit(name, record)
         self._warn_if_detached(name)
@@ -149,7 +159,9 @@ class AdapterRegistry:
         """Store an adapter whose copy is damaged again, if one of its sources still holds it."""
         async with self._bindings.turn(digest):
             now = time.monotonic()
-            self._next_repairs = {other: due for other, due in self._next_repairs.items() if due > now}
+            self._next_repairs = {
+                other: due for other, due in self._next_repairs.items() if due > now
+            }
             if digest in self._next_repairs:
                 return
             is_repaired = False
@@ -158,9 +170,13 @@ class AdapterRegistry:
             }:
                 is_repaired = is_repaired or await self._stores(source, digest)
             if is_repaired:
-                logger.warning("the stored copy of %.12s was damaged, and was read from its source", digest)
+                logger.warning(
+                    "the stored copy of %.12s was damaged, and was read from its source", digest
+                )
             else:
-                logger.error("the stored copy of %.12s is damaged, and its source has changed", digest)
+                logger.error(
+                    "the stored copy of %.12s is damaged, and its source has changed", digest
+                )
             # The requests that failed together share one repair.
             self._next_repairs[digest] = time.monotonic() + (1 if is_repaired else REFUSAL_SECONDS)
 
@@ -197,11 +213,15 @@ class AdapterRegistry:
         except UnavailableError as error:
             if not (old and applied) or (old.origin == "flag" and old.source != path):
                 raise
-            logger.warning("%r cannot be checked, but its stored version is served: %r", name, str(error))
+            logger.warning(
+                "%r cannot be checked, but its stored version is served: %r", name, str(error)
+            )
             return applied
         # A load made at run time outlasts a flag that has not changed since.
         if old is None or applied != info.digest:
-            self._records[name] = Record(info=info, source=path, origin="flag", pinned=name in self.pinned)
+            self._records[name] = Record(
+                info=info, source=path, origin="flag", pinned=name in self.pinned
+            )
         return info.digest
 
     async def _bring_up_to_date(self, name: AdapterName) -> None:
@@ -212,7 +232,9 @@ class AdapterRegistry:
         if record.pinned:
             records = self.state.records_with_staged() | {name: record}
             is_there = records.keys() - self._bindings.missing | {name}
-            if not self._pins_fit([records[other].info for other in is_there if records[other].pinned]):
+            if not self._pins_fit(
+                [records[other].info for other in is_there if records[other].pinned]
+            ):
                 raise RequestError(
                     "pinned adapters may take only half of a replica's adapter budget", "pinned"
                 )
@@ -243,7 +265,9 @@ class AdapterRegistry:
                 record.source,
             )
 
-    async def _would_replace(self, name: AdapterName, info: AdapterInfo, *, is_own_folder: bool) -> bool:
+    async def _would_replace(
+        self, name: AdapterName, info: AdapterInfo, *, is_own_folder: bool
+    ) -> bool:
         if ready := self._bindings.ready(name):
             return ready.digest != info.digest
         if name in self._bindings.unchecked and not is_own_folder:
@@ -260,4 +284,6 @@ class AdapterRegistry:
         if source is None or kind_of(name) != "hub":
             return False
         spellings = source.repository, name.partition("@")[0]
-        return any(fnmatchcase(text, pattern) for text in spellings for pattern in self._config.allow_hub)
+        return any(
+            fnmatchcase(text, pattern) for text in spellings for pattern in self._config.allow_hub
+        )

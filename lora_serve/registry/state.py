@@ -41,7 +41,9 @@ class RegistryState:
         self.registry.tombstones.discard(name)
         self.is_saved = False
 
-    async def commit(self, name: AdapterName, record: Record | None, *, is_tombstoned: bool = False) -> None:
+    async def commit(
+        self, name: AdapterName, record: Record | None, *, is_tombstoned: bool = False
+    ) -> None:
         """Store a change to one name, and then apply it. If the write fails, nothing has changed.
 
         Changes that arrive during a write share the next one, since GCS takes about one a second.
@@ -63,7 +65,9 @@ class RegistryState:
         async with self._writing:
             if not await asyncio.to_thread(self._file.is_intact):
                 await self._write(self._with({}))
-                logger.warning("registry.json had changed under the controller, which wrote it again")
+                logger.warning(
+                    "registry.json had changed under the controller, which wrote it again"
+                )
 
     async def _write_staged(self) -> None:
         changes = dict(self._staged)
@@ -81,7 +85,10 @@ class RegistryState:
 
     def _with(self, changes: Mapping[AdapterName, _Change]) -> Registry:
         """A copy of the registry, with some changes."""
-        copies = {"records": dict(self.registry.records), "tombstones": set(self.registry.tombstones)}
+        copies = {
+            "records": dict(self.registry.records),
+            "tombstones": set(self.registry.tombstones),
+        }
         registry = self.registry.model_copy(update=copies)
         _apply(registry, changes)
         return registry

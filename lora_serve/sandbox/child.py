@@ -115,7 +115,10 @@ def _serve_calls(connection: socket.socket) -> None:
                 value = function(*arguments)
         except Exception as raised:
             error = raised.with_traceback(None)
-        send(connection, Reply(value, error, time.process_time() - started, _peak_bytes() - first_peak))
+        send(
+            connection,
+            Reply(value, error, time.process_time() - started, _peak_bytes() - first_peak),
+        )
 
 
 @contextmanager

@@ -25,9 +25,13 @@ _SUBJECT = "compiling it"
 _server = ForkServer("llguidance", __name__)
 _pool = tiers(
     _server,
-    PoolSettings(cpu_seconds=0.05, memory_bytes=MAX_COMPILE_MEMORY_BYTES),  # an ordinary schema takes 5 ms
+    PoolSettings(
+        cpu_seconds=0.05, memory_bytes=MAX_COMPILE_MEMORY_BYTES
+    ),  # an ordinary schema takes 5 ms
     PoolSettings(cpu_seconds=1, memory_bytes=MAX_COMPILE_MEMORY_BYTES, num_workers=3),
-    PoolSettings(cpu_seconds=MAX_COMPILE_SECONDS, memory_bytes=MAX_COMPILE_MEMORY_BYTES, num_workers=3),
+    PoolSettings(
+        cpu_seconds=MAX_COMPILE_SECONDS, memory_bytes=MAX_COMPILE_MEMORY_BYTES, num_workers=3
+    ),
 )
 
 _problems: OrderedDict[bytes, str] = OrderedDict()
@@ -69,7 +73,9 @@ def _digest(grammar: str) -> bytes:
 
 
 def _start_trial(grammar: str, digest: bytes, param: str) -> Job[str]:
-    return _pool.submit(Job(pack(_find_problem, grammar), owner=digest, subject=_SUBJECT, param=param))
+    return _pool.submit(
+        Job(pack(_find_problem, grammar), owner=digest, subject=_SUBJECT, param=param)
+    )
 
 
 def _problem_of(digest: bytes, error: TimeLimitError | MemoryLimitError) -> str:

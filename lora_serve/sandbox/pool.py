@@ -15,7 +15,13 @@ from typing import Any, Generic, TypeVar
 from lora_serve.errors import OverloadedError
 from lora_serve.sandbox.fair_queue import FairQueue, Standing, Turn
 from lora_serve.sandbox.messages import Call, Reply
-from lora_serve.sandbox.worker import ForkServer, LimitError, TimeLimitError, Worker, WorkerLostError
+from lora_serve.sandbox.worker import (
+    ForkServer,
+    LimitError,
+    TimeLimitError,
+    Worker,
+    WorkerLostError,
+)
 
 T = TypeVar("T")
 
@@ -38,7 +44,13 @@ class Job(Generic[T]):
     """
 
     def __init__(
-        self, payload: bytes, *, owner: Hashable, subject: str, param: str, setup: Call | None = None
+        self,
+        payload: bytes,
+        *,
+        owner: Hashable,
+        subject: str,
+        param: str,
+        setup: Call | None = None,
     ) -> None:
         self.payload = payload
         self.owner = owner
@@ -92,7 +104,9 @@ class Pool:
     A job that runs out of time goes on to `overflow`, if there is one.
     """
 
-    def __init__(self, server: ForkServer, settings: PoolSettings, overflow: "Pool | None" = None) -> None:
+    def __init__(
+        self, server: ForkServer, settings: PoolSettings, overflow: "Pool | None" = None
+    ) -> None:
         self._settings = settings
         self._overflow = overflow
         self._lock = threading.Lock()
@@ -140,10 +154,14 @@ class Pool:
         with self._lock:
             self._queue.finish(turn, standing)
             self._idle.append(slot)
-            refused = self._queue.remove_if(_has_waited_too_long) if isinstance(error, LimitError) else []
+            refused = (
+                self._queue.remove_if(_has_waited_too_long) if isinstance(error, LimitError) else []
+            )
             self._dispatch()
         for other in refused:
-            reason = f"{other.subject} is waiting behind others that run too long; try again shortly"
+            reason = (
+                f"{other.subject} is waiting behind others that run too long; try again shortly"
+            )
             other.settle(error=OverloadedError(reason, other.param))
         if self._overflow and isinstance(error, TimeLimitError):
             self._overflow.submit(job)
@@ -170,7 +188,10 @@ class _Slot:
     """A thread, and the worker that it waits for."""
 
     def __init__(
-        self, server: ForkServer, settings: PoolSettings, run: Callable[["_Slot", Turn[Job[Any]]], None]
+        self,
+        server: ForkServer,
+        settings: PoolSettings,
+        run: Callable[["_Slot", Turn[Job[Any]]], None],
     ) -> None:
         self.setup: Call | None = None
         """What its worker has been prepared with."""

@@ -24,8 +24,12 @@ _MAX_REASON_LENGTH = 1000
 _server = ForkServer("transformers.tokenization_utils_base", __name__)
 _pool = tiers(
     _server,
-    PoolSettings(cpu_seconds=_FIRST_TRY_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, interrupts=False),
-    PoolSettings(cpu_seconds=MAX_TEMPLATE_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, num_workers=3),
+    PoolSettings(
+        cpu_seconds=_FIRST_TRY_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, interrupts=False
+    ),
+    PoolSettings(
+        cpu_seconds=MAX_TEMPLATE_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, num_workers=3
+    ),
 )
 
 
@@ -37,7 +41,10 @@ def check_template(template: str) -> None:
     """
     _require_short_text(template)
     job: Job[None] = Job(
-        pack(_compile, template), owner=hash(template), subject="compiling its chat template", param="model"
+        pack(_compile, template),
+        owner=hash(template),
+        subject="compiling its chat template",
+        param="model",
     )
     try:
         _pool.submit(job).result()
@@ -52,10 +59,16 @@ def render_template(
     _require_short_text(template)
     buffer = io.BytesIO()
     try:
-        _PlainPickler(buffer, pickle.HIGHEST_PROTOCOL).dump((_render, (template, messages, arguments)))
+        _PlainPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(
+            (_render, (template, messages, arguments))
+        )
     except (RecursionError, pickle.PicklingError):
-        raise RequestError("the messages must be plain data, and not nested deeply", "messages") from None
-    job: Job[str] = Job(buffer.getvalue(), owner=owner, subject="the chat template", param="messages")
+        raise RequestError(
+            "the messages must be plain data, and not nested deeply", "messages"
+        ) from None
+    job: Job[str] = Job(
+        buffer.getvalue(), owner=owner, subject="the chat template", param="messages"
+    )
     return _pool.submit(job)
 
 
@@ -68,7 +81,9 @@ def _require_short_text(template: object) -> None:
     if not isinstance(template, str):
         raise AdapterError("its chat template is not text")
     if len(template) > MAX_TEMPLATE_LENGTH:
-        raise AdapterError(f"its chat template is over the limit of {MAX_TEMPLATE_LENGTH} characters")
+        raise AdapterError(
+            f"its chat template is over the limit of {MAX_TEMPLATE_LENGTH} characters"
+        )
 
 
 class _PlainPickler(pickle.Pickler):
@@ -112,7 +127,9 @@ def _compile(template: str) -> None:
     try:
         render_jinja_template([], chat_template=template)  # compiles it, and has nothing to render
     except TemplateSyntaxError as error:
-        raise AdapterError(f"its chat template is broken at line {error.lineno}: {_reason(error)}") from None
+        raise AdapterError(
+            f"its chat template is broken at line {error.lineno}: {_reason(error)}"
+        ) from None
     except MemoryError:
         raise
     except Exception as error:
@@ -121,15 +138,21 @@ def _compile(template: str) -> None:
 
 def _render(template: str, messages: Sequence[Any], arguments: Mapping[str, Any]) -> str:
     try:
-        text = _renderer().apply_chat_template(messages, chat_template=template, tokenize=False, **arguments)
+        text = _renderer().apply_chat_template(
+            messages, chat_template=template, tokenize=False, **arguments
+        )
     except MemoryError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way
-        raise RequestError(f"the chat template refused the messages: {_reason(error)}", "messages") from None
+        raise RequestError(
+            f"the chat template refused the messages: {_reason(error)}", "messages"
+        ) from None
     if not isinstance(text, str):
         raise RequestError("each message must be an object with a role and content", "messages")
     if len(text) > MAX_RENDERED_LENGTH:
-        raise RequestError(f"the chat template gives more than {MAX_RENDERED_LENGTH} characters", "messages")
+        raise RequestError(
+            f"the chat template gives more than {MAX_RENDERED_LENGTH} characters", "messages"
+        )
     return text
 
 

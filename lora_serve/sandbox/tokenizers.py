@@ -12,5 +12,7 @@ MAX_TOKENIZER_MEMORY_BYTES = 1 << 30
 server = ForkServer("transformers.models.auto.tokenization_auto")
 loaders = Pool(
     server,
-    PoolSettings(cpu_seconds=MAX_LOAD_SECONDS, memory_bytes=MAX_TOKENIZER_MEMORY_BYTES, max_per_owner=1),
+    PoolSettings(
+        cpu_seconds=MAX_LOAD_SECONDS, memory_bytes=MAX_TOKENIZER_MEMORY_BYTES, max_per_owner=1
+    ),
 )

@@ -68,7 +68,14 @@ class ForkServer:
         self._control, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _START, json.dumps(sys.path, default=str), *self._preload],
+                [
+                    sys.executable,
+                    "-P",
+                    "-c",
+                    _START,
+                    json.dumps(sys.path, default=str),
+                    *self._preload,
+                ],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=os.environ | _ENVIRONMENT,
@@ -94,7 +101,9 @@ class Worker:
         try:
             message: Reply | Death = receive(self._stream)
         except (OSError, EOFError):
-            raise WorkerLostError("a sandbox process was lost; try again, or see the server's log") from None
+            raise WorkerLostError(
+                "a sandbox process was lost; try again, or see the server's log"
+            ) from None
 
         out_of_memory = f"needs more than {call.memory_bytes >> 20} MiB of memory"
         if isinstance(message, Reply):

@@ -34,7 +34,9 @@ class Delta(NamedTuple):
 class Choice:
     """One sequence, and its totals so far."""
 
-    def __init__(self, index: int, request: Request, tokenizer: Tokenizer, options: TextOptions) -> None:
+    def __init__(
+        self, index: int, request: Request, tokenizer: Tokenizer, options: TextOptions
+    ) -> None:
         self.index = index
         self.request = request
         self.prompt_logprobs = PackedTokens()
@@ -46,7 +48,10 @@ class Choice:
         self.num_accepted = 0
         self._options = options
         self._text = Detokenizer(
-            tokenizer, request.prompt_token_ids, request.params.stop, shown=options.shown_special_tokens
+            tokenizer,
+            request.prompt_token_ids,
+            request.params.stop,
+            shown=options.shown_special_tokens,
         )
 
     @property
@@ -79,7 +84,9 @@ class Choice:
         self.num_generated += len(tokens)
         self.num_drafted += output.num_draft_tokens
         self.num_accepted += num_accepted
-        return Delta(self, text, tokens, offsets, is_first, reason, output.num_draft_tokens, num_accepted)
+        return Delta(
+            self, text, tokens, offsets, is_first, reason, output.num_draft_tokens, num_accepted
+        )
 
     def _is_end(self, token_id: int) -> bool:
         if token_id in self.request.eos_token_ids and not self.request.params.ignore_eos:

@@ -67,7 +67,9 @@ class ModelResolver:
 
     async def find_sum(self, scales: Sequence[tuple[str, float]], param: str) -> ResolvedModel:
         if any(name == self.base_name for name, _ in scales):
-            raise RequestError(f"{param} must name adapters, and {self.base_name!r} is the base model", param)
+            raise RequestError(
+                f"{param} must name adapters, and {self.base_name!r} is the base model", param
+            )
         parts = [((await self._service.resolve(name)).info, scale) for name, scale in scales]
         return await self._target("(sum)", weighted_sum(parts))
 
@@ -86,7 +88,9 @@ class ModelResolver:
             if load.error:
                 raise AdapterError(str(load.error), "model")
             try:
-                tokenizer = self._own_tokenizers.get(folder) or await self._tokenizer.of_adapter_async(folder)
+                tokenizer = self._own_tokenizers.get(
+                    folder
+                ) or await self._tokenizer.of_adapter_async(folder)
             except AdapterError as error:
                 load.error = error
                 del self._loads[folder]  # later requests try again

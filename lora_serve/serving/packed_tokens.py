@@ -38,7 +38,9 @@ class PackedTokens:
 
     def __iter__(self) -> Iterator[Token]:
         start = 0
-        for token_id, logprob, count in zip(self.ids, self._logprobs, self._num_alternatives, strict=True):
+        for token_id, logprob, count in zip(
+            self.ids, self._logprobs, self._num_alternatives, strict=True
+        ):
             end = start + count
             top = tuple(zip(self._top_ids[start:end], self._top_logprobs[start:end], strict=True))
             yield Token(token_id, None if math.isnan(logprob) else logprob, top)

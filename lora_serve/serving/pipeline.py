@@ -60,7 +60,9 @@ class Generation:
         if len(self.choices) + n > limits.MAX_SEQUENCES:
             raise RequestError(f"prompts times n must be at most {limits.MAX_SEQUENCES}", "n")
         if params.grammar and params.ignore_eos:
-            raise RequestError("ignore_eos cannot be used with a response format or tools", "ignore_eos")
+            raise RequestError(
+                "ignore_eos cannot be used with a response format or tools", "ignore_eos"
+            )
         if params.prompt_logprobs is not None:
             self._num_prompt_logprobs += len(prompt) * n * (params.prompt_logprobs + 1)
             if self._num_prompt_logprobs > limits.MAX_PROMPT_LOGPROBS:
@@ -68,11 +70,17 @@ class Generation:
                 raise RequestError(f"one reply may hold {most}; send fewer prompts", "logprobs")
 
         def add_choices() -> None:
-            first = admit(prompt, params, self._target.adapter, self._service.limits, cache_salt=cache_salt)
-            token_ids = self._share_ids(first.prompt_token_ids) if self.choices else first.prompt_token_ids
+            first = admit(
+                prompt, params, self._target.adapter, self._service.limits, cache_salt=cache_salt
+            )
+            token_ids = (
+                self._share_ids(first.prompt_token_ids) if self.choices else first.prompt_token_ids
+            )
             for number in range(n):
                 index = len(self.choices)
-                request = replace(first, id=f"{self._id}-{index}", prompt_token_ids=token_ids, choice=number)
+                request = replace(
+                    first, id=f"{self._id}-{index}", prompt_token_ids=token_ids, choice=number
+                )
                 self.choices.append(Choice(index, request, self._target.tokenizer, options))
 
         await off_loop_if_large(len(prompt) * n + len(params.logit_bias), add_choices)
@@ -118,7 +126,9 @@ class Generation:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _run_in_turn(self, first: Choice, later_choices: Iterator[Choice], deliver: Deliver) -> None:
+    async def _run_in_turn(
+        self, first: Choice, later_choices: Iterator[Choice], deliver: Deliver
+    ) -> None:
         for choice in chain([first], later_choices):
             await self._pace(choice)
             await self._run(choice, deliver, waits_for_room=choice is not first)
@@ -163,7 +173,9 @@ class Generation:
                 raise GenerationError("the sequence ended without a reason")
         if choice.num_generated > 1:
             traffic.per_token.observe((time.monotonic() - first) / (choice.num_generated - 1))
-        traffic.drafts.update(accepted=choice.num_accepted, rejected=choice.num_drafted - choice.num_accepted)
+        traffic.drafts.update(
+            accepted=choice.num_accepted, rejected=choice.num_drafted - choice.num_accepted
+        )
         deliver(delta)
 
 

@@ -5,7 +5,24 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 
-BUCKET_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+BUCKET_SECONDS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    30,
+    60,
+    300,
+)
 MAX_MODEL_LABELS = 256
 OTHER_MODELS = "(other)"
 
@@ -45,7 +62,11 @@ class RequestMetrics:
 
     def count_request(self, model: str) -> str:
         """The label to count its tokens under. Each one is a time series, so their number is bounded."""
-        label = model if model in self.requests or len(self.requests) < MAX_MODEL_LABELS else OTHER_MODELS
+        label = (
+            model
+            if model in self.requests or len(self.requests) < MAX_MODEL_LABELS
+            else OTHER_MODELS
+        )
         self.requests[label] += 1
         return label
 

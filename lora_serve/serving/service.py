@@ -53,7 +53,9 @@ class Service(Protocol):
     def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         """Run a request to its end. A failure is raised, never yielded. Closing it cancels the request."""
 
-    async def load(self, name: str, path: str, *, replace: bool, pinned: bool | None) -> AdapterInfo:
+    async def load(
+        self, name: str, path: str, *, replace: bool, pinned: bool | None
+    ) -> AdapterInfo:
         """Validate and bind. `pinned=None` keeps the pin of the adapter that it replaces."""
 
     async def unload(self, name: str) -> None: ...

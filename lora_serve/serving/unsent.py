@@ -35,7 +35,9 @@ class WholeReply:
         self._num_bytes += part.num_bytes
         if self._num_bytes > limits.MAX_UNSENT_BYTES:
             remedy = "stream it, or lower n, max_tokens or the number of log-probabilities"
-            raise RequestError(f"the reply outgrew the limit of {limits.MAX_UNSENT_BYTES} bytes; {remedy}")
+            raise RequestError(
+                f"the reply outgrew the limit of {limits.MAX_UNSENT_BYTES} bytes; {remedy}"
+            )
 
     def deltas(self) -> list[Delta]:
         """Each choice as one delta."""
@@ -90,7 +92,9 @@ class Backlog:
     def add(self, delta: Delta) -> None:
         if delta.is_first and delta.choice.index < self._num_first_choices:
             self._num_to_begin -= 1
-        self._deltas.append(delta if len(self._deltas) < _MAX_UNPACKED_DELTAS else self._pack(delta))
+        self._deltas.append(
+            delta if len(self._deltas) < _MAX_UNPACKED_DELTAS else self._pack(delta)
+        )
         self._changed.set()
 
     def close(self) -> None:
@@ -116,7 +120,9 @@ class Backlog:
         packed = pickle.dumps((delta.choice.index, *delta[1:]), pickle.HIGHEST_PROTOCOL)
         self._num_packed_bytes += len(packed) + _BYTES_OBJECT_OVERHEAD
         if self._num_packed_bytes > limits.MAX_UNSENT_BYTES:
-            raise RequestError(f"the client fell over {limits.MAX_UNSENT_BYTES} bytes behind; read faster")
+            raise RequestError(
+                f"the client fell over {limits.MAX_UNSENT_BYTES} bytes behind; read faster"
+            )
         return packed
 
     def _unpack(self, packed: bytes) -> Delta:

@@ -34,7 +34,10 @@ def extend(completion: Completion, output: Output, detokenizer: Detokenizer) -> 
     completion.accepted_tokens += output.num_accepted_tokens
     for number, token in enumerate(output.tokens, 1):
         completion.tokens.append(token)
-        if (output.finish_reason, number) != ("stop", len(output.tokens)):  # an end token has no text
+        if (output.finish_reason, number) != (
+            "stop",
+            len(output.tokens),
+        ):  # an end token has no text
             completion.text += detokenizer.add(token.id)
         if detokenizer.stopped:
             completion.finish_reason = "stop"

@@ -14,7 +14,12 @@ from typing import Any, NamedTuple, TypeVar
 from lora_serve.errors import ConfigError, LoraServeError, RequestError
 from lora_serve.sandbox.messages import Call
 from lora_serve.sandbox.pool import Job, Pool, PoolSettings, pack
-from lora_serve.sandbox.tokenizers import MAX_LOAD_SECONDS, MAX_TOKENIZER_MEMORY_BYTES, loaders, server
+from lora_serve.sandbox.tokenizers import (
+    MAX_LOAD_SECONDS,
+    MAX_TOKENIZER_MEMORY_BYTES,
+    loaders,
+    server,
+)
 from lora_serve.text.vocabulary import LoadedVocabulary
 
 T = TypeVar("T")
@@ -78,11 +83,15 @@ class Description(NamedTuple):
 
 def describe(folder: Path, base_digest: bytes) -> Job[Description]:
     payload = pack(_describe, folder, base_digest)
-    return loaders.submit(Job(payload, owner=folder, subject="loading its tokenizer", param="model"))
+    return loaders.submit(
+        Job(payload, owner=folder, subject="loading its tokenizer", param="model")
+    )
 
 
 def encode(folder: Path, text: str, add_special_tokens: bool, param: str) -> Job["array[int]"]:
-    return _submit(folder, pack(_encode, folder, text, add_special_tokens), "tokenising the text", param)
+    return _submit(
+        folder, pack(_encode, folder, text, add_special_tokens), "tokenising the text", param
+    )
 
 
 def decode(folder: Path, token_ids: Sequence[int]) -> Job[str]:
@@ -113,7 +122,9 @@ def _encode(folder: Path, text: str, add_special_tokens: bool) -> "array[int]":
 def _decode(folder: Path, token_ids: Sequence[int]) -> str:
     text = _explaining_failure(lambda: _loaded(folder).decode(token_ids), RequestError)
     if len(text) > MAX_DECODED_LENGTH:
-        raise RequestError(f"the tokens make over {MAX_DECODED_LENGTH} characters; send fewer", "tokens")
+        raise RequestError(
+            f"the tokens make over {MAX_DECODED_LENGTH} characters; send fewer", "tokens"
+        )
     return text
 
 
@@ -138,14 +149,18 @@ def _tabulate(loaded: LoadedVocabulary) -> TokenTable:
         if len(piece) > MAX_TOKEN_BYTES:
             raise ConfigError(f"token {token_id} of its tokenizer has over {MAX_TOKEN_BYTES} bytes")
         if len(pieces) + 8 * num_ids > MAX_VOCABULARY_BYTES:
-            raise ConfigError(f"the tokens of its tokenizer have over {MAX_VOCABULARY_BYTES} bytes in all")
+            raise ConfigError(
+                f"the tokens of its tokenizer have over {MAX_VOCABULARY_BYTES} bytes in all"
+            )
     return TokenTable(
         special_ids=loaded.special_ids,
         longest_token=loaded.longest_token,
         pieces=bytes(pieces),
         starts=starts,
         opens_without_space=bytes(map(loaded.loses_opening_space, range(num_ids))),
-        tag_ids={spelling: token_id for spelling, token_id in spellings.items() if _is_tag(spelling)},
+        tag_ids={
+            spelling: token_id for spelling, token_id in spellings.items() if _is_tag(spelling)
+        },
     )
 
 
@@ -158,5 +173,9 @@ def _explaining_failure(work: Callable[[], T], kind: type[LoraServeError]) -> T:
         return work()
     except (LoraServeError, MemoryError):
         raise
-    except BaseException as error:  # a regular expression that backtracks too far ends in Rust's panic
-        raise kind(f"the model's tokenizer failed, perhaps for want of memory: {error!s:.500}") from None
+    except (
+        BaseException
+    ) as error:  # a regular expression that backtracks too far ends in Rust's panic
+        raise kind(
+            f"the model's tokenizer failed, perhaps for want of memory: {error!s:.500}"
+        ) from None

@@ -86,9 +86,13 @@ class Tokenizer:
         variables = options.variables or {}
         template = self.chat_template(tools=bool(tools))
         if template is None:
-            raise RequestError("this model has no chat template; send it a plain prompt", "messages")
+            raise RequestError(
+                "this model has no chat template; send it a plain prompt", "messages"
+            )
         if variables and (reserved := _reserved_variables() & variables.keys()):
-            raise RequestError(f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs")
+            raise RequestError(
+                f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs"
+            )
         arguments = {
             **self.named_tokens,
             **variables,
@@ -99,7 +103,11 @@ class Tokenizer:
         return render_template(template, list(messages), arguments, owner=owner)
 
     def encode_chat(
-        self, messages: Sequence[Json], tools: Sequence[Json] | None = None, *, owner: Hashable = None
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] | None = None,
+        *,
+        owner: Hashable = None,
     ) -> list[int]:
         """The conversation, up to where the assistant's reply begins. Blocks."""
         text = self.render_chat(messages, tools, owner=owner).result()
@@ -110,7 +118,9 @@ class Tokenizer:
             return self._loaded.encode(text, add_special_tokens=add_special_tokens)
         return sandboxed.encode(self._folder, text, add_special_tokens, "prompt").result().tolist()
 
-    async def encode_async(self, text: str, param: str, *, add_special_tokens: bool) -> Sequence[int]:
+    async def encode_async(
+        self, text: str, param: str, *, add_special_tokens: bool
+    ) -> Sequence[int]:
         if self._loaded and len(text) <= _MAX_THREAD_LENGTH:
             encode = partial(self._loaded.encode, text, add_special_tokens=add_special_tokens)
             return encode() if len(text) <= _MAX_INLINE_LENGTH else await asyncio.to_thread(encode)
@@ -125,7 +135,11 @@ class Tokenizer:
     async def decode_async(self, token_ids: Sequence[int]) -> str:
         if self._loaded and len(token_ids) * self.longest_token <= _MAX_THREAD_DECODED_LENGTH:
             decode = partial(self._loaded.decode, token_ids)
-            return decode() if len(token_ids) <= _MAX_INLINE_LENGTH else await asyncio.to_thread(decode)
+            return (
+                decode()
+                if len(token_ids) <= _MAX_INLINE_LENGTH
+                else await asyncio.to_thread(decode)
+            )
         return await sandboxed.decode(self._folder, token_ids).wait()
 
     def token_text(self, token_id: int) -> str:

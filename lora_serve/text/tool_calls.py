@@ -47,7 +47,9 @@ def spell_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
     spelt = [_spell_out_message(message) for message in messages]
     if tools:
         listing = "\n".join(json_text(tool["function"], ensure_ascii=False) for tool in tools)
-        preamble = f'Functions, each called as {{"name": ..., "arguments": {{...}}}}:\n{listing}\n\n'
+        preamble = (
+            f'Functions, each called as {{"name": ..., "arguments": {{...}}}}:\n{listing}\n\n'
+        )
         spelt[0] = {**spelt[0], "content": preamble + spelt[0]["content"]}
     return spelt
 
@@ -55,7 +57,9 @@ def spell_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
 def _spell_out_message(message: Json) -> Json:
     if message["role"] == "tool":
         return {"role": "user", "content": f"The function returned: {message['content']}"}
-    calls = (json_text(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ()))
+    calls = (
+        json_text(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())
+    )
     return {**message, "content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
@@ -92,7 +96,11 @@ def _text_or_calls(tokenizer: Tokenizer, style: CallFormat) -> dict[str, str]:
         return {"start": r"calls | /[^{\s](.|\n)*/"}
     if (opener := tokenizer.token_id(style.opener)) is not None:
         return {"start": f"<[^{opener}]>* (<[{opener}]> calls)?"}
-    return {"start": "TEXT | lead calls", "lead[lazy]": f"TEXT {json.dumps(style.opener)}", "TEXT": _ANY_TEXT}
+    return {
+        "start": "TEXT | lead calls",
+        "lead[lazy]": f"TEXT {json.dumps(style.opener)}",
+        "TEXT": _ANY_TEXT,
+    }
 
 
 def _tag(tokenizer: Tokenizer, tag: str) -> str:

@@ -93,7 +93,10 @@ class ToolParser:
         tag = "".join(self._held).rpartition(self._style.opener[0])
         tags = (self._style.opener, self._style.closer)
         if (spelling := tag[1] + tag[2]) in tags:
-            self._read, self._held = self._read_gap, [spelling] if spelling == self._style.opener else []
+            self._read, self._held = (
+                self._read_gap,
+                [spelling] if spelling == self._style.opener else [],
+            )
         elif not any(whole.startswith(spelling) for whole in tags):
             self._release()
 

@@ -16,7 +16,9 @@ def _byte_level_alphabet() -> dict[str, int]:
     """Byte-level BPE spells a printable byte as itself, and the others in order from U+0100."""
     printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     others = [byte for byte in range(0x100) if byte not in printable]
-    return {chr(byte): byte for byte in printable} | {chr(0x100 + i): byte for i, byte in enumerate(others)}
+    return {chr(byte): byte for byte in printable} | {
+        chr(0x100 + i): byte for i, byte in enumerate(others)
+    }
 
 
 _BYTE_OF = _byte_level_alphabet()
@@ -82,7 +84,9 @@ class LoadedVocabulary:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:
             # Unlike `encode`, the batch call lets go of the GIL.
-            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
+                0
+            ].ids
         except (TypeError, UnicodeError):
             raise RequestError("the prompt is not valid Unicode text", "prompt") from None
 

@@ -52,7 +52,9 @@ class DecodeGraphs:
     ) -> None:
         self.mode: Literal["capture", "replay", "imitate"] = "capture"
         """Capturing makes each missing graph on first use. To imitate is to replay launch by launch."""
-        most_rows = min(max(capacity.max_num_seqs, MAX_ROWS_PER_SEQUENCE), capacity.max_num_batched_tokens)
+        most_rows = min(
+            max(capacity.max_num_seqs, MAX_ROWS_PER_SEQUENCE), capacity.max_num_batched_tokens
+        )
         self.sizes = sizes[: bisect_left(sizes, most_rows) + 1]
         self._decoder, self._capture = decoder, capture
         width = parts.shard.spec.hidden_size
@@ -60,7 +62,9 @@ class DecodeGraphs:
         self._graphs: dict[tuple[int, GraphVariant], Replay] = {}
 
         def bits(wanted: Callable[[Site], bool]) -> int:
-            return sum(1 << number for site, number in parts.shard.site_indices.items() if wanted(site))
+            return sum(
+                1 << number for site, number in parts.shard.site_indices.items() if wanted(site)
+            )
 
         attention = bits(lambda site: site.role in ATTENTION_ROLES)
         every = self._sites = bits(lambda site: site.role != Role.HEAD and not site.role.is_lookup)
@@ -82,15 +86,21 @@ class DecodeGraphs:
             self._buffers.fill(*inputs)
             self._graphs[key] = self._capture(lambda: self._run_on_buffers(size, reach))
         self._buffers.fill(*inputs)  # again after a capture, which may change the rows
-        hidden = self._run_on_buffers(size, reach) if self.mode == "imitate" else self._graphs[key]()
+        hidden = (
+            self._run_on_buffers(size, reach) if self.mode == "imitate" else self._graphs[key]()
+        )
         return hidden[:used]
 
     def _least_reach(self, rows: LoRABatch) -> GraphVariant:
         low_rank, affine = rows.low_rank_sites & self._sites, rows.affine_sites & self._sites
         return next(
-            reach for reach in self._reaches if not (low_rank & ~reach.low_rank or affine & ~reach.affine)
+            reach
+            for reach in self._reaches
+            if not (low_rank & ~reach.low_rank or affine & ~reach.affine)
         )
 
     def _run_on_buffers(self, size: int, reach: GraphVariant) -> Tensor:
         x, sequences, table = self._buffers.view(size)
-        return self._decoder(x, sequences, LoRAMetadata(table, *reach) if any(reach) else LoRAMetadata())
+        return self._decoder(
+            x, sequences, LoRAMetadata(table, *reach) if any(reach) else LoRAMetadata()
+        )

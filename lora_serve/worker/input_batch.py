@@ -41,7 +41,9 @@ class InputBuffers:
     segments that are left over have no rows.
     """
 
-    def __init__(self, rows: int, width: int, dtype: torch.dtype, pool: Pool, capacity: Capacity) -> None:
+    def __init__(
+        self, rows: int, width: int, dtype: torch.dtype, pool: Pool, capacity: Capacity
+    ) -> None:
         self._pool, self._max_length = pool, capacity.max_model_len
         self._most_rows, self._most_pages = rows, rows * num_blocks_for(capacity.max_model_len)
         lengths = rows, rows, rows + 1, rows, 2 * rows, rows, rows, 3 * rows

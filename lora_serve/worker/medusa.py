@@ -49,7 +49,12 @@ def _last_accepted(plan: StepPlan, picks: Tensor) -> Tensor:
 
 
 def _logits(
-    states: Tensor, adapter: LoadedAdapter, pool: Pool, head: LMHead, backend: Backend, latest_token: int
+    states: Tensor,
+    adapter: LoadedAdapter,
+    pool: Pool,
+    head: LMHead,
+    backend: Backend,
+    latest_token: int,
 ) -> Tensor:
     """One Medusa head's after another."""
     descriptor, heads = adapter.descriptor, adapter.contents.medusa_heads

@@ -33,7 +33,9 @@ def fit_context(capacity: Capacity, config: EngineConfig, *, fills_the_gpu: bool
         raise ConfigError(f"there is no memory for KV; {more_room} to make room")
 
     mebibytes = capacity.num_pages * capacity.page_bytes / 2**20
-    holds = f"the pool of {mebibytes:.1f} MiB holds {longest} tokens of KV beside the adapter budget"
+    holds = (
+        f"the pool of {mebibytes:.1f} MiB holds {longest} tokens of KV beside the adapter budget"
+    )
     if config.max_model_len:
         raise ConfigError(
             f"max_model_len is {config.max_model_len}, but {holds}; "

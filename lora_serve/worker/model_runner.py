@@ -40,8 +40,13 @@ class ModelRunner:
     @torch.inference_mode()
     def run(self, plan: StepPlan, installed: list[LoadedAdapter], pool: Pool) -> Tensor | None:
         """Everything that `read_result` needs, in one tensor that is still on the device."""
-        vocab_sizes = np.array([*(adapter.contents.vocab_size for adapter in installed), self._vocab_size])
-        if plan.input_ids.min() < 0 or (plan.input_ids >= vocab_sizes[plan.token_lora_indices]).any():
+        vocab_sizes = np.array(
+            [*(adapter.contents.vocab_size for adapter in installed), self._vocab_size]
+        )
+        if (
+            plan.input_ids.min() < 0
+            or (plan.input_ids >= vocab_sizes[plan.token_lora_indices]).any()
+        ):
             raise InvalidPlanError("the step plan has a token outside its row's vocabulary")
 
         rows = LoRABatch(plan.token_lora_indices, installed, pool, self.backend)
@@ -55,7 +60,9 @@ class ModelRunner:
 
         if len(plan.logits_indices) < len(plan.input_ids):
             hidden = hidden[upload(hidden.device, plan.logits_indices)[0]]
-            rows = LoRABatch(plan.token_lora_indices[plan.logits_indices], installed, pool, self.backend)
+            rows = LoRABatch(
+                plan.token_lora_indices[plan.logits_indices], installed, pool, self.backend
+            )
         draws = SamplingMetadata(
             plan.sampling,
             plan.positions[plan.logits_indices],
@@ -63,7 +70,9 @@ class ModelRunner:
             adjustments,
             plan.grammar_masks,
         )
-        picks = self._sample(draws, _top_count(plan), self._head(hidden, rows), vocab_sizes[rows.entries])
+        picks = self._sample(
+            draws, _top_count(plan), self._head(hidden, rows), vocab_sizes[rows.entries]
+        )
         if not plan.drafters:
             return picks
         drafts = medusa.draft(plan, hidden, picks[:, 0], rows, self._head, self.backend)
@@ -76,7 +85,9 @@ class ModelRunner:
         # Even a recording that is played once pays: the kernels then never wait for the interpreter.
         return self.capture(layers)() if self.capture else layers()
 
-    def _sample(self, draws: SamplingMetadata, top: int, logits: Tensor, vocab_sizes: np.ndarray) -> Tensor:
+    def _sample(
+        self, draws: SamplingMetadata, top: int, logits: Tensor, vocab_sizes: np.ndarray
+    ) -> Tensor:
         if (vocab_sizes == logits.shape[1]).all():
             return sample(logits, draws, top, self.backend)
         picks = logits.new_empty((len(logits), _pick_width(top)), dtype=torch.float64)
@@ -99,7 +110,9 @@ def read_result(plan: StepPlan, packed: Tensor | None) -> StepResult:
     if top < 0:
         return StepResult(tokens, [], [], [], drafts)
     top_tokens, top_logprobs = picks[:, 2 : 2 + top].astype(int), picks[:, 2 + top :]
-    return StepResult(tokens, picks[:, 1].tolist(), top_tokens.tolist(), top_logprobs.tolist(), drafts)
+    return StepResult(
+        tokens, picks[:, 1].tolist(), top_tokens.tolist(), top_logprobs.tolist(), drafts
+    )
 
 
 def _top_count(plan: StepPlan) -> int:

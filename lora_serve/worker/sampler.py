@@ -38,8 +38,12 @@ class SamplingMetadata(NamedTuple):
 
     def select(self, rows: NDArray[np.intp]) -> "SamplingMetadata":
         places = {row: place for place, row in enumerate(rows.tolist())}
-        adjustments = [a._replace(logit=places[a.logit]) for a in self.adjustments if a.logit in places]
-        masks = [mask._replace(logit=places[mask.logit]) for mask in self.masks if mask.logit in places]
+        adjustments = [
+            a._replace(logit=places[a.logit]) for a in self.adjustments if a.logit in places
+        ]
+        masks = [
+            mask._replace(logit=places[mask.logit]) for mask in self.masks if mask.logit in places
+        ]
         return SamplingMetadata(
             self.sampling[rows], self.positions[rows], self.targets[rows], adjustments, masks
         )
@@ -56,7 +60,9 @@ def sample(logits: Tensor, draws: SamplingMetadata, top: int, backend: Backend) 
         _apply_masks(logits, draws.masks)
 
     tokens = backend.argmax(logits)
-    random = np.flatnonzero((draws.sampling["temperature"] >= _MIN_TEMPERATURE) & (draws.targets < 0))
+    random = np.flatnonzero(
+        (draws.sampling["temperature"] >= _MIN_TEMPERATURE) & (draws.targets < 0)
+    )
     if len(random):
         (rows,) = upload(logits.device, random)
         tokens[rows] = _draw(
@@ -69,7 +75,9 @@ def sample(logits: Tensor, draws: SamplingMetadata, top: int, backend: Backend) 
     picks = torch.where(finite, tokens, -1)[:, None].double()
     if logprobs is None:
         return picks
-    return torch.cat([picks, logprobs.gather(1, tokens[:, None]), *_likeliest(logprobs, top)], dim=1)
+    return torch.cat(
+        [picks, logprobs.gather(1, tokens[:, None]), *_likeliest(logprobs, top)], dim=1
+    )
 
 
 def uniform(streams: NDArray[np.uint64], positions: Ints) -> NDArray[np.float32]:
@@ -91,7 +99,9 @@ def _draw(
 ) -> Tensor:
     settings = [sampling[name] for name in ("temperature", "top_p", "min_p")]
     settings.append(uniform(sampling["stream"], positions))
-    temperature, top_p, min_p, luck = (column[:, None] for column in upload(logits.device, *settings))
+    temperature, top_p, min_p, luck = (
+        column[:, None] for column in upload(logits.device, *settings)
+    )
     weights = (logits / temperature).softmax(dim=-1)
 
     vocab_size = logits.shape[1]

@@ -43,7 +43,9 @@ def choose_device(config: EngineConfig, reserved_gpu: int | None = None) -> torc
     build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built for the CPU"
     problem = f"torch {torch.__version__}, {build}, cannot use the GPU ({found}): {reason}"
     # Installing torch's CPU build is a choice of the CPU. A CUDA build beside a real GPU is not.
-    meant_the_gpu = backend == "triton" or (gpu and torch.version.cuda) or (is_reserved and backend == "auto")
+    meant_the_gpu = (
+        backend == "triton" or (gpu and torch.version.cuda) or (is_reserved and backend == "auto")
+    )
     if meant_the_gpu:
         raise ConfigError(
             f"{problem}. Install a CUDA build of torch that the driver supports (CUDA 13 needs driver 580 or "
@@ -64,7 +66,13 @@ def choose_backend(config: EngineConfig, spec: ModelSpec, device: torch.device) 
     dtype: str = config.dtype
     if dtype == "auto":
         # float16 keeps more bits of a float32 weight. A GPU computes in it too, and there range matters more.
-        dtype = spec.dtype if spec.dtype in ("bfloat16", "float16") else "float16" if on_cpu else "bfloat16"
+        dtype = (
+            spec.dtype
+            if spec.dtype in ("bfloat16", "float16")
+            else "float16"
+            if on_cpu
+            else "bfloat16"
+        )
     name = backend_name(config, device)
     try:
         return load_backend(name, device, getattr(torch, dtype))
@@ -74,8 +82,12 @@ def choose_backend(config: EngineConfig, spec: ModelSpec, device: torch.device) 
 
 def default_cpu_pool_bytes(layout: PoolLayout, max_model_len: int) -> int:
     """2 GiB, or what the longest sequence needs, up to half of the machine's memory."""
-    needed = (num_blocks_for(max_model_len) * ADAPTER_SHARE // (ADAPTER_SHARE - 1) + 1) * layout.page_bytes
-    return min(max(_CPU_POOL_BYTES, needed), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2)
+    needed = (
+        num_blocks_for(max_model_len) * ADAPTER_SHARE // (ADAPTER_SHARE - 1) + 1
+    ) * layout.page_bytes
+    return min(
+        max(_CPU_POOL_BYTES, needed), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
+    )
 
 
 def trial_pool_bytes(layout: PoolLayout) -> int:
@@ -93,5 +105,10 @@ def capacity_of(
     step_tokens = config.max_num_batched_tokens or (512 if device.type == "cpu" else 4096)
     sequences = min(config.max_num_seqs, step_tokens)
     return Capacity(
-        pages, layout.page_bytes, config.context_length(spec), sequences, step_tokens, config.max_loras
+        pages,
+        layout.page_bytes,
+        config.context_length(spec),
+        sequences,
+        step_tokens,
+        config.max_loras,
     )

@@ -68,10 +68,14 @@ class Worker:
         self._lock, self._reading = threading.Lock(), threading.Lock()
 
         kv_elements = spec.num_layers * 2 * self._map.max_num_kv_heads * BLOCK_SIZE * spec.head_dim
-        layout = PoolLayout(len(self._map.site_indices), kv_elements, backend.weight_dtype, backend.dtype)
+        layout = PoolLayout(
+            len(self._map.site_indices), kv_elements, backend.weight_dtype, backend.dtype
+        )
         self._allocate(layout, config.pool_memory or self._default_pool_bytes(layout))
         fills_the_gpu = bool(self._cuda) and not config.pool_memory
-        self.capacity: Capacity = memory.fit_context(self.capacity, config, fills_the_gpu=fills_the_gpu)
+        self.capacity: Capacity = memory.fit_context(
+            self.capacity, config, fills_the_gpu=fills_the_gpu
+        )
         if capture := self.runner.capture:
             layers = self.runner.decoder, self._parts
             self.runner.graphs = DecodeGraphs(*layers, self.pool, self.capacity, capture, CPU_SIZES)
@@ -112,8 +116,12 @@ class Worker:
     def _run_warm_up(self) -> None:
         spec = self._map.spec
         if self._cuda and settings.backend_name(self._config, self.pool.bytes.device) == "triton":
-            with self._stand_ins(make_dummy_adapters(spec), kv_pages(self.capacity).stop) as adapters:
-                stage = WarmupContext(self.runner, self._parts, self.pool, self.capacity, adapters, self.step)
+            with self._stand_ins(
+                make_dummy_adapters(spec), kv_pages(self.capacity).stop
+            ) as adapters:
+                stage = WarmupContext(
+                    self.runner, self._parts, self.pool, self.capacity, adapters, self.step
+                )
                 capture_and_check(stage, self._cuda)
         with self._stand_ins([_stand_in_adapter(spec)], 0) as (adapter,):
             for plan in warm_up_plans(
@@ -139,7 +147,9 @@ class Worker:
     def _default_pool_bytes(self, layout: PoolLayout) -> int:
         """On a GPU: what the tightest shard has left after a whole warm-up over a small pool."""
         if not self._cuda:
-            return settings.default_cpu_pool_bytes(layout, self._config.context_length(self._map.spec))
+            return settings.default_cpu_pool_bytes(
+                layout, self._config.context_length(self._map.spec)
+            )
         self._cuda.release()
         self._allocate(layout, trial_bytes := settings.trial_pool_bytes(layout))
         self.warm_up()
@@ -218,6 +228,9 @@ def _stand_in_adapter(spec: ModelSpec) -> Adapter:
         )
         for module in spec.modules.values()
         for site in module.sites
-        if site.layer == 0 and not site.expert and not site.role.is_norm and site.role != Role.ROUTER
+        if site.layer == 0
+        and not site.expert
+        and not site.role.is_norm
+        and site.role != Role.ROUTER
     }
     return Adapter(updates, spec.vocab_size)

@@ -12,7 +12,9 @@ from tests.adapters.zoo import Model
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     """`zoo(family, **config_overrides)` is a `Model`."""
-    return cache(lambda family, **overrides: Model(tmp_path_factory.mktemp(family), family, **overrides))
+    return cache(
+        lambda family, **overrides: Model(tmp_path_factory.mktemp(family), family, **overrides)
+    )
 
 
 @pytest.fixture(scope="session")

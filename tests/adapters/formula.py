@@ -21,9 +21,13 @@ def canonical_logprobs(model_folder, base, adapter, token_ids):
             if update.bias is not None:
                 norm.bias.copy_(update.bias)
         elif site.role is Role.ROUTER or site.expert is not None:
-            _expert_weight(model, site).copy_(_linear(base.weight(site), None, adapter.updates[site])[0])
+            _expert_weight(model, site).copy_(
+                _linear(base.weight(site), None, adapter.updates[site])[0]
+            )
         else:
-            pairs = [_linear(base.weight(s), base.bias(s), adapter.updates[s]) for s in module.sites]
+            pairs = [
+                _linear(base.weight(s), base.bias(s), adapter.updates[s]) for s in module.sites
+            ]
             weight, bias = (torch.cat(parts) for parts in zip(*pairs, strict=True))
             _set(model.get_submodule(path), weight.t() if module.transposed else weight, bias)
     return tiny.logprobs_of(model, token_ids)

@@ -75,7 +75,10 @@ class Hub(Handler):
             return self.reply(
                 404, headers={"X-Error-Code": "RevisionNotFound" if is_known else "RepoNotFound"}
             )
-        files = [{"rfilename": name, "size": len(data)} for name, data in self.server.commits[commit].items()]
+        files = [
+            {"rfilename": name, "size": len(data)}
+            for name, data in self.server.commits[commit].items()
+        ]
         return self.reply(200, {"id": repository, "sha": commit, "siblings": files})
 
 
@@ -84,7 +87,9 @@ class CloudStorage(Handler):
 
     def answer(self, path, query):
         if self.server.status:
-            return self.reply(self.server.status, {"error": {"code": self.server.status, "message": "No."}})
+            return self.reply(
+                self.server.status, {"error": {"code": self.server.status, "message": "No."}}
+            )
         if path.rstrip("/") == "/storage/v1/b/adapters/o":
             return self.list_objects(query.get("prefix", ""))
         download, _, name = path.partition("/storage/v1/b/adapters/o/")
@@ -93,11 +98,19 @@ class CloudStorage(Handler):
         return self.reply(200, self.server.objects[name] if download else self.describe(name))
 
     def list_objects(self, prefix):
-        names = [name.removeprefix(prefix) for name in self.server.objects if name.startswith(prefix)]
+        names = [
+            name.removeprefix(prefix) for name in self.server.objects if name.startswith(prefix)
+        ]
         items = [self.describe(prefix + name) for name in names if "/" not in name]
         folders = {f"{prefix}{name.partition('/')[0]}/" for name in names if "/" in name}
         self.reply(200, {"kind": "storage#objects", "items": items, "prefixes": sorted(folders)})
 
     def describe(self, name):
         size = str(len(self.server.objects[name]))
-        return {"kind": "storage#object", "bucket": "adapters", "name": name, "size": size, "generation": "1"}
+        return {
+            "kind": "storage#object",
+            "bucket": "adapters",
+            "name": name,
+            "size": size,
+            "generation": "1",
+        }

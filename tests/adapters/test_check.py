@@ -23,7 +23,13 @@ def compare(capsys):
     """Run `check --against-peft`, and return its exit status and its report."""
 
     def run(model, folder, *flags):
-        arguments = [str(model.folder), str(folder), "--against-peft", "--kernel-backend", "portable"]
+        arguments = [
+            str(model.folder),
+            str(folder),
+            "--against-peft",
+            "--kernel-backend",
+            "portable",
+        ]
         status = main(["check", *arguments, *flags])
         return status, by_label(capsys.readouterr().out)
 
@@ -36,7 +42,9 @@ def test_a_summary(llama):
     assert lines["kind"] == "LoRA"
     assert lines["ranks"] == "1, 4, 5, 9"
     assert lines["modules"] == "self_attn.o_proj (2), self_attn.q_proj (2), self_attn.v_proj (2)"
-    assert f"{2 * sum(t.numel() for t in llama.tensors(folder).values()):,} served" in lines["bytes"]
+    assert (
+        f"{2 * sum(t.numel() for t in llama.tensors(folder).values()):,} served" in lines["bytes"]
+    )
     assert lines["digest"] == llama.add(folder).digest
 
 
@@ -108,7 +116,9 @@ def test_against_peft(llama, compare):
 
 def test_against_peft_measures_the_dtype_that_is_served(llama, compare):
     dtypes = "auto", "float32", "bfloat16"
-    reports = {dtype: compare(llama, llama.adapter("plain"), "--dtype", dtype)[1] for dtype in dtypes}
+    reports = {
+        dtype: compare(llama, llama.adapter("plain"), "--dtype", dtype)[1] for dtype in dtypes
+    }
     assert "as served" not in reports["float32"]
     assert "in float16" in reports["auto"]["as served"] or torch.cuda.is_available()
     assert 1e-3 < float(reports["bfloat16"]["as served"].split()[-1]) < 1
@@ -136,7 +146,11 @@ def test_against_peft_passes_where_peft_is_known_to_be_wrong(llama, zoo, compare
         (llama, llama.edited(rename=lambda key: f"_orig_mod.{key}"), "skips tensors"),
         (mixtral, mixtral.edited("experts_split", use_rslora=True), "rsLoRA"),
         (mixtral, mixtral.edited("experts_split", lora_dropout=0.05), "lora_dropout"),
-        (mixtral, mixtral.edited("experts_fused", tensors=transposed, peft_version="0.18.1"), "transposed"),
+        (
+            mixtral,
+            mixtral.edited("experts_fused", tensors=transposed, peft_version="0.18.1"),
+            "transposed",
+        ),
     ]
     for model, folder, fault in cases:
         status, lines = compare(model, folder)

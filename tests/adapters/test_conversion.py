@@ -123,7 +123,9 @@ def test_a_changed_copy_replaces_only_its_changed_rows_on_both_tied_sides(zoo):
     folder = qwen.edited("head", tensors={HEAD_COPY: copy})
     qwen.assert_matches_peft(folder)
     updates = qwen.store.load(qwen.add(folder), qwen.base).updates
-    assert [updates[Site(role)].rows.ids.tolist() for role in (Role.EMBEDDING, Role.HEAD)] == [[7, 101]] * 2
+    assert [updates[Site(role)].rows.ids.tolist() for role in (Role.EMBEDDING, Role.HEAD)] == [
+        [7, 101]
+    ] * 2
 
 
 def test_tied_copies_that_disagree_are_refused(zoo):
@@ -141,7 +143,9 @@ def test_added_tokens_need_their_rows(llama):
 
 def test_factors_and_copies_must_agree_on_the_vocabulary(llama):
     key = f"{PREFIX}lm_head.lora_B.weight"
-    llama.assert_refuses(llama.edited("head", tensors={key: llama.tensors("head")[key][:-1]}), "disagree")
+    llama.assert_refuses(
+        llama.edited("head", tensors={key: llama.tensors("head")[key][:-1]}), "disagree"
+    )
 
 
 def test_a_trimmed_vocabulary_needs_no_copies(llama):
@@ -150,10 +154,14 @@ def test_a_trimmed_vocabulary_needs_no_copies(llama):
 
 
 def test_sixteen_bit_factors_stay_in_sixteen_bits(llama):
-    folder = llama.edited(tensors={key: tensor.bfloat16() for key, tensor in llama.tensors().items()})
+    folder = llama.edited(
+        tensors={key: tensor.bfloat16() for key, tensor in llama.tensors().items()}
+    )
     llama.assert_matches_peft(folder)
     info = llama.add(folder)
-    assert {tensor.dtype for tensor in tensors_of(llama.store.load(info, llama.base))} == {torch.bfloat16}
+    assert {tensor.dtype for tensor in tensors_of(llama.store.load(info, llama.base))} == {
+        torch.bfloat16
+    }
     assert info.num_parameters == sum(tensor.numel() for tensor in llama.tensors().values())
 
 
@@ -178,9 +186,13 @@ def test_a_square_fused_parameter_is_told_by_the_peft_version(zoo):
     model.assert_matches_peft(current)
     tensors = old_layout(model.tensors(current))
     for version in "0.18.1", "0.19.0":
-        assert model.add(model.edited(current, tensors=tensors, peft_version=version)) == model.add(current)
+        assert model.add(model.edited(current, tensors=tensors, peft_version=version)) == model.add(
+            current
+        )
     for version in DROP, "0.19.1.dev0", "UNKNOWN":
-        model.assert_refuses(model.edited(current, tensors=tensors, peft_version=version), "peft_version")
+        model.assert_refuses(
+            model.edited(current, tensors=tensors, peft_version=version), "peft_version"
+        )
 
 
 def test_per_expert_rslora_follows_the_formula_where_peft_does_not(zoo):
@@ -193,7 +205,9 @@ def test_per_expert_rslora_follows_the_formula_where_peft_does_not(zoo):
 
 def test_an_expert_saved_in_both_layouts_is_refused(zoo):
     mixtral = zoo("mixtral")
-    mixtral.assert_refuses(mixtral.edited("experts_split", tensors=mixtral.tensors("experts_fused")), "both")
+    mixtral.assert_refuses(
+        mixtral.edited("experts_split", tensors=mixtral.tensors("experts_fused")), "both"
+    )
 
 
 def test_a_saved_router_becomes_factors(zoo):
@@ -204,7 +218,9 @@ def test_a_saved_router_becomes_factors(zoo):
     reference = tiny.reference_model(mixtral.folder, mixtral.adapter("one_layer"))
     for layer in reference.base_model.model.model.layers:
         layer.mlp.gate.weight.data = weight
-    assert (mixtral.logprobs(mixtral.add(saved)) - tiny.logprobs_of(reference, prompt())).abs().max() < 1e-4
+    assert (
+        mixtral.logprobs(mixtral.add(saved)) - tiny.logprobs_of(reference, prompt())
+    ).abs().max() < 1e-4
 
 
 def test_the_comparison_sees_a_wrong_scale(llama):
@@ -229,7 +245,9 @@ def test_more_than_ten_medusa_heads_keep_their_order(llama):
     heads = llama.store.load(llama.add(folder), llama.base).medusa_heads
     saved = load_file(folder / MEDUSA_FILE)
     assert [head.output for head in heads] == [None] * 12
-    assert all(torch.equal(head.blocks[0][1], saved[f"{i}.0.linear.bias"]) for i, head in enumerate(heads))
+    assert all(
+        torch.equal(head.blocks[0][1], saved[f"{i}.0.linear.bias"]) for i, head in enumerate(heads)
+    )
 
 
 def test_medusa_heads_in_a_pickle_or_among_the_lora_tensors(llama):
@@ -238,7 +256,9 @@ def test_medusa_heads_in_a_pickle_or_among_the_lora_tensors(llama):
     pickled = llama.edited(original, files={MEDUSA_FILE: DROP})
     torch.save(heads, pickled / "medusa_lm_head.pt")
     inside = {f"{PREFIX}medusa_head.{key}": tensor for key, tensor in heads.items()}
-    together = llama.edited(original, tensors=inside, files={MEDUSA_FILE: DROP, "config.json": DROP})
+    together = llama.edited(
+        original, tensors=inside, files={MEDUSA_FILE: DROP, "config.json": DROP}
+    )
     assert llama.add(pickled) == llama.add(together) == llama.add(original)
 
 

@@ -29,7 +29,10 @@ def with_no_end_token(folder):
 )
 def test_the_bases_tokenizer_and_defaults_change_no_digest(zoo, edit_base, digest):
     model = zoo("llama", edit_base=edit_base)
-    files = {WEIGHTS: save(FACTORS), "generation_config.json": {"eos_token_id": [2, tiny.END_TOKEN]}}
+    files = {
+        WEIGHTS: save(FACTORS),
+        "generation_config.json": {"eos_token_id": [2, tiny.END_TOKEN]},
+    }
     info = model.add(model.edited(files=files))
     assert info.digest[:16] == digest
     assert {2, tiny.END_TOKEN} <= {*info.eos_token_ids, *model.base.spec.eos_token_ids}

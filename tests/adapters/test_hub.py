@@ -19,7 +19,12 @@ from tests.adapters import remotes
 from tests.adapters.remotes import contents
 from tests.adapters.zoo import CONFIG, WEIGHTS
 
-CLUTTER = {"optimizer.pt": b"x", "adapter_model.bin": b"x", "merged.safetensors": b"x", "train.py": b"x"}
+CLUTTER = {
+    "optimizer.pt": b"x",
+    "adapter_model.bin": b"x",
+    "merged.safetensors": b"x",
+    "train.py": b"x",
+}
 INDEX = "model.safetensors.index.json"
 
 
@@ -63,7 +68,9 @@ def plain(llama):
 
 
 def test_only_the_files_that_are_read_are_fetched(llama, hub, plain):
-    grown = llama.edited("larger_vocabulary", files={"additional_chat_templates/tool_use.jinja": "tools"})
+    grown = llama.edited(
+        "larger_vocabulary", files={"additional_chat_templates/tool_use.jinja": "tools"}
+    )
     push(hub, "org/a", plain | CLUTTER)
     push(hub, "org/a", contents(grown), "refs/pr/1")
     push(hub, "org/model", contents(llama.folder))
@@ -80,7 +87,10 @@ def test_a_folder_of_a_repository(llama, hub, plain):
     assert llama.add(fetched("org/a/runs/step-1")) == llama.add(llama.adapter("dora"))
     assert llama.add(fetched("org/a/runs/step-1@v2")) == llama.add(llama.adapter("rslora"))
     assert llama.add(fetched("org/a")) == llama.add(llama.adapter("plain"))
-    for source, reason in ("org/a/runs/step", "has no folder"), ("org/a@v2", "its folder 'runs/step-1' does"):
+    for source, reason in (
+        ("org/a/runs/step", "has no folder"),
+        ("org/a@v2", "its folder 'runs/step-1' does"),
+    ):
         with pytest.raises(AdapterError, match=reason):
             fetched(source)
 
@@ -194,7 +204,9 @@ def downloaded_weights(repository):
 def test_a_base_model_gets_the_weights_that_transformers_would_load(llama, hub, tmp_path):
     tiny.reference_model(llama.folder).save_pretrained(tmp_path / "shards", max_shard_size="100KB")
     whole = contents(llama.folder) | {"consolidated.safetensors": b"x"}
-    shards = {name.replace("model-", "[a]-"): data for name, data in contents(tmp_path / "shards").items()}
+    shards = {
+        name.replace("model-", "[a]-"): data for name, data in contents(tmp_path / "shards").items()
+    }
     shards[INDEX] = shards[INDEX].replace(b"model-", b"[a]-")
     push(hub, "org/both", whole | shards)
     push(

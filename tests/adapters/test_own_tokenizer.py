@@ -33,27 +33,39 @@ def test_added_tokens_with_their_template_and_end_token(llama):
 
 def test_the_base_tokenizer_as_a_trainer_saves_it_again_is_no_difference(llama):
     folder = llama.edited(files={"added_tokens.json": {"<|end|>": tiny.END_TOKEN}})
-    tokenizer = AutoTokenizer.from_pretrained(llama.folder, padding_side="left", model_max_length=64)
+    tokenizer = AutoTokenizer.from_pretrained(
+        llama.folder, padding_side="left", model_max_length=64
+    )
     tokenizer.pad_token = tokenizer.eos_token
     tokenizer(["a", "bb"], padding=True, truncation=True)
     tokenizer.save_pretrained(folder)
-    assert (folder / "tokenizer.json").read_bytes() != (llama.folder / "tokenizer.json").read_bytes()
+    assert (folder / "tokenizer.json").read_bytes() != (
+        llama.folder / "tokenizer.json"
+    ).read_bytes()
     assert llama.add(folder) == llama.add(llama.adapter("plain"))
 
 
 def test_added_tokens_that_repeat_the_base(llama):
-    folder = llama.edited(files={"added_tokens.json": {"<|end|>": tiny.END_TOKEN, "<|pad|>": tiny.PAD_TOKEN}})
+    folder = llama.edited(
+        files={"added_tokens.json": {"<|end|>": tiny.END_TOKEN, "<|pad|>": tiny.PAD_TOKEN}}
+    )
     assert llama.add(folder) == llama.add(llama.adapter("plain"))
 
 
 def test_added_tokens_alone_extend_the_base_tokenizer(llama):
     folder = llama.edited("larger_vocabulary_lora", files={"added_tokens.json": {"<new>": 259}})
-    assert tokenizer_of(llama, llama.add(folder)).encode("a<new><|end|>") == [97, 259, tiny.END_TOKEN]
+    assert tokenizer_of(llama, llama.add(folder)).encode("a<new><|end|>") == [
+        97,
+        259,
+        tiny.END_TOKEN,
+    ]
 
 
 def test_a_template_in_either_file_is_the_same_adapter(llama):
     info = llama.add(llama.edited(files={"chat_template.jinja": TEMPLATE}))
-    assert info == llama.add(llama.edited(files={"tokenizer_config.json": {"chat_template": TEMPLATE}}))
+    assert info == llama.add(
+        llama.edited(files={"tokenizer_config.json": {"chat_template": TEMPLATE}})
+    )
     assert info.digest != llama.add(llama.adapter("plain")).digest
     tokenizer = tokenizer_of(llama, info)
     assert tokenizer.apply_chat_template(HELLO, tokenize=False) == "hi!"
@@ -68,7 +80,12 @@ def test_a_tokenizer_without_a_template_keeps_the_base_one(llama):
 @pytest.mark.parametrize(
     "files",
     [
-        {"generation_config.json": {"eos_token_id": [tiny.END_TOKEN, tiny.PAD_TOKEN], "temperature": 0.1}},
+        {
+            "generation_config.json": {
+                "eos_token_id": [tiny.END_TOKEN, tiny.PAD_TOKEN],
+                "temperature": 0.1,
+            }
+        },
         {"special_tokens_map.json": {"eos_token": {"content": "<|pad|>", "lstrip": False}}},
         {"tokenizer_config.json": {"eos_token": "<|pad|>"}},
     ],
@@ -85,8 +102,14 @@ def test_an_added_padding_token_needs_no_row(llama):
 
 
 def test_no_code_or_pointer_is_kept(llama):
-    config = {"auto_map": {"AutoTokenizer": ["mine.Mine", None]}, "vocab_file": "../x", "chat_template": "x"}
-    info = llama.add(llama.edited(files={"tokenizer_config.json": config, "mine.py": "raise SystemExit"}))
+    config = {
+        "auto_map": {"AutoTokenizer": ["mine.Mine", None]},
+        "vocab_file": "../x",
+        "chat_template": "x",
+    }
+    info = llama.add(
+        llama.edited(files={"tokenizer_config.json": config, "mine.py": "raise SystemExit"})
+    )
     folder = llama.store.tokenizer_folder(info.digest)
     assert not list(folder.glob("*.py"))
     assert json.loads((folder / "tokenizer_config.json").read_text()).keys() & config.keys() == {
@@ -124,7 +147,9 @@ def test_broken_tokenizer_files_are_refused(llama, files, reason):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["chat_template.jinja", TOOL_FILE])
 def test_a_template_that_never_finishes_compiling_is_refused(llama, name):
-    llama.assert_refuses(llama.edited(files={name: "{{ 9**999999999 }}"}), "compiling its chat template")
+    llama.assert_refuses(
+        llama.edited(files={name: "{{ 9**999999999 }}"}), "compiling its chat template"
+    )
 
 
 def saved_with(model, original="plain", **attributes):
@@ -138,7 +163,9 @@ def saved_with(model, original="plain", **attributes):
 
 
 def rendered(tokenizer):
-    return [tokenizer.apply_chat_template(HELLO, tools=tools, tokenize=False) for tools in (None, TOOLS)]
+    return [
+        tokenizer.apply_chat_template(HELLO, tools=tools, tokenize=False) for tools in (None, TOOLS)
+    ]
 
 
 def test_named_templates_are_kept(llama):
@@ -149,7 +176,9 @@ def test_named_templates_are_kept(llama):
     assert llama.add(llama.edited(folder, files={TOOL_FILE: "another"})).digest != info.digest
 
 
-def test_the_signature_does_not_depend_on_the_order_in_which_templates_are_listed(tmp_path, monkeypatch):
+def test_the_signature_does_not_depend_on_the_order_in_which_templates_are_listed(
+    tmp_path, monkeypatch
+):
     tokenizer = tiny.make_tokenizer()
     tokenizer.chat_template = {name: name for name in ("default", "a", "b", "c")}
     tokenizer.save_pretrained(tmp_path)
@@ -161,7 +190,9 @@ def test_the_signature_does_not_depend_on_the_order_in_which_templates_are_liste
 
 def with_normaliser(model, *replacements):
     description = json.loads((model.folder / "tokenizer.json").read_bytes())
-    steps = [{"type": "Replace", "pattern": {"Regex": old}, "content": new} for old, new in replacements]
+    steps = [
+        {"type": "Replace", "pattern": {"Regex": old}, "content": new} for old, new in replacements
+    ]
     description["normalizer"] = {"type": "Sequence", "normalizers": steps}
     return model.edited(files={"tokenizer.json": description})
 
@@ -169,7 +200,9 @@ def with_normaliser(model, *replacements):
 @pytest.mark.slow
 def test_a_tokenizer_that_cannot_encode_one_line_is_refused(llama):
     llama.assert_refuses(with_normaliser(llama, (r"(.+)+\d\d\d\d$", "x")), "do not load: Panic")
-    llama.assert_refuses(with_normaliser(llama, *[(".", "x" * 4000)] * 4), "loading its tokenizer .* memory")
+    llama.assert_refuses(
+        with_normaliser(llama, *[(".", "x" * 4000)] * 4), "loading its tokenizer .* memory"
+    )
     assert llama.add(with_normaliser(llama, ("a", "b"))).has_tokenizer
 
 
@@ -194,12 +227,17 @@ def use_old_files(folder):
     """As transformers 4 saved a tokenizer."""
     (folder / "chat_template.jinja").unlink()
     update_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
-    (folder / "special_tokens_map.json").write_text('{"bos_token": "<|start|>", "eos_token": "<|end|>"}')
+    (folder / "special_tokens_map.json").write_text(
+        '{"bos_token": "<|start|>", "eos_token": "<|end|>"}'
+    )
 
 
 def test_the_adapters_choices_outrank_the_bases_older_files(zoo):
     model = zoo("llama", edit_base=use_old_files)
-    assert rendered(tokenizer_of(model, model.add(model.edited(files={TOOL_FILE: "own"})))) == ["hi!", "own"]
+    assert rendered(tokenizer_of(model, model.add(model.edited(files={TOOL_FILE: "own"})))) == [
+        "hi!",
+        "own",
+    ]
     config = {"bos_token": "<|pad|>", "chat_template": "{{ bos_token }}"}
     info = model.add(model.edited(files={"tokenizer_config.json": config}))
     assert rendered(tokenizer_of(model, info))[0] == "<|pad|>"
@@ -262,14 +300,21 @@ def test_a_whole_tokenizer_does_not_inherit_what_it_leaves_out(zoo, settings):
 
 def test_a_start_token_needs_a_row(llama):
     folder = llama.edited()
-    AutoTokenizer.from_pretrained(llama.folder, bos_token="<go>", add_bos_token=True).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(
+        llama.folder, bos_token="<go>", add_bos_token=True
+    ).save_pretrained(folder)
     llama.assert_refuses(folder, "token 259")
 
 
 @pytest.mark.slow
 def test_the_real_tokenizer_saved_again_in_old_and_new_files(real_model, tmp_path):
     AutoTokenizer.from_pretrained(real_model).save_pretrained(tmp_path)
-    assert own_tokenizer({path.name: path.read_bytes() for path in tmp_path.iterdir()}, real_model) is None
+    assert (
+        own_tokenizer({path.name: path.read_bytes() for path in tmp_path.iterdir()}, real_model)
+        is None
+    )
     vocabulary = json.dumps(json.loads((real_model / "vocab.json").read_bytes()), indent=1).encode()
-    slow = {name: (real_model / name).read_bytes() for name in ("merges.txt", "tokenizer_config.json")}
+    slow = {
+        name: (real_model / name).read_bytes() for name in ("merges.txt", "tokenizer_config.json")
+    }
     assert own_tokenizer(slow | {"vocab.json": vocabulary}, real_model) is None

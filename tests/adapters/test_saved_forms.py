@@ -30,7 +30,10 @@ def pickled(value, **options):
     "change",
     [
         {"base_model_name_or_path": "/home/me/model"},
-        {"base_model_name_or_path": "unsloth/model-bnb-4bit", "auto_mapping": {"unsloth_fixed": True}},
+        {
+            "base_model_name_or_path": "unsloth/model-bnb-4bit",
+            "auto_mapping": {"unsloth_fixed": True},
+        },
         {"base_model_name_or_path": None, "task_type": None, "fan_in_fan_out": None},
         {"rank_pattern": None, "alpha_pattern": None, "use_rslora": None, "modules_to_save": []},
         {"a_later_option": None, "a_later_switch": False, "a_later_config": {}},
@@ -49,7 +52,11 @@ def pickled(value, **options):
         {"target_modules": "all-linear"},
         {"target_modules": None},
         {"target_modules": r"model\.layers\.\d{1,3}\..*_proj"},
-        {"target_modules": [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down", "qkv")]},
+        {
+            "target_modules": [
+                f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down", "qkv")
+            ]
+        },
         {"rename": lambda key: f"_orig_mod.{key}"},
         {"rename": lambda key: key.replace(PREFIX, f"{PREFIX}_orig_mod.")},
         {"rename": lambda key: key.replace(".self_attn", "._checkpoint_wrapped_module.self_attn")},
@@ -62,7 +69,13 @@ def pickled(value, **options):
                 f"{Q}.lora_monteclora_sampler.n": torch.tensor(1),
             }
         },
-        {"files": {"training_args.bin": b"junk", "optimizer.pt": b"junk", "._x.safetensors": b"junk"}},
+        {
+            "files": {
+                "training_args.bin": b"junk",
+                "optimizer.pt": b"junk",
+                "._x.safetensors": b"junk",
+            }
+        },
         {"files": {"adapter_model.bin": b"an older save"}},
     ],
     ids=lambda change: ",".join(change),
@@ -76,7 +89,9 @@ def test_the_keys_of_a_whole_state_dict(llama, variant):
     """What `model.state_dict()` holds for the adapter, before PEFT strips its name."""
     state = tiny.reference_model(llama.folder, llama.adapter(variant)).state_dict()
     data = save({key: tensor.clone() for key, tensor in state.items() if "default" in key})
-    assert llama.add(llama.edited(variant, files={WEIGHTS: data})) == llama.add(llama.adapter(variant))
+    assert llama.add(llama.edited(variant, files={WEIGHTS: data})) == llama.add(
+        llama.adapter(variant)
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,7 +99,10 @@ def test_the_keys_of_a_whole_state_dict(llama, variant):
     [
         ("model.safetensors", save),
         ("adapter_model.bin", pickled),
-        ("adapter_model.bin", lambda tensors: pickled(tensors, _use_new_zipfile_serialization=False)),
+        (
+            "adapter_model.bin",
+            lambda tensors: pickled(tensors, _use_new_zipfile_serialization=False),
+        ),
         (
             "adapter_model.bin",
             lambda tensors: pickled({k: v.t().contiguous().t() for k, v in tensors.items()}),
@@ -99,7 +117,9 @@ def test_other_weight_files(llama, name, write):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows(llama, encoding):
     text = (llama.adapter("plain") / CONFIG).read_text().replace("\n", "\r\n")
-    assert llama.add(llama.edited(files={CONFIG: text.encode(encoding)})) == llama.add(llama.adapter("plain"))
+    assert llama.add(llama.edited(files={CONFIG: text.encode(encoding)})) == llama.add(
+        llama.adapter("plain")
+    )
 
 
 def test_every_setting_of_the_installed_peft_has_a_rule():
@@ -128,13 +148,22 @@ def test_every_setting_of_the_installed_peft_has_a_rule():
         ({"peft_type": "PeftType.LORA"}, 'write "LORA"'),
         ({"peft_type": "PeftType.LORA_X"}, "only LORA is served"),
         ({"files": {CONFIG: {"lora_alpha": 16}}}, 'has no r.*add "r": 4'),
-        ({"files": {CONFIG: {"architectures": ["X"], "model_type": "llama"}}}, "is a model's config.json"),
+        (
+            {"files": {CONFIG: {"architectures": ["X"], "model_type": "llama"}}},
+            "is a model's config.json",
+        ),
         (
             {"files": {WEIGHTS: DROP, "adapter_model.bin": save({A: torch.ones(1)})}},
             f"rename it to {WEIGHTS}",
         ),
-        ({"files": {WEIGHTS: pickled({A: torch.ones(1)})}}, "torch.save's; name it adapter_model.bin"),
-        ({"files": {WEIGHTS: DROP, SHARD: b"x", "optimizer.pt": b"x"}}, f"read from '{SHARD}'; .* one file"),
+        (
+            {"files": {WEIGHTS: pickled({A: torch.ones(1)})}},
+            "torch.save's; name it adapter_model.bin",
+        ),
+        (
+            {"files": {WEIGHTS: DROP, SHARD: b"x", "optimizer.pt": b"x"}},
+            f"read from '{SHARD}'; .* one file",
+        ),
         ({"rename": lambda key: key.replace("model.layers", "layers")}, "without its head"),
         ({"tensors": {f"{PREFIX}v_head.summary.weight": torch.ones(1, 42)}}, "reward model"),
         ({"lora_alpha": DROP}, "lora_alpha"),
@@ -151,7 +180,10 @@ def test_every_setting_of_the_installed_peft_has_a_rule():
         ({"trainable_token_indices": [3]}, "trainable_token_indices is set"),
         ({"target_modules": ["q_proj"]}, "target_modules leaves it out"),
         ({"exclude_modules": ".*q_proj"}, "exclude_modules leaves it out"),
-        ({"original": "rslora", "target_modules": [], "layers_to_transform": 0}, "layers_to_transform"),
+        (
+            {"original": "rslora", "target_modules": [], "layers_to_transform": 0},
+            "layers_to_transform",
+        ),
         ({"original": "dora", "use_dora": False}, "use_dora is not set"),
         ({"original": "trainable_tokens", "trainable_token_indices": None}, "is not set"),
         ({"original": "trainable_tokens", "trainable_token_indices": [1, 1, 2]}, "distinct"),
@@ -170,9 +202,15 @@ def test_every_setting_of_the_installed_peft_has_a_rule():
         ({"tensors": {f"{Q}.base_layer.bias": torch.ones(60)}}, "q_proj.bias cannot be applied"),
         ({"tensors": {f"{Q}.base_layer.weight": torch.ones(60, 42)}}, "whole linear layer"),
         ({"tensors": {f"{PREFIX}score.weight": torch.ones(2, 42)}}, "score is not a module"),
-        ({"tensors": {f"{PREFIX}lm_head.weight": torch.ones(100, 42)}}, "100 tokens.*another model"),
+        (
+            {"tensors": {f"{PREFIX}lm_head.weight": torch.ones(100, 42)}},
+            "100 tokens.*another model",
+        ),
         ({"rename": lambda key: key.replace("layers.1", "layers.2")}, "layers.2.* is not a module"),
-        ({"rename": lambda key: key.replace("model.layers", "language_model.layers")}, "language_model"),
+        (
+            {"rename": lambda key: key.replace("model.layers", "language_model.layers")},
+            "language_model",
+        ),
         ({"rename": lambda key: key.replace("lora_A", "lora_a")}, "torchtune"),
         ({"files": {WEIGHTS: LFS_POINTER}}, "Git LFS pointer"),
         ({"files": {WEIGHTS: DROP, "adapter_model.bin": LFS_POINTER}}, "Git LFS pointer"),
@@ -180,7 +218,10 @@ def test_every_setting_of_the_installed_peft_has_a_rule():
         ({"files": {WEIGHTS: save({})}}, "holds no tensors"),
         ({"files": {WEIGHTS: b"<!DOCTYPE html><html>Not found</html>"}}, "not a safetensors file"),
         ({"files": {WEIGHTS: DROP}}, "no weights"),
-        ({"files": {WEIGHTS: DROP, "adapter_model.bin": pickled({"a": [1]})}}, "more than plain tensors"),
+        (
+            {"files": {WEIGHTS: DROP, "adapter_model.bin": pickled({"a": [1]})}},
+            "more than plain tensors",
+        ),
         ({"files": {CONFIG: ""}}, "is empty"),
         ({"files": {CONFIG: "[]"}}, "JSON object"),
         ({"files": {CONFIG: "[" * 100_000}}, "not valid JSON"),
@@ -227,7 +268,9 @@ def test_a_link_to_nothing_that_is_not_read_is_harmless(llama):
 
 def test_the_operator_can_excuse_unknown_settings_only(llama):
     ignored = {"ignored_settings": ["trainer_step", "lora_alpha", "layer_replication"]}
-    assert llama.read(llama.edited(trainer_step=0), **ignored).info == llama.add(llama.adapter("plain"))
+    assert llama.read(llama.edited(trainer_step=0), **ignored).info == llama.add(
+        llama.adapter("plain")
+    )
     for change in {"trainer_epoch": 1}, {"layer_replication": [[0, 2]]}:
         with pytest.raises(AdapterError, match=next(iter(change))):
             llama.read(llama.edited(**change), **ignored)
@@ -240,7 +283,9 @@ def test_a_full_model(llama):
 
 
 def test_an_adapter_of_another_family(llama, zoo):
-    llama.assert_refuses(zoo("gpt2").adapter("plain"), "transformer.h.0.* is not a module of this llama")
+    llama.assert_refuses(
+        zoo("gpt2").adapter("plain"), "transformer.h.0.* is not a module of this llama"
+    )
 
 
 def test_a_training_run_points_at_its_checkpoint(llama, tmp_path):
@@ -282,7 +327,10 @@ def test_a_huge_file_is_refused_unread(llama, name, size, reason):
 
 
 def test_a_small_pickle_of_a_huge_tensor(llama):
-    files = {WEIGHTS: DROP, "adapter_model.bin": pickled({A: torch.ones(1).expand(1 << 20, 1 << 20)})}
+    files = {
+        WEIGHTS: DROP,
+        "adapter_model.bin": pickled({A: torch.ones(1).expand(1 << 20, 1 << 20)}),
+    }
     llama.assert_refuses(llama.edited(files=files), "unpacks to")
 
 

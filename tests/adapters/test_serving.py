@@ -22,14 +22,21 @@ def assert_served_as_by_peft(model, folders, completions):
         tokens = [*completion.prompt_token_ids, *completion.token_ids]
         assert error_against(model.peft(folders[name], *tokens), completion) < 1e-3, name
         if folders[name] and (folders[name] / "adapter_config.json").exists():
-            known = tokens[: tokens.index(0x07) + 1]  # up to the tokens that only some vocabularies have
-            adapted, base = model.peft(folders[name], *tokens)[: len(known)], model.peft(None, *known)
+            known = tokens[
+                : tokens.index(0x07) + 1
+            ]  # up to the tokens that only some vocabularies have
+            adapted, base = (
+                model.peft(folders[name], *tokens)[: len(known)],
+                model.peft(None, *known),
+            )
             assert (adapted[:, :250] - base[:, :250]).abs().max() > 0.05, name
 
 
 def run_mixed(model, folders, shards, backend, **options):
     """Prompts of different lengths, so that no adapter's rows line up with another's."""
-    sizes = [model.add(folder).vocab_size if folder else tiny.VOCAB_SIZE for folder in folders.values()]
+    sizes = [
+        model.add(folder).vocab_size if folder else tiny.VOCAB_SIZE for folder in folders.values()
+    ]
     prompts = [prompt(size) + [65] * (index % 3) for index, size in enumerate(sizes)]
     options = {"kernel_backend": backend, "max_num_batched_tokens": 150} | options
     with LocalLLM(model.folder, shards, **options) as llm:
@@ -37,16 +44,23 @@ def run_mixed(model, folders, shards, backend, **options):
 
 
 def matrix():
-    for (number, family), (index, setup) in itertools.product(enumerate(tiny.FAMILIES), enumerate(SETUPS)):
+    for (number, family), (index, setup) in itertools.product(
+        enumerate(tiny.FAMILIES), enumerate(SETUPS)
+    ):
         name = f"{family}-{setup[0]}-{setup[1]}"
-        is_quick = setup[1] == "portable" and family in ("llama", "qwen2")  # nothing has to be compiled
+        is_quick = setup[1] == "portable" and family in (
+            "llama",
+            "qwen2",
+        )  # nothing has to be compiled
         marks = [] if is_quick else [pytest.mark.slow]
         if family in IN_FULL and index // 2 == IN_FULL.index(family) % 2:
             yield pytest.param(family, *setup, slice(None), id=name, marks=marks)
         else:
             yield pytest.param(family, *setup, slice(None), id=name, marks=pytest.mark.exhaustive)
         if family not in IN_FULL and index // 2 == number % 2:
-            yield pytest.param(family, *setup, slice(number % 3, None, 3), id=f"{name}-sample", marks=marks)
+            yield pytest.param(
+                family, *setup, slice(number % 3, None, 3), id=f"{name}-sample", marks=marks
+            )
 
 
 @pytest.mark.parametrize(("family", "shards", "backend", "sample"), list(matrix()))
@@ -64,7 +78,14 @@ def test_the_matrix_reaches_every_variant(zoo):
 def test_an_odd_vocabulary_on_three_shards_through_two_slots(zoo, backend):
     """The tied head, the embedding and added tokens, each reusing the pages of the one before."""
     model = zoo("qwen2")
-    names = "larger_vocabulary_dora", "head", "saved_tied", "embedding", "smaller_vocabulary", "tied_lora"
+    names = (
+        "larger_vocabulary_dora",
+        "head",
+        "saved_tied",
+        "embedding",
+        "smaller_vocabulary",
+        "tied_lora",
+    )
     folders = {name: model.adapter(name) for name in names} | {"base": None}
     assert_served_as_by_peft(model, folders, run_mixed(model, folders, 3, backend, max_loras=2))
 
@@ -77,13 +98,17 @@ def test_no_variant_changes_a_bit_of_its_neighbours(zoo):
     with LocalLLM(model.folder, kernel_backend="cpu", dtype="auto") as llm:
         together = llm.generate([prompt(250)] * len(folders), params, folders)
         alone = [llm.generate([prompt(250)], params, folder)[0] for folder in folders]
-    assert [(c.prompt_logprobs, c.tokens) for c in together] == [(c.prompt_logprobs, c.tokens) for c in alone]
+    assert [(c.prompt_logprobs, c.tokens) for c in together] == [
+        (c.prompt_logprobs, c.tokens) for c in alone
+    ]
 
 
 @pytest.mark.slow
 def test_replaced_positions_and_biases_of_norms(zoo):
     gpt2 = zoo("gpt2")
-    folders = {"wpe": gpt2.make(target_modules=["c_fc"], modules_to_save=["wpe", "ln_2"], bias="all")}
+    folders = {
+        "wpe": gpt2.make(target_modules=["c_fc"], modules_to_save=["wpe", "ln_2"], bias="all")
+    }
     assert_served_as_by_peft(gpt2, folders, run_mixed(gpt2, folders, 2, "cpu"))
 
 
@@ -115,7 +140,8 @@ def test_a_weighted_sum_beside_its_parts(llama, shards, backend):
 def test_published_adapters_on_the_real_gpt2(tmp_path):
     model = ModelLocation.find("openai-community/gpt2").folder(weights=True)
     folders = [
-        Path(os.environ["LORA_SERVE_TEST_ADAPTERS"], name) for name in ("gpt2-fmi-chatbot", "gpt2-reviews")
+        Path(os.environ["LORA_SERVE_TEST_ADAPTERS"], name)
+        for name in ("gpt2-fmi-chatbot", "gpt2-reviews")
     ]
     text = "I bought this last week, and when does the faculty open?"
     with LocalLLM(model, pool_memory="256MiB", max_model_len=64) as llm:
@@ -124,8 +150,12 @@ def test_published_adapters_on_the_real_gpt2(tmp_path):
         # PEFT reads the weights under one name only.
         (copy := tmp_path / folder.name).mkdir()
         (copy / "adapter_config.json").symlink_to((folder / "adapter_config.json").absolute())
-        (copy / "adapter_model.safetensors").symlink_to(next(folder.glob("*.safetensors")).absolute())
-        expected = tiny.reference_logprobs(model, copy, [*completion.prompt_token_ids, *completion.token_ids])
+        (copy / "adapter_model.safetensors").symlink_to(
+            next(folder.glob("*.safetensors")).absolute()
+        )
+        expected = tiny.reference_logprobs(
+            model, copy, [*completion.prompt_token_ids, *completion.token_ids]
+        )
         assert error_against(expected, completion) < 1e-3
         pairs = zip(completion.prompt_logprobs, completions[-1].prompt_logprobs, strict=True)
         assert max(abs(adapted.logprob - base.logprob) for adapted, base in pairs) > 0.05

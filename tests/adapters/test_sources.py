@@ -10,7 +10,12 @@ from lora_serve.errors import AdapterError, ForbiddenError, UnavailableError
 from tests.adapters.remotes import contents
 from tests.adapters.zoo import CONFIG, DROP, WEIGHTS
 
-CLUTTER = {"optimizer.pt": "x", "adapter_model.bin": "x", "merged.safetensors": "x", "train.py": "x"}
+CLUTTER = {
+    "optimizer.pt": "x",
+    "adapter_model.bin": "x",
+    "merged.safetensors": "x",
+    "train.py": "x",
+}
 
 
 @pytest.fixture
@@ -40,7 +45,9 @@ def test_kinds(tree):
             "",
         ],
     }
-    assert {kind: [path for path in paths if kind_of(path) == kind] for kind, paths in kinds.items()} == kinds
+    assert {
+        kind: [path for path in paths if kind_of(path) == kind] for kind, paths in kinds.items()
+    } == kinds
     assert kind_of("team/pirate", "adapters") == "folder"
 
 
@@ -59,7 +66,14 @@ def test_confine_refuses_every_way_out(tree):
     (tree / "outside/tool_use.jinja").write_text("private")
     (tree / "adapters/team/parrot").mkdir()
     (tree / "adapters/team/parrot/additional_chat_templates").symlink_to(tree / "outside")
-    ways = "../outside", "../adapters-private/secret", str(tree / "outside"), "link", "link/missing", "a\0b"
+    ways = (
+        "../outside",
+        "../adapters-private/secret",
+        str(tree / "outside"),
+        "link",
+        "link/missing",
+        "a\0b",
+    )
     for path in *ways, "team/../../outside", str(tree / "missing"), "team/pirate", "team/parrot":
         with pytest.raises(ForbiddenError, match="outside --adapter-dir"):
             confine(path, "adapters")
@@ -83,7 +97,9 @@ def test_the_fingerprint_follows_the_files_that_are_read(llama):
     assert not fingerprint(folder / "missing")
 
 
-@pytest.mark.parametrize("url", ["file:///etc", "http://127.0.0.1:1/a", "s3://a/b::file:///c", "s3://a/*"])
+@pytest.mark.parametrize(
+    "url", ["file:///etc", "http://127.0.0.1:1/a", "s3://a/b::file:///c", "s3://a/*"]
+)
 def test_other_urls_are_refused(url):
     with pytest.raises(AdapterError, match="s3:// or gs://"), fetch(url):
         pass
@@ -153,7 +169,11 @@ def test_gcs_gives_only_the_files_that_are_read(llama, gcs):
     original = llama.edited(files=CLUTTER | {"additional_chat_templates/tool_use.jinja": "tools"})
     gcs.objects |= {f"team/a/{name}": data for name, data in contents(original).items()}
     with fetch("gs://adapters/team/a") as folder:
-        assert sorted(contents(folder)) == [CONFIG, WEIGHTS, "additional_chat_templates/tool_use.jinja"]
+        assert sorted(contents(folder)) == [
+            CONFIG,
+            WEIGHTS,
+            "additional_chat_templates/tool_use.jinja",
+        ]
         assert llama.add(folder) == llama.add(original)
 
 

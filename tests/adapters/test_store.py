@@ -24,7 +24,9 @@ from tests.adapters.zoo import CONFIG, WEIGHTS, Q
 @pytest.fixture(params=["folder", "s3"])
 def location(request, tmp_path):
     return (
-        str(tmp_path / "state" / "a::b") if request.param == "folder" else request.getfixturevalue("bucket")
+        str(tmp_path / "state" / "a::b")
+        if request.param == "folder"
+        else request.getfixturevalue("bucket")
     )
 
 
@@ -192,7 +194,10 @@ def test_threads_adding_and_loading_the_same_adapters(llama, tmp_path):
     def use(folder):
         info = store.add(folder, llama.base, llama.folder)
         assert store.load(info, llama.base).updates
-        assert not info.has_tokenizer or (store.tokenizer_folder(info.digest) / "tokenizer.json").exists()
+        assert (
+            not info.has_tokenizer
+            or (store.tokenizer_folder(info.digest) / "tokenizer.json").exists()
+        )
         return info.digest
 
     folders = [llama.adapter(name) for name in ("plain", "larger_vocabulary")] * 8

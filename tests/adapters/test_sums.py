@@ -18,7 +18,9 @@ def parts(llama):
 
 
 def test_the_sum_is_what_peft_gives_with_all_of_them_active(llama, parts):
-    expected = llama.peft_sum({llama.adapter(name): scale for name, scale in SCALES.items()}, prompt())
+    expected = llama.peft_sum(
+        {llama.adapter(name): scale for name, scale in SCALES.items()}, prompt()
+    )
     total = weighted_sum(parts)
     assert (llama.logprobs(total) - expected).abs().max() < 1e-4
     assert total.num_parameters == count_parameters(llama.store.load(total, llama.base))
@@ -26,7 +28,9 @@ def test_the_sum_is_what_peft_gives_with_all_of_them_active(llama, parts):
 
 def test_the_order_changes_neither_digest_nor_bits(llama, parts):
     assert len({weighted_sum(order) for order in itertools.permutations(parts)}) == 1
-    forward, backward = (llama.store.load(weighted_sum(p), llama.base) for p in (parts, parts[::-1]))
+    forward, backward = (
+        llama.store.load(weighted_sum(p), llama.base) for p in (parts, parts[::-1])
+    )
     assert all(map(torch.equal, tensors_of(forward), tensors_of(backward)))
 
 

@@ -49,12 +49,20 @@ def test_an_accepted_adapter_is_held_once(llama, large):
 )
 def test_a_refusal_reads_no_tensor(llama, large, change, reason):
     folder = llama.edited(large, **change)
-    assert peak_memory(lambda: llama.assert_refuses(folder, reason)) < 0.1 * (folder / WEIGHTS).stat().st_size
+    assert (
+        peak_memory(lambda: llama.assert_refuses(folder, reason))
+        < 0.1 * (folder / WEIGHTS).stat().st_size
+    )
 
 
 def test_a_pickle_of_views_and_scalars(tmp_path):
     whole = torch.arange(24.0).view(4, 6)
-    tensors = {"rows": whole[1:3], "columns": whole[:, 2:], "one": whole[2:3, 3], "scalar": whole[3, 3]}
+    tensors = {
+        "rows": whole[1:3],
+        "columns": whole[:, 2:],
+        "one": whole[2:3, 3],
+        "scalar": whole[3, 3],
+    }
     torch.save(tensors, tmp_path / "adapter_model.bin")
     read = read_whole(tmp_path, lambda files: read_weights(files, "adapter_model.bin"))
     assert all(torch.equal(read[key].tensor(), tensor) for key, tensor in tensors.items())
@@ -62,7 +70,9 @@ def test_a_pickle_of_views_and_scalars(tmp_path):
 
 def test_mutated_headers_are_read_as_safetensors_reads_them(tmp_path):
     rng = random.Random(0)
-    data = save({Q: torch.arange(6.0).view(2, 3), "b": torch.arange(4.0).half(), "c": torch.ones(1)})
+    data = save(
+        {Q: torch.arange(6.0).view(2, 3), "b": torch.arange(4.0).half(), "c": torch.ones(1)}
+    )
     length = int.from_bytes(data[:8], "little")
     odd_values = [
         None,

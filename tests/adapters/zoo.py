@@ -55,7 +55,9 @@ class Model:
         edit_base(self.folder)
         self.base = Checkpoint(self.folder, read_spec(self.folder))
         self.store = AdapterStore(str(root / "store"))
-        self.adapter = cache(lambda name, seed=0: tiny.VARIANTS[name](self.new_folder(), self.folder, seed))
+        self.adapter = cache(
+            lambda name, seed=0: tiny.VARIANTS[name](self.new_folder(), self.folder, seed)
+        )
         self.peft = cache(lambda folder, *ids: tiny.reference_logprobs(self.folder, folder, ids))
         self._numbers = count()
 
@@ -77,7 +79,11 @@ class Model:
             update_json(folder / CONFIG, **settings)
         if tensors or rename:
             saved = self.tensors(folder) | (tensors or {})
-            saved = {(rename or str)(k): v.contiguous().clone() for k, v in saved.items() if v is not DROP}
+            saved = {
+                (rename or str)(k): v.contiguous().clone()
+                for k, v in saved.items()
+                if v is not DROP
+            }
             save_file(saved, folder / WEIGHTS)
         for name, content in (files or {}).items():
             if content is DROP:

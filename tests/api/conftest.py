@@ -33,8 +33,12 @@ def folders(tmp_path_factory):
     return {
         "base": model,
         "wide": tiny.make_adapter(root / "wide", model, 1, r=8),
-        "narrow": tiny.make_adapter(root / "narrow", model, 2, r=2, target_modules=["q_proj", "v_proj"]),
-        "mlp": tiny.make_adapter(root / "mlp", model, 3, r=5, target_modules=["up_proj", "down_proj"]),
+        "narrow": tiny.make_adapter(
+            root / "narrow", model, 2, r=2, target_modules=["q_proj", "v_proj"]
+        ),
+        "mlp": tiny.make_adapter(
+            root / "mlp", model, 3, r=5, target_modules=["up_proj", "down_proj"]
+        ),
         "medusa": tiny.make_medusa(root / "medusa", model),
         "chatty": tiny.VARIANTS["larger_vocabulary"](root / "chatty", model),
     }

@@ -27,7 +27,9 @@ class EngineService(LocalLLM):
 
     async def generate(self, request):
         loop, queue = asyncio.get_running_loop(), asyncio.Queue()
-        with self._mailboxes.listen([request.id], partial(loop.call_soon_threadsafe, queue.put_nowait)):
+        with self._mailboxes.listen(
+            [request.id], partial(loop.call_soon_threadsafe, queue.put_nowait)
+        ):
             self._engine.submit(request)
             try:
                 while True:

@@ -40,7 +40,9 @@ class ScriptedService:
             for start in range(0, len(tokens) or 1, per_output):
                 is_last = start + per_output >= len(tokens)
                 yield Output(
-                    request.id, tuple(tokens[start : start + per_output]), reason if is_last else None
+                    request.id,
+                    tuple(tokens[start : start + per_output]),
+                    reason if is_last else None,
                 )
 
         self.script = script

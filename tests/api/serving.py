@@ -37,7 +37,8 @@ class Server:
         data = json.dumps(body).encode()
         connection = socket.create_connection((self.http.base_url.host, self.http.base_url.port))
         connection.sendall(
-            f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
+            f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode()
+            + data
         )
         return connection
 
@@ -46,7 +47,9 @@ class Server:
 def serving(service, tokenizer, **settings):
     defaults = {"model": "base", "api_key": None, "admin_key": None, "keyless_admin": True}
     app = build_api(service, tokenizer, ServerConfig(**defaults | settings), RequestMetrics())
-    server = uvicorn.Server(uvicorn.Config(app, "127.0.0.1", 0, log_config=None, timeout_graceful_shutdown=2))
+    server = uvicorn.Server(
+        uvicorn.Config(app, "127.0.0.1", 0, log_config=None, timeout_graceful_shutdown=2)
+    )
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_until_complete, args=[server.serve()], daemon=True)
     thread.start()

@@ -37,8 +37,12 @@ def admin_statuses(server, headers):
 def test_the_key_rule(tokenizer, settings, client, admin):
     """The lists are the statuses with no key, the API key and the admin key."""
     offers = [{}, {"Authorization": "Bearer api"}, {"Authorization": "bearer admin"}]
-    with serving(ScriptedService(tokenizer), tokenizer, **{"keyless_admin": False} | settings) as server:
-        assert [server.http.get("/v1/models", headers=offer).status_code for offer in offers] == client
+    with serving(
+        ScriptedService(tokenizer), tokenizer, **{"keyless_admin": False} | settings
+    ) as server:
+        assert [
+            server.http.get("/v1/models", headers=offer).status_code for offer in offers
+        ] == client
         assert [admin_statuses(server, offer) for offer in offers] == [{status} for status in admin]
 
 
@@ -48,7 +52,8 @@ def test_every_route_but_health_and_metrics_needs_a_key(tokenizer):
         routes = {(method, path) for path in paths for method in paths[path]}
         for offer in (b"Bearer ap", b"Bearer apii", b"Basic api", b"Bearer", b"Bearer \xe9"):
             statuses = {
-                r: server.http.request(*r, headers={"Authorization": offer}).status_code for r in routes
+                r: server.http.request(*r, headers={"Authorization": offer}).status_code
+                for r in routes
             }
             assert {route for route, status in statuses.items() if status != 401} == OPEN_ROUTES
 
@@ -73,8 +78,18 @@ def test_keyless_admin_routes_refuse_other_sites(scripted, headers, status):
 def test_placement_and_models(scripted):
     placement = scripted.http.get("/v1/placement").json()
     assert placement["version"] == [1, 7]
-    expected = {"id": "replica-0", "version": [1, 7], "resident": ["org/clerk", "poet"], "pinned": ["poet"]}
-    expected |= {"loads": 4, "evictions": 1, "requests": 9, "shards": [{"node": "node", "pid": 100}]}
+    expected = {
+        "id": "replica-0",
+        "version": [1, 7],
+        "resident": ["org/clerk", "poet"],
+        "pinned": ["poet"],
+    }
+    expected |= {
+        "loads": 4,
+        "evictions": 1,
+        "requests": 9,
+        "shards": [{"node": "node", "pid": 100}],
+    }
     assert placement["replicas"][0].items() >= expected.items()
     models = [(model.id, model.parent) for model in scripted.client.models.list()]
     assert models == [("base", None), ("org/clerk", "base"), ("poet", "base")]

@@ -11,11 +11,15 @@ from tests.text import vocabularies
 
 QUESTION = [{"role": "user", "content": "Weather?"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
-OSLO, LIMA = (f'{{"name": "weather", "arguments": {{"city": "{city}"}}}}' for city in ("Oslo", "Lima"))
+OSLO, LIMA = (
+    f'{{"name": "weather", "arguments": {{"city": "{city}"}}}}' for city in ("Oslo", "Lima")
+)
 
 
 def last_prompt(server, tokenizer=None):
-    return (tokenizer or server.service.tokenizer).decode(server.service.requests[-1].prompt_token_ids)
+    return (tokenizer or server.service.tokenizer).decode(
+        server.service.requests[-1].prompt_token_ids
+    )
 
 
 @contextmanager
@@ -29,18 +33,24 @@ def test_parts_and_the_developer_role(scripted):
     parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
     messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
     scripted.client.chat.completions.create(model="base", messages=messages)
-    assert last_prompt(scripted) == "<s>system\nBe brief.</s>\n<s>user\none\ntwo</s>\n<s>assistant\n"
+    assert (
+        last_prompt(scripted) == "<s>system\nBe brief.</s>\n<s>user\none\ntwo</s>\n<s>assistant\n"
+    )
 
 
 def test_template_variables_and_a_continued_message(tmp_path):
     with serving_template(tmp_path, "{{ mood }}" + vocabularies.CHATML) as server:
         messages = [{"role": "assistant", "content": "Once"}]
-        server.chat(messages=messages, continue_final_message=True, chat_template_kwargs={"mood": "calm"})
+        server.chat(
+            messages=messages, continue_final_message=True, chat_template_kwargs={"mood": "calm"}
+        )
         assert last_prompt(server) == "calm<s>assistant\nOnce"
 
 
 def test_an_adapter_brings_its_own_tokenizer_and_template(scripted, tmp_path):
-    own = Tokenizer(vocabularies.save_byte_level(tmp_path, "<turn>{{ messages[0].content }}", ["<turn>"]))
+    own = Tokenizer(
+        vocabularies.save_byte_level(tmp_path, "<turn>{{ messages[0].content }}", ["<turn>"])
+    )
     for name, folder in (("own", tmp_path), ("broken", tmp_path / "missing")):
         info = scripted.service.adapters[name] = adapter(name, has_tokenizer=True)
         scripted.service.folders[info.digest] = folder
@@ -48,7 +58,9 @@ def test_an_adapter_brings_its_own_tokenizer_and_template(scripted, tmp_path):
     choice = scripted.chat(model="own", return_token_ids=True, max_tokens=3).json()["choices"][0]
     assert last_prompt(scripted, own) == "<turn>hi"
     assert choice["message"]["content"] == own.decode(choice["token_ids"]) != "XYZ"
-    assert scripted.http.post("/tokenize", json={"model": "own", "prompt": "<turn>"}).json()["tokens"] == [2]
+    assert scripted.http.post("/tokenize", json={"model": "own", "prompt": "<turn>"}).json()[
+        "tokens"
+    ] == [2]
     assert scripted.chat(model="broken").json()["error"]["code"] == "invalid_adapter"
 
 
@@ -100,12 +112,18 @@ def test_automatic_tool_calls_whole_and_streamed(tmp_path, template, special, te
         )
 
 
-@pytest.mark.parametrize("template", [vocabularies.HERMES, vocabularies.CHATML], ids=["hermes", "no-tools"])
+@pytest.mark.parametrize(
+    "template", [vocabularies.HERMES, vocabularies.CHATML], ids=["hermes", "no-tools"]
+)
 def test_the_model_sees_its_tools_its_call_and_the_result(tmp_path, template):
     with serving_template(tmp_path, template) as server:
-        server.service.say(f"<tool_call>{OSLO}</tool_call>" if template == vocabularies.HERMES else OSLO)
+        server.service.say(
+            f"<tool_call>{OSLO}</tool_call>" if template == vocabularies.HERMES else OSLO
+        )
         request = {"model": "base", "tools": TOOLS, "tool_choice": "required"}
-        message = server.client.chat.completions.create(messages=QUESTION, **request).choices[0].message
+        message = (
+            server.client.chat.completions.create(messages=QUESTION, **request).choices[0].message
+        )
         result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "snow"}
         server.client.chat.completions.create(messages=[*QUESTION, message, result], **request)
         prompt = last_prompt(server)
@@ -121,7 +139,9 @@ def test_call_ids_suit_a_template_that_demands_nine_characters(tmp_path):
     refuse = "{{ raise_exception('Tool call IDs should be alphanumeric strings with length 9!') }}{% endif %}"
     template = (
         "{% for m in messages %}{% for call in m.tool_calls %}"
-        "{% if not call.id is defined or call.id|length != 9 %}" + refuse + "{{ call.id }} {% endfor %}"
+        "{% if not call.id is defined or call.id|length != 9 %}"
+        + refuse
+        + "{{ call.id }} {% endfor %}"
         "{% if m.role == 'tool' %}{% if m.tool_call_id|length != 9 %}"
         + refuse
         + "{{ m.tool_call_id }}{% endif %}"
@@ -134,7 +154,11 @@ def test_call_ids_suit_a_template_that_demands_nine_characters(tmp_path):
         (call,) = message["tool_calls"]
         assert len(call["id"]) == 9 and call["id"].isalnum()
         shown = []
-        for call_id in (call["id"], "call_0123456789abcdef01234567", "call_1123456789abcdef01234567"):
+        for call_id in (
+            call["id"],
+            "call_0123456789abcdef01234567",
+            "call_1123456789abcdef01234567",
+        ):
             sent_back = {**message, "tool_calls": [{**call, "id": call_id}]}
             result = {"role": "tool", "tool_call_id": call_id, "content": "snow"}
             assert server.chat(messages=[*QUESTION, sent_back, result], **request).is_success
@@ -146,14 +170,18 @@ def test_call_ids_suit_a_template_that_demands_nine_characters(tmp_path):
 
 def test_other_templates_see_call_ids_as_they_were_sent(tmp_path):
     with serving_template(tmp_path, "{# tools #}{{ messages[0].tool_call_id }}") as server:
-        server.chat(messages=[{"role": "tool", "tool_call_id": "functions.weather:0", "content": "snow"}])
+        server.chat(
+            messages=[{"role": "tool", "tool_call_id": "functions.weather:0", "content": "snow"}]
+        )
         assert last_prompt(server) == "functions.weather:0"
 
 
 def test_tokenize_and_detokenize(scripted, tokenizer):
     tokens = scripted.http.post("/tokenize", json={"prompt": "naïve</s>"}).json()["tokens"]
     assert tokens == tokenizer.encode("naïve</s>")
-    assert scripted.http.post("/detokenize", json={"tokens": tokens}).json() == {"prompt": "naïve</s>"}
+    assert scripted.http.post("/detokenize", json={"tokens": tokens}).json() == {
+        "prompt": "naïve</s>"
+    }
     assert scripted.http.post("/detokenize", json={"tokens": [9999]}).status_code == 400
     assert scripted.http.post("/tokenize", json={"messages": QUESTION}).json()[
         "tokens"

@@ -21,11 +21,16 @@ def test_parameters():
 
 def test_routes(scripted):
     paths = scripted.http.get("/openapi.json").json()["paths"]
-    assert missing("api.md", [f"{method.upper()} {path}" for path in paths for method in paths[path]]) == []
+    assert (
+        missing("api.md", [f"{method.upper()} {path}" for path in paths for method in paths[path]])
+        == []
+    )
 
 
 def test_metrics(scripted):
     lines = scripted.http.get("/metrics").text.splitlines()
-    names = [line.split()[2].removeprefix("lora_serve_") for line in lines if line.startswith("# TYPE")]
+    names = [
+        line.split()[2].removeprefix("lora_serve_") for line in lines if line.startswith("# TYPE")
+    ]
     assert names
     assert missing("operations.md", names) == []

@@ -20,7 +20,9 @@ ALTERNATIVES = {"logprobs": True, "top_logprobs": 20}
 
 def token_at(position):
     token_id = 3 + position % 290
-    return Token(token_id, -position / 7, tuple((token_id + i, -position / 7 - i) for i in range(20)))
+    return Token(
+        token_id, -position / 7, tuple((token_id + i, -position / 7 - i) for i in range(20))
+    )
 
 
 async def to_the_end(request):
@@ -63,7 +65,13 @@ def test_a_reply_with_many_log_probabilities_takes_less_memory_than_its_text(scr
             "/v1/completions",
             {"model": "base", "prompt": "a" * 300, "echo": True, "logprobs": 1, "stream": True},
         ),
-        ("/", {"inputs": "a" * 300, "parameters": {"max_new_tokens": 40, "decoder_input_details": True}}),
+        (
+            "/",
+            {
+                "inputs": "a" * 300,
+                "parameters": {"max_new_tokens": 40, "decoder_input_details": True},
+            },
+        ),
         ("/tokenize", {"prompt": "a" * 600}),
     ],
     ids=["chat", "echo", "stream", "lorax", "tokenize"],
@@ -86,9 +94,12 @@ def test_packing_changes_no_log_probability(scripted):
     scripted.service.script = to_the_end
     (choice,) = scripted.chat(max_tokens=300, **ALTERNATIVES).json()["choices"]
     reported = [
-        [other["logprob"] for other in entry["top_logprobs"]] for entry in choice["logprobs"]["content"]
+        [other["logprob"] for other in entry["top_logprobs"]]
+        for entry in choice["logprobs"]["content"]
     ]
-    assert reported == [[logprob for _, logprob in token_at(position).top] for position in range(300)]
+    assert reported == [
+        [logprob for _, logprob in token_at(position).top] for position in range(300)
+    ]
 
 
 def test_the_limit_is_on_what_a_reply_holds_not_on_what_it_could(scripted, monkeypatch):
@@ -107,7 +118,14 @@ def test_a_client_that_reads_late_gets_every_token_unless_it_falls_too_far_behin
 ):
     monkeypatch.setattr(limits, "MAX_UNSENT_BYTES", limit)
     scripted.service.script = to_the_end
-    body = {"model": "base", "messages": HELLO, "n": 4, "max_tokens": 2500, "stream": True, **ALTERNATIVES}
+    body = {
+        "model": "base",
+        "messages": HELLO,
+        "n": 4,
+        "max_tokens": 2500,
+        "stream": True,
+        **ALTERNATIVES,
+    }
     with scripted.http.stream("POST", "/v1/chat/completions", json=body) as response:
         wait_until(lambda: scripted.service.running == 0)
         response.read()
@@ -143,7 +161,10 @@ def test_choices_with_a_large_schema_run_a_few_at_a_time_and_wait_for_room(scrip
     )
     replies = events_of(response)[:-1] if stream else [response.json()]
     finished = [
-        choice["index"] for reply in replies for choice in reply["choices"] if choice["finish_reason"]
+        choice["index"]
+        for reply in replies
+        for choice in reply["choices"]
+        if choice["finish_reason"]
     ]
     assert sorted(finished) == list(range(1024))
     assert refused
@@ -155,7 +176,9 @@ def test_continuous_usage_counts_what_has_been_sent(scripted):
     response = scripted.complete(
         n=3, max_tokens=5, stream=True, stream_options={"continuous_usage_stats": True}
     )
-    assert [chunk["usage"]["completion_tokens"] for chunk in events_of(response)[:-1]] == list(range(1, 16))
+    assert [chunk["usage"]["completion_tokens"] for chunk in events_of(response)[:-1]] == list(
+        range(1, 16)
+    )
 
 
 def test_too_many_arrays_are_refused_but_brackets_in_text_are_not(scripted):
@@ -165,7 +188,10 @@ def test_too_many_arrays_are_refused_but_brackets_in_text_are_not(scripted):
         scripted.complete(user=arrays),
         scripted.chat(messages=[{"role": "assistant", "tool_calls": [call]}]),
     ):
-        assert (response.status_code, "524288 arrays, objects and strings" in response.text) == (400, True)
+        assert (response.status_code, "524288 arrays, objects and strings" in response.text) == (
+            400,
+            True,
+        )
     assert scripted.complete(user=json.dumps(arrays)).is_success
 
 

@@ -40,7 +40,10 @@ def test_medusa_three_loras_and_the_base_in_one_batch(real):
     with ThreadPoolExecutor(10) as workers:
         assert list(workers.map(run, jobs)) == [alone[job] for job in jobs]
     plans = real.service.executor.plans
-    assert any(len(plan.adapters) >= 3 and plan.drafters and -1 in plan.token_lora_indices for plan in plans)
+    assert any(
+        len(plan.adapters) >= 3 and plan.drafters and -1 in plan.token_lora_indices
+        for plan in plans
+    )
 
 
 def test_details_match_peft(real, folders):
@@ -53,18 +56,25 @@ def test_details_match_peft(real, folders):
     reply = lorax.Client(real.url).generate("Hello", adapter_id="wide", **options, **SHORT)
     details = reply.details
     tokens = details.prefill + details.tokens
-    expected = tiny.reference_logprobs(folders["base"], folders["wide"], [token.id for token in tokens])
+    expected = tiny.reference_logprobs(
+        folders["base"], folders["wide"], [token.id for token in tokens]
+    )
     assert [token.text for token in details.prefill] == list("llo")
     for token, row in zip(tokens[1:], expected, strict=False):
         assert token.logprob == pytest.approx(row[token.id].item(), abs=1e-3)
-    assert [[other.id for other in t.alternative_tokens] for t in details.tokens] == expected[2:-1].topk(
-        2
-    ).indices.tolist()
+    assert [[other.id for other in t.alternative_tokens] for t in details.tokens] == expected[
+        2:-1
+    ].topk(2).indices.tolist()
     assert [token.id for token in details.tokens] == expected[2:-1].argmax(-1).tolist()
     assert reply.generated_text == "Hello" + "".join(
         token.text for token in details.tokens if not token.special
     )
-    assert (details.finish_reason, details.prompt_tokens, details.generated_tokens, details.seed) == (
+    assert (
+        details.finish_reason,
+        details.prompt_tokens,
+        details.generated_tokens,
+        details.seed,
+    ) == (
         "length",
         3,
         8,
@@ -78,9 +88,14 @@ def test_streams_equal_the_whole_reply_whose_seed_they_reuse(real):
     options["seed"] = whole.details.seed
 
     async def read():
-        return [event async for event in lorax.AsyncClient(real.url).generate_stream("Hello", **options)]
+        return [
+            event async for event in lorax.AsyncClient(real.url).generate_stream("Hello", **options)
+        ]
 
-    for events in (list(lorax.Client(real.url).generate_stream("Hello", **options)), asyncio.run(read())):
+    for events in (
+        list(lorax.Client(real.url).generate_stream("Hello", **options)),
+        asyncio.run(read()),
+    ):
         assert [event.token for event in events] == whole.details.tokens
         assert [event.generated_text for event in events] == [None] * 7 + [whole.generated_text]
         assert events[-1].details.generated_tokens == 8
@@ -97,15 +112,18 @@ def test_a_linear_merge_is_the_weighted_sum(real):
     ours = real.complete(
         prompt="Hello", adapters=adapters, temperature=0, max_tokens=8, logprobs=0, ignore_eos=True
     )
-    assert [t.logprob for t in merged("linear").details.tokens] == ours.json()["choices"][0]["logprobs"][
-        "token_logprobs"
-    ]
+    assert [t.logprob for t in merged("linear").details.tokens] == ours.json()["choices"][0][
+        "logprobs"
+    ]["token_logprobs"]
     with pytest.raises(lorax.errors.ValidationError, match="'ties' is not supported"):
         merged("ties")
 
 
 def test_response_format(real):
-    shape = {"type": "json_object", "schema": {"type": "array", "items": {"type": "boolean"}, "maxItems": 3}}
+    shape = {
+        "type": "json_object",
+        "schema": {"type": "array", "items": {"type": "boolean"}, "maxItems": 3},
+    }
     reply = lorax.Client(real.url).generate("Hello", response_format=shape)
     assert set(json.loads(reply.generated_text)) <= {True, False}
     assert (reply.details.finish_reason, reply.details.tokens[-1].special) == ("eos_token", True)
@@ -120,12 +138,16 @@ def test_the_stop_sequence_stays_in_the_text(scripted):
 
 def test_the_plain_routes(scripted):
     body = {"inputs": "hi", "parameters": {"adapter_id": "poet"}}
-    assert scripted.http.post("/generate", json=body).json() == {"generated_text": "the quick brown fox"}
+    assert scripted.http.post("/generate", json=body).json() == {
+        "generated_text": "the quick brown fox"
+    }
     assert (
         events_of(scripted.http.post("/generate_stream", json=body))[-1]["generated_text"]
         == "the quick brown fox"
     )
-    assert {request.adapter for request in scripted.service.requests} == {scripted.service.adapters["poet"]}
+    assert {request.adapter for request in scripted.service.requests} == {
+        scripted.service.adapters["poet"]
+    }
 
 
 @pytest.mark.parametrize(

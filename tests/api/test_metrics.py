@@ -42,7 +42,9 @@ def test_the_gateway_gauges(scripted):
     assert metrics[("vllm:num_requests_waiting",)] == 4
     assert metrics[("vllm:num_requests_running",)] == 6
     assert metrics[("vllm:kv_cache_usage_perc",)] == 0.25
-    assert metrics["vllm:lora_requests_info", "3", "org/clerk,poet", ""] == pytest.approx(time.time(), abs=60)
+    assert metrics["vllm:lora_requests_info", "3", "org/clerk,poet", ""] == pytest.approx(
+        time.time(), abs=60
+    )
 
 
 def test_an_outage_of_the_controller_leaves_the_ingresses_counts(scripted, monkeypatch):

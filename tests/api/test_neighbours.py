@@ -40,13 +40,17 @@ def children_are_idle():
 
 
 @pytest.mark.slow
-def test_endless_templates_keep_no_other_model_waiting_and_end_with_their_clients(scripted, tmp_path):
+def test_endless_templates_keep_no_other_model_waiting_and_end_with_their_clients(
+    scripted, tmp_path
+):
     endless = vocabularies.save_byte_level(tmp_path / "endless", vocabularies.ENDLESS)
     names = [f"endless-{number}" for number in range(40)]
     for name in names:
         add_adapter(scripted, name, endless)
     add_adapter(
-        scripted, "good", vocabularies.save_byte_level(tmp_path / "good", "{{ messages[0].content }}")
+        scripted,
+        "good",
+        vocabularies.save_byte_level(tmp_path / "good", "{{ messages[0].content }}"),
     )
     for model in (names[0], "good"):
         assert scripted.complete(model=model).is_success
@@ -74,7 +78,9 @@ def test_every_chat_that_waits_for_an_endless_template_gets_a_4xx(scripted, tmp_
 
 
 def test_a_request_that_makes_the_base_template_slow_delays_no_ordinary_one(tmp_path):
-    template = "{% for i in range(rounds or 0) %}{% for j in range(rounds) %}{% endfor %}{% endfor %}fine"
+    template = (
+        "{% for i in range(rounds or 0) %}{% for j in range(rounds) %}{% endfor %}{% endfor %}fine"
+    )
     tokenizer = Tokenizer(vocabularies.save_byte_level(tmp_path, template))
     hostile = {"model": "base", "messages": HELLO, "chat_template_kwargs": {"rounds": 99_999}}
     with serving(ScriptedService(tokenizer), tokenizer) as server:
@@ -101,7 +107,9 @@ def test_slow_schemas_keep_no_other_schema_waiting(scripted, monkeypatch, tmp_pa
             {"model": "base", "prompt": "hi", "response_format": response_format(f"slow {i}")}
             for i in range(40)
         ]
-        connections = [stack.enter_context(scripted.send_raw("/v1/completions", body)) for body in bodies]
+        connections = [
+            stack.enter_context(scripted.send_raw("/v1/completions", body)) for body in bodies
+        ]
         wait_until(lambda: len(trials) == 40 and (tmp_path / "pid").exists())
         assert scripted.chat(response_format=response_format("quick")).is_success
         assert num_unanswered(connections) == len(connections)

@@ -23,7 +23,9 @@ class Trip(pydantic.BaseModel):
 
 
 def reference(folders, model, token_ids):
-    return tiny.reference_logprobs(folders["base"], None if model == "base" else folders[model], token_ids)
+    return tiny.reference_logprobs(
+        folders["base"], None if model == "base" else folders[model], token_ids
+    )
 
 
 def completion_ids(real, model="base", prompt="Hello", extra=None, **options):
@@ -50,7 +52,9 @@ def test_echo_scores_the_prompt_and_the_reply(real, folders, max_tokens):
     token_ids = choice.prompt_token_ids + choice.token_ids
     expected, reported = reference(folders, "wide", token_ids), choice.logprobs
     assert (len(choice.token_ids), choice.finish_reason) == (max_tokens, "length")
-    assert choice.text == prompt + tiny.make_tokenizer().decode(choice.token_ids, skip_special_tokens=True)
+    assert choice.text == prompt + tiny.make_tokenizer().decode(
+        choice.token_ids, skip_special_tokens=True
+    )
     assert reported.tokens[:5] == ["n", "bytes:\\xc3", "bytes:\\xa9", "<|end|>", "e"]
     assert reported.text_offset[:6] == [0, 1, 1, 2, 9, 10][: len(token_ids)]
     assert reported.token_logprobs[0] is reported.top_logprobs[0] is None
@@ -82,22 +86,39 @@ def test_chat_follows_the_template_and_peft(real, folders, model):
     assert choice.message.content == tokenizer.decode(choice.token_ids, skip_special_tokens=True)
     for entry, top in zip(choice.logprobs.content, expected.values.tolist(), strict=True):
         assert [entry.logprob, entry.top_logprobs[1].logprob] == pytest.approx(top, abs=1e-3)
-    assert (reply.model, reply.usage.prompt_tokens, reply.usage.completion_tokens) == (model, len(prompt), 6)
+    assert (reply.model, reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
+        model,
+        len(prompt),
+        6,
+    )
 
 
 def test_several_prompts_and_choices_equal_each_prompt_alone(real):
     options = {"n": 3, "temperature": 1, "seed": -5, "max_tokens": 4}
-    reply = real.client.completions.create(model="wide", prompt=["ab", "cde"], extra_body=IDS, **options)
+    reply = real.client.completions.create(
+        model="wide", prompt=["ab", "cde"], extra_body=IDS, **options
+    )
     alone = completion_ids(real, "wide", "ab", **options) + completion_ids(
         real, "wide", [list(b"cde")], **options
     )
     assert [(choice.index, choice.token_ids) for choice in reply.choices] == list(enumerate(alone))
     assert len(set(map(tuple, alone))) == 6
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (5, 24, 29)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (
+        5,
+        24,
+        29,
+    )
 
 
 def test_an_async_stream_adds_up_to_the_whole_reply(real):
-    request = {"model": "medusa", "messages": HELLO, "n": 2, "seed": 3, "max_tokens": 30, "extra_body": IDS}
+    request = {
+        "model": "medusa",
+        "messages": HELLO,
+        "n": 2,
+        "seed": 3,
+        "max_tokens": 30,
+        "extra_body": IDS,
+    }
 
     async def both():
         async with openai.AsyncOpenAI(base_url=f"{real.url}/v1", api_key="unused") as client:
@@ -124,7 +145,11 @@ def test_sampling_parameters_reach_the_engine(real):
     assert completion_ids(real, logit_bias={"65": 100}) == [[65] * 16]
     nudged = {"logit_bias": {"65": 6}, "max_tokens": 40}
     unpunished = completion_ids(real, **nudged)
-    for penalty in ({"presence_penalty": 2}, {"frequency_penalty": 2}, {"extra": {"repetition_penalty": 9}}):
+    for penalty in (
+        {"presence_penalty": 2},
+        {"frequency_penalty": 2},
+        {"extra": {"repetition_penalty": 9}},
+    ):
         assert completion_ids(real, **nudged, **penalty) != unpunished
 
 
@@ -146,8 +171,14 @@ def test_the_engine_takes_the_edges_of_what_the_api_accepts(real, fields):
 
 
 def test_the_end_token_ends_a_reply_and_has_no_text(real):
-    (choice,) = real.complete(logit_bias={tiny.END_TOKEN: 100}, return_token_ids=True).json()["choices"]
-    assert (choice["text"], choice["token_ids"], choice["finish_reason"]) == ("", [tiny.END_TOKEN], "stop")
+    (choice,) = real.complete(logit_bias={tiny.END_TOKEN: 100}, return_token_ids=True).json()[
+        "choices"
+    ]
+    assert (choice["text"], choice["token_ids"], choice["finish_reason"]) == (
+        "",
+        [tiny.END_TOKEN],
+        "stop",
+    )
 
 
 def test_usage_counts_cached_tokens_and_accepted_drafts(real):
@@ -162,36 +193,55 @@ def test_usage_counts_cached_tokens_and_accepted_drafts(real):
     assert details["accepted_prediction_tokens"] > 0
 
 
-@pytest.mark.filterwarnings("ignore:Found missing adapter keys")  # PEFT, of the other adapter's keys
+@pytest.mark.filterwarnings(
+    "ignore:Found missing adapter keys"
+)  # PEFT, of the other adapter's keys
 def test_a_weighted_sum_matches_peft(real, folders):
     scales = {"wide": 0.5, "mlp": -1.5}
     model = tiny.reference_model(folders["base"], folders["wide"])
     model.load_adapter(folders["mlp"], "mlp")
-    model.add_weighted_adapter(["default", "mlp"], list(scales.values()), "sum", combination_type="cat")
+    model.add_weighted_adapter(
+        ["default", "mlp"], list(scales.values()), "sum", combination_type="cat"
+    )
     model.set_adapter("sum")
     adapters = [{"name": name, "scale": scale} for name, scale in scales.items()]
-    reply = real.complete(prompt="Hello", adapters=adapters, echo=True, logprobs=0, max_tokens=0).json()
+    reply = real.complete(
+        prompt="Hello", adapters=adapters, echo=True, logprobs=0, max_tokens=0
+    ).json()
     expected = tiny.logprobs_of(model, b"Hello")[range(4), list(b"ello")].tolist()
-    assert reply["choices"][0]["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=1e-3)
+    assert reply["choices"][0]["logprobs"]["token_logprobs"][1:] == pytest.approx(
+        expected, abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("model", ["wide", "medusa", "chatty"])
 def test_parse_gets_its_schema_from_a_random_model(real, model):
-    reply = real.client.chat.completions.parse(model=model, messages=HELLO, response_format=Trip, n=3, seed=0)
+    reply = real.client.chat.completions.parse(
+        model=model, messages=HELLO, response_format=Trip, n=3, seed=0
+    )
     assert all(isinstance(choice.message.parsed, Trip) for choice in reply.choices)
 
 
 def test_json_object(real):
     closing = {ord(character): 8 for character in '"}'}
-    reply = real.chat(response_format={"type": "json_object"}, logit_bias=closing, seed=0, n=3).json()
-    assert all(isinstance(json.loads(choice["message"]["content"]), dict) for choice in reply["choices"])
+    reply = real.chat(
+        response_format={"type": "json_object"}, logit_bias=closing, seed=0, n=3
+    ).json()
+    assert all(
+        isinstance(json.loads(choice["message"]["content"]), dict) for choice in reply["choices"]
+    )
 
 
-@pytest.mark.parametrize("tool_choice", ["required", {"type": "function", "function": {"name": "book"}}])
+@pytest.mark.parametrize(
+    "tool_choice", ["required", {"type": "function", "function": {"name": "book"}}]
+)
 def test_a_grammar_makes_any_model_call_a_tool(real, tool_choice):
     tools = [openai.pydantic_function_tool(Trip, name=name) for name in ("price", "book")]
     request = {"model": "narrow", "messages": HELLO, "tool_choice": tool_choice, "seed": 1}
-    request |= {"tools": tools[1:] if tool_choice == "required" else tools, "parallel_tool_calls": False}
+    request |= {
+        "tools": tools[1:] if tool_choice == "required" else tools,
+        "parallel_tool_calls": False,
+    }
     with real.client.chat.completions.stream(**request) as stream:
         streamed = stream.get_final_completion()
     whole = real.client.chat.completions.parse(**request)

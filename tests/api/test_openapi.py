@@ -8,7 +8,8 @@ from schemathesis import GenerationMode
 
 @pytest.mark.parametrize("mode", [GenerationMode.POSITIVE, GenerationMode.NEGATIVE])
 @pytest.mark.parametrize(
-    "examples", [pytest.param(15, marks=pytest.mark.slow), pytest.param(300, marks=pytest.mark.exhaustive)]
+    "examples",
+    [pytest.param(15, marks=pytest.mark.slow), pytest.param(300, marks=pytest.mark.exhaustive)],
 )
 def test_schemathesis_finds_no_server_error(scripted, mode, examples):
     document = schemathesis.openapi.from_url(f"{scripted.url}/openapi.json")

@@ -19,9 +19,17 @@ def browser():
         pytest.skip("needs chromium and chromedriver")
     options = webdriver.ChromeOptions()
     options.binary_location = chromium
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--disable-dev-shm-usage", "--no-proxy-server"]
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--disable-dev-shm-usage",
+        "--no-proxy-server",
+    ]
     flags += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    flags += ["--host-resolver-rules=MAP rebound.example 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    flags += [
+        "--host-resolver-rules=MAP rebound.example 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    ]
     for flag in flags + ["--no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
@@ -55,7 +63,9 @@ def test_placement_traffic_and_comparison_behind_keys(browser, tokenizer):
         assert texts(browser, "#answers h3") == ["base", MARKUP, "poet"]
         wait_until(lambda: texts(browser, "#models tr")[3].startswith("poet pinned pinned 1 "))
         assert not browser.find_elements("tag name", "img")
-        fetched = browser.execute_script("return performance.getEntriesByType('resource').map(r => r.name)")
+        fetched = browser.execute_script(
+            "return performance.getEntriesByType('resource').map(r => r.name)"
+        )
         assert all(url.startswith(server.url) for url in fetched)
     wait_until(lambda: texts(browser, "#problem") == ["The server does not answer."])
 

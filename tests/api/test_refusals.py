@@ -66,19 +66,32 @@ TOOL = {"type": "function", "function": {"name": "now"}}
 def test_a_bad_request_is_a_400_that_names_the_field(scripted, route, fields, param):
     response = getattr(scripted, route)(**fields)
     error = response.json()["error"]
-    assert (response.status_code, error["param"], error["type"]) == (400, param, "invalid_request_error")
+    assert (response.status_code, error["param"], error["type"]) == (
+        400,
+        param,
+        "invalid_request_error",
+    )
     assert len(error["message"]) < 500
     assert not scripted.service.requests
 
 
-@pytest.mark.parametrize(("route", "resource"), [("complete", Completions), ("chat", ChatCompletions)])
+@pytest.mark.parametrize(
+    ("route", "resource"), [("complete", Completions), ("chat", ChatCompletions)]
+)
 def test_every_parameter_of_the_client_may_be_null(scripted, route, resource):
-    names = inspect.signature(resource.create).parameters.keys() - {"self", "model", "prompt", "messages"}
+    names = inspect.signature(resource.create).parameters.keys() - {
+        "self",
+        "model",
+        "prompt",
+        "messages",
+    }
     assert getattr(scripted, route)(**dict.fromkeys(names)).status_code == 200
 
 
 def test_parameters_that_change_nothing_are_accepted(scripted):
-    assert scripted.chat(user="u", store=True, metadata={"a": "b"}, best_of=1, modalities=["text"]).is_success
+    assert scripted.chat(
+        user="u", store=True, metadata={"a": "b"}, best_of=1, modalities=["text"]
+    ).is_success
 
 
 @pytest.mark.parametrize(
@@ -102,10 +115,13 @@ def test_a_file_with_a_byte_order_mark_and_no_content_type_is_read(scripted):
 
 
 @pytest.mark.parametrize(
-    ("depth", "status"), [(limits.MAX_JSON_DEPTH, 200), (limits.MAX_JSON_DEPTH + 2, 400), (10**6, 400)]
+    ("depth", "status"),
+    [(limits.MAX_JSON_DEPTH, 200), (limits.MAX_JSON_DEPTH + 2, 400), (10**6, 400)],
 )
 def test_json_depth(scripted, depth, status):
-    content = '{"model": "base", "prompt": "a", "user": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+    content = (
+        '{"model": "base", "prompt": "a", "user": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
+    )
     assert scripted.http.post("/v1/completions", content=content).status_code == status
 
 
@@ -135,7 +151,9 @@ def test_request_ids_are_in_replies_and_logs_but_prompts_and_keys_are_not(script
     caplog.set_level(logging.DEBUG, "lora_serve")
     prompt, key = "my diagnosis", "my-key"
     body, headers = {"model": "base", "prompt": prompt}, {"Authorization": f"Bearer {key}"}
-    named = scripted.http.post("/v1/completions", json=body, headers=headers | {"X-Request-Id": "trace-1"})
+    named = scripted.http.post(
+        "/v1/completions", json=body, headers=headers | {"X-Request-Id": "trace-1"}
+    )
     assert named.json()["id"] == "cmpl-trace-1"
     assert "x-request-id" not in named.headers, "Serve adds it, and a client would see it twice"
 

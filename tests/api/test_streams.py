@@ -12,7 +12,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's wor
 
 @pytest.mark.parametrize("per_output", [1, 3, 50])
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_stop_string_ends_text_ids_and_usage_at_its_last_token(scripted, tokenizer, per_output, stream):
+def test_a_stop_string_ends_text_ids_and_usage_at_its_last_token(
+    scripted, tokenizer, per_output, stream
+):
     scripted.service.say("ab🙂 STOP and more", per_output)
     response = scripted.complete(
         stop="STOP",
@@ -65,11 +67,14 @@ def test_a_failure_in_mid_stream_reaches_the_client(scripted):
 
 
 @pytest.mark.parametrize(
-    ("tokens_sent", "stream", "n"), [(0, True, 1), (2, True, 1), (2, True, 4), (2, False, 1), (0, False, 4)]
+    ("tokens_sent", "stream", "n"),
+    [(0, True, 1), (2, True, 1), (2, True, 4), (2, False, 1), (0, False, 4)],
 )
 def test_a_disconnect_cancels_every_choice(scripted, tokens_sent, stream, n):
     scripted.service.misbehave(tokens_sent)
-    with scripted.send_raw("/v1/completions", {"model": "base", "prompt": "hi", "stream": stream, "n": n}):
+    with scripted.send_raw(
+        "/v1/completions", {"model": "base", "prompt": "hi", "stream": stream, "n": n}
+    ):
         wait_until(lambda: scripted.service.running == n)
     wait_until(lambda: scripted.service.running == 0)
 

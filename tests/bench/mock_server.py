@@ -16,7 +16,10 @@ class MockServer:
     """Streams two tokens to a chunk. Models named after a fault show that fault."""
 
     def __init__(self):
-        self.models = [{"id": "base", "parent": None}, *({"id": f"a{i}", "parent": "base"} for i in range(8))]
+        self.models = [
+            {"id": "base", "parent": None},
+            *({"id": f"a{i}", "parent": "base"} for i in range(8)),
+        ]
         self.bodies = []
         self.keys = set()
         self.in_flight = 0
@@ -45,7 +48,9 @@ class MockServer:
         tokens = list(range(2 if body["model"] == "short" else body["max_tokens"]))
         for start in range(0, len(tokens), 2):
             await asyncio.sleep(0.002)
-            await response.write(event({"choices": [{"text": "x", "token_ids": tokens[start : start + 2]}]}))
+            await response.write(
+                event({"choices": [{"text": "x", "token_ids": tokens[start : start + 2]}]})
+            )
             if body["model"] == "stall":
                 await asyncio.sleep(60)
             if body["model"] == "cut":
@@ -57,8 +62,13 @@ class MockServer:
 
     async def chat(self, request):
         body = await request.json()
-        message = {"role": "assistant", "content": f"{body['model']} heard {body['messages'][0]['content']}"}
-        return web.json_response({"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
+        message = {
+            "role": "assistant",
+            "content": f"{body['model']} heard {body['messages'][0]['content']}",
+        }
+        return web.json_response(
+            {"choices": [{"index": 0, "message": message, "finish_reason": "stop"}]}
+        )
 
 
 @contextmanager

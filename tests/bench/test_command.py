@@ -30,10 +30,14 @@ def send(mock, calls, timeout=30):
 def test_every_workload_is_reported_as_a_table_json_and_a_plot(mock, tmp_path, capsys):
     assert bench(mock, "--json", tmp_path / "r.json", "--plot", tmp_path / "r.png") == 0
     results = json.loads((tmp_path / "r.json").read_text())["workloads"]
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]] == command.WORKLOADS
+    assert [
+        line.split()[0] for line in capsys.readouterr().out.splitlines()[2:]
+    ] == command.WORKLOADS
     assert [results[name]["adapters"] for name in ("distinct", "uniform", "identical")] == [8, 3, 1]
     timed = [body for body in mock.bodies if len(body["prompt"]) > 1]
-    assert sum(run["output_tokens"] for run in results.values()) == sum(b["max_tokens"] for b in timed)
+    assert sum(run["output_tokens"] for run in results.values()) == sum(
+        b["max_tokens"] for b in timed
+    )
     assert len({tuple(body["prompt"]) for body in timed}) == 40
     assert "base" not in {body["model"] for body in mock.bodies}
     assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
@@ -66,7 +70,10 @@ def test_failures_and_short_replies_are_reported(mock, capsys):
 
 
 def test_a_run_in_which_everything_fails_still_reports(mock, tmp_path):
-    assert bench(mock, "--workloads", "identical", "--models", "missing", "--plot", tmp_path / "r.svg") == 1
+    assert (
+        bench(mock, "--workloads", "identical", "--models", "missing", "--plot", tmp_path / "r.svg")
+        == 1
+    )
     assert (tmp_path / "r.svg").exists()
 
 

@@ -34,13 +34,19 @@ def test_rounds_alternate_in_direction_and_ratios_pair_within_a_round():
 
 def test_every_run_that_a_case_needs_exists_and_is_measured_in_one_group():
     groups = sharing_runs(CASES.values())
-    assert sorted(label for group in groups for label in labels(group)) == sorted(Runs(SMOKE).on(None))
+    assert sorted(label for group in groups for label in labels(group)) == sorted(
+        Runs(SMOKE).on(None)
+    )
     assert sum(map(len, groups)) == len(CASES)
 
 
 def test_mixed_ranks_weigh_as_much_as_the_even_ones():
     ranks = list(ranked_adapters(16).ranks.values())
-    assert (sum(ranks[:16]), set(ranks[:16]), set(ranks[16:])) == (sum(ranks[16:]), {8, 16, 32, 64}, {32})
+    assert (sum(ranks[:16]), set(ranks[:16]), set(ranks[16:])) == (
+        sum(ranks[16:]),
+        {8, 16, 32, 64},
+        {32},
+    )
 
 
 def test_an_interrupted_cache_entry_is_made_again(tmp_path, monkeypatch):

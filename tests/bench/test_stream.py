@@ -53,10 +53,24 @@ def test_the_summary_matches_a_worked_example():
             Reply(Call("b", [1], 3), sent=11, ended=12.5, error="boom", tokens=1, arrivals=[12.4]),
         ]
     )
-    assert (summary.requests, summary.adapters, summary.errors, summary.cut_short) == (3, 2, {"boom": 1}, 1)
+    assert (summary.requests, summary.adapters, summary.errors, summary.cut_short) == (
+        3,
+        2,
+        {"boom": 1},
+        1,
+    )
     assert (summary.output_tokens, summary.tokens_per_second) == (5, 2)
     assert summary.first_token_ms == pytest.approx({"p50": 300, "p90": 380, "p99": 398})
     assert summary.per_token_ms["p50"] == pytest.approx(300)
     assert summary.chunk_gap_ms == pytest.approx({"p50": 200, "p90": 600, "p99": 690})
     row = table({"mine": summary}).splitlines()[-1]
-    assert row.split() == ["mine", "3", "1", "2", "2.0", "300/380/398", "300/380/398", "200/600/690"]
+    assert row.split() == [
+        "mine",
+        "3",
+        "1",
+        "2",
+        "2.0",
+        "300/380/398",
+        "300/380/398",
+        "200/600/690",
+    ]

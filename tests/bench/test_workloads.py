@@ -31,7 +31,9 @@ def test_distinct_reuses_adapters_evenly_when_there_are_too_few():
 
 def test_each_skewed_adapter_is_half_as_popular_again_as_the_next():
     counts = popularity(seeded(prompt_tokens=1).punica("skewed", ADAPTERS, 20_000))
-    assert [counts[f"a{i}"] / counts[f"a{i + 1}"] for i in range(3)] == pytest.approx([1.5] * 3, rel=0.07)
+    assert [counts[f"a{i}"] / counts[f"a{i + 1}"] for i in range(3)] == pytest.approx(
+        [1.5] * 3, rel=0.07
+    )
 
 
 def test_the_trace_has_poisson_arrivals_zipf_adapters_and_mixed_lengths():
@@ -40,7 +42,9 @@ def test_the_trace_has_poisson_arrivals_zipf_adapters_and_mixed_lengths():
     # An exponential distribution's deviation equals its mean.
     assert (statistics.mean(gaps), statistics.stdev(gaps)) == pytest.approx((0.2, 0.2), rel=0.05)
     counts = popularity(calls)
-    assert (counts["a0"] / counts["a1"], counts["a0"] / counts["a3"]) == pytest.approx((2, 4), rel=0.12)
+    assert (counts["a0"] / counts["a1"], counts["a0"] / counts["a3"]) == pytest.approx(
+        (2, 4), rel=0.12
+    )
     assert {len(call.prompt) for call in calls} == set(range(2, 15))
     assert statistics.mean(call.max_tokens for call in calls) == pytest.approx(32, rel=0.03)
 

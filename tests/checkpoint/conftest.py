@@ -18,8 +18,12 @@ def edited(saved, tmp_path):
     def edit(family="llama", tensors=lambda tensors: tensors, drop=(), **settings):
         folder = shutil.copytree(saved(family), tmp_path / "edited")
         config = json.loads((folder / "config.json").read_text()) | settings
-        (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in drop}))
-        save_file(tensors(load_file(saved(family) / "model.safetensors")), folder / "model.safetensors")
+        (folder / "config.json").write_text(
+            json.dumps({k: v for k, v in config.items() if k not in drop})
+        )
+        save_file(
+            tensors(load_file(saved(family) / "model.safetensors")), folder / "model.safetensors"
+        )
         return folder
 
     return edit

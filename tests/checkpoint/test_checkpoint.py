@@ -28,9 +28,16 @@ def assert_same_weights(folder, other_folder):
 def test_the_spec_accounts_for_every_parameter_of_transformers(saved, family):
     checkpoint = opened(saved(family))
     sites = [site for module in checkpoint.spec.modules.values() for site in module.sites]
-    tensors = [t for site in sites for t in (checkpoint.weight(site), checkpoint.bias(site)) if t is not None]
+    tensors = [
+        t
+        for site in sites
+        for t in (checkpoint.weight(site), checkpoint.bias(site))
+        if t is not None
+    ]
     theirs = tiny.reference_model(saved(family)).state_dict().values()
-    assert torch.equal(*(torch.cat([t.flatten() for t in side]).sort().values for side in (tensors, theirs)))
+    assert torch.equal(
+        *(torch.cat([t.flatten() for t in side]).sort().values for side in (tensors, theirs))
+    )
     assert pickle.loads(pickle.dumps(checkpoint.spec)) == checkpoint.spec
 
 
@@ -69,7 +76,8 @@ def test_gpt2_as_first_published(saved, edited):
 
 def test_a_tied_model_saved_under_the_name_of_its_head(saved, edited):
     folder = edited(
-        "qwen2", lambda saved: {k.replace("model.embed_tokens", "lm_head"): v for k, v in saved.items()}
+        "qwen2",
+        lambda saved: {k.replace("model.embed_tokens", "lm_head"): v for k, v in saved.items()},
     )
     assert_same_weights(folder, saved("qwen2"))
 
@@ -77,7 +85,10 @@ def test_a_tied_model_saved_under_the_name_of_its_head(saved, edited):
 def test_rope_settings_as_transformers_4_wrote_them(saved, edited):
     scaling = dict(tiny.FAMILIES["llama3"]["rope_parameters"])
     folder = edited(
-        "llama3", drop=["rope_parameters"], rope_theta=scaling.pop("rope_theta"), rope_scaling=scaling
+        "llama3",
+        drop=["rope_parameters"],
+        rope_theta=scaling.pop("rope_theta"),
+        rope_scaling=scaling,
     )
     assert read_spec(folder).rope == read_spec(saved("llama3")).rope
     assert (read_spec(folder).rope.kind, read_spec(folder).rope.theta) == ("llama3", 500)
@@ -89,7 +100,11 @@ def test_rope_settings_as_transformers_4_wrote_them(saved, edited):
         ("mistral", {}, (7, 7)),
         ("mistral", {"sliding_window": None}, (None, None)),
         ("qwen2", {"sliding_window": 9, "use_sliding_window": False}, (None, None)),
-        ("qwen2", {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 1}, (None, 9)),
+        (
+            "qwen2",
+            {"sliding_window": 9, "use_sliding_window": True, "max_window_layers": 1},
+            (None, 9),
+        ),
         ("qwen3_moe", {"sliding_window": 9, "use_sliding_window": False}, (None, None)),
     ],
 )
@@ -110,15 +125,24 @@ def test_end_tokens_come_from_both_configs(edited):
         ({"quantization_config": {"quant_method": "awq"}}, r"quantised.*\(awq\)"),
         ({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, "quantised"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "'yarn'"),
-        ({"drop": ["rope_parameters"], "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+        (
+            {"drop": ["rope_parameters"], "rope_scaling": {"type": "dynamic", "factor": 2.0}},
+            "'dynamic'",
+        ),
         ({"drop": ["rope_parameters"], "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"family": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        (
+            {"family": "gpt2", "scale_attn_by_inverse_layer_idx": True},
+            "scale_attn_by_inverse_layer_idx",
+        ),
         ({"hidden_size": "wide"}, "config.json is not valid"),
         ({"intermediate_size": 80}, "has shape .* but the config needs"),
         ({"num_hidden_layers": 1}, "holds model.layers.1"),
         ({"tensors": lambda saved: {k: v for k, v in saved.items() if k != Q}}, f"lacks {Q}"),
-        ({"tensors": lambda saved: saved | {Q: saved[Q].to(torch.float8_e4m3fn)}}, "quantised.*float8"),
+        (
+            {"tensors": lambda saved: saved | {Q: saved[Q].to(torch.float8_e4m3fn)}},
+            "quantised.*float8",
+        ),
         ({"tensors": lambda saved: saved | {Q: saved[Q].to(torch.int8)}}, "quantised.*int8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -67,7 +67,9 @@ def test_the_single_file_wins_over_a_left_over_index(saved, tmp_path, keep_shard
 
 def test_the_config_can_name_the_weights(edited, tmp_path):
     folder = edited(transformers_weights="final.safetensors")
-    (tiny.make_model(tmp_path / "newer", seed=1) / "model.safetensors").rename(folder / "final.safetensors")
+    (tiny.make_model(tmp_path / "newer", seed=1) / "model.safetensors").rename(
+        folder / "final.safetensors"
+    )
     assert_matches_transformers(folder)
 
 
@@ -77,13 +79,26 @@ def test_the_config_can_name_the_weights(edited, tmp_path):
         {"family": "qwen2", "attention_bias": True},
         {"family": "mistral", "attention_bias": True, "mlp_bias": True},
         {"family": "mistral", "layer_types": ["full_attention", "sliding_attention"]},
-        {"family": "mixtral", "norm_topk_prob": False, "mlp_only_layers": [0], "moe_intermediate_size": 9},
+        {
+            "family": "mixtral",
+            "norm_topk_prob": False,
+            "mlp_only_layers": [0],
+            "moe_intermediate_size": 9,
+        },
         {"family": "mixtral", "sliding_window": 5, "layer_types": ["full_attention"] * 2},
         {"hidden_act": "swish"},
         {"family": "gpt2", "activation_function": "gelu_fast"},
         {"tie_word_embeddings": True},
-        {"tensors": adding("v_head.summary.weight", "model.mtp_layers.0.norm.weight", "score.weight")},
-        {"tensors": adding("model.rotary_emb.inv_freq", "model.layers.0.self_attn.rotary_emb.cos_cached")},
+        {
+            "tensors": adding(
+                "v_head.summary.weight", "model.mtp_layers.0.norm.weight", "score.weight"
+            )
+        },
+        {
+            "tensors": adding(
+                "model.rotary_emb.inv_freq", "model.layers.0.self_attn.rotary_emb.cos_cached"
+            )
+        },
         {"tensors": prefixing("model.")},
     ],
     ids=lambda change: ",".join(map(str, change)),
@@ -108,14 +123,26 @@ def test_linear_rope_raises_the_limit_but_not_the_default(edited):
     ("change", "reason"),
     [
         ({"is_causal": False}, "is_causal"),
-        ({"family": "mistral", "per_layer_config": {"1": {"sliding_window": 3}}}, "per_layer_config"),
-        ({"family": "qwen3", "layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        (
+            {"family": "mistral", "per_layer_config": {"1": {"sliding_window": 3}}},
+            "per_layer_config",
+        ),
+        (
+            {"family": "qwen3", "layer_types": ["full_attention", "chunked_attention"]},
+            "chunked_attention",
+        ),
         ({"drop": ["model_type"]}, "no model_type"),
         ({"architectures": [None]}, "not a causal language model"),
         ({"quantization_config": "awq"}, "quantised"),
-        ({"family": "llama3", "tie_word_embeddings": False}, "lacks lm_head.weight.*tie_word_embeddings"),
+        (
+            {"family": "llama3", "tie_word_embeddings": False},
+            "lacks lm_head.weight.*tie_word_embeddings",
+        ),
         ({"tensors": prefixing("_orig_mod.")}, "it has _orig_mod.model.embed_tokens.weight"),
-        ({"tensors": adding("lm_head.bias", shape=(259,))}, "holds lm_head.bias.*correct the config"),
+        (
+            {"tensors": adding("lm_head.bias", shape=(259,))},
+            "holds lm_head.bias.*correct the config",
+        ),
         ({"transformers_weights": "../model.safetensors"}, "outside the folder"),
         ({"transformers_weights": "adapter_model.bin"}, "must be in safetensors"),
     ],
@@ -127,7 +154,9 @@ def test_it_is_refused_with_the_cause(edited, change, reason):
 
 def test_a_model_saved_with_its_lora_layers(saved, tmp_path):
     adapter = tiny.make_adapter(tmp_path / "adapter", saved("llama"))
-    tiny.reference_model(saved("llama"), adapter).get_base_model().save_pretrained(tmp_path / "unmerged")
+    tiny.reference_model(saved("llama"), adapter).get_base_model().save_pretrained(
+        tmp_path / "unmerged"
+    )
     assert_refused(tmp_path / "unmerged", "merge_and_unload")
 
 
@@ -159,7 +188,9 @@ def test_an_adapter_left_in_the_folder_is_logged(edited, caplog):
 
 
 def forced_reply(llm, token, adapter=None):
-    (reply,) = llm.generate([PROMPT], SamplingParams(max_tokens=3, logit_bias={token: 100}), adapter)
+    (reply,) = llm.generate(
+        [PROMPT], SamplingParams(max_tokens=3, logit_bias={token: 100}), adapter
+    )
     return len(reply.token_ids), reply.finish_reason
 
 
@@ -169,13 +200,20 @@ def test_the_tokenizers_end_token_ends_a_reply(edited, tmp_path):
     adapter = tiny.make_adapter(tmp_path / "adapter", folder)
     tiny.make_tokenizer().save_pretrained(adapter)
     with engine(folder) as llm:
-        assert forced_reply(llm, tiny.END_TOKEN) == forced_reply(llm, tiny.END_TOKEN, adapter) == (1, "stop")
+        assert (
+            forced_reply(llm, tiny.END_TOKEN)
+            == forced_reply(llm, tiny.END_TOKEN, adapter)
+            == (1, "stop")
+        )
         assert forced_reply(llm, 0) == (1, "stop")
 
 
 def test_the_config_classs_default_end_token_is_not_taken_for_text(edited, tmp_path):
     folder = edited(drop=["eos_token_id"])
-    assert AutoModelForCausalLM.from_pretrained(folder).generation_config.eos_token_id == tiny.END_TOKEN
+    assert (
+        AutoModelForCausalLM.from_pretrained(folder).generation_config.eos_token_id
+        == tiny.END_TOKEN
+    )
     adapter = tiny.make_adapter(tmp_path / "adapter", folder)
     (adapter / "generation_config.json").write_text('{"eos_token_id": 2}')
     with engine(folder) as llm:

@@ -12,7 +12,10 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def sources(model, tmp_path_factory):
     """Six adapters of different ranks, to copy from."""
-    return [make_adapter(tmp_path_factory.mktemp("source"), model, seed, r=2 + 3 * seed) for seed in range(6)]
+    return [
+        make_adapter(tmp_path_factory.mktemp("source"), model, seed, r=2 + 3 * seed)
+        for seed in range(6)
+    ]
 
 
 @pytest.fixture(scope="session")

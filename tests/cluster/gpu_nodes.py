@@ -9,7 +9,9 @@ from ray.cluster_utils import Cluster
 from lora_serve.cluster.launch.embedded import without_helpers
 
 with without_helpers():
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "object_store_memory": 2**27})
+    cluster = Cluster(
+        initialize_head=True, head_node_args={"num_cpus": 1, "object_store_memory": 2**27}
+    )
 for gpus in (2, 3):
     cluster.add_node(num_cpus=1, num_gpus=gpus, object_store_memory=2**27)
 Path(sys.argv[1]).write_text(cluster.address)

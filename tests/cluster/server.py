@@ -160,7 +160,9 @@ def running(command, port, *, env=None, key=None, own_ray=False):
             "RAY_TMPDIR": scratch,
             "TMPDIR": scratch,
         }
-        variables = os.environ | quiet | (loopback_environment(scratch) if own_ray else {}) | (env or {})
+        variables = (
+            os.environ | quiet | (loopback_environment(scratch) if own_ray else {}) | (env or {})
+        )
         with (log := Path(scratch, "log")).open("w") as output:
             process = subprocess.Popen(
                 list(map(str, command)),
@@ -183,7 +185,17 @@ def serving(model, *flags, replicas=1, port=None, **options):
     """`lora-serve serve` for a tiny model, whose name is then "base"."""
     port = port or free_port()
     defaults = "--served-model-name", "base", "--dtype", "float32", "--pool-memory", "32MiB"
-    command = [BIN / "lora-serve", "serve", model, "--port", port, "--replicas", replicas, *defaults, *flags]
+    command = [
+        BIN / "lora-serve",
+        "serve",
+        model,
+        "--port",
+        port,
+        "--replicas",
+        replicas,
+        *defaults,
+        *flags,
+    ]
     with running(command, port, **options) as server:
         server.wait_until_ready(replicas)
         yield server
@@ -192,7 +204,9 @@ def serving(model, *flags, replicas=1, port=None, **options):
 def refused_start(model, *flags, **options):
     """The log of a `lora-serve serve` that exits with 1 by itself."""
     port = free_port()
-    with running([BIN / "lora-serve", "serve", model, "--port", port, *flags], port, **options) as server:
+    with running(
+        [BIN / "lora-serve", "serve", model, "--port", port, *flags], port, **options
+    ) as server:
         assert server.process.wait(300) == 1
         return server.log
 

@@ -36,8 +36,14 @@ def server(_server):
     def is_whole():
         replicas = _server.replicas()
         pids = {process.pid for process in _server.processes() if is_running(process)}
-        has_shards = all(shard["pid"] in pids for replica in replicas for shard in replica["shards"])
-        return len(replicas) == 2 and has_shards and not any(replica["running"] for replica in replicas)
+        has_shards = all(
+            shard["pid"] in pids for replica in replicas for shard in replica["shards"]
+        )
+        return (
+            len(replicas) == 2
+            and has_shards
+            and not any(replica["running"] for replica in replicas)
+        )
 
     eventually(is_whole, 300)
     return _server
@@ -50,7 +56,9 @@ def is_running(process):
 
 
 def busy_replica(server):
-    return eventually(lambda: next((replica for replica in server.replicas() if replica["running"]), None))
+    return eventually(
+        lambda: next((replica for replica in server.replicas() if replica["running"]), None)
+    )
 
 
 def process_of(server, replica):
@@ -61,7 +69,9 @@ def process_of(server, replica):
     raise AssertionError(f"no process writes the log of {replica['id']}")
 
 
-def test_a_stream_survives_its_shard_and_the_replacement_starts_with_the_pins(server, sources, expected):
+def test_a_stream_survives_its_shard_and_the_replacement_starts_with_the_pins(
+    server, sources, expected
+):
     old = {replica["id"] for replica in server.replicas()}
     stream = server.stream("b", **SEEDED)
     first = next(stream)
@@ -70,7 +80,9 @@ def test_a_stream_survives_its_shard_and_the_replacement_starts_with_the_pins(se
     psutil.Process(victim["shards"][1]["pid"]).kill()
     assert [first, *stream] == expected(sources[1], shards=2, **SEEDED)
 
-    newcomer = eventually(lambda: next((r for r in server.replicas() if r["id"] not in old), None), 200)
+    newcomer = eventually(
+        lambda: next((r for r in server.replicas() if r["id"] not in old), None), 200
+    )
     assert "b" in newcomer["resident"] and newcomer["requests"] == 0
     assert not psutil.pid_exists(victim["shards"][0]["pid"])
     assert all(server.bits("a") == expected(sources[0], shards=2) for _ in range(10))
@@ -114,7 +126,10 @@ def test_traffic_and_metrics_go_on_while_the_controller_is_down(server, sources,
     controller.suspend()
     assert server.bits("b") == expected(sources[1], shards=2)
     metrics = server.http.get("/metrics").text
-    assert "lora_serve_controller_up 0.0" in metrics and 'lora_serve_requests_total{model="a"}' in metrics
+    assert (
+        "lora_serve_controller_up 0.0" in metrics
+        and 'lora_serve_requests_total{model="a"}' in metrics
+    )
     assert server.post("completions", **request("unread", [1], 1)).status_code == 503
     assert server.http.get("/health").status_code == 200
     controller.kill()

@@ -13,7 +13,9 @@ from tests.cluster.server import eventually, loopback_environment, press_ctrl_c,
 @pytest.mark.exhaustive
 def test_a_replica_gets_one_node_and_each_shard_one_gpu(model, sources, expected, tmp_path):
     env, address = loopback_environment(tmp_path), tmp_path / "address"
-    with running([sys.executable, Path(__file__).with_name("gpu_nodes.py"), address], 0, env=env) as cluster:
+    with running(
+        [sys.executable, Path(__file__).with_name("gpu_nodes.py"), address], 0, env=env
+    ) as cluster:
         eventually(lambda: address.exists() and address.read_text(), 200)
         flags = (
             "--ray-address",

@@ -14,7 +14,16 @@ import pytest
 from tests.cluster.server import BIN, all_at_once, eventually, request, serving
 from tests.tiny import make_adapter
 
-LIMITS = "--max-num-seqs", 3, "--max-queued-requests", 5, "--max-num-batched-tokens", 16, "--max-loras", 4
+LIMITS = (
+    "--max-num-seqs",
+    3,
+    "--max-queued-requests",
+    5,
+    "--max-num-batched-tokens",
+    16,
+    "--max-loras",
+    4,
+)
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +42,14 @@ def state_dir(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def _server(model, folder, state_dir):
-    flags = "--adapter-dir", folder, "--lora-modules", f"flag={folder / '.flag'}", "--max-model-len", 4000
+    flags = (
+        "--adapter-dir",
+        folder,
+        "--lora-modules",
+        f"flag={folder / '.flag'}",
+        "--max-model-len",
+        4000,
+    )
     flags += (
         "--state-dir",
         state_dir,
@@ -92,7 +108,10 @@ def test_a_weighted_sum_and_a_grammar_reach_the_shard(server, sources, expected)
     assert server.bits("base", adapters=scales) == expected({sources[0]: 0.5, sources[1]: -1})
     schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": ["yes"]}}}
     reply = server.post(
-        "chat/completions", model="a", messages=[{"role": "user", "content": "?"}], response_format=schema
+        "chat/completions",
+        model="a",
+        messages=[{"role": "user", "content": "?"}],
+        response_format=schema,
     )
     assert reply.json()["choices"][0]["message"]["content"] == '"yes"'
 
@@ -104,7 +123,9 @@ def test_errors_name_their_cause_and_fail_nobody_else(server, sources, expected)
         request("a", [1], 4000),
         request("a", [1, 2, 3], 4),
     ]
-    unknown, broken, long, fine = all_at_once(lambda body: server.post("completions", **body), bodies)
+    unknown, broken, long, fine = all_at_once(
+        lambda body: server.post("completions", **body), bodies
+    )
     assert unknown.status_code == 404
     assert 400 <= broken.status_code < 500 and "empty" in broken.text
     assert (long.status_code, long.json()["error"]["param"]) == (400, "max_tokens")
@@ -124,9 +145,9 @@ def test_the_spellings_of_a_path_share_a_label_and_a_request_id_comes_back_once(
             "/v1/completions", json=request(spelling, [1], 1), headers={"X-Request-Id": "a b"}
         )
         assert reply.headers.get_list("x-request-id") == ["a b"]
-    assert [label for label in server.http.get("/v1/traffic").json()["requests"] if "spare" in label] == [
-        "spare"
-    ]
+    assert [
+        label for label in server.http.get("/v1/traffic").json()["requests"] if "spare" in label
+    ] == ["spare"]
 
 
 def test_load_replace_pin_and_unload(server, folder, sources, expected):
@@ -167,7 +188,9 @@ def test_folders_are_followed(server, folder, sources, expected):
     assert server.load("b", "b").is_success
 
 
-def test_a_replacement_that_cannot_fit_the_pool_is_refused(server, model, folder, sources, expected):
+def test_a_replacement_that_cannot_fit_the_pool_is_refused(
+    server, model, folder, sources, expected
+):
     make_adapter(folder / ".huge", model, r=1024, modules_to_save=["embed_tokens", "lm_head"])
     reply = server.load("a", ".huge", load_inplace=True)
     assert reply.status_code == 400 and "raise --pool-memory" in reply.text
@@ -196,16 +219,24 @@ def test_a_full_queue_gives_429_and_disconnects_free_it(server):
 
     def ask(_):
         try:
-            with client.stream("POST", "/v1/completions", json=request("a", [1], 3999, stream=True)) as reply:
+            with client.stream(
+                "POST", "/v1/completions", json=request("a", [1], 3999, stream=True)
+            ) as reply:
                 time.sleep(1.5 * reply.is_success)
-                return reply.status_code, reply.headers.get("retry-after"), reply.headers["content-type"]
+                return (
+                    reply.status_code,
+                    reply.headers.get("retry-after"),
+                    reply.headers["content-type"],
+                )
         except httpx.TimeoutException:
             return "queued"
 
     outcomes = all_at_once(ask, range(12))
     assert outcomes.count((429, "1", "application/json")) == 4
 
-    eventually(lambda: (r := replica(server))["running"] == r["waiting"] == r["pool"]["kv_bytes"] == 0, 5)
+    eventually(
+        lambda: (r := replica(server))["running"] == r["waiting"] == r["pool"]["kv_bytes"] == 0, 5
+    )
     assert server.bits("a")
 
 
@@ -230,7 +261,10 @@ def test_every_port_that_listens_beyond_loopback_asks_for_rays_token(server):
         if "HAProxyManager" in title:
             assert httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).status_code == 401
             continue
-        with grpc.insecure_channel(f"127.0.0.1:{port}") as channel, pytest.raises(grpc.RpcError) as refusal:
+        with (
+            grpc.insecure_channel(f"127.0.0.1:{port}") as channel,
+            pytest.raises(grpc.RpcError) as refusal,
+        ):
             channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=10)
         assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED, title
 

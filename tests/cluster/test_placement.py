@@ -12,7 +12,9 @@ def settled(server, num_requests):
     history = []
 
     def is_steady():
-        history.append([(r["id"], r["version"], r["pinned"], r["loads"]) for r in server.replicas()])
+        history.append(
+            [(r["id"], r["version"], r["pinned"], r["loads"]) for r in server.replicas()]
+        )
         return len(history) > 15 and history[-15] == history[-1]
 
     eventually(is_steady)
@@ -39,4 +41,6 @@ def test_placement_is_blind_to_order_and_a_hot_adapter_spreads(model, sources, e
         assert server.load("a", "d", load_inplace=True).is_success
         assert all(server.bits("a") == wanted["d"] for _ in range(30))
         after = settled(server, 2 * len(trace) + 30)
-        assert all(new["requests"] > old["requests"] for new, old in zip(after, sequence, strict=True))
+        assert all(
+            new["requests"] > old["requests"] for new, old in zip(after, sequence, strict=True)
+        )

@@ -32,7 +32,9 @@ def test_the_local_config_serves_the_examples_on_two_replicas(real_model):
 def write_config(folder, port, application):
     path = folder / "serve.yaml"
     path.write_text(
-        yaml.dump({"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]})
+        yaml.dump(
+            {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
+        )
     )
     return path
 
@@ -41,9 +43,19 @@ def write_config(folder, port, application):
 def server(model, sources, tmp_path_factory):
     """Two ingresses that can be addressed one by one, and one or two replicas."""
     port, folder = free_port(), sources[0].parent
-    scaling = {"min_replicas": 1, "max_replicas": 2, "target_ongoing_requests": 4, "upscale_delay_s": 0}
+    scaling = {
+        "min_replicas": 1,
+        "max_replicas": 2,
+        "target_ongoing_requests": 4,
+        "upscale_delay_s": 0,
+    }
     scaling |= {"downscale_delay_s": 3, "look_back_period_s": 2, "metrics_interval_s": 0.5}
-    args = {"model": str(model), "served_model_name": "base", "dtype": "float32", "pool_memory": "64MiB"}
+    args = {
+        "model": str(model),
+        "served_model_name": "base",
+        "dtype": "float32",
+        "pool_memory": "64MiB",
+    }
     application = {
         "name": "test",
         "import_path": "lora_serve.cluster:build_app",
@@ -83,16 +95,18 @@ def through(port, route, **body):
 
 
 def tokens_through(port):
-    return through(port, "completions", **request("x", [1, 2, 3], 4)).json()["choices"][0]["logprobs"][
-        "token_logprobs"
-    ]
+    return through(port, "completions", **request("x", [1, 2, 3], 4)).json()["choices"][0][
+        "logprobs"
+    ]["token_logprobs"]
 
 
 def test_a_change_succeeds_only_once_every_ingress_has_it(server, sources, expected):
     (_, first), (paused, second) = server.find_ingresses().items()
 
     def load(source):
-        return through(first, "load_lora_adapter", lora_name="x", lora_path=str(source), load_inplace=True)
+        return through(
+            first, "load_lora_adapter", lora_name="x", lora_path=str(source), load_inplace=True
+        )
 
     def logprobs(source):
         return [logprob for _, logprob in expected(source)]
@@ -118,9 +132,15 @@ def test_a_change_succeeds_only_once_every_ingress_has_it(server, sources, expec
 def test_when_the_node_dies_health_says_so_and_the_temporary_state_directory_goes(model, tmp_path):
     port = free_port()
     args = {"model": str(model), "pool_memory": "32MiB"}
-    config = write_config(tmp_path, port, {"import_path": "lora_serve.cluster:build_app", "args": args})
+    config = write_config(
+        tmp_path, port, {"import_path": "lora_serve.cluster:build_app", "args": args}
+    )
     (scratch := tmp_path / "tmp").mkdir()
-    env = {"TMPDIR": str(scratch), "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1", "RAY_SERVE_ENABLE_HA_PROXY": "1"}
+    env = {
+        "TMPDIR": str(scratch),
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
+        "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    }
     with running([BIN / "serve", "run", config], port, env=env, own_ray=True) as server:
         server.wait_until_ready()
         (state_dir,) = scratch.glob("lora-serve-state-*")

@@ -42,7 +42,9 @@ def test_a_silent_caller_is_hung_up_on_but_an_idle_replica_is_not(address, monke
     with Client(address, "AF_UNIX", KEY) as idle, socket.socket(socket.AF_UNIX) as silent:
         silent.connect(address)
         silent.settimeout(10)
-        assert b"CHALLENGE" in silent.makefile("rb").read()  # It returns only at the end of the stream.
+        assert (
+            b"CHALLENGE" in silent.makefile("rb").read()
+        )  # It returns only at the end of the stream.
         idle.send(("step", (1,)))
         assert idle.recv() == 2
 
@@ -72,12 +74,18 @@ def test_the_store_can_be_polled_as_nccl_does_after_its_folder_is_gone(tmp_path)
     (tmp_path / "scratch").mkdir()
     rendezvous = tmp_path / "scratch" / "ranks"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    shards = [subprocess.Popen([sys.executable, "-c", POLLING_SHARD, rendezvous, r], **pipes) for r in "01"]
+    shards = [
+        subprocess.Popen([sys.executable, "-c", POLLING_SHARD, rendezvous, r], **pipes)
+        for r in "01"
+    ]
     try:
         assert [shard.stdout.readline() for shard in shards] == ["2\n", "2\n"]
         os.remove(rendezvous)
         os.rmdir(rendezvous.parent)
-        assert [shard.communicate("\n", timeout=60)[0] for shard in shards] == ["False\n", "False\n"]
+        assert [shard.communicate("\n", timeout=60)[0] for shard in shards] == [
+            "False\n",
+            "False\n",
+        ]
     finally:
         for shard in shards:
             shard.kill()

@@ -41,7 +41,9 @@ def test_ctrl_c_drains_with_503_and_leaves_no_process(model, expected, tmp_path)
         assert not (tmp_path / "heartbeat").exists()
 
 
-@pytest.mark.parametrize("victim", ["raylet", pytest.param("gcs_server", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize(
+    "victim", ["raylet", pytest.param("gcs_server", marks=pytest.mark.exhaustive)]
+)
 def test_a_launcher_whose_cluster_has_died_exits_with_1(model, victim):
     with serving(model) as server:
         (process,) = (process for process in server.processes() if process.name() == victim)

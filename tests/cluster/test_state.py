@@ -14,36 +14,48 @@ def s3():
     server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
     server.start()
     keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
-    client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", region_name="us-east-1", **keys)
+    client = boto3.client(
+        "s3", endpoint_url=f"http://127.0.0.1:{port}", region_name="us-east-1", **keys
+    )
     client.create_bucket(Bucket="team")
     yield (
         client,
-        {name.upper(): key for name, key in keys.items()} | {"AWS_ENDPOINT_URL": client.meta.endpoint_url},
+        {name.upper(): key for name, key in keys.items()}
+        | {"AWS_ENDPOINT_URL": client.meta.endpoint_url},
     )
     server.stop()
 
 
 def stored(client):
     keys = [
-        item["Key"] for item in client.list_objects_v2(Bucket="team", Prefix="state/adapters/")["Contents"]
+        item["Key"]
+        for item in client.list_objects_v2(Bucket="team", Prefix="state/adapters/")["Contents"]
     ]
     return [key for key in keys if key.endswith(".safetensors")]
 
 
-def test_acknowledged_changes_survive_a_second_server_and_kill_9(model, sources, expected, s3, tmp_path):
+def test_acknowledged_changes_survive_a_second_server_and_kill_9(
+    model, sources, expected, s3, tmp_path
+):
     client, env = s3
     for file in sources[0].iterdir():
         client.upload_file(str(file), "team", f"trained/{file.name}")
     for name, source in zip(["buried", "copied", "old"], sources[1:], strict=False):
         shutil.copytree(source, tmp_path / name)
     flags = "--state-dir", "s3://team/state", "--adapter-dir", tmp_path, "--api-key", "user-key"
-    options = {"env": env | {"LORA_SERVE_ADMIN_KEY": "admin-key"}, "key": "admin-key", "port": free_port()}
+    options = {
+        "env": env | {"LORA_SERVE_ADMIN_KEY": "admin-key"},
+        "key": "admin-key",
+        "port": free_port(),
+    }
 
     with serving(model, *flags, **options) as server:
         as_user = {"headers": {"Authorization": "Bearer user-key"}}
         assert server.http.get("/v1/placement", **as_user).status_code == 401
         assert server.http.get("/v1/models", **as_user).is_success
-        assert server.http.get("/v1/models", headers={"Authorization": "Bearer no"}).status_code == 401
+        assert (
+            server.http.get("/v1/models", headers={"Authorization": "Bearer no"}).status_code == 401
+        )
         assert server.load("remote", "s3://team/trained", pinned=True).is_success
         assert server.load("local", "old").is_success
         assert server.load("local", "copied", load_inplace=True).is_success
@@ -66,4 +78,6 @@ def test_acknowledged_changes_survive_a_second_server_and_kill_9(model, sources,
         eventually(lambda: len(stored(client)) == 2)
 
         server.process.kill()  # the launcher alone: the rest must follow it
-        eventually(lambda: not any("haproxy" in process.name() for process in server.processes()), 20)
+        eventually(
+            lambda: not any("haproxy" in process.name() for process in server.processes()), 20
+        )

@@ -33,13 +33,18 @@ def settings_of(name):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_serve_accepts_the_config_and_knows_every_key(name):
     """Serve drops keys that it does not know, so a misspelt one shows only as a loss."""
-    assert ServeDeploySchema.model_validate(CONFIGS[name]).model_dump(exclude_unset=True) == CONFIGS[name]
+    assert (
+        ServeDeploySchema.model_validate(CONFIGS[name]).model_dump(exclude_unset=True)
+        == CONFIGS[name]
+    )
     (app,) = CONFIGS[name]["applications"]
     assert app["import_path"] == "lora_serve.cluster:build_app"
     for deployment in app.get("deployments", []):
         assert deployment["name"] in ("Ingress", "Replica")
         if autoscaling := deployment.get("autoscaling_config"):
-            assert AutoscalingConfig(**autoscaling).model_dump(include=set(autoscaling)) == autoscaling
+            assert (
+                AutoscalingConfig(**autoscaling).model_dump(include=set(autoscaling)) == autoscaling
+            )
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -58,16 +63,24 @@ def test_the_local_config_serves_the_examples():
 def test_every_pod_has_the_keys_and_the_shared_folders(group):
     pod = group["template"]["spec"]
     (container,) = pod["containers"]
-    secrets = {v["name"] for v in container["env"] if "optional" not in v["valueFrom"]["secretKeyRef"]}
+    secrets = {
+        v["name"] for v in container["env"] if "optional" not in v["valueFrom"]["secretKeyRef"]
+    }
     assert secrets == {"LORA_SERVE_API_KEY", "LORA_SERVE_ADMIN_KEY"}
 
     (generated,) = read("k8s/kustomization.yaml")["configMapGenerator"]
     environment = dict(pair.split("=") for pair in generated["literals"])
     assert container["envFrom"] == [{"configMapRef": {"name": generated["name"]}}]
-    assert all(hasattr(serve_settings, name) for name in environment if name.startswith("RAY_SERVE"))
+    assert all(
+        hasattr(serve_settings, name) for name in environment if name.startswith("RAY_SERVE")
+    )
 
-    claims = {c["metadata"]["name"] for c in yaml.safe_load_all((ROOT / "k8s/storage.yaml").read_text())}
-    shared = {v["name"] for v in pod["volumes"] if v["persistentVolumeClaim"]["claimName"] in claims}
+    claims = {
+        c["metadata"]["name"] for c in yaml.safe_load_all((ROOT / "k8s/storage.yaml").read_text())
+    }
+    shared = {
+        v["name"] for v in pod["volumes"] if v["persistentVolumeClaim"]["claimName"] in claims
+    }
     folders = {mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] in shared}
     settings = settings_of("serveConfigV2")
     assert folders == {settings.adapter_dir, settings.state_dir, environment["HF_HOME"]}
@@ -75,9 +88,15 @@ def test_every_pod_has_the_keys_and_the_shared_folders(group):
 
 def test_the_workers_have_room_for_the_most_replicas():
     (app,) = CONFIGS["serveConfigV2"]["applications"]
-    (most,) = (d["autoscaling_config"]["max_replicas"] for d in app["deployments"] if d["name"] == "Replica")
+    (most,) = (
+        d["autoscaling_config"]["max_replicas"]
+        for d in app["deployments"]
+        if d["name"] == "Replica"
+    )
     gpus = WORKERS["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
-    assert gpus // settings_of("serveConfigV2").tensor_parallel_size * WORKERS["maxReplicas"] >= most
+    assert (
+        gpus // settings_of("serveConfigV2").tensor_parallel_size * WORKERS["maxReplicas"] >= most
+    )
 
 
 def test_the_image_holds_the_whole_package_and_the_clusters_ray():
@@ -87,7 +106,15 @@ def test_the_image_holds_the_whole_package_and_the_clusters_ray():
 
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-    needed = {"pyproject.toml", project["project"]["readme"], *project["project"].get("license-files", ())}
-    copied = {name for names in re.findall(r"^COPY (.+) \S+$", dockerfile, re.M) for name in names.split()}
+    needed = {
+        "pyproject.toml",
+        project["project"]["readme"],
+        *project["project"].get("license-files", ()),
+    }
+    copied = {
+        name for names in re.findall(r"^COPY (.+) \S+$", dockerfile, re.M) for name in names.split()
+    }
     assert copied == needed | {Path(package).parts[0] for package in packages}
-    assert copied == set(re.findall(r"^!(.+)$", (ROOT / "k8s/Dockerfile.dockerignore").read_text(), re.M))
+    assert copied == set(
+        re.findall(r"^!(.+)$", (ROOT / "k8s/Dockerfile.dockerignore").read_text(), re.M)
+    )

@@ -16,9 +16,20 @@ from lora_serve.cluster.launch.embedded import free_ports
 
 MANIFESTS = Path(__file__).parents[2] / "k8s"
 CRDS = os.environ.get("LORA_SERVE_TEST_KUBERAY")
-CHECK = ("create", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-o", "name", "-f", "-")
+CHECK = (
+    "create",
+    "--dry-run=server",
+    "--validate=strict",
+    "--warnings-as-errors",
+    "-o",
+    "name",
+    "-f",
+    "-",
+)
 
-pytestmark = pytest.mark.skipif(not CRDS, reason="LORA_SERVE_TEST_KUBERAY names no folder of KubeRay's CRDs")
+pytestmark = pytest.mark.skipif(
+    not CRDS, reason="LORA_SERVE_TEST_KUBERAY names no folder of KubeRay's CRDs"
+)
 
 
 @contextmanager
@@ -58,7 +69,9 @@ class Kubectl:
 
     def attempt(self, *arguments, given=None):
         own = [f"--kubeconfig={self.folder / 'kubeconfig'}", f"--cache-dir={self.folder / 'cache'}"]
-        return subprocess.run(["kubectl", *own, *arguments], input=given, capture_output=True, text=True)
+        return subprocess.run(
+            ["kubectl", *own, *arguments], input=given, capture_output=True, text=True
+        )
 
     def __call__(self, *arguments, given=None):
         result = self.attempt(*arguments, given=given)
@@ -75,7 +88,9 @@ class Kubectl:
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    missing = [name for name in ("etcd", "kube-apiserver", "kubectl", "openssl") if not shutil.which(name)]
+    missing = [
+        name for name in ("etcd", "kube-apiserver", "kubectl", "openssl") if not shutil.which(name)
+    ]
     assert not missing, f"LORA_SERVE_TEST_KUBERAY is set, but PATH lacks {missing}"
     folder, token = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex()
     (folder / "tokens.csv").write_text(f"{token},test,test,system:masters\n")
@@ -135,7 +150,9 @@ def test_it_would_refuse_a_misspelt_field(kubectl, manifests):
 
 def test_the_pod_templates_make_valid_pods(kubectl, manifests):
     """A CRD checks only a template's shape: not that its mounts have volumes, for one."""
-    (service,) = (document for document in yaml.safe_load_all(manifests) if document["kind"] == "RayService")
+    (service,) = (
+        document for document in yaml.safe_load_all(manifests) if document["kind"] == "RayService"
+    )
     cluster = service["spec"]["rayClusterConfig"]
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         pod = group["template"] | {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "ray"}}

@@ -201,7 +201,11 @@ def test_a_history_its_biases_and_its_grammar_are_not_sent_at_every_step():
             apply_result(scheduler, chunks, plan, StepResult([1], [], [], [], []))
         return len(pickle.dumps(plan))
 
-    costly = {"repetition_penalty": 1.1, "logit_bias": dict.fromkeys(range(9000), 1), "grammar": "x" * 9000}
+    costly = {
+        "repetition_penalty": 1.1,
+        "logit_bias": dict.fromkeys(range(9000), 1),
+        "grammar": "x" * 9000,
+    }
     assert bytes_of_third_step(**costly) < bytes_of_third_step() + 100
 
 

@@ -6,7 +6,10 @@ import pytest
 
 from tests.simulation import Simulation, adapter, expected_output
 
-SEEDS = [*range(30), *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(30, 1000))]
+SEEDS = [
+    *range(30),
+    *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(30, 1000)),
+]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -15,15 +18,25 @@ def test_no_page_is_leaked_or_misshared_no_lease_is_left_and_nobody_starves(seed
     cap = rng.choice([None, None, 1, 2, 4])
     sim = Simulation(rng.choice([16, 24, 60]), 96, rng.randint(1, 8), rng.choice([8, 20, 100]), cap)
     scheduler = sim.scheduler
-    adapters = [adapter(name, rng.randint(1, 6)) for name in ("a", "b", "c", "d", "e", "medusa", "broken")]
-    adapters.append(adapter("huge", sim.capacity.num_pages - 6))  # with the longest request, the whole pool
+    adapters = [
+        adapter(name, rng.randint(1, 6)) for name in ("a", "b", "c", "d", "e", "medusa", "broken")
+    ]
+    adapters.append(
+        adapter("huge", sim.capacity.num_pages - 6)
+    )  # with the longest request, the whole pool
     sim.broken = {"broken"}
     stems = [rng.choices(range(3), k=60) for _ in range(2)]
 
     def submit():
         prompt = rng.choice(stems)[: rng.randint(1, 60)]
         params = rng.choice([{}, {}, {"prompt_logprobs": 0}, {"repetition_penalty": 1.1}])
-        sim.submit(prompt, rng.randint(0, 36), rng.choice([None, *adapters]), rng.choice(["", "x"]), **params)
+        sim.submit(
+            prompt,
+            rng.randint(0, 36),
+            rng.choice([None, *adapters]),
+            rng.choice(["", "x"]),
+            **params,
+        )
 
     def cancel():
         if scheduler.sequences:
@@ -52,7 +65,11 @@ def test_no_page_is_leaked_or_misshared_no_lease_is_left_and_nobody_starves(seed
 
     assert "length" in sim.ended.values()
     for request_id, request in sim.requests.items():
-        tokens, expected, how = sim.tokens(request_id), expected_output(request), sim.ended[request_id]
+        tokens, expected, how = (
+            sim.tokens(request_id),
+            expected_output(request),
+            sim.ended[request_id],
+        )
         assert tokens == (expected if how == "length" else expected[: len(tokens)])
         assert how != "rejected"
         if how == "length" and request.params.prompt_logprobs is not None:

@@ -12,4 +12,6 @@ def test_every_model_gets_the_question_and_its_answer_is_printed_under_its_name(
         printed = subprocess.check_output(
             [sys.executable, ASK, "Tea?", "--url", f"{server.url}/v1"], text=True
         )
-    assert printed == "".join(f"[{model['id']}]\n{model['id']} heard Tea?\n\n" for model in server.models)
+    assert printed == "".join(
+        f"[{model['id']}]\n{model['id']} heard Tea?\n\n" for model in server.models
+    )

@@ -25,8 +25,16 @@ from lora_serve.worker.worker import Worker
 from tests.gpu.compiler import compiling, describe
 
 META = torch.device("meta")
-_MIXTRAL = {"model_type": "mixtral", "vocab_size": 32000, "num_experts": 8, "num_experts_per_tok": 2}
-MODELS = {"llama-3-8b": LLAMA_3_8B, "mixtral-8x7b": LLAMA_3_8B | _MIXTRAL | {"sliding_window": None}}
+_MIXTRAL = {
+    "model_type": "mixtral",
+    "vocab_size": 32000,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+}
+MODELS = {
+    "llama-3-8b": LLAMA_3_8B,
+    "mixtral-8x7b": LLAMA_3_8B | _MIXTRAL | {"sliding_window": None},
+}
 _SAMPLED = SamplingParams(top_p=0.9, min_p=0.1, presence_penalty=1, logit_bias={3: 1.0}, logprobs=2)
 
 
@@ -47,7 +55,10 @@ def later_adapters(spec):
     for rank in (5, 8, 16):
         factors = Factors(torch.zeros(rank, vocab_size), torch.zeros(width, rank), scale=1)
         adapters.append(Adapter({Site(Role.EMBEDDING): Update(factors)}, vocab_size))
-    block = torch.zeros(width, width, dtype=torch.bfloat16), torch.zeros(width, dtype=torch.bfloat16)
+    block = (
+        torch.zeros(width, width, dtype=torch.bfloat16),
+        torch.zeros(width, dtype=torch.bfloat16),
+    )
     return [*adapters, Adapter({}, vocab_size, (MedusaHead((block,), None),))]
 
 
@@ -59,14 +70,18 @@ def compile_model(model, shards, dtype, architecture):
     runner, capacity, pages = shard.runner, shard.capacity, self_check.kv_pages(shard.capacity)
 
     def step(plan):
-        assert runner.run(plan, [shard._look_up(entry) for entry in plan.adapters], shard.pool).is_meta
+        assert runner.run(
+            plan, [shard._look_up(entry) for entry in plan.adapters], shard.pool
+        ).is_meta
 
     adapters = make_dummy_adapters(shard._map.spec)
     with (
         compiling(int(architecture)) as kernels,
         shard._stand_ins(adapters, pages.stop) as (few, all_, gains),
     ):
-        stage = self_check.WarmupContext(runner, shard._parts, shard.pool, capacity, [few, all_, gains], step)
+        stage = self_check.WarmupContext(
+            runner, shard._parts, shard.pool, capacity, [few, all_, gains], step
+        )
         runner.graphs = DecodeGraphs(runner.decoder, shard._parts, shard.pool, capacity, None)
         runner.graphs.mode = "imitate"
         for plan in [*self_check.capture_plans(stage, (1, 256)), *self_check.check_plans(stage)]:

@@ -33,7 +33,10 @@ class FrozenCuda:
 
     def capture(self, work):
         self.graphs.append(graph := _Recording())
-        with patch.object(InterpretedFunction, "run", graph.note_launches(InterpretedFunction.run)), graph:
+        with (
+            patch.object(InterpretedFunction, "run", graph.note_launches(InterpretedFunction.run)),
+            graph,
+        ):
             result = work()
 
         def replay():
@@ -58,7 +61,9 @@ class _Recording(TorchDispatchMode):
         return note
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        assert operation.overloadpacket.__name__ not in _NEEDS_THE_HOST, f"{operation} cannot be captured"
+        assert operation.overloadpacket.__name__ not in _NEEDS_THE_HOST, (
+            f"{operation} cannot be captured"
+        )
         repeat = partial(operation, *args, **kwargs or {})
         self.actions.append(partial(_repeat_into, result := repeat(), repeat))
         return result

@@ -26,7 +26,11 @@ cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU draws oth
 def test_the_gpu_benchmark_at_toy_size(tmp_path):
     command = [sys.executable, "-X", "importtime", SCRIPT, "--smoke"]
     run = subprocess.run(
-        command, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True
+        command,
+        cwd=tmp_path,
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
     )
     assert run.returncode == 0, run.stdout[-3000:]
     imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
@@ -39,12 +43,22 @@ def test_the_gpu_benchmark_at_toy_size(tmp_path):
     assert results["Accuracy in bfloat16, tensor parallel 2, mixed steps"]["median"] > 5
     assert results["Speed with 2 layers, tensor parallel 2, decode with penalties"]["median"] > 0
     assert results["GPU tests"]["median"] == 0
-    assert [row["workload"] for row in report["operator"]] == ["Distinct", "Uniform", "Skewed", "Identical"]
+    assert [row["workload"] for row in report["operator"]] == [
+        "Distinct",
+        "Uniform",
+        "Skewed",
+        "Identical",
+    ]
 
 
 @pytest.fixture(scope="module")
 def replica():
-    options = {"kernel_backend": "portable", "max_model_len": 256, "max_num_seqs": 16, "pool_memory": "8MiB"}
+    options = {
+        "kernel_backend": "portable",
+        "max_model_len": 256,
+        "max_num_seqs": 16,
+        "pool_memory": "8MiB",
+    }
     with start_replica(TOY, 1, **options) as replica:
         yield replica
 
@@ -83,7 +97,9 @@ def test_the_formula_agrees_with_peft():
     adapters = [random_adapter(spec_of(TOY), number, rank) for number, rank in enumerate((3, 8))]
     formula, peft = (kind(TOY, adapters, torch.float32, CPU) for kind in (Formula, Peft))
     for adapter in None, *adapters:
-        torch.testing.assert_close(formula.logits(range(40), adapter), peft.logits(range(40), adapter))
+        torch.testing.assert_close(
+            formula.logits(range(40), adapter), peft.logits(range(40), adapter)
+        )
 
 
 @pytest.mark.exhaustive
@@ -93,7 +109,9 @@ def test_a_shard_that_cannot_start_gives_its_reason():
         pass
 
 
-@pytest.mark.parametrize(("gibibytes", "tp_size", "num_layers"), [(78, 1, 32), (21.5, 1, 22), (21.5, 2, 32)])
+@pytest.mark.parametrize(
+    ("gibibytes", "tp_size", "num_layers"), [(78, 1, 32), (21.5, 1, 22), (21.5, 2, 32)]
+)
 def test_the_model_is_sized_to_the_card(gibibytes, tp_size, num_layers):
     size = gpu_speed.sized_to(gpu_speed.FULL, gibibytes * 2**30, tp_size)
     assert size.model["num_hidden_layers"] == num_layers

@@ -16,7 +16,13 @@ pytestmark = pytest.mark.slow
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 """The most that a program may have."""
 ON_TENSOR_CORES = {"shrink", "expand", "attend_to_pages", "paged_product", "grouped_product"}
-OTHERS = {"merge_splits", "rotate_and_store", "add_and_normalise", "apply_activation", "gain_and_bias"}
+OTHERS = {
+    "merge_splits",
+    "rotate_and_store",
+    "add_and_normalise",
+    "apply_activation",
+    "gain_and_bias",
+}
 LLAMA, MIXTRAL = "llama-3-8b", "mixtral-8x7b"
 SAMPLE = [(LLAMA, 1, "bfloat16", 90), (MIXTRAL, 2, "bfloat16", 89), (LLAMA, 2, "float16", 80)]
 """Every value once. Each case takes about a minute."""
@@ -64,7 +70,9 @@ def test_every_launch_compiles_well(reports, case):
         assert kernel["shared_bytes"] <= SHARED_BYTES[architecture], kernel
         assert bool(kernel["matrix_instructions"]) == (kernel["name"] in ON_TENSOR_CORES), kernel
         assert kernel["wide_loads"] and not kernel["narrow_loads"], kernel
-        assert "m64n8" not in kernel["hopper_shapes"], kernel  # Triton has miscompiled it more than once.
+        assert "m64n8" not in kernel["hopper_shapes"], (
+            kernel
+        )  # Triton has miscompiled it more than once.
     assert any(kernel["hopper_shapes"] for kernel in report["kernels"]) == (architecture == 90)
 
 
@@ -87,7 +95,8 @@ def test_float32_fits_the_smallest_chip_and_stays_off_tensor_cores():
 
 def test_the_cpu_needs_the_interpreter():
     run = run_uninterpreted(
-        "-c", "import torch, lora_kernels as k; k.load_backend('triton', torch.device('cpu'), torch.half)"
+        "-c",
+        "import torch, lora_kernels as k; k.load_backend('triton', torch.device('cpu'), torch.half)",
     )
     assert "TRITON_INTERPRET=1" in run.stderr.splitlines()[-1]
 

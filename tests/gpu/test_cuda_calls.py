@@ -18,7 +18,14 @@ USED = [
     "graph_pool_handle",
     "synchronize",
 ]
-USED += ["Stream", "CUDAGraph", "mem_get_info", "empty_cache", "get_device_capability", "get_device_name"]
+USED += [
+    "Stream",
+    "CUDAGraph",
+    "mem_get_info",
+    "empty_cache",
+    "get_device_capability",
+    "get_device_name",
+]
 
 
 @pytest.fixture
@@ -41,7 +48,9 @@ def test_a_copy_waits_for_earlier_steps_and_then_for_itself(calls):
     cuda = Cuda(DEVICE)
     calls.mock_calls.clear()
     cuda.copy(calls.image, None, [3])
-    assert in_order(calls, "set_device", "wait_stream", "__enter__", "image.write", "__exit__", "synchronize")
+    assert in_order(
+        calls, "set_device", "wait_stream", "__enter__", "image.write", "__exit__", "synchronize"
+    )
 
 
 def test_work_runs_once_before_it_is_recorded(calls):
@@ -60,6 +69,9 @@ def test_a_tenth_of_the_memory_stays_free(calls):
 
 
 def test_an_old_gpu_is_refused_by_name(calls):
-    calls.get_device_capability.return_value, calls.get_device_name.return_value = (7, 5), "Tesla T4"
+    calls.get_device_capability.return_value, calls.get_device_name.return_value = (
+        (7, 5),
+        "Tesla T4",
+    )
     with pytest.raises(RuntimeError, match=r"Tesla T4 .* 8\.0"):
         load_backend("triton", DEVICE, torch.float16)

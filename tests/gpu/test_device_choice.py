@@ -53,7 +53,9 @@ def choose(backend, **options):
 @pytest.mark.usefixtures("cuda_build")
 @pytest.mark.parametrize("backend", ["auto", "triton", "portable"])
 def test_an_old_driver_is_refused(model, backend):
-    facts = r"CUDA 13\.0.*NVIDIA A10G, driver 570\.133\.20.*too old.*driver 580.*--kernel-backend cpu"
+    facts = (
+        r"CUDA 13\.0.*NVIDIA A10G, driver 570\.133\.20.*too old.*driver 580.*--kernel-backend cpu"
+    )
     with pytest.raises(ConfigError, match=facts) as caught:
         LLM(model, kernel_backend=backend)
     assert "TRITON_INTERPRET" not in str(caught.value)

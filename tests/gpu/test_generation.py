@@ -33,7 +33,9 @@ class ProcessLLM(LLM):
             super().__init__(model, **options)
 
     def _start_shards(self, config):
-        sources = SavedModel(self._folder, self._checkpoint.spec, self._make_store.call_args.args[0])
+        sources = SavedModel(
+            self._folder, self._checkpoint.spec, self._make_store.call_args.args[0]
+        )
         self.shards = ProcessShards(config, sources, self._size)
         return self.shards, self.shards.started.capacity
 
@@ -73,13 +75,17 @@ def check_against_peft(model, adapters, completions, tolerance=1e-3):
         expected = reference_logprobs(model, adapter, tokens)
         assert error_against(expected, completion) < tolerance, adapter
         if adapter and "medusa_v" not in adapter.name and expected.shape[1] == VOCAB_SIZE:
-            assert error_against(reference_logprobs(model, None, tokens), completion) > tolerance, adapter
+            assert error_against(reference_logprobs(model, None, tokens), completion) > tolerance, (
+                adapter
+            )
 
 
 def save_variants(folder, family, variants, **model_settings):
     """A model, its adapters and None for itself, and a prompt for each."""
     model = make_model(folder / "model", family, **model_settings)
-    adapters = [VARIANTS[name](folder / name, model) for name in variants if VARIANTS[name].fits(model)]
+    adapters = [
+        VARIANTS[name](folder / name, model) for name in variants if VARIANTS[name].fits(model)
+    ]
     adapters.append(None)
     prompts = [list(range(3 + i, 3 + i + (17 if i == 0 else 2))) for i in range(len(adapters))]
     return model, adapters, prompts
@@ -116,20 +122,26 @@ def test_a_mixed_batch_matches_peft(tmp_path, launches, family, dtype):
         # Every row goes to every expert, since rounding could otherwise send it to another one than PEFT's.
         model_settings = model_settings | {"num_experts_per_tok": 5}
     generate_with_variants(tmp_path, family, variants, dtype=dtype, **model_settings)
-    assert {"shrink", "expand", "gain_and_bias", "attend_to_pages"} <= {launch.kernel for launch in launches}
+    assert {"shrink", "expand", "gain_and_bias", "attend_to_pages"} <= {
+        launch.kernel for launch in launches
+    }
 
 
 @pytest.mark.parametrize(
     "dtype", [pytest.param(name, marks=UNLESS_ON_GPU) for name in ("float16", "bfloat16")]
 )
 def test_two_shards_match_peft(tmp_path, launches, dtype):
-    generate_with_variants(tmp_path, "llama", ["plain", "dora", "medusa_with_lora"], shards=2, dtype=dtype)
+    generate_with_variants(
+        tmp_path, "llama", ["plain", "dora", "medusa_with_lora"], shards=2, dtype=dtype
+    )
 
 
 @pytest.mark.exhaustive
 @pytest.mark.skipif(ON_GPU, reason="there the test above uses processes")
 def test_two_processes_match_peft(tmp_path):
-    model, adapters, prompts = save_variants(tmp_path, "llama", ["plain", "dora", "medusa_with_lora"])
+    model, adapters, prompts = save_variants(
+        tmp_path, "llama", ["plain", "dora", "medusa_with_lora"]
+    )
     options = {"dtype": "float32", "pool_memory": "32MiB", "max_num_seqs": 8, "max_model_len": 32}
     with ProcessLLM(model, 2, kernel_backend="portable", **options) as llm:
         assert llm.shards.started.collective == "gloo"
@@ -145,7 +157,9 @@ def test_every_variant_matches_peft(tmp_path, launches, family, quarter):
 
 
 def test_forty_adapters_through_two_slots(tmp_path, launches):
-    model = make_model(tmp_path / "model", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    model = make_model(
+        tmp_path / "model", num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1
+    )
     targets = [["o_proj"], ["lm_head"], ["o_proj", "lm_head"]]
     adapters = [
         make_adapter(tmp_path / str(i), model, i, r=1 + i % 9, target_modules=targets[i % 3])

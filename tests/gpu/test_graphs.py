@@ -50,16 +50,24 @@ def capture_on_first_use(llm, cuda):
 
 
 def generate_and_check(llm, model, adapters, prompts, tokens=2):
-    for adapter, completion in zip(adapters, llm.generate(prompts, greedy(tokens), adapters), strict=True):
-        logprobs = reference_logprobs(model, adapter, [*completion.prompt_token_ids, *completion.token_ids])
+    for adapter, completion in zip(
+        adapters, llm.generate(prompts, greedy(tokens), adapters), strict=True
+    ):
+        logprobs = reference_logprobs(
+            model, adapter, [*completion.prompt_token_ids, *completion.token_ids]
+        )
         assert error_against(logprobs, completion) < 1e-3
 
 
 @pytest.mark.slow
 def test_captured_with_one_segment_and_replayed_with_four_then_two(tmp_path, model, cuda):
-    a, b, c, d = (make_adapter(tmp_path / str(rank), model, rank, r=rank) for rank in (1, 5, 32, 17))
+    a, b, c, d = (
+        make_adapter(tmp_path / str(rank), model, rank, r=rank) for rank in (1, 5, 32, 17)
+    )
     with LocalLLM(model, kernel_backend="triton") as llm:
-        llm.generate([[1]] * 4, greedy(1), [a, b, c, d])  # Loaded now, they join the later steps together.
+        llm.generate(
+            [[1]] * 4, greedy(1), [a, b, c, d]
+        )  # Loaded now, they join the later steps together.
         graphs = capture_on_first_use(llm, cuda)
         generate_and_check(llm, model, [None] * 4, [[1], [2], [3], [4]], tokens=1)
         generate_and_check(llm, model, [a] * 4, [[1], [2], [3], [4]], tokens=1)
@@ -108,7 +116,9 @@ class WithPeer(SingleRank):
 def open_shard(model, *answers, **options):
     options = {"pool_memory": "2MiB", "max_num_batched_tokens": 2, "max_model_len": 16} | options
     config = EngineConfig(model=str(model), kernel_backend="triton", dtype="float32", **options)
-    return Worker(config, partial(Checkpoint, model, read_spec(model)), None, WithPeer(*answers), DEVICE)
+    return Worker(
+        config, partial(Checkpoint, model, read_spec(model)), None, WithPeer(*answers), DEVICE
+    )
 
 
 @pytest.fixture
@@ -123,7 +133,12 @@ def test_start_up_captures_every_graph_and_passes_its_check(model, cuda, caplog)
     shard = open_shard(model)
     shard.warm_up()
     assert [graph.kernels.count("shrink") for graph in cuda.graphs] == [4, 4, 2, 0] * 2
-    assert ["gain_and_bias" in graph.kernels for graph in cuda.graphs] == [True, False, False, False] * 2
+    assert ["gain_and_bias" in graph.kernels for graph in cuda.graphs] == [
+        True,
+        False,
+        False,
+        False,
+    ] * 2
     assert shard.runner.graphs.mode == "replay"
     assert not caplog.records
     assert not shard._installed
@@ -163,7 +178,9 @@ def test_a_wrong_replay_turns_graphs_off(model, cuda, monkeypatch, caplog):
 @pytest.mark.usefixtures("only_the_checked_graph")
 @pytest.mark.slow
 def test_a_capture_that_raises_names_the_way_around_it(model, cuda, monkeypatch):
-    monkeypatch.setattr(cuda, "capture", raising(RuntimeError("operation not permitted when capturing")))
+    monkeypatch.setattr(
+        cuda, "capture", raising(RuntimeError("operation not permitted when capturing"))
+    )
     with pytest.raises(ConfigError, match=r"not permitted.*LORA_SERVE_NO_CUDA_GRAPHS=1"):
         open_shard(model).warm_up()
 
@@ -175,8 +192,12 @@ def test_a_capture_that_raises_names_the_way_around_it(model, cuda, monkeypatch)
 
 @pytest.mark.usefixtures("cuda")
 def test_a_kernel_that_faults_is_not_blamed_on_graphs(model, monkeypatch):
-    monkeypatch.setattr(TritonBackend, "norm", raising(RuntimeError("CUDA error: an illegal memory access")))
-    with pytest.raises(ConfigError, match=r"kernels failed.*illegal memory.*DISABLE_MMA_V3=1.*portable"):
+    monkeypatch.setattr(
+        TritonBackend, "norm", raising(RuntimeError("CUDA error: an illegal memory access"))
+    )
+    with pytest.raises(
+        ConfigError, match=r"kernels failed.*illegal memory.*DISABLE_MMA_V3=1.*portable"
+    ):
         open_shard(model).warm_up()
 
 
@@ -191,7 +212,9 @@ def test_the_reference_uses_no_fused_attention(model, monkeypatch):
         enabled.append(flags.mem_efficient_sdp_enabled())
         raise ConfigError("seen enough")
 
-    monkeypatch.setattr("lora_kernels.portable.attention.scaled_dot_product_attention", note_and_stop)
+    monkeypatch.setattr(
+        "lora_kernels.portable.attention.scaled_dot_product_attention", note_and_stop
+    )
     with pytest.raises(ConfigError, match="seen enough"):
         open_shard(model).warm_up()
     assert enabled == [True, False, False]
@@ -229,9 +252,14 @@ def test_the_context_is_what_the_tightest_shard_holds(model, monkeypatch):
     monkeypatch.setattr(Worker, "warm_up", lambda shard: None)
     monkeypatch.setattr(settings, "trial_pool_bytes", lambda layout: 2**20)
     peer_bytes = 8 * open_shard(model).capacity.page_bytes
-    assert open_shard(model, peer_bytes, pool_memory=None, max_model_len=None).capacity.max_model_len == 96
+    assert (
+        open_shard(model, peer_bytes, pool_memory=None, max_model_len=None).capacity.max_model_len
+        == 96
+    )
 
-    with pytest.raises(ConfigError, match=r"--tensor-parallel-size.* --max-model-len to 96$") as caught:
+    with pytest.raises(
+        ConfigError, match=r"--tensor-parallel-size.* --max-model-len to 96$"
+    ) as caught:
         open_shard(model, peer_bytes, pool_memory=None, max_model_len=97)
     assert "--pool-memory" not in str(caught.value)
 
@@ -240,15 +268,24 @@ def test_the_context_is_what_the_tightest_shard_holds(model, monkeypatch):
 @pytest.mark.parametrize(
     ("where", "advice"),
     [
-        ("lora_kernels.interface.Backend.pack", "the weights.*--dtype bfloat16.*--tensor-parallel-size"),
+        (
+            "lora_kernels.interface.Backend.pack",
+            "the weights.*--dtype bfloat16.*--tensor-parallel-size",
+        ),
         ("lora_kernels.pool.huge_bytes", "a pool of 2 MiB; lower --pool-memory$"),
-        ("lora_kernels.triton.TritonBackend.norm", "steps; lower --pool-memory.*--max-num-batched-tokens"),
+        (
+            "lora_kernels.triton.TritonBackend.norm",
+            "steps; lower --pool-memory.*--max-num-batched-tokens",
+        ),
     ],
     ids=["weights", "pool", "warm-up"],
 )
 @pytest.mark.parametrize(
     "error",
-    [torch.OutOfMemoryError("Tried to allocate"), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")],
+    [
+        torch.OutOfMemoryError("Tried to allocate"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"),
+    ],
     ids=["torch", "cublas"],
 )
 def test_a_lack_of_memory_says_what_to_change(model, where, advice, error):

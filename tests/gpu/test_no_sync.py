@@ -20,7 +20,14 @@ from lora_serve.worker.worker import Worker
 from tests.local import LocalLLM, greedy
 from tests.tiny import VARIANTS, make_model
 
-NAMES = ["dora", "larger_vocabulary_lora", "saved_head", "saved_norms", "medusa_v1", "medusa_with_lora"]
+NAMES = [
+    "dora",
+    "larger_vocabulary_lora",
+    "saved_head",
+    "saved_norms",
+    "medusa_v1",
+    "medusa_with_lora",
+]
 SAMPLED = SamplingParams(
     max_tokens=3, top_k=9, top_p=0.9, min_p=0.01, repetition_penalty=1.2, logit_bias={4: 1}
 )
@@ -30,7 +37,9 @@ def launch_nothing(*args, **constants):
     assert all(argument.is_meta for argument in args if isinstance(argument, torch.Tensor))
 
 
-@pytest.mark.parametrize(("family", "more"), [("qwen3_moe", "experts_split"), ("gpt2", "positions")])
+@pytest.mark.parametrize(
+    ("family", "more"), [("qwen3_moe", "experts_split"), ("gpt2", "positions")]
+)
 def test_steps_run_on_the_meta_device(tmp_path, monkeypatch, family, more):
     model = make_model(tmp_path / "model", family)
     adapters = [None, *(VARIANTS[name](tmp_path / name, model) for name in [*NAMES, more])]
@@ -48,6 +57,8 @@ def test_steps_run_on_the_meta_device(tmp_path, monkeypatch, family, more):
 
     assert any(plan.drafters for plan in llm.executor.plans)
     for plan in llm.executor.plans:
-        packed = shard.runner.run(plan, [shard._look_up(entry) for entry in plan.adapters], shard.pool)
+        packed = shard.runner.run(
+            plan, [shard._look_up(entry) for entry in plan.adapters], shard.pool
+        )
     with pytest.raises(NotImplementedError, match="meta tensor"):
         read_result(plan, packed)

@@ -12,13 +12,23 @@ import torch
 
 from lora_kernels import load_backend
 from lora_kernels.interface import Norm
-from lora_kernels.metadata import AttentionLayer, AttentionMetadata, LoRAMapping, Projection, Segments
+from lora_kernels.metadata import (
+    AttentionLayer,
+    AttentionMetadata,
+    LoRAMapping,
+    Projection,
+    Segments,
+)
 from lora_kernels.packed_adapter import AdapterPacker
 from lora_kernels.pool import BLOCK_SIZE, Pool, PoolLayout, ceil_div
 from tests.interpreter import DEVICE, checked_interpreter
 
 SLOW = () if DEVICE.type == "cuda" else pytest.mark.exhaustive
-DTYPES = [torch.float16, pytest.param(torch.bfloat16, marks=SLOW), pytest.param(torch.float32, marks=SLOW)]
+DTYPES = [
+    torch.float16,
+    pytest.param(torch.bfloat16, marks=SLOW),
+    pytest.param(torch.float32, marks=SLOW),
+]
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
@@ -87,9 +97,15 @@ def check_lora(backend, portable, table, inputs, widths, reference_table=None):
     ],
     ids=["bgmv", "a-chunk-and-one-row-more", "splits-that-do-not-divide"],
 )
-def test_split_inputs_in_two_launches(backend, portable, launches, ranks, row_entries, inputs, widths):
+def test_split_inputs_in_two_launches(
+    backend, portable, launches, ranks, row_entries, inputs, widths
+):
     check_lora(
-        backend, portable, make_table(make_pool(backend), ranks, inputs, widths, row_entries), inputs, widths
+        backend,
+        portable,
+        make_table(make_pool(backend), ranks, inputs, widths, row_entries),
+        inputs,
+        widths,
     )
     assert [launch.kernel for launch in launches] == ["shrink", "expand"]
     assert launches[0].grid[1] > ceil_div(max(ranks), 16)
@@ -124,7 +140,10 @@ def test_the_grid_does_not_grow_with_the_adapters(backend, launches):
     table = make_table(make_pool(backend), (4,), 8, (8,), [0, 0, 0])
     for entries in table.entries, table.entries.repeat(500, 1):
         backend.add_lora(
-            noise(backend, 3, 8), noise(backend, 3, 8), Projection(1, (8,)), replace(table, entries=entries)
+            noise(backend, 3, 8),
+            noise(backend, 3, 8),
+            Projection(1, (8,)),
+            replace(table, entries=entries),
         )
     assert launches[:2] == launches[2:]
 
@@ -148,7 +167,9 @@ def make_sequences(pool, chunks, free):
 def fill_context(layer, batch, qkv):
     """What `store_kv` writes without rotary, for long contexts that the interpreter would take minutes on."""
     size = 2 * layer.num_kv_heads * BLOCK_SIZE * layer.head_dim
-    blocks = batch.pool.kv.narrow(1, layer.number * size, size).unflatten(1, (-1, BLOCK_SIZE, layer.head_dim))
+    blocks = batch.pool.kv.narrow(1, layer.number * size, size).unflatten(
+        1, (-1, BLOCK_SIZE, layer.head_dim)
+    )
     pages = batch.block_tables[
         batch.block_table_starts[batch.token_seq_indices] + batch.positions // BLOCK_SIZE
     ]
@@ -160,10 +181,22 @@ def fill_context(layer, batch, qkv):
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "window", "chunks", "kernels"),
     [
-        (4, 2, None, [range(699, 700), range(3, 4), range(127, 129)], ["attend_to_pages", "merge_splits"]),
+        (
+            4,
+            2,
+            None,
+            [range(699, 700), range(3, 4), range(127, 129)],
+            ["attend_to_pages", "merge_splits"],
+        ),
         (5, 1, 200, [range(520, 527), range(130, 131)], ["attend_to_pages", "merge_splits"]),
         (20, 1, None, [range(90, 92)], ["attend_to_pages"]),
-        (6, 2, 70, [range(9, 10), range(100, 190), range(5), range(6), range(43)], ["attend_to_pages"] * 2),
+        (
+            6,
+            2,
+            70,
+            [range(9, 10), range(100, 190), range(5), range(6), range(43)],
+            ["attend_to_pages"] * 2,
+        ),
     ],
     ids=["split", "split-window-drafts", "wide-group", "prefill-beside-decode"],
 )
@@ -177,12 +210,18 @@ def test_attention(backend, portable, launches, heads, kv_heads, window, chunks,
     portable.store_kv(qkv.float(), None, layer, replace(past, pool=exact))
 
     batch, angles = make_sequences(pool, chunks, free), torch.randn(700, 12, device=DEVICE)
-    rotary, qkv = torch.cat([angles.cos(), angles.sin()], dim=1), noise(backend, len(batch.positions), width)
+    rotary, qkv = (
+        torch.cat([angles.cos(), angles.sin()], dim=1),
+        noise(backend, len(batch.positions), width),
+    )
     portable.store_kv(
         exact_qkv := qkv.to(torch.float32, copy=True), rotary, layer, replace(batch, pool=exact)
     )
     backend.store_kv(qkv, rotary, layer, batch)
-    close(backend.attend(qkv, layer, batch), portable.attend(exact_qkv, layer, replace(batch, pool=exact)))
+    close(
+        backend.attend(qkv, layer, batch),
+        portable.attend(exact_qkv, layer, replace(batch, pool=exact)),
+    )
     assert [launch.kernel for launch in launches] == ["rotate_and_store", *kernels]
 
 
@@ -219,7 +258,9 @@ def test_offsets_past_two_to_the_31_elements(backend, portable):
         check_lora(backend, portable, table, 128, (192,))
 
         x = noise(backend, 3, 192)
-        portable.affine(expected := x.to(torch.float32, copy=True), x.float(), Projection(1, (192,)), table)
+        portable.affine(
+            expected := x.to(torch.float32, copy=True), x.float(), Projection(1, (192,)), table
+        )
         backend.affine(x, x, Projection(1, (192,)), table)
         close(x, expected)
 

@@ -60,7 +60,9 @@ torch.testing.assert_close(widened[0], values.float(), rtol=0, atol=0, equal_nan
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
 def test_every_float16_is_read_exactly_without_f16c():
     variables = os.environ | {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": ""}
-    run = subprocess.run([sys.executable, "-c", EVERY_FLOAT16], env=variables, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-c", EVERY_FLOAT16], env=variables, capture_output=True, text=True
+    )
     assert run.returncode == 0, run.stderr[-3000:]
 
 
@@ -68,7 +70,14 @@ def test_every_float16_is_read_exactly_without_f16c():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 @pytest.mark.parametrize(("name", "features"), [("haswell", "+avx2,+fma,+f16c"), ("x86-64", "")])
 def test_the_operations_on_narrower_processors(name, features):
-    command = [sys.executable, "-m", "pytest", Path(__file__).with_name("test_operations.py"), "-k", "cpu-"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        Path(__file__).with_name("test_operations.py"),
+        "-k",
+        "cpu-",
+    ]
     variables = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     run = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:]

@@ -9,7 +9,13 @@ from torch.nn import functional
 
 from lora_kernels import load_backend
 from lora_kernels.interface import Norm
-from lora_kernels.metadata import AttentionLayer, AttentionMetadata, LoRAMapping, Projection, Segments
+from lora_kernels.metadata import (
+    AttentionLayer,
+    AttentionMetadata,
+    LoRAMapping,
+    Projection,
+    Segments,
+)
 from lora_kernels.packed_adapter import AdapterPacker
 from lora_kernels.pool import BLOCK_SIZE, Pool, PoolLayout, ceil_div
 from tests.interpreter import checked_interpreter
@@ -27,7 +33,9 @@ SETUPS = [
 ]
 
 
-@pytest.fixture(params=SETUPS, ids=lambda setup: f"{setup[0]}-{str(setup[1]).removeprefix('torch.')}")
+@pytest.fixture(
+    params=SETUPS, ids=lambda setup: f"{setup[0]}-{str(setup[1]).removeprefix('torch.')}"
+)
 def backend(request):
     name, dtype = request.param
     torch.manual_seed(0)
@@ -52,7 +60,9 @@ class Shelf:
 
     def __init__(self, backend, sites=8, kv_elements=4096, pages=400):
         self.backend = backend
-        self.pool = Pool(PoolLayout(sites, kv_elements, backend.weight_dtype, backend.dtype), pages, CPU)
+        self.pool = Pool(
+            PoolLayout(sites, kv_elements, backend.weight_dtype, backend.dtype), pages, CPU
+        )
         self.pool.bytes.fill_(0xFF)
         self.free = random.Random(0).sample(range(pages), pages)
 
@@ -84,9 +94,15 @@ class Shelf:
         )
 
 
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 7, 5), (2, 64, 96), (3, 33, 47), (17, 70, 130)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 7, 5), (2, 64, 96), (3, 33, 47), (17, 70, 130)]
+)
 def test_linear(backend, rows, inputs, outputs):
-    x, weight, bias = torch.randn(rows, inputs), weights(backend, outputs, inputs), torch.randn(outputs)
+    x, weight, bias = (
+        torch.randn(rows, inputs),
+        weights(backend, outputs, inputs),
+        torch.randn(outputs),
+    )
     close(backend.linear(x, backend.pack(weight)), x @ weight.T)
     close(backend.linear(x, backend.pack(weight, bias)), x @ weight.T + bias)
 
@@ -94,7 +110,9 @@ def test_linear(backend, rows, inputs, outputs):
 def test_grouped_linear(backend):
     experts = ints([2, 0, 2, 4] + [1] * 70)
     x, weight = torch.randn(len(experts), 37), weights(backend, 5, 45, 37)
-    y = backend.grouped_linear(x, backend.pack(weight), Segments.group(experts, 5, backend.segment_rows))
+    y = backend.grouped_linear(
+        x, backend.pack(weight), Segments.group(experts, 5, backend.segment_rows)
+    )
     close(y, torch.einsum("ri,roi->ro", x, weight[experts]))
 
 
@@ -106,10 +124,13 @@ def test_grouped_linear(backend):
 def test_add_lora(backend, row_entries):
     shelf, inputs, widths = Shelf(backend), 75, (130, 21, 64)
     adapters = [
-        shelf.add_factors(r, inputs, widths) for r in [(1, 5, 8), (48, 0, 3), (0, 65, 16), (0, 0, 256)]
+        shelf.add_factors(r, inputs, widths)
+        for r in [(1, 5, 8), (48, 0, 3), (0, 65, 16), (0, 0, 256)]
     ]
     used = adapters[: max(row_entries) + 1]
-    table = shelf.table([descriptor for descriptor, _ in used], row_entries, [8, 48, 65, 256][len(used) - 1])
+    table = shelf.table(
+        [descriptor for descriptor, _ in used], row_entries, [8, 48, 65, 256][len(used) - 1]
+    )
     x, y = torch.randn(len(row_entries), inputs), torch.randn(len(row_entries), sum(widths))
     expected = y.clone()
     for row, entry in enumerate(row_entries):
@@ -120,11 +141,19 @@ def test_add_lora(backend, row_entries):
 
 
 def test_add_lora_on_experts(backend):
-    shelf, chosen, row_entries = Shelf(backend), torch.tensor([[0, 2], [2, 1], [1, 0], [2, 0]]), [0, 1, -1, 0]
-    adapters = [shelf.add_factors(r, 20, [30] * 6) for r in [(0, 4, 0, 0, 0, 9), (0, 2, 0, 3, 0, 0)]]
+    shelf, chosen, row_entries = (
+        Shelf(backend),
+        torch.tensor([[0, 2], [2, 1], [1, 0], [2, 0]]),
+        [0, 1, -1, 0],
+    )
+    adapters = [
+        shelf.add_factors(r, 20, [30] * 6) for r in [(0, 4, 0, 0, 0, 9), (0, 2, 0, 3, 0, 0)]
+    ]
     table = shelf.table([descriptor for descriptor, _ in adapters], row_entries, 9)
     x, y = torch.randn(8, 20), torch.zeros(8, 30)
-    backend.add_lora(y, x, Projection(1, (30,)), table.for_experts(chosen, 3, 2, backend.segment_rows))
+    backend.add_lora(
+        y, x, Projection(1, (30,)), table.for_experts(chosen, 3, 2, backend.segment_rows)
+    )
     for row, expert in enumerate(chosen.flatten()):
         entry = row_entries[row // 2]
         close(y[row], adapters[entry][1][1 + 2 * expert] @ x[row] * (entry >= 0))
@@ -191,7 +220,8 @@ def test_norm(backend, width):
     )
     close(x, summed)
     close(
-        backend.norm(x, Norm(weight, bias, 1e-5, True)), functional.layer_norm(x, [width], weight, bias, 1e-5)
+        backend.norm(x, Norm(weight, bias, 1e-5, True)),
+        functional.layer_norm(x, [width], weight, bias, 1e-5),
     )
 
 
@@ -215,7 +245,8 @@ def attention_by_formula(qkv, angles, layer):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "window"), [(2, 2, 12, None), (6, 2, 64, None), (7, 1, 40, 19)]
+    ("heads", "kv_heads", "head_dim", "window"),
+    [(2, 2, 12, None), (6, 2, 64, None), (7, 1, 40, 19)],
 )
 def test_attention(backend, heads, kv_heads, head_dim, window):
     layer = AttentionLayer(1, heads, kv_heads, head_dim, window)
@@ -226,7 +257,11 @@ def test_attention(backend, heads, kv_heads, head_dim, window):
     tables = [shelf.take(ceil_div(len(qkv), BLOCK_SIZE)) for qkv in inputs]
     expected = [attention_by_formula(qkv, angles, layer) for qkv in inputs]
 
-    for chunks in [(0, 21), (0, 15), (0, 1)], [(21, 49), (15, 16), (1, 3)], [(49, 50), (16, 17), (3, 4)]:
+    for chunks in (
+        [(0, 21), (0, 15), (0, 1)],
+        [(21, 49), (15, 16), (1, 3)],
+        [(49, 50), (16, 17), (3, 4)],
+    ):
         counts = ints([end - start for start, end in chunks])
         batch = AttentionMetadata(
             shelf.pool,
@@ -239,7 +274,8 @@ def test_attention(backend, heads, kv_heads, head_dim, window):
             max_seq_len=chunks[0][1],
         )
         qkv, wanted = (
-            torch.cat([t[slice(*c)] for t, c in zip(ts, chunks, strict=True)]) for ts in (inputs, expected)
+            torch.cat([t[slice(*c)] for t, c in zip(ts, chunks, strict=True)])
+            for ts in (inputs, expected)
         )
         backend.store_kv(qkv, rotary, layer, batch)
         close(backend.attend(qkv, layer, batch), wanted)
@@ -255,7 +291,10 @@ def test_adapter_and_kv_past_two_to_the_31_elements():
     backend = load_backend("cpu", CPU, torch.bfloat16)
     shelf = Shelf(backend, pages=1)
     pages = 2**33 // shelf.pool.layout.page_bytes + 8
-    shelf.pool, shelf.free = Pool(shelf.pool.layout, pages, CPU), list(range(pages - 6, pages))  # untouched
+    shelf.pool, shelf.free = (
+        Pool(shelf.pool.layout, pages, CPU),
+        list(range(pages - 6, pages)),
+    )  # untouched
     descriptor, (update,) = shelf.add_factors([16], 128, [192])
     x, y = torch.randn(1, 128), torch.zeros(1, 192)
     backend.add_lora(y, x, Projection(0, (192,)), shelf.table([descriptor], [0], 16))

@@ -20,11 +20,18 @@ from tests.tiny import END_TOKEN, make_medusa
 PROMPT = list(range(10, 50))
 
 
-def test_warm_up_runs_the_real_step_at_the_largest_shapes_and_leaves_no_trace(model, lora, monkeypatch):
+def test_warm_up_runs_the_real_step_at_the_largest_shapes_and_leaves_no_trace(
+    model, lora, monkeypatch
+):
     plans, step = [], Worker.step
     monkeypatch.setattr(Worker, "step", lambda shard, plan: plans.append(plan) or step(shard, plan))
-    with LLM(model, dtype="float32", max_num_seqs=9, max_num_batched_tokens=300, max_model_len=128) as llm:
-        assert [(len(plan.query_start_loc) - 1, len(plan.input_ids)) for plan in plans] == [(9, 9), (3, 300)]
+    with LLM(
+        model, dtype="float32", max_num_seqs=9, max_num_batched_tokens=300, max_model_len=128
+    ) as llm:
+        assert [(len(plan.query_start_loc) - 1, len(plan.input_ids)) for plan in plans] == [
+            (9, 9),
+            (3, 300),
+        ]
         assert all(plan.adapters for plan in plans)
         scheduler = llm._engine._scheduler
         assert (scheduler.allocator.num_held, scheduler.allocator.num_cached) == (0, 0)
@@ -57,7 +64,9 @@ def test_bad_settings_are_refused_at_the_start(model, options, cause):
         LLM(model, **options)
 
 
-def test_a_stalled_load_stalls_nobody_else_and_a_failed_one_evicts_nothing(model, lora, monkeypatch):
+def test_a_stalled_load_stalls_nobody_else_and_a_failed_one_evicts_nothing(
+    model, lora, monkeypatch
+):
     resident, doomed = lora(seed=1), lora(seed=2)
     entered, release = threading.Event(), threading.Event()
 
@@ -105,7 +114,11 @@ def test_two_hundred_load_use_unload_cycles_return_all_memory(model, lora):
         for cycle in range(200):
             llm.generate([PROMPT], greedy(1), folders[cycle % 3])
             llm._engine.retire(llm._read(folders[cycle % 3]).digest)
-        stats, shard, accounts = llm.stats(), llm.executor.shards[0], llm._engine._scheduler.allocator
+        stats, shard, accounts = (
+            llm.stats(),
+            llm.executor.shards[0],
+            llm._engine._scheduler.allocator,
+        )
         llm._engine._copiers.shutdown()
         assert (stats.counters.num_loads, accounts.num_held, accounts.num_cached) == (200, 0, 0)
         assert (shard.host_cache.bytes, shard._installed) == (0, {})
@@ -125,7 +138,9 @@ def test_logits_that_overflow_fail_only_their_own_request(model, lora, backend):
 
 def test_how_replies_end(model):
     with LocalLLM(model) as llm:
-        letters = SamplingParams(temperature=0, max_tokens=12, logit_bias=dict.fromkeys(range(97, 123), 30))
+        letters = SamplingParams(
+            temperature=0, max_tokens=12, logit_bias=dict.fromkeys(range(97, 123), 30)
+        )
         (whole,) = llm.generate("hello", letters)
         stop = whole.text[5:8]
         stopped, ended, scored = llm.generate(
@@ -166,7 +181,12 @@ def test_a_closed_llm_says_so(model):
         llm.generate("a")
 
 
-SCHEMA = {"type": "array", "items": {"enum": ["aaaaaaaa", "bbbbbbbb", 7]}, "minItems": 2, "maxItems": 4}
+SCHEMA = {
+    "type": "array",
+    "items": {"enum": ["aaaaaaaa", "bbbbbbbb", 7]},
+    "minItems": 2,
+    "maxItems": 4,
+}
 
 
 def test_a_grammar_holds_with_and_without_drafts(model, tmp_path):
@@ -176,7 +196,8 @@ def test_a_grammar_holds_with_and_without_drafts(model, tmp_path):
     ]
     with LocalLLM(model) as llm:
         plain, drafted = (
-            llm.generate(["x"] * 6, params, choice) for choice in (None, make_medusa(tmp_path, model))
+            llm.generate(["x"] * 6, params, choice)
+            for choice in (None, make_medusa(tmp_path, model))
         )
     assert all(2 <= len(json.loads(c.text)) <= 4 and c.finish_reason == "stop" for c in plain)
     assert [c.tokens for c in drafted] == [c.tokens for c in plain]
@@ -188,7 +209,9 @@ def test_a_slow_grammar_stalls_no_other_request(model, monkeypatch):
         GrammarMatcher, "masks", lambda *args: (entered.set(), release.wait(60), masks(*args))[-1]
     )
     with LocalLLM(model) as llm, ThreadPoolExecutor(1) as thread:
-        slow = thread.submit(llm.generate, "x", SamplingParams(max_tokens=99, grammar=json_grammar(SCHEMA)))
+        slow = thread.submit(
+            llm.generate, "x", SamplingParams(max_tokens=99, grammar=json_grammar(SCHEMA))
+        )
         assert entered.wait(60)
         assert len(llm.generate("y", greedy(20))[0].tokens) == 20 and not slow.done()
         release.set()

@@ -17,7 +17,14 @@ SAMPLINGS = [
     {"temperature": 0.5, "repetition_penalty": 1.2, "frequency_penalty": 0.3, "logit_bias": {5: 2}},
     {"temperature": 0, "prompt_logprobs": 4},
 ]
-ADAPTERS = ["plain", "patterns", "dora", "embedding_and_head", "larger_vocabulary", "medusa_with_lora"]
+ADAPTERS = [
+    "plain",
+    "patterns",
+    "dora",
+    "embedding_and_head",
+    "larger_vocabulary",
+    "medusa_with_lora",
+]
 SAMPLE = [
     ("llama", "auto", 1),
     ("llama", "float32", 3),
@@ -50,7 +57,9 @@ def test_batch_chunks_cache_and_preemption_change_no_bit(tmp_path, family, dtype
 
     with LocalLLM(model, shards, dtype=dtype) as llm:
         jobs = zip(prompts, params, adapters, strict=True)
-        alone = bits(llm.generate([prompt], setting, adapter)[0] for prompt, setting, adapter in jobs)
+        alone = bits(
+            llm.generate([prompt], setting, adapter)[0] for prompt, setting, adapter in jobs
+        )
         crowd = bits(llm.generate([[9] * 30], greedy(50)))
         cached = llm.generate(prompts, params, adapters)
         assert sum(completion.cached_tokens for completion in cached) > 100
@@ -61,7 +70,11 @@ def test_batch_chunks_cache_and_preemption_change_no_bit(tmp_path, family, dtype
     with LocalLLM(model, shards, dtype=dtype) as llm:
         assert bits(llm.generate(prompts[::-1], params[::-1], adapters[::-1]))[::-1] == alone
 
-    tight = {"pool_memory": (largest + 8) * page_bytes, "max_model_len": 80, "max_num_batched_tokens": 13}
+    tight = {
+        "pool_memory": (largest + 8) * page_bytes,
+        "max_model_len": 80,
+        "max_num_batched_tokens": 13,
+    }
     with LocalLLM(model, shards, dtype=dtype, **tight) as llm:
         jobs = [prompts + [[9] * 30] * 12, params + [greedy(50)] * 12, adapters + [None] * 12]
         assert bits(llm.generate(*jobs)) == alone + crowd * 12
@@ -95,16 +108,22 @@ def test_the_thread_count_changes_no_bit(model, lora, monkeypatch):
         assert generate_with(threads) == alone
 
 
-@pytest.mark.parametrize(("version", "heads", "shards"), [(1, 1, 1), (2, 5, 1), (1, 3, 2), (2, 2, 2)])
+@pytest.mark.parametrize(
+    ("version", "heads", "shards"), [(1, 1, 1), (2, 5, 1), (1, 3, 2), (2, 2, 2)]
+)
 def test_medusa_changes_no_bit(model, lora, version, heads, shards):
     plain, drafting = lora(seed=3), make_medusa(lora(seed=3), model, version, heads)
     params = [
         SamplingParams(max_tokens=30, seed=i, logprobs=2, ignore_eos=True, **s)
         for i, s in enumerate(SAMPLINGS)
     ]
-    params += [SamplingParams(max_tokens=30, seed=1, temperature=t, logprobs=2, top_k=2) for t in (0, 0.3)]
+    params += [
+        SamplingParams(max_tokens=30, seed=1, temperature=t, logprobs=2, top_k=2) for t in (0, 0.3)
+    ]
     prompts = [[7 + i] * 12 for i in range(len(params))]
     with LocalLLM(model, shards) as llm:
-        expected, drafted = (llm.generate(prompts, params, adapter) for adapter in (plain, drafting))
+        expected, drafted = (
+            llm.generate(prompts, params, adapter) for adapter in (plain, drafting)
+        )
     assert bits(drafted) == bits(expected)
     assert sum(c.drafted_tokens for c in drafted) > sum(c.accepted_tokens for c in drafted) > 0

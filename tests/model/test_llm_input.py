@@ -52,9 +52,18 @@ def with_tokenizer(folder, base, template=None, **parts):
     return folder
 
 
-@pytest.mark.parametrize("kind", [float, np.int32, np.float32, torch.tensor], ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(
+    "kind", [float, np.int32, np.float32, torch.tensor], ids=lambda kind: kind.__name__
+)
 def test_numbers_of_other_types_mean_the_integer(llm, kind):
-    plain = {"top_k": 40, "logprobs": 1, "prompt_logprobs": 2, "max_tokens": 4, "seed": 7, "temperature": 2}
+    plain = {
+        "top_k": 40,
+        "logprobs": 1,
+        "prompt_logprobs": 2,
+        "max_tokens": 4,
+        "seed": 7,
+        "temperature": 2,
+    }
     params = SamplingParams(
         **{name: kind(value) for name, value in plain.items()}, logit_bias={kind(9): kind(3)}
     )
@@ -88,7 +97,10 @@ def test_what_worked_by_chance_still_does(llm):
         *(("top_k", value) for value in (40.5, "40", None, NAN, float("inf"), [40], np.ones(2))),
         *(("temperature", value) for value in (NAN, "1", None, 10**400, 1j)),
         *(("seed", value) for value in (10**5000, 0.5, "seven")),
-        *(("logit_bias", value) for value in ({"9": 1}, {9.5: 1}, {9: "1"}, {9: NAN}, {None: 1}, [9])),
+        *(
+            ("logit_bias", value)
+            for value in ({"9": 1}, {9.5: 1}, {9: "1"}, {9: NAN}, {None: 1}, [9])
+        ),
         *(("stop", value) for value in (7, [7], [None], b"x", [["x"]], "\ud800")),
         *(("grammar", value) for value in ({"type": "object"}, b"start: /a/", "\ud800")),
         ("ignore_eos", "false"),
@@ -112,7 +124,10 @@ def test_a_bad_parameter_is_refused_by_name(name, value):
         ),
         *(("generate", [[[5, token]]]) for token in (6.5, "6", None, NAN, [6], 2**64, -1)),
         *(("generate", ["a", params]) for params in ({"max_tokens": 1}, [None], 7)),
-        *(("generate", ["a", None, adapter]) for adapter in (7, {7: 1}, {}, "a\0b", "~nobody-at-all/a")),
+        *(
+            ("generate", ["a", None, adapter])
+            for adapter in (7, {7: 1}, {}, "a\0b", "~nobody-at-all/a")
+        ),
         ("generate", ["a", SamplingParams(logit_bias={10**9: 1})]),
         ("generate", ["a", SamplingParams(grammar="not a grammar")]),
         ("generate", ["a", SamplingParams(grammar="{")]),
@@ -153,11 +168,14 @@ def test_a_grammar_does_not_run_an_adapters_normaliser(llm, base, tmp_path):
 
 def test_sequences_with_one_grammar_share_one_compilation(llm, monkeypatch):
     compiled, matcher = [], llguidance.LLMatcher
-    monkeypatch.setattr(llguidance, "LLMatcher", lambda *a, **k: compiled.append(a) or matcher(*a, **k))
+    monkeypatch.setattr(
+        llguidance, "LLMatcher", lambda *a, **k: compiled.append(a) or matcher(*a, **k)
+    )
     words = [f"{number:03}" for number in range(1000)]
     params = SamplingParams(grammar=json_grammar({"enum": words}))
     texts = [
-        json.loads(c.text) for c in llm.generate(["a"] * 24, [replace(params, seed=i) for i in range(24)])
+        json.loads(c.text)
+        for c in llm.generate(["a"] * 24, [replace(params, seed=i) for i in range(24)])
     ]
     assert len(compiled) == 1
     assert set(texts) <= set(words) and len(set(texts)) > 1

@@ -32,13 +32,17 @@ def record_drafts(llm, monkeypatch):
         result = step(plan)
         for (first, count), drafts in zip(plan.drafters, result.draft_token_ids, strict=True):
             row = plan.logits_indices[first]
-            sequence = llm._engine._scheduler.running[plan.query_start_loc.searchsorted(row, "right") - 1]
+            sequence = llm._engine._scheduler.running[
+                plan.query_start_loc.searchsorted(row, "right") - 1
+            ]
             tokens = [*sequence.token_ids, result.token_ids[first]]
             for logit in range(first + 1, first + 1 + count):
                 if plan.input_ids[plan.logits_indices[logit]] != tokens[-1]:
                     break
                 tokens.append(result.token_ids[logit])
-            found.append((sequence.request.prompt_token_ids[0], sequence.token_ids[-1], tokens, drafts))
+            found.append(
+                (sequence.request.prompt_token_ids[0], sequence.token_ids[-1], tokens, drafts)
+            )
         return result
 
     monkeypatch.setattr(llm.executor, "step", recording_step)
@@ -46,7 +50,9 @@ def record_drafts(llm, monkeypatch):
 
 
 @pytest.mark.parametrize(("backend", "shards"), [("cpu", 1), ("portable", 2)])
-def test_drafts_follow_the_formula_in_a_batch_of_both_versions(tmp_path, monkeypatch, model, backend, shards):
+def test_drafts_follow_the_formula_in_a_batch_of_both_versions(
+    tmp_path, monkeypatch, model, backend, shards
+):
     heads = {
         1: make_medusa(tmp_path / "1", model, version=1, heads=2, blocks=2, noise=0.3),
         2: make_medusa(tmp_path / "2", model, version=2, heads=4, noise=0.3),

@@ -27,7 +27,9 @@ def test_a_base_row_beside_an_adapter_is_the_base(model, lora, backend):
     with LocalLLM(model, kernel_backend=backend) as llm:
         (alone,) = llm.generate([PROMPT], greedy())
         for order in [None, adapter], [adapter, None]:
-            completions = dict(zip(order, run_together(llm, [PROMPT] * 2, greedy(), order), strict=True))
+            completions = dict(
+                zip(order, run_together(llm, [PROMPT] * 2, greedy(), order), strict=True)
+            )
             assert completions[None].token_ids == alone.token_ids
             for choice, completion in completions.items():
                 assert_matches_peft(model, choice, completion)
@@ -52,7 +54,10 @@ def test_forty_adapters_through_two_slots(model, forty, backend):
 
 @pytest.mark.parametrize(("shards", "backend"), [(1, "cpu"), (2, "cpu"), (2, "portable")])
 def test_ragged_ranks_and_the_base_in_one_batch(model, lora, shards, backend):
-    adapters = [*(lora(seed=rank, r=rank, lora_alpha=rank) for rank in (1, 5, 8, 48, 65, 256)), None]
+    adapters = [
+        *(lora(seed=rank, r=rank, lora_alpha=rank) for rank in (1, 5, 8, 48, 65, 256)),
+        None,
+    ]
     with LocalLLM(model, shards, kernel_backend=backend) as llm:
         completions = run_together(llm, [PROMPT] * 7, greedy(3), adapters)
         assert len(llm.executor.plans[-1].adapters) == 6
@@ -79,7 +84,9 @@ def test_logit_rows_get_their_own_head_adapters(model, lora, backend, scored):
         params = [greedy(2, prompt_logprobs=top) for top in scored]
         completions = run_together(llm, [PROMPT[:3], PROMPT], params, adapters)
     for adapter, top, completion in zip(adapters, scored, completions, strict=True):
-        assert len(completion.prompt_logprobs) == (len(completion.prompt_token_ids) - 1 if top else 0)
+        assert len(completion.prompt_logprobs) == (
+            len(completion.prompt_token_ids) - 1 if top else 0
+        )
         assert_matches_peft(model, adapter, completion)
 
 
@@ -88,14 +95,18 @@ def test_a_small_adapter_inherits_nothing_from_the_one_before_it(model, lora):
     with LocalLLM(model, max_loras=1) as llm:
         llm.generate([PROMPT], greedy(), lora(r=16))
         (completion,) = llm.generate([PROMPT], greedy(), small)
-        assert len({entry.descriptor for plan in llm.executor.plans for entry in plan.adapters}) == 1
+        assert (
+            len({entry.descriptor for plan in llm.executor.plans for entry in plan.adapters}) == 1
+        )
     assert_matches_peft(model, small, completion)
 
 
 def test_loads_wait_while_long_decodes_hold_the_only_slots(model, lora):
     adapters = [lora(seed=seed) for seed in range(4)]
     with LocalLLM(model, max_loras=2) as llm:
-        completions = llm.generate([PROMPT] * 4, [greedy(60), greedy(50), greedy(4), greedy(4)], adapters)
+        completions = llm.generate(
+            [PROMPT] * 4, [greedy(60), greedy(50), greedy(4), greedy(4)], adapters
+        )
     for adapter, completion in zip(adapters, completions, strict=True):
         assert_matches_peft(model, adapter, completion)
 
@@ -105,7 +116,9 @@ def test_an_overwritten_folder_reuses_nothing(model, lora):
     with LocalLLM(model) as llm:
         first, again = (llm.generate([LONG_PROMPT], greedy(), folder)[0] for _ in range(2))
         shutil.copytree(lora(seed=2), folder, dirs_exist_ok=True)
-        replaced, base = (llm.generate([LONG_PROMPT], greedy(), choice)[0] for choice in (folder, None))
+        replaced, base = (
+            llm.generate([LONG_PROMPT], greedy(), choice)[0] for choice in (folder, None)
+        )
     assert [c.cached_tokens for c in (first, again, replaced, base)] == [0, 96, 0, 0]
     assert_matches_peft(model, folder, replaced)
 
@@ -129,14 +142,21 @@ def test_adapters_add_no_collective(model, lora):
 
 def test_mixtral_on_two_shards_loads_each_adapter_once_in_either_order(tmp_path):
     model = make_model(tmp_path / "model", "mixtral")
-    choices = [None, *(make_adapter(tmp_path / name, model, seed) for seed, name in enumerate("ab"))] * 2
+    choices = [
+        None,
+        *(make_adapter(tmp_path / name, model, seed) for seed, name in enumerate("ab")),
+    ] * 2
     results = []
     for phases in ("sequential", "parallel", "sequential"), ("parallel", "sequential"):
         with LocalLLM(model, 2) as llm:
             for phase in phases:
                 batches = [choices] if phase == "parallel" else [[choice] for choice in choices]
                 results.append(
-                    [c.tokens for b in batches for c in llm.generate([PROMPT] * len(b), greedy(), b)]
+                    [
+                        c.tokens
+                        for b in batches
+                        for c in llm.generate([PROMPT] * len(b), greedy(), b)
+                    ]
                 )
             assert llm.stats().counters.num_loads == 2
     assert all(result == results[0] for result in results)
@@ -151,6 +171,8 @@ def test_medusa_three_loras_and_the_base_from_ten_workers(model, lora):
     with LocalLLM(model) as llm:
         alone = [llm.generate([prompt], greedy(), choice)[0].tokens for prompt, choice in jobs]
     with LocalLLM(model) as llm, ThreadPoolExecutor(10) as workers:
-        mixed = list(workers.map(lambda job: llm.generate([job[0]], greedy(), job[1])[0].tokens, jobs))
+        mixed = list(
+            workers.map(lambda job: llm.generate([job[0]], greedy(), job[1])[0].tokens, jobs)
+        )
         assert any(plan.drafters and len(plan.adapters) > 2 for plan in llm.executor.plans)
     assert mixed == alone

@@ -11,7 +11,12 @@ from lora_serve.model.lora import packing
 from tests.local import LocalLLM, assert_matches_peft, greedy
 from tests.tiny import VARIANTS, make_adapter, make_medusa, make_model
 
-SMALL_PAGES = {"hidden_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 1}
+SMALL_PAGES = {
+    "hidden_size": 128,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+}
 LARGE_ADAPTERS = {
     "medusa_v1": lambda folder, model: make_medusa(folder, model, version=1, heads=2),
     "saved_head": lambda folder, model: make_adapter(folder, model, modules_to_save=["lm_head"]),
@@ -36,12 +41,21 @@ def test_an_adapter_of_thousands_of_pages_is_served(tmp_path, wide_vocabulary, k
     assert_matches_peft(wide_vocabulary, None if kind == "medusa_v1" else adapter, completion)
     assert bool(completion.drafted_tokens) == (kind == "medusa_v1")
     assert num_pages > shard.pool.layout.num_direct_pages
-    assert num_pages == packing.num_pages_needed(canonical, llm._checkpoint.spec, 1, shard.pool.layout)
+    assert num_pages == packing.num_pages_needed(
+        canonical, llm._checkpoint.spec, 1, shard.pool.layout
+    )
 
 
 @pytest.mark.parametrize("tp_size", [1, 2, 5])
 def test_pages_are_counted_as_the_shards_report_them(tmp_path, model, monkeypatch, tp_size):
-    names = ["plain", "dora", "larger_vocabulary", "trainable_tokens", "medusa_v1", "embedding_and_head"]
+    names = [
+        "plain",
+        "dora",
+        "larger_vocabulary",
+        "trainable_tokens",
+        "medusa_v1",
+        "embedding_and_head",
+    ]
     with LocalLLM(model, tp_size) as llm:
         infos = [llm._resolve(VARIANTS[name](tmp_path / name, model)) for name in names]
         reported = [llm.executor.read_adapter(info).num_pages for info in infos]
@@ -52,7 +66,9 @@ def test_pages_are_counted_as_the_shards_report_them(tmp_path, model, monkeypatc
     monkeypatch.delattr(AdapterPacker, "build")
     layout = packing.layout_of(pickle.loads(sent))
     spec = llm._checkpoint.spec
-    assert [packing.num_pages_needed(adapter, spec, tp_size, layout) for adapter in adapters] == reported
+    assert [
+        packing.num_pages_needed(adapter, spec, tp_size, layout) for adapter in adapters
+    ] == reported
 
 
 def test_the_page_list_counts_its_own_pages():

@@ -45,5 +45,7 @@ def test_sixteen_bit_weights_give_the_same_bits_alone_and_batched(real_model):
         batched = llm.chat([CHAT] * len(choices), params, choices)
         alone = [llm.chat(CHAT, params, choice)[0] for choice in choices]
     assert all(completion.cached_tokens for completion in alone)
-    assert [completion.tokens for completion in alone] == [completion.tokens for completion in batched]
+    assert [completion.tokens for completion in alone] == [
+        completion.tokens for completion in batched
+    ]
     assert len({completion.text for completion in alone}) == 4

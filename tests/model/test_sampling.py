@@ -29,9 +29,14 @@ def frequencies(params, backend="cpu", mask=None):
     ]
     masks = [GrammarMask(row, mask) for row in rows if mask]
     positions, targets = np.arange(DRAWS, dtype=np.int32), np.full(DRAWS, -1, np.int32)
-    draws = SamplingMetadata(np.repeat(plan.sampling, DRAWS), positions, targets, adjustments, masks)
+    draws = SamplingMetadata(
+        np.repeat(plan.sampling, DRAWS), positions, targets, adjustments, masks
+    )
     picks = sample(
-        LOGITS.repeat(DRAWS, 1), draws, -1, load_backend(backend, torch.device("cpu"), torch.float32)
+        LOGITS.repeat(DRAWS, 1),
+        draws,
+        -1,
+        load_backend(backend, torch.device("cpu"), torch.float32),
     )
     return picks[:, 0].long().bincount(minlength=len(LOGITS)) / DRAWS
 
@@ -95,7 +100,13 @@ def test_a_tiny_temperature_is_greedy():
 
 def test_a_seed_fixes_the_reply_and_no_seed_does_not(model):
     seeded = SamplingParams(seed=1, ignore_eos=True)
-    params = [seeded, seeded, replace(seeded, seed=2), replace(seeded, seed=None), replace(seeded, seed=None)]
+    params = [
+        seeded,
+        seeded,
+        replace(seeded, seed=2),
+        replace(seeded, seed=None),
+        replace(seeded, seed=None),
+    ]
     with LocalLLM(model) as llm:
         replies = [tuple(completion.token_ids) for completion in llm.generate([[1, 2]] * 5, params)]
     assert replies[0] == replies[1] and len(set(replies)) == 4
@@ -103,6 +114,8 @@ def test_a_seed_fixes_the_reply_and_no_seed_does_not(model):
 
 def test_log_probabilities_are_the_models_own(model):
     with LocalLLM(model) as llm:
-        plain, warped = llm.generate([[1, 2]] * 2, [greedy(1), greedy(1, temperature=3, logit_bias={9: 100})])
+        plain, warped = llm.generate(
+            [[1, 2]] * 2, [greedy(1), greedy(1, temperature=3, logit_bias={9: 100})]
+        )
     assert warped.token_ids == [9] and warped.tokens[0].logprob < -2
     assert warped.tokens[0].top == plain.tokens[0].top

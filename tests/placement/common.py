@@ -31,9 +31,14 @@ class Controller:
 
     def round(self, arrivals=(), pins=()):
         self.demand.record(arrivals, len(self.table.replicas))
-        placements = plan(self.table, self.demand.estimate(), lambda a: a.num_parameters, self.capacity, pins)
+        placements = plan(
+            self.table, self.demand.estimate(), lambda a: a.num_parameters, self.capacity, pins
+        )
         return self.log.place(placements)
 
     def pinned(self):
         """Each replica's pins, by seat."""
-        return [{adapter.digest for adapter in self.table.pins(replica)} for replica in self.table.replicas]
+        return [
+            {adapter.digest for adapter in self.table.pins(replica)}
+            for replica in self.table.replicas
+        ]

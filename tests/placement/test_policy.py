@@ -33,8 +33,13 @@ def test_one_slot_pins_nothing_yet_spreads_a_hot_adapter():
 
 @pytest.mark.parametrize("adapters", ["ab", "cd", "ef", "gh"])
 def test_two_equal_adapters_get_one_slot_each(adapters):
-    table = Controller(adapters, capacity=AdapterBudget(10**9, max_loras=1)).round(list(adapters) * 50)
-    assert sorted(placement.replicas for placement in table.placements.values()) == [("r0",), ("r1",)]
+    table = Controller(adapters, capacity=AdapterBudget(10**9, max_loras=1)).round(
+        list(adapters) * 50
+    )
+    assert sorted(placement.replicas for placement in table.placements.values()) == [
+        ("r0",),
+        ("r1",),
+    ]
 
 
 def test_an_adapter_too_large_to_pin_leaves_the_room_to_smaller_ones():
@@ -49,7 +54,9 @@ def test_a_steady_adapter_is_pinned_at_home_only_where_others_could_evict_it(bud
     controller = Controller(["steady", *one_offs], capacity=AdapterBudget(budget))
     table = controller.round(one_offs + ["steady"] * 5)
     home = table.affinity.ranked("steady")[0]
-    assert controller.pinned() == [{"steady"} if expected and r == home else set() for r in table.replicas]
+    assert controller.pinned() == [
+        {"steady"} if expected and r == home else set() for r in table.replicas
+    ]
 
 
 def test_an_operator_pin_needs_no_demand_and_outranks_it():
@@ -118,14 +125,19 @@ CLUSTERS = st.fixed_dictionaries(
         "sizes": st.fixed_dictionaries(dict.fromkeys(ADAPTERS, st.integers(1, 40))),
     }
 )
-COUNTS = st.dictionaries(st.sampled_from(ADAPTERS), st.sampled_from([1, 2, 3, 5, 12, 13, 40]), min_size=1)
+COUNTS = st.dictionaries(
+    st.sampled_from(ADAPTERS), st.sampled_from([1, 2, 3, 5, 12, 13, 40]), min_size=1
+)
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(CLUSTERS, COUNTS, st.randoms(use_true_random=True))
 def test_one_at_a_time_and_all_at_once_settle_on_the_same_pins(cluster, counts, rng):
     arrivals = [digest for digest, count in counts.items() for _ in range(count)]
-    sequential, parallel = Controller(ADAPTERS, **cluster), Controller(ADAPTERS, prefix="other", **cluster)
+    sequential, parallel = (
+        Controller(ADAPTERS, **cluster),
+        Controller(ADAPTERS, prefix="other", **cluster),
+    )
     for digest in arrivals:
         sequential.round([digest])
     parallel.round(rng.sample(arrivals, len(arrivals)))
@@ -137,11 +149,18 @@ def test_one_at_a_time_and_all_at_once_settle_on_the_same_pins(cluster, counts, 
 def test_a_trace_of_many_generations_settles_alike_when_somewhat_shuffled(capacity, seed):
     rng = random.Random(seed)
     arrivals = rng.choices(ADAPTERS, [40, 25, 20, 3, 3, 3, 3, 3], k=5000)
-    sequential, parallel = Controller(ADAPTERS, capacity=capacity), Controller(ADAPTERS, capacity=capacity)
+    sequential, parallel = (
+        Controller(ADAPTERS, capacity=capacity),
+        Controller(ADAPTERS, capacity=capacity),
+    )
     for start in range(0, len(arrivals), 10):
         sequential.round(arrivals[start : start + 10])
-    parallel.round(d for _, d in sorted((i + rng.uniform(0, 200), d) for i, d in enumerate(arrivals)))
-    assert sequential.pinned() == parallel.pinned() == [set("abc" if capacity is ROOMY else "ab")] * 2
+    parallel.round(
+        d for _, d in sorted((i + rng.uniform(0, 200), d) for i, d in enumerate(arrivals))
+    )
+    assert (
+        sequential.pinned() == parallel.pinned() == [set("abc" if capacity is ROOMY else "ab")] * 2
+    )
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
@@ -151,5 +170,7 @@ def test_placements_fit_and_pins_leave_half_for_cold_adapters(cluster, counts, p
     table = Controller(ADAPTERS, **cluster).round(trace(**counts), pins)
     for replica in table.replicas:
         for adapters, part in ((table.prefetches(replica), 1), (table.pins(replica), 0.5)):
-            assert sum(adapter.num_parameters for adapter in adapters) <= capacity.budget_bytes * part
+            assert (
+                sum(adapter.num_parameters for adapter in adapters) <= capacity.budget_bytes * part
+            )
             assert len(adapters) <= (capacity.max_loras or 99) * part

@@ -27,7 +27,9 @@ def test_the_base_goes_to_the_least_loaded_replica(table):
 @pytest.mark.parametrize("digest", ["a", "a weighted sum"])
 def test_every_ingress_sends_a_cold_adapter_home(table, digest):
     home = table.affinity.ranked(digest)[0]
-    assert {ReplicaRouter(seed).choose(table, digest, {}, {home: 3}) for seed in range(20)} == {home}
+    assert {ReplicaRouter(seed).choose(table, digest, {}, {home: 3}) for seed in range(20)} == {
+        home
+    }
 
 
 def test_a_resident_copy_beats_home_until_its_replica_is_overloaded(table):
@@ -39,11 +41,17 @@ def test_a_resident_copy_beats_home_until_its_replica_is_overloaded(table):
 
 def test_an_adapter_that_is_resident_nowhere_avoids_a_busy_home(table):
     home, second, *_ = table.affinity.ranked("a")
-    assert ReplicaRouter().choose(table, "a", {}, dict.fromkeys(table.replicas, 20) | {home: 35}) == second
+    assert (
+        ReplicaRouter().choose(table, "a", {}, dict.fromkeys(table.replicas, 20) | {home: 35})
+        == second
+    )
 
 
 def test_reports_of_a_replica_that_left_are_ignored(table):
-    assert ReplicaRouter().choose(table, "a", {"dead": {"a"}}, {"dead": 0}) == table.affinity.ranked("a")[0]
+    assert (
+        ReplicaRouter().choose(table, "a", {"dead": {"a"}}, {"dead": 0})
+        == table.affinity.ranked("a")[0]
+    )
 
 
 @pytest.mark.parametrize("digest", [None, "hot", "cold"])
@@ -51,7 +59,9 @@ def test_retries_try_each_replica_once(digest):
     table = Controller(["hot", "cold"], replicas=8).round(trace(hot=10) + [None] * 90)
     router, tried = ReplicaRouter(), []
     for _ in table.replicas:
-        tried.append(router.choose(table, digest, {"r3": {"hot", "cold"}}, {"r1": 99}, exclude=tried))
+        tried.append(
+            router.choose(table, digest, {"r3": {"hot", "cold"}}, {"r1": 99}, exclude=tried)
+        )
     assert sorted(tried) == sorted(table.replicas)
 
 

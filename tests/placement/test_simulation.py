@@ -7,7 +7,9 @@ from benchmarks import placement as simulation
 
 
 def test_placement_beats_both_simpler_routers_at_a_toy_size():
-    scenario = simulation.Scenario(replicas=8, adapters=3000, room=30, seconds=240, shift_seconds=120)
+    scenario = simulation.Scenario(
+        replicas=8, adapters=3000, room=30, seconds=240, shift_seconds=120
+    )
     workload = simulation.Workload(scenario)
     kinds = (simulation.RandomCluster, simulation.AffinityCluster, simulation.PlacedCluster)
     at_random, by_affinity, placed = (simulation.simulate(kind(workload)) for kind in kinds)
@@ -19,7 +21,9 @@ def test_placement_beats_both_simpler_routers_at_a_toy_size():
 
 def test_the_simulated_cache_agrees_with_theory():
     """Che's approximation gives the miss rate of an LRU cache under independent requests."""
-    workload = simulation.Workload(simulation.Scenario(replicas=1, adapters=1000, seconds=2000, shift=0))
+    workload = simulation.Workload(
+        simulation.Scenario(replicas=1, adapters=1000, seconds=2000, shift=0)
+    )
     workload.sizes, workload.budget = dict.fromkeys(workload.sizes, 1), 50
     outcome = simulation.simulate(simulation.RandomCluster(workload))
     assert outcome.loads / outcome.requests == pytest.approx(che_miss_rate(1000, 50), abs=0.01)

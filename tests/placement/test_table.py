@@ -20,7 +20,9 @@ def catch_up(table, log):
 
 
 NAMES, DIGESTS, REPLICAS = st.sampled_from("abcd"), st.sampled_from("XYZ"), st.sampled_from("pqr")
-PLACEMENTS = st.builds(Placement, st.lists(REPLICAS, min_size=1, unique=True).map(tuple), st.booleans())
+PLACEMENTS = st.builds(
+    Placement, st.lists(REPLICAS, min_size=1, unique=True).map(tuple), st.booleans()
+)
 CHANGES = st.one_of(
     st.tuples(st.just("bind"), st.dictionaries(NAMES, st.none() | DIGESTS.map(info))),
     st.tuples(st.just("unbind"), NAMES),
@@ -47,7 +49,9 @@ def test_a_receiver_ends_with_the_controllers_table_however_often_it_polls(steps
             assert table.info(digest) == (info(digest) if aliases else None)
         for digest, placement in table.placements.items():
             assert (
-                table.info(digest) and placement.replicas and set(placement.replicas) <= set(table.replicas)
+                table.info(digest)
+                and placement.replicas
+                and set(placement.replicas) <= set(table.replicas)
             )
         if polls:
             received = catch_up(received, log)
@@ -142,7 +146,10 @@ def test_homes_are_even_and_only_a_lost_replicas_adapters_move():
 
 def test_another_process_finds_the_same_homes():
     code = (
-        "from lora_serve.placement.hash_slots import *; print(Affinity(reseat({}, 'abcdefgh')).ranked('X'))"
+        "from lora_serve.placement.hash_slots import *\n"
+        "print(Affinity(reseat({}, 'abcdefgh')).ranked('X'))"
     )
-    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    printed = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    ).stdout
     assert printed.strip() == str(Affinity(reseat({}, "abcdefgh")).ranked("X"))

@@ -75,7 +75,9 @@ async def test_a_change_that_could_not_be_stored_is_read_again(start, root, sour
 
 
 @in_loop
-async def test_a_broken_folder_is_not_read_again_for_every_request(start, root, sources, monkeypatch):
+async def test_a_broken_folder_is_not_read_again_for_every_request(
+    start, root, sources, monkeypatch
+):
     reads = []
     fetch = ingest.fetch
     monkeypatch.setattr(ingest, "fetch", lambda source: reads.append(source) or fetch(source))
@@ -117,7 +119,8 @@ def vanished(root):
 
 
 @pytest.mark.parametrize(
-    ("outage", "restart"), [(unmounted, False), (unmounted, True), (emptied, False), (vanished, False)]
+    ("outage", "restart"),
+    [(unmounted, False), (unmounted, True), (emptied, False), (vanished, False)],
 )
 @in_loop
 async def test_a_storage_outage_undoes_nothing(start, root, outage, restart):
@@ -164,7 +167,9 @@ async def test_an_unload_during_an_outage_holds_after_it(start, root):
 
 
 @in_loop
-async def test_a_removed_folder_takes_its_pin_its_unload_and_its_copy_along(start, root, sources, tmp_path):
+async def test_a_removed_folder_takes_its_pin_its_unload_and_its_copy_along(
+    start, root, sources, tmp_path
+):
     names = await start()
     await names.unload("a")
     await names.pin("b", True)
@@ -193,7 +198,9 @@ async def test_removing_the_only_folder_is_no_outage(start, root, sources):
 
 
 @in_loop
-async def test_a_folder_loaded_under_its_own_name_is_followed_and_outlived(start, root, sources, caplog):
+async def test_a_folder_loaded_under_its_own_name_is_followed_and_outlived(
+    start, root, sources, caplog
+):
     names = await start()
     first = (await names.resolve("a")).info
     other = await names.load("a", "b", replace=True, pinned=None)

@@ -10,7 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from lora_serve.adapters.storage.store import AdapterStore
 from lora_serve.engine.capacity import PoolFormat
-from lora_serve.errors import AdapterError, ConfigError, RequestError, UnavailableError, UnknownModelError
+from lora_serve.errors import (
+    AdapterError,
+    ConfigError,
+    RequestError,
+    UnavailableError,
+    UnknownModelError,
+)
 from lora_serve.model.sharding import ShardMap
 from lora_serve.registry import follower, ingest
 from lora_serve.registry.fit import PoolRoom
@@ -155,12 +161,16 @@ def room_of(base, pool_bytes, dtype="float32"):
 
 
 @in_loop
-async def test_an_adapter_that_no_request_could_use_replaces_nothing(start, base, sources, tmp_path):
+async def test_an_adapter_that_no_request_could_use_replaces_nothing(
+    start, base, sources, tmp_path
+):
     folder = tmp_path / "adapters"
     shutil.copytree(sources[0], folder / "a")
     make_adapter(folder / "huge", base.source, r=256)
     weights = shutil.copytree(sources[1], folder / "loud") / "adapter_model.safetensors"
-    save_file({key: torch.full_like(value, 7e4) for key, value in load_file(weights).items()}, weights)
+    save_file(
+        {key: torch.full_like(value, 7e4) for key, value in load_file(weights).items()}, weights
+    )
     names = await start(adapter_dir=str(folder))
     names.shelf.room = room_of(base, 2**18, "float16")
 
@@ -183,7 +193,9 @@ async def test_a_flag_that_does_not_fit_is_refused_once_the_pool_is_known(start,
 
 
 @in_loop
-async def test_a_damaged_copy_is_repaired_only_from_a_source_that_still_holds_it(start, sources, tmp_path):
+async def test_a_damaged_copy_is_repaired_only_from_a_source_that_still_holds_it(
+    start, sources, tmp_path
+):
     folder = shutil.copytree(sources[0], tmp_path / "adapters/source")
     names = await start(adapter_dir=str(folder.parent))
     digest = (await names.load("a", "source", replace=False, pinned=None)).digest

@@ -32,7 +32,9 @@ async def load(names, name, source):
 
 def files_of(folder):
     """All but the heartbeat, and its temporary file."""
-    paths = (path for path in folder.rglob("*") if not path.name.endswith(("heartbeat", ".partial")))
+    paths = (
+        path for path in folder.rglob("*") if not path.name.endswith(("heartbeat", ".partial"))
+    )
     return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
@@ -49,7 +51,9 @@ def change_one_weight(folder):
 OTHER_MODELS = {
     "other weights": lambda folder: make_model(folder, seed=1),
     "with other weights": change_one_weight,
-    "another tokenizer": lambda folder: edit_json(folder / "tokenizer.json", normalizer={"type": "NFC"}),
+    "another tokenizer": lambda folder: edit_json(
+        folder / "tokenizer.json", normalizer={"type": "NFC"}
+    ),
     "chat template": lambda folder: (folder / "chat_template.jinja").write_text("{{ messages }}"),
 }
 
@@ -113,12 +117,17 @@ def beating(names):
 
 
 @in_loop
-async def test_a_second_server_is_refused_and_disturbs_nothing(start, sources, tmp_path, monkeypatch):
+async def test_a_second_server_is_refused_and_disturbs_nothing(
+    start, sources, tmp_path, monkeypatch
+):
     monkeypatch.setattr(ownership, "LEASE_SECONDS", 10)
     first = await start()
     await load(first, "a", sources[0])
     before = files_of(tmp_path / "state")
-    with beating(first), pytest.raises(ConfigError, match=r"in use by another server \(process \d+ on "):
+    with (
+        beating(first),
+        pytest.raises(ConfigError, match=r"in use by another server \(process \d+ on "),
+    ):
         await start("second", app="another")
     assert files_of(tmp_path / "state") == before
     assert await load(first, "b", sources[1])
@@ -162,7 +171,9 @@ async def test_a_change_acknowledged_just_before_a_takeover_is_kept(start, sourc
 
 
 @in_loop
-async def test_an_unmounted_state_directory_refuses_changes_until_it_is_back(start, sources, tmp_path):
+async def test_an_unmounted_state_directory_refuses_changes_until_it_is_back(
+    start, sources, tmp_path
+):
     names = await start()
     away = (tmp_path / "state").rename(tmp_path / "away")
     with pytest.raises(UnavailableError, match=r"owner\.json is missing"):
@@ -183,13 +194,19 @@ async def test_an_unmounted_state_directory_refuses_changes_until_it_is_back(sta
     [
         ("registry.json", lambda text: text.replace('"format":1', '"format":2'), "has format 2"),
         ("registry.json", lambda text: text[:50], r"registry\.json is damaged"),
-        ("registry.json", lambda text: text.replace(":259", ":258"), r"registry\.json is damaged.*checksum"),
+        (
+            "registry.json",
+            lambda text: text.replace(":259", ":258"),
+            r"registry\.json is damaged.*checksum",
+        ),
         ("registry.json", lambda text: '{"format": 1, "model": "x"}', "another model"),
         ("epoch", lambda text: "\0\0", "state/epoch is damaged"),
     ],
 )
 @in_loop
-async def test_a_damaged_file_is_named_and_left_alone(start, sources, tmp_path, file, damage, reason):
+async def test_a_damaged_file_is_named_and_left_alone(
+    start, sources, tmp_path, file, damage, reason
+):
     await load(await start(), "a", sources[0])
     path = tmp_path / "state" / file
     path.write_text(damage(path.read_text()))
@@ -200,7 +217,9 @@ async def test_a_damaged_file_is_named_and_left_alone(start, sources, tmp_path, 
 
 
 @in_loop
-async def test_a_lost_registry_is_written_again_and_never_taken_for_an_empty_one(start, sources, tmp_path):
+async def test_a_lost_registry_is_written_again_and_never_taken_for_an_empty_one(
+    start, sources, tmp_path
+):
     names = await start()
     info = await load(names, "a", sources[0])
     (tmp_path / "state/registry.json").unlink()

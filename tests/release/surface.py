@@ -25,7 +25,11 @@ def describe_surface(http):
 
 
 def _routes(document):
-    return {f"{method.upper()} {path}" for path, methods in document["paths"].items() for method in methods}
+    return {
+        f"{method.upper()} {path}"
+        for path, methods in document["paths"].items()
+        for method in methods
+    }
 
 
 def _parameters(document):
@@ -51,8 +55,12 @@ def _parameters(document):
 
 
 def _metrics(text):
-    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return {f"{sample.name} {label}".strip() for sample in samples for label in ("", *sample.labels)}
+    samples = (
+        sample for family in text_string_to_metric_families(text) for sample in family.samples
+    )
+    return {
+        f"{sample.name} {label}".strip() for sample in samples for label in ("", *sample.labels)
+    }
 
 
 def _flags(parser):

@@ -28,7 +28,10 @@ from tests.tiny import make_model
 DATA = Path(__file__).with_name("data")
 RESULTS = json.loads((DATA / "results.json").read_text())
 RECORDS = json.loads((DATA / "state/registry.json").read_text())["records"]
-SETTINGS = {"adapter_dir": str(DATA / "adapters"), "lora_modules": {"from-flag": str(DATA / "adapters/dora")}}
+SETTINGS = {
+    "adapter_dir": str(DATA / "adapters"),
+    "lora_modules": {"from-flag": str(DATA / "adapters/dora")},
+}
 
 
 @pytest.fixture
@@ -71,8 +74,12 @@ def test_the_same_requests_give_the_same_answers():
     with LocalLLM(DATA / "model") as llm:
         for kind in RESULTS["digests"]:
             (completion,) = llm.generate([[1, 2, 3]], greedy(4), DATA / "adapters" / kind)
-            assert_same_answer([(token.id, token.logprob) for token in completion.tokens], f"loaded-{kind}")
-        (seeded,) = llm.generate([[1, 2, 3]], greedy(8, temperature=1, seed=7), DATA / "adapters/plain")
+            assert_same_answer(
+                [(token.id, token.logprob) for token in completion.tokens], f"loaded-{kind}"
+            )
+        (seeded,) = llm.generate(
+            [[1, 2, 3]], greedy(8, temperature=1, seed=7), DATA / "adapters/plain"
+        )
     assert seeded.token_ids == RESULTS["seeded"]
 
 
@@ -111,7 +118,12 @@ async def test_the_state_directory_adopts_the_first_model_that_opens_it(base, st
 
 @pytest.mark.exhaustive
 def test_a_server_on_the_state_directory_gives_the_same_answers(state_dir):
-    flags = "--adapter-dir", DATA / "adapters", "--lora-modules", f"from-flag={DATA / 'adapters/dora'}"
+    flags = (
+        "--adapter-dir",
+        DATA / "adapters",
+        "--lora-modules",
+        f"from-flag={DATA / 'adapters/dora'}",
+    )
     with serving(DATA / "model", "--state-dir", state_dir, *flags) as server:
         for name in RESULTS["answers"]:
             assert_same_answer(server.bits(name), name)

@@ -20,7 +20,9 @@ def test_a_template_may_use_what_transformers_adds():
     [
         pytest.param("fine\n{% for %}", "broken at line 2", id="syntax"),
         pytest.param("{{ x | no_such_filter }}", "no_such_filter", id="filter"),
-        pytest.param("{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}", "cannot be compiled", id="nesting"),
+        pytest.param(
+            "{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}", "cannot be compiled", id="nesting"
+        ),
         pytest.param("x" * 300_000, "limit of 262144 characters", id="length"),
         pytest.param(["a list"], "not text", id="type"),
         pytest.param("{{ 'x' * 300000000 }}", "512 MiB of memory", id="memory"),

@@ -24,7 +24,9 @@ def new_pool(cpu_seconds=0.2, server=SERVER, overflow=None):
 
 
 def start(pool, function, *arguments):
-    return pool.submit(Job(pack(function, *arguments), owner="one", subject="the work", param="field"))
+    return pool.submit(
+        Job(pack(function, *arguments), owner="one", subject="the work", param="field")
+    )
 
 
 def process_in(pid_file):
@@ -41,7 +43,9 @@ def has_ended(process):
 
 def test_one_worker_serves_many_jobs_and_waiting_costs_no_cpu_time():
     pool = new_pool()
-    assert start(pool, work.pid).result() == start(pool, work.pid_after, 0.4).result() != os.getpid()
+    assert (
+        start(pool, work.pid).result() == start(pool, work.pid_after, 0.4).result() != os.getpid()
+    )
 
 
 def test_the_caps(tmp_path):

@@ -58,8 +58,12 @@ def test_reply_continues_the_prompt_wherever_it_is_cut(pair, text, cut):
 def test_any_byte_level_ids_decode_as_in_transformers(pair, data):
     ours, theirs = pair
     if ours.token_id("<0x00>") is not None:
-        pytest.skip("in a broken run of fallback bytes, transformers also replaces the whole characters")
-    token_ids = data.draw(st.lists(st.integers(0, 330) | st.integers(0, len(theirs) + 5), max_size=20))
+        pytest.skip(
+            "in a broken run of fallback bytes, transformers also replaces the whole characters"
+        )
+    token_ids = data.draw(
+        st.lists(st.integers(0, 330) | st.integers(0, len(theirs) + 5), max_size=20)
+    )
     assert "".join(pieces_of(Detokenizer(ours), token_ids)) == theirs.decode(
         token_ids, skip_special_tokens=True
     )
@@ -74,13 +78,19 @@ def test_a_character_comes_whole_and_an_unfinished_one_is_replaced(pair):
 
 @quick
 @given(
-    text=st.text("the 日", max_size=20), stop=st.lists(st.text("the 日", min_size=1, max_size=4), max_size=3)
+    text=st.text("the 日", max_size=20),
+    stop=st.lists(st.text("the 日", min_size=1, max_size=4), max_size=3),
 )
 def test_stop_strings_agree_with_a_search_of_every_prefix(pair, text, stop):
     ours, _ = pair
     token_ids = ours.encode(text)
     whole = ours.decode([token_id for token_id in token_ids if token_id not in ours.special_ids])
-    hits = [(end, end - len(s)) for end in range(len(whole) + 1) for s in stop if whole[:end].endswith(s)]
+    hits = [
+        (end, end - len(s))
+        for end in range(len(whole) + 1)
+        for s in stop
+        if whole[:end].endswith(s)
+    ]
     detokenizer = Detokenizer(ours, (), stop)
     assert "".join(pieces_of(detokenizer, token_ids)) == (whole[: min(hits)[1]] if hits else whole)
     assert detokenizer.stopped == bool(hits)
@@ -115,6 +125,8 @@ def test_failures_name_their_cause(tmp_path):
         plain.encode_chat([{"role": "user", "content": "hi"}])
     with pytest.raises(RequestError, match="Unicode"):
         plain.encode("\ud800")
-    strict = Tokenizer(save_byte_level(tmp_path / "strict", "{{ raise_exception('roles must alternate') }}"))
+    strict = Tokenizer(
+        save_byte_level(tmp_path / "strict", "{{ raise_exception('roles must alternate') }}")
+    )
     with pytest.raises(RequestError, match="roles must alternate"):
         strict.encode_chat([{"role": "user", "content": "hi"}])

@@ -37,7 +37,10 @@ def test_it_behaves_as_it_does_in_this_process(base, tmp_path, save):
         assert Detokenizer(own).add(token_id) == Detokenizer(trusted).add(token_id)
     assert own.token_id("<tool_call>") == trusted.token_id("<tool_call>")
     assert (own.special_ids, own.named_tokens) == (trusted.special_ids, trusted.named_tokens)
-    assert (own.chat_template(), own.longest_token) == (trusted.chat_template(), trusted.longest_token)
+    assert (own.chat_template(), own.longest_token) == (
+        trusted.chat_template(),
+        trusted.longest_token,
+    )
 
 
 def test_one_that_changes_only_the_template_needs_no_process(base, tmp_path, monkeypatch):
@@ -62,7 +65,9 @@ def test_a_normaliser_that_expands_or_backtracks_fails_its_own_request(base, tmp
 
 @pytest.mark.slow
 def test_a_normaliser_that_expands_an_added_token_is_refused_at_the_load(base, tmp_path):
-    vocabularies.save_changed(tmp_path, normalizer=vocabularies.replacing("é", "é" * 100_000, times=2))
+    vocabularies.save_changed(
+        tmp_path, normalizer=vocabularies.replacing("é", "é" * 100_000, times=2)
+    )
     with pytest.raises(AdapterError, match="memory"):
         base.of_adapter(tmp_path)
 
@@ -84,6 +89,8 @@ def test_mistrals_own_format_is_not_asked_for(tmp_path, monkeypatch):
     """It gives a class with no backend, if mistral-common is installed and the folder has a tekken.json."""
     (vocabularies.save_byte_level(tmp_path) / "tekken.json").write_text("{}")
     calls, load = [], AutoTokenizer.from_pretrained
-    monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda *a, **k: calls.append(k) or load(*a, **k))
+    monkeypatch.setattr(
+        AutoTokenizer, "from_pretrained", lambda *a, **k: calls.append(k) or load(*a, **k)
+    )
     assert Tokenizer(tmp_path).encode("the")
     assert calls[0]["mistral_format"] is False

@@ -16,7 +16,9 @@ MESSAGES = [
     {"role": "user", "content": "naïve <b> & 日本", "name": None},
     {"role": "assistant", "content": "Once ", "reasoning_content": "hm"},
 ]
-TOOLS = [{"type": "function", "function": {"name": "é", "parameters": {"z": 1, "a": [1.5, None, True]}}}]
+TOOLS = [
+    {"type": "function", "function": {"name": "é", "parameters": {"z": 1, "a": [1.5, None, True]}}}
+]
 TEMPLATES = {
     "chatml": CHATML,
     "tools": HERMES,
@@ -37,7 +39,10 @@ def both(folder, template):
 def test_the_text_is_that_of_transformers(tmp_path, template):
     ours, theirs = both(tmp_path, template)
     variables = {"mood": ["calm", {"1": 2}], "eos_token": "<end>"}
-    for opens, continues, tools, given in [(True, False, TOOLS, {}), (False, True, None, variables)]:
+    for opens, continues, tools, given in [
+        (True, False, TOOLS, {}),
+        (False, True, None, variables),
+    ]:
         expected = theirs.apply_chat_template(
             MESSAGES,
             tools,
@@ -46,7 +51,10 @@ def test_the_text_is_that_of_transformers(tmp_path, template):
             continue_final_message=continues,
             **given,
         )
-        assert ours.render_chat(MESSAGES, tools, ChatOptions(opens, continues, given)).result() == expected
+        assert (
+            ours.render_chat(MESSAGES, tools, ChatOptions(opens, continues, given)).result()
+            == expected
+        )
 
 
 def test_a_callers_own_types_are_seen_as_transformers_sees_them(tmp_path):
@@ -60,9 +68,13 @@ def test_a_callers_own_types_are_seen_as_transformers_sees_them(tmp_path):
     class Call:
         function: Function
 
-    messages = [{"role": Role.USER, "calls": [Call(Function(name="f"))], "n": np.int64(3), "x": np.ones(2)}]
+    messages = [
+        {"role": Role.USER, "calls": [Call(Function(name="f"))], "n": np.int64(3), "x": np.ones(2)}
+    ]
     ours, theirs = both(tmp_path, "{{ messages }}")
-    assert ours.render_chat(messages).result() == theirs.apply_chat_template(messages, tokenize=False)
+    assert ours.render_chat(messages).result() == theirs.apply_chat_template(
+        messages, tokenize=False
+    )
 
 
 @pytest.mark.parametrize(

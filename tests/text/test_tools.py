@@ -65,7 +65,9 @@ def test_calls_are_found_however_the_text_is_cut(style, text, content, calls, si
 @given(
     style=st.sampled_from([HERMES, LLAMA_3]),
     parts=st.lists(
-        st.sampled_from([*'{}"\\ <x', "<tool_call>", "</tool_call>", OSLO.replace("weather", "other")])
+        st.sampled_from(
+            [*'{}"\\ <x', "<tool_call>", "</tool_call>", OSLO.replace("weather", "other")]
+        )
     ),
 )
 def test_what_is_not_a_call_comes_back_unchanged(style, parts):
@@ -73,7 +75,11 @@ def test_what_is_not_a_call_comes_back_unchanged(style, parts):
 
 
 @quick
-@given(arguments=st.dictionaries(st.text('{}"\\é'), st.text('{}"\\\n') | st.just({"a": ["</tool_call>"]})))
+@given(
+    arguments=st.dictionaries(
+        st.text('{}"\\é'), st.text('{}"\\\n') | st.just({"a": ["</tool_call>"]})
+    )
+)
 def test_braces_quotes_and_tags_in_arguments_are_data(arguments):
     call = json.dumps({"name": "now", "arguments": arguments})
     assert parse(HERMES, tagged(call), 2) == ("", [("now", arguments)])
@@ -92,12 +98,16 @@ def test_only_the_first_call_counts_unless_parallel():
 
 def accepts(folder, rules, text):
     tokenizer = Tokenizer(folder)
-    matcher = LLMatcher(LLTokenizer(str(folder / "tokenizer.json"), eos_token=1), rules, log_level=0)
+    matcher = LLMatcher(
+        LLTokenizer(str(folder / "tokenizer.json"), eos_token=1), rules, log_level=0
+    )
     assert not matcher.is_error(), matcher.get_error()
     return matcher.consume_tokens(tokenizer.encode(text)) and matcher.is_accepting()
 
 
-@pytest.mark.parametrize("special", [(), ("<tool_call>", "</tool_call>")], ids=["spelt-tags", "token-tags"])
+@pytest.mark.parametrize(
+    "special", [(), ("<tool_call>", "</tool_call>")], ids=["spelt-tags", "token-tags"]
+)
 def test_hermes_grammars(tmp_path, special):
     tokenizer = Tokenizer(vocabularies.save_byte_level(tmp_path, vocabularies.HERMES, special))
     assert call_format(tokenizer) == HERMES
@@ -115,7 +125,12 @@ def test_llama_3_grammars(tmp_path):
     assert call_format(tokenizer) == LLAMA_3
     free = calls_grammar(tokenizer, LLAMA_3, [WEATHER], parallel=True, optional=True)
     shaped = calls_grammar(
-        tokenizer, LLAMA_3, [WEATHER], parallel=True, optional=True, answer_schema={"type": "integer"}
+        tokenizer,
+        LLAMA_3,
+        [WEATHER],
+        parallel=True,
+        optional=True,
+        answer_schema={"type": "integer"},
     )
     call = OSLO.replace("arguments", "parameters")
     texts = [call, call.replace("Oslo", "Rome"), "No.", "12"]

@@ -24,14 +24,20 @@ BatchView = tuple[int, int, int, int, int, int]
 _PACE = 4 * BLOCK_COLUMNS
 
 
-def store_kv(part: Part, qkv_address: int, rotary_address: int, layer: LayerView, batch: BatchView) -> None:
+def store_kv(
+    part: Part, qkv_address: int, rotary_address: int, layer: LayerView, batch: BatchView
+) -> None:
     _, _, heads, kv_heads, size = layer
     for row in share(part, batch[0]):
         qkv = pointer(qkv_address, np.float32) + row * (heads + 2 * kv_heads) * size
         position = pointer(batch[1], np.int32)[row]
         if rotary_address:
             for head in range(heads + kv_heads):
-                _rotate(qkv + head * size, pointer(rotary_address, np.float32) + position * size, size // 2)
+                _rotate(
+                    qkv + head * size,
+                    pointer(rotary_address, np.float32) + position * size,
+                    size // 2,
+                )
         page, slot = _page_table(batch, row)[position // BLOCK_SIZE], position % BLOCK_SIZE
         for head in range(kv_heads):
             key, value = qkv + (heads + head) * size, qkv + (heads + kv_heads + head) * size
@@ -65,14 +71,20 @@ def attend(
     _, _, heads, kv_heads, size = layer
     rows, group = batch[0], heads // kv_heads
     scores = pointer(scores_address, np.float32) + part[0] * MAX_ROWS * capacity
-    queries, outputs, ends = stack(MAX_ROWS, np.int64), stack(MAX_ROWS, np.int64), stack(MAX_ROWS, np.int64)
+    queries, outputs, ends = (
+        stack(MAX_ROWS, np.int64),
+        stack(MAX_ROWS, np.int64),
+        stack(MAX_ROWS, np.int64),
+    )
     while True:
         item = claim(part)
         if item >= kv_heads * rows:
             return
         kv_head, row = divmod(item, rows)
         starts = pointer(batch[3], np.int32) + pointer(batch[2], np.int32)[row]
-        for first in range(row * group + (starts[0] - row) * group % MAX_ROWS, (row + 1) * group, MAX_ROWS):
+        for first in range(
+            row * group + (starts[0] - row) * group % MAX_ROWS, (row + 1) * group, MAX_ROWS
+        ):
             count = min(MAX_ROWS, starts[1] * group - first)
             for i in range(count):
                 own_row, member = divmod(first + i, group)
@@ -99,7 +111,9 @@ def attend(
 
 
 @routine
-def _softmax(scores: Pointer, start: int, first_seen: int, last_seen: int, end: int, scale: float) -> None:
+def _softmax(
+    scores: Pointer, start: int, first_seen: int, last_seen: int, end: int, scale: float
+) -> None:
     """Softmax over what the query sees. The rest of start:end becomes 0, which changes no later sum."""
     peaks = splat(-np.inf)
     for i in range(first_seen, last_seen, LANES):
@@ -120,7 +134,9 @@ def _softmax(scores: Pointer, start: int, first_seen: int, last_seen: int, end: 
 
 @routine
 def _page_table(batch: BatchView, row: int) -> Pointer:
-    return pointer(batch[4], np.int32) + pointer(batch[5], np.int32)[pointer(batch[2], np.int32)[row]]
+    return (
+        pointer(batch[4], np.int32) + pointer(batch[5], np.int32)[pointer(batch[2], np.int32)[row]]
+    )
 
 
 @routine

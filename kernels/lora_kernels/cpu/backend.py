@@ -16,7 +16,13 @@ from lora_kernels.cpu.scratch import Scratch
 from lora_kernels.cpu.vector import LANES
 from lora_kernels.host import Arena
 from lora_kernels.interface import Activation, Backend, Linear, Norm, Recording
-from lora_kernels.metadata import AttentionLayer, AttentionMetadata, LoRAMapping, Projection, Segments
+from lora_kernels.metadata import (
+    AttentionLayer,
+    AttentionMetadata,
+    LoRAMapping,
+    Projection,
+    Segments,
+)
 from lora_kernels.pool import BLOCK_SIZE, TILE_ROWS, PagedMatrix, Pool, ceil_div
 
 _ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
@@ -69,7 +75,9 @@ class CpuBackend(Backend, Recording):
         return y
 
     def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
-        self._launch(lora.add_lora, _floats(y), _floats(x), x.shape[1], *self._sites(projection, table))
+        self._launch(
+            lora.add_lora, _floats(y), _floats(x), x.shape[1], *self._sites(projection, table)
+        )
 
     def affine(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
         self._launch(lora.affine, _floats(y), _floats(x), *self._sites(projection, table))
@@ -141,7 +149,11 @@ def _paged_kv(
 ) -> tuple[attention.LayerView, attention.BatchView]:
     pool, layer_bytes = batch.pool, 4 * 2 * layer.num_kv_heads * BLOCK_SIZE * layer.head_dim
     share = pool.bytes.data_ptr() + layer.number * layer_bytes, pool.layout.page_bytes // 4
-    rows = batch.positions.data_ptr(), batch.token_seq_indices.data_ptr(), batch.query_start_loc.data_ptr()
+    rows = (
+        batch.positions.data_ptr(),
+        batch.token_seq_indices.data_ptr(),
+        batch.query_start_loc.data_ptr(),
+    )
     pages = batch.block_tables.data_ptr(), batch.block_table_starts.data_ptr()
     return (*share, layer.num_heads, layer.num_kv_heads, layer.head_dim), (
         batch.positions.shape[0],

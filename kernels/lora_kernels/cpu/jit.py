@@ -20,7 +20,11 @@ LINE_WORDS = 8
 Kernel = Callable[..., None]
 """Takes a `Part`, and then numbers and tuples of numbers."""
 
-_INTERNAL: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_INTERNAL: dict[str, Any] = {
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+}
 _HERE = Path(__file__).parent
 _SOURCES = sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")])
 _VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
@@ -85,4 +89,6 @@ def walk(part: Part, items: int) -> tuple[range, Pointer]:
     """
     pair, is_second = divmod(part[0], 2)
     low, high = items * 2 * pair // part[1], items * min(2 * pair + 2, part[1]) // part[1]
-    return range(high - 1, low - 1, -1) if is_second else range(low, high), part[2] + pair * LINE_WORDS
+    return range(high - 1, low - 1, -1) if is_second else range(low, high), part[
+        2
+    ] + pair * LINE_WORDS

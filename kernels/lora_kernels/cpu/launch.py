@@ -9,7 +9,14 @@ import numba
 import numpy as np
 
 from lora_kernels.cpu.jit import LINE_WORDS, Kernel, entry_point, parallel, routine
-from lora_kernels.cpu.memory import Pointer, call_kernel, fetch_and_increment, pointer, read_counter, sleep
+from lora_kernels.cpu.memory import (
+    Pointer,
+    call_kernel,
+    fetch_and_increment,
+    pointer,
+    read_counter,
+    sleep,
+)
 
 T = TypeVar("T")
 
@@ -32,7 +39,9 @@ class Launcher:
         numbers = _flatten(arguments)
         if kernel not in self._encoders:
             address = entry_point(kernel, numba.typeof(arguments)).address
-            layout = struct.Struct("P" + "".join(np.asarray(number).dtype.char for number in numbers))
+            layout = struct.Struct(
+                "P" + "".join(np.asarray(number).dtype.char for number in numbers)
+            )
             assert layout.size <= _LAUNCH_BYTES
             self._encoders[kernel] = partial(layout.pack, address)
         launch = self._encoders[kernel](*numbers).ljust(_LAUNCH_BYTES)
@@ -68,7 +77,9 @@ def _run(threads: int, launches: np.ndarray) -> None:
     for _ in numba.prange(threads):
         for i in range(count):
             own_counters = pointer(counters.ctypes.data, np.int64) + i * words
-            _take_part(threads, pointer(launches.ctypes.data + i * _LAUNCH_BYTES, np.int64), own_counters)
+            _take_part(
+                threads, pointer(launches.ctypes.data + i * _LAUNCH_BYTES, np.int64), own_counters
+            )
 
 
 @routine

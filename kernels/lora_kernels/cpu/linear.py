@@ -68,9 +68,22 @@ def linear(
             out = listed_rows(y + column, outputs, listed, count)
             left = listed_rows(x, inputs, listed, count)
             address = weight_address + (span[KEY] * panels + panel) * panel_bytes
-            ahead = pointer(address + items.step * panel_bytes + portion * (segment - first), np.uint8)
+            ahead = pointer(
+                address + items.step * panel_bytes + portion * (segment - first), np.uint8
+            )
             pace = -(-line_bytes // ((last - first) * (PANEL // BLOCK_COLUMNS if count > 2 else 1)))
-            multiply(out, left, count, pointer(address, element), PANEL, inputs, columns, False, ahead, pace)
+            multiply(
+                out,
+                left,
+                count,
+                pointer(address, element),
+                PANEL,
+                inputs,
+                columns,
+                False,
+                ahead,
+                pace,
+            )
             if bias_address:
                 for i in range(count):
                     for j in range(columns):

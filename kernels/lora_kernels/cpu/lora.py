@@ -94,10 +94,16 @@ def _update(
     strips, shrunk = -(-words[RANK] // TILE_ROWS), adjacent_rows(room, _STRIPS * TILE_ROWS, count)
     for first in range(0, strips, _STRIPS):
         for strip in range(first, min(first + _STRIPS, strips)):
-            own, tile = shifted(shrunk, (strip - first) * TILE_ROWS), words[A_TILE] + strip * _tiles(inputs)
+            own, tile = (
+                shifted(shrunk, (strip - first) * TILE_ROWS),
+                words[A_TILE] + strip * _tiles(inputs),
+            )
             _shrink(own, x, count, inputs, pool, descriptor, tile, scale)
         for strip in range(first, min(first + _STRIPS, strips)):
-            own, tile = shifted(shrunk, (strip - first) * TILE_ROWS), words[B_TILE] + strip * _tiles(outputs)
+            own, tile = (
+                shifted(shrunk, (strip - first) * TILE_ROWS),
+                words[B_TILE] + strip * _tiles(outputs),
+            )
             _expand(y, own, count, outputs, pool, descriptor, tile)
 
 
@@ -112,12 +118,19 @@ def paged_linear(
     descriptor: int,
     first_tile: int,
 ) -> None:
-    y, x, outputs = pointer(y_address, np.float32), pointer(x_address, np.float32), strips * TILE_ROWS
+    y, x, outputs = (
+        pointer(y_address, np.float32),
+        pointer(x_address, np.float32),
+        strips * TILE_ROWS,
+    )
     for strip in share(part, strips):
         for row in range(0, rows, MAX_ROWS):
             count = min(MAX_ROWS, rows - row)
             out = adjacent_rows(y + (row * outputs + strip * TILE_ROWS), outputs, count)
-            left, tile = adjacent_rows(x + row * inputs, inputs, count), first_tile + strip * _tiles(inputs)
+            left, tile = (
+                adjacent_rows(x + row * inputs, inputs, count),
+                first_tile + strip * _tiles(inputs),
+            )
             _shrink(out, left, count, inputs, pool, descriptor, tile, np.float32(1))
 
 
@@ -150,7 +163,14 @@ def affine(
 
 @routine
 def _shrink(
-    out: Rows, x: Rows, count: int, inputs: int, pool: PoolView, descriptor: int, tile: int, scale: float
+    out: Rows,
+    x: Rows,
+    count: int,
+    inputs: int,
+    pool: PoolView,
+    descriptor: int,
+    tile: int,
+    scale: float,
 ) -> None:
     """out[i][:TILE_ROWS] = scale * x[i] @ strip.T, for the strip that starts at `tile`."""
     task = inputs, pool, descriptor, tile, scale
@@ -197,7 +217,10 @@ def _expand(
     """y[i] += shrunk[i] @ strip, for the strip that starts at `tile`."""
     for across in range(_tiles(outputs)):
         weights, first = _tile(pool, descriptor, tile + across), across * TILE_COLUMNS
-        columns, ahead = min(TILE_COLUMNS, outputs - first), weights + _LOOKAHEAD_TILES * TILE_ELEMENTS
+        columns, ahead = (
+            min(TILE_COLUMNS, outputs - first),
+            weights + _LOOKAHEAD_TILES * TILE_ELEMENTS,
+        )
         task = shifted(y, first), shrunk, count, weights, TILE_COLUMNS, TILE_ROWS
         pace = 2 * BLOCK_COLUMNS if count > 2 else 64
         if columns == TILE_COLUMNS:  # as a constant, it leaves no loop and no mask
@@ -207,12 +230,19 @@ def _expand(
 
 
 @routine
-def _segment(pool: PoolView, table: TableView, segment: int, site: int) -> tuple[Pointer, Any, Any, int]:
+def _segment(
+    pool: PoolView, table: TableView, segment: int, site: int
+) -> tuple[Pointer, Any, Any, int]:
     """A segment's rows and their count, its descriptor, and the address of the site's words there."""
     span = pointer(table[2], np.int32) + 3 * segment
     entry = pointer(table[0], np.int32) + 2 * span[KEY]
     words = pool[0] + entry[0] * pool[2] + 4 * SITE_WORDS * (site + entry[1])
-    return pointer(table[1], np.int32) + span[START], np.int64(span[COUNT]), np.int64(entry[0]), words
+    return (
+        pointer(table[1], np.int32) + span[START],
+        np.int64(span[COUNT]),
+        np.int64(entry[0]),
+        words,
+    )
 
 
 @routine

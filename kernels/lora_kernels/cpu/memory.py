@@ -36,7 +36,9 @@ def stack(_: Any, count: Any, element: Any) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         kind = context.get_value_type(element.instance_type)
-        room = cgutils.alloca_once_value(builder, ir.Constant(ir.ArrayType(kind, count.literal_value), None))
+        room = cgutils.alloca_once_value(
+            builder, ir.Constant(ir.ArrayType(kind, count.literal_value), None)
+        )
         return builder.bitcast(room, kind.as_pointer())
 
     return types.CPointer(element.instance_type)(count, element), generate
@@ -98,7 +100,9 @@ def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
 
 @intrinsic
 def _advance(_: Any, start: Any, count: Any) -> Any:
-    return start(start, types.intp), lambda context, builder, _, args: builder.gep(args[0], [args[1]])
+    return start(start, types.intp), lambda context, builder, _, args: builder.gep(
+        args[0], [args[1]]
+    )
 
 
 @extending.overload(operator.add)

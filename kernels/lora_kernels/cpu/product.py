@@ -89,7 +89,9 @@ def multiply(
 
 
 @inlined
-def multiply_16(out: Rows, left: Rows, count: int, right: Pointer, depth: int, ahead: Pointer) -> None:
+def multiply_16(
+    out: Rows, left: Rows, count: int, right: Pointer, depth: int, ahead: Pointer
+) -> None:
     """`multiply` for a dense `right` of 16 columns."""
     task = right, 16, depth, 16, False, ahead, 64
     if count > 4:
@@ -126,7 +128,9 @@ def _multiply(
 def block(_: Any, vectors: Any, lanes: Any) -> Any:
     """Zeros."""
     result = types.UniTuple(VectorType(lanes.literal_value), vectors.literal_value)
-    return result(vectors, lanes), lambda context, *_: ir.Constant(context.get_value_type(result), None)
+    return result(vectors, lanes), lambda context, *_: ir.Constant(
+        context.get_value_type(result), None
+    )
 
 
 def _emit_rows(builder: Any, rows: Any, count: int, offset: Any) -> list[Any]:
@@ -138,7 +142,9 @@ def _load_block(_: Any, zeros: Any, rows: Any, start: Any, end: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         count, fill = builder.sub(args[3], args[2]), builder.extract_value(args[0], 0)
         sources = _emit_rows(builder, args[1], zeros.count, args[2])
-        return cgutils.pack_array(builder, [emit_load_part(builder, row, count, fill) for row in sources])
+        return cgutils.pack_array(
+            builder, [emit_load_part(builder, row, count, fill) for row in sources]
+        )
 
     return zeros(zeros, rows, types.intp, types.intp), generate
 
@@ -168,7 +174,8 @@ def _add_outer(_: Any, sums: Any, rows: Any, k: Any, right: Any, start: Any) -> 
         inputs = [builder.load(row) for row in _emit_rows(builder, args[1], sums.count, args[2])]
         pairs = zip(inputs, cgutils.unpack_tuple(builder, args[0]), strict=True)
         return cgutils.pack_array(
-            builder, [emit_fma(builder, emit_splat(builder, x, lanes), weights, old) for x, old in pairs]
+            builder,
+            [emit_fma(builder, emit_splat(builder, x, lanes), weights, old) for x, old in pairs],
         )
 
     return sums(sums, rows, types.intp, right, types.intp), generate

@@ -21,7 +21,10 @@ def norm(
 ) -> None:
     weight, bias = pointer(weight_address, np.float32), pointer(bias_address, np.float32)
     for row in share(part, rows):
-        y, x = pointer(y_address, np.float32) + row * width, pointer(x_address, np.float32) + row * width
+        y, x = (
+            pointer(y_address, np.float32) + row * width,
+            pointer(x_address, np.float32) + row * width,
+        )
         if add_address:
             add = pointer(add_address, np.float32) + row * width
             for i in range(0, width, LANES):

@@ -44,7 +44,9 @@ _VECTOR = VectorType(LANES)
 
 
 def emit_splat(builder: Any, value: Any, lanes: int) -> Any:
-    single = builder.insert_element(ir.Constant(ir.VectorType(value.type, 1), None), value, _INT32(0))
+    single = builder.insert_element(
+        ir.Constant(ir.VectorType(value.type, 1), None), value, _INT32(0)
+    )
     return builder.shuffle_vector(single, single, ir.Constant(ir.VectorType(_INT32, lanes), None))
 
 
@@ -62,7 +64,9 @@ def emit_load(builder: Any, source: Any, element: Any, lanes: int) -> Any:
     if element == types.float32:
         return value
     if element == types.uint16:
-        return builder.bitcast(builder.shl(builder.zext(value, integers), integers([16] * lanes)), floats)
+        return builder.bitcast(
+            builder.shl(builder.zext(value, integers), integers([16] * lanes)), floats
+        )
     if _CONVERTS_HALVES:
         return builder.fpext(value, floats)
     return _emit_widen_halves(builder, builder.zext(value, integers))
@@ -115,7 +119,9 @@ def emit_fold(builder: Any, value: Any, combine: Callable[[Any, Any], Any]) -> A
     while half := value.type.count // 2:
         picks = ir.VectorType(_INT32, half)
         low, high = (picks(list(range(start, start + half))) for start in (0, half))
-        value = combine(builder.shuffle_vector(value, value, low), builder.shuffle_vector(value, value, high))
+        value = combine(
+            builder.shuffle_vector(value, value, low), builder.shuffle_vector(value, value, high)
+        )
     return builder.extract_element(value, _INT32(0))
 
 
@@ -149,7 +155,11 @@ def _lanewise(emit: Callable[..., Any], result: Any = _VECTOR) -> Any:
 
         return result(*operands), generate
 
-    by_arity = lambda _, a: typer(_, a), lambda _, a, b: typer(_, a, b), lambda _, a, b, c: typer(_, a, b, c)
+    by_arity = (
+        lambda _, a: typer(_, a),
+        lambda _, a, b: typer(_, a, b),
+        lambda _, a, b, c: typer(_, a, b, c),
+    )
     return intrinsic(by_arity[emit.__code__.co_argcount - 2])
 
 
@@ -158,7 +168,8 @@ fma = _lanewise(emit_fma)
 larger = _lanewise(_emit_larger)
 total = _lanewise(lambda builder, value: emit_fold(builder, value, builder.fadd), types.float32)
 largest = _lanewise(
-    lambda builder, value: emit_fold(builder, value, lambda a, b: _emit_larger(builder, a, b)), types.float32
+    lambda builder, value: emit_fold(builder, value, lambda a, b: _emit_larger(builder, a, b)),
+    types.float32,
 )
 _smaller = _lanewise(_emit_smaller)
 _power_of_two = _lanewise(_emit_power_of_two)
@@ -178,7 +189,10 @@ _define_operator(operator.truediv, "fdiv")
 def emit_load_part(builder: Any, source: Any, count: Any, fill: Any) -> Any:
     """Load `count` lanes, or all if there are as many. The rest come from `fill`."""
     lanes = fill.type.count
-    with builder.if_else(builder.icmp_signed(">=", count, count.type(lanes)), likely=True) as (whole, part):
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(lanes)), likely=True) as (
+        whole,
+        part,
+    ):
         with whole:
             loaded = [(emit_load(builder, source, types.float32, lanes), builder.block)]
         with part:
@@ -194,7 +208,10 @@ def emit_load_part(builder: Any, source: Any, count: Any, fill: Any) -> Any:
 def emit_store_part(builder: Any, target: Any, value: Any, count: Any) -> None:
     lanes = value.type.count
     # Masked stores are slow on some processors, so only tails use them.
-    with builder.if_else(builder.icmp_signed(">=", count, count.type(lanes)), likely=True) as (whole, part):
+    with builder.if_else(builder.icmp_signed(">=", count, count.type(lanes)), likely=True) as (
+        whole,
+        part,
+    ):
         with whole:
             emit_store(builder, target, value)
         with part:
@@ -214,7 +231,9 @@ def load(_: Any, source: Any, start: Any, end: Any, fill: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         source, start, end, fill = args
         count = builder.sub(end, start)
-        return emit_load_part(builder, builder.gep(source, [start]), count, emit_splat(builder, fill, LANES))
+        return emit_load_part(
+            builder, builder.gep(source, [start]), count, emit_splat(builder, fill, LANES)
+        )
 
     return _VECTOR(source, types.intp, types.intp, types.float32), generate
 
@@ -237,7 +256,9 @@ def exp(x: Vector) -> Vector:
     x = _smaller(larger(x, -80.0), 80.0)
     rounder = 1.5 * 2.0**23
     n = fma(x, 1.4426950408889634, rounder) - rounder
-    r = fma(n, 2.12194440e-4, fma(n, -0.693359375, x))  # ln 2 in two parts, the first exact in few bits
+    r = fma(
+        n, 2.12194440e-4, fma(n, -0.693359375, x)
+    )  # ln 2 in two parts, the first exact in few bits
     series = splat(1 / 5040)
     for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = fma(series, r, coefficient)

@@ -8,7 +8,9 @@ from lora_kernels.metadata import AttentionLayer, AttentionMetadata
 from lora_kernels.pool import BLOCK_SIZE
 
 
-def store_kv(qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata) -> None:
+def store_kv(
+    qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
+) -> None:
     heads = qkv.view(len(qkv), -1, layer.head_dim)
     if rotary is not None:
         rotated = heads[:, : layer.num_heads + layer.num_kv_heads]
@@ -33,8 +35,12 @@ def attend(qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tens
 
     distance = batch.positions[rows][:, None, :, None] - context
     visible = (distance >= 0) & (distance < (layer.window or batch.max_seq_len))
-    padded = scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True).transpose(1, 2)
-    within = torch.arange(len(qkv), device=qkv.device) - batch.query_start_loc[batch.token_seq_indices]
+    padded = scaled_dot_product_attention(
+        queries, keys, values, visible, enable_gqa=True
+    ).transpose(1, 2)
+    within = (
+        torch.arange(len(qkv), device=qkv.device) - batch.query_start_loc[batch.token_seq_indices]
+    )
     return padded[batch.token_seq_indices, within].flatten(1)
 
 

@@ -43,8 +43,12 @@ class PortableBackend(Backend):
             target.copy_(lora.masked_affine(target, source, site, table))
 
     def paged_linear(self, x: Tensor, pool: Pool, descriptor: int, matrix: PagedMatrix) -> Tensor:
-        page, first, rows = (torch.full((1,), n, device=x.device) for n in (descriptor, *matrix[:2]))
-        weight = lora.read_matrices(pool, page, first, rows, ceil_div(matrix.rows, TILE_ROWS), matrix.columns)
+        page, first, rows = (
+            torch.full((1,), n, device=x.device) for n in (descriptor, *matrix[:2])
+        )
+        weight = lora.read_matrices(
+            pool, page, first, rows, ceil_div(matrix.rows, TILE_ROWS), matrix.columns
+        )
         return x @ weight[0, : matrix.rows].to(x.dtype).T
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:

@@ -21,7 +21,15 @@ _COLUMNS = 1024
 def affine(y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
     pool, widths = table.pool, tuple(projection.widths)
     gain_and_bias[len(y), sum(ceil_div(width, _COLUMNS) for width in widths)](
-        *(y, x, pool.floats, pool.words, table.entries, table.token_lora_indices, projection.first_site),
+        *(
+            y,
+            x,
+            pool.floats,
+            pool.words,
+            table.entries,
+            table.token_lora_indices,
+            projection.first_site,
+        ),
         OUTPUTS=y.shape[1],
         WIDTHS=widths,
         SITES=len(widths),
@@ -63,4 +71,6 @@ def gain_and_bias(
     gains = floats + places * (PAGING.page_words // PAGING.page_tiles) + within
     gain, bias = tl.load(gains, mask=inside), tl.load(gains + AFFINE_COLUMNS, mask=inside)
     elements = row * OUTPUTS + offset + columns
-    tl.store(y + elements, gain * tl.load(x + elements, mask=inside).to(tl.float32) + bias, mask=inside)
+    tl.store(
+        y + elements, gain * tl.load(x + elements, mask=inside).to(tl.float32) + bias, mask=inside
+    )

@@ -40,7 +40,14 @@ def attend(qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tens
     short = narrow // group if len(batch.block_table_starts) > 1 else 0
     if short:
         _launch(y, qkv, layer, batch, narrow, range(1, short + 1))
-    _launch(y, qkv, layer, batch, max(narrow, 2 * _step_tokens(qkv, layer)), range(short + 1, len(qkv) + 1))
+    _launch(
+        y,
+        qkv,
+        layer,
+        batch,
+        max(narrow, 2 * _step_tokens(qkv, layer)),
+        range(short + 1, len(qkv) + 1),
+    )
     return y
 
 
@@ -54,7 +61,10 @@ def _launch(
     may_split: bool = False,
 ) -> None:
     """Attend for the sequences whose number of rows is in `row_counts`."""
-    sequences, rows = len(batch.block_table_starts), lanes // (layer.num_heads // layer.num_kv_heads)
+    sequences, rows = (
+        len(batch.block_table_starts),
+        lanes // (layer.num_heads // layer.num_kv_heads),
+    )
     blocks = sequences + (ceil_div(len(qkv), rows) if row_counts.stop > rows + 1 else 0)
     context = min(batch.max_seq_len, layer.window or batch.max_seq_len)
     wanted = ceil_div(_BUSY_PROGRAMS, blocks * layer.num_kv_heads) if may_split else 1
@@ -125,7 +135,9 @@ def attend_to_pages(
 ) -> None:
     """softmax(q @ k.T / sqrt(head_dim)) @ v into `y`, or over a split of the context into `partials`."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    sequence, length, first_row, count = _find_rows(row_sequences, row_starts, sequences, LANES // GROUP)
+    sequence, length, first_row, count = _find_rows(
+        row_sequences, row_starts, sequences, LANES // GROUP
+    )
     if (count <= 0) | (length < least_rows) | (length >= too_many_rows):
         return
     kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
@@ -148,7 +160,9 @@ def attend_to_pages(
     for start in range(begin, end, TOKENS):
         tokens = start + tl.arange(0, TOKENS)
         page = tl.load(page_table + tokens // BLOCK_SIZE, mask=tokens < end, other=0).to(tl.int64)
-        slots = head_keys + (page * PAGE_ELEMENTS + tokens % BLOCK_SIZE * HEAD_DIM)[:, None] + columns
+        slots = (
+            head_keys + (page * PAGE_ELEMENTS + tokens % BLOCK_SIZE * HEAD_DIM)[:, None] + columns
+        )
         stored = (tokens < end)[:, None] & (columns < HEAD_DIM)
         keys = tl.load(slots, mask=stored, other=0.0)
         values = tl.load(slots + KV_HEADS * BLOCK_SIZE * HEAD_DIM, mask=stored, other=0.0)
@@ -161,10 +175,14 @@ def attend_to_pages(
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         shares, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         total = total * decay + tl.sum(shares, axis=1)
-        mixed = tl.dot(shares.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
+        mixed = tl.dot(
+            shares.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee"
+        )
         peak = new_peak
 
-    total = tl.maximum(total, 1.0)  # The peak's own share is 1, so this changes only a lane that saw nothing.
+    total = tl.maximum(
+        total, 1.0
+    )  # The peak's own share is 1, so this changes only a lane that saw nothing.
     mixed /= total[:, None]
     results = (rows * HEADS + heads) * splits + split
     if splits == 1:
@@ -190,7 +208,9 @@ def merge_splits(
     logs = tl.load(log_totals + results, mask=split < splits, other=_FLOOR)
     shares = tl.exp2(logs - tl.max(logs, axis=0))
     inside = (split < splits)[:, None] & (columns < HEAD_DIM)[None, :]
-    parts = tl.load(partials + results[:, None] * HEAD_DIM + columns[None, :], mask=inside, other=0.0)
+    parts = tl.load(
+        partials + results[:, None] * HEAD_DIM + columns[None, :], mask=inside, other=0.0
+    )
     mixed = tl.sum(parts * shares[:, None], axis=0) / tl.sum(shares, axis=0)
     tl.store(y + head * HEAD_DIM + columns, mixed, mask=columns < HEAD_DIM)
 
@@ -206,7 +226,9 @@ def _find_rows(
     """
     later = tl.program_id(0) >= sequences
     probe = (tl.program_id(0) - sequences) * ROWS
-    sequence = tl.where(later, tl.load(row_sequences + probe, mask=later, other=0), tl.program_id(0))
+    sequence = tl.where(
+        later, tl.load(row_sequences + probe, mask=later, other=0), tl.program_id(0)
+    )
     start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
     first = tl.where(later, start + ((probe - start) // ROWS + 1) * ROWS, start)
     return sequence, end - start, first, tl.minimum(end - first, ROWS)

@@ -3,7 +3,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from lora_kernels.interface import Activation, Backend, Linear, Norm
-from lora_kernels.metadata import AttentionLayer, AttentionMetadata, LoRAMapping, Projection, Segments
+from lora_kernels.metadata import (
+    AttentionLayer,
+    AttentionMetadata,
+    LoRAMapping,
+    Projection,
+    Segments,
+)
 from lora_kernels.pool import PagedMatrix, Pool
 from lora_kernels.triton import affine, attention, kv, lora, pointwise
 from lora_kernels.triton.experts import grouped_linear
@@ -22,7 +28,9 @@ class TritonBackend(Backend):
                 "the triton backend needs a GPU; to run it in Triton's interpreter, which is slow, "
                 "start the process with TRITON_INTERPRET=1"
             )
-        if device.type == "cuda" and (torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)):
+        if device.type == "cuda" and (
+            torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0)
+        ):
             name = torch.cuda.get_device_name(device)
             raise RuntimeError(
                 f"{name} is not an NVIDIA GPU of compute capability 8.0 or later; use portable"
@@ -64,5 +72,7 @@ class TritonBackend(Backend):
 def _dense(x: Tensor) -> Tensor:
     """The kernels take no strides, and would misread a view in silence."""
     if not x.is_contiguous():
-        raise ValueError(f"activations must be contiguous, but {list(x.shape)} has strides {x.stride()}")
+        raise ValueError(
+            f"activations must be contiguous, but {list(x.shape)} has strides {x.stride()}"
+        )
     return x

@@ -18,7 +18,9 @@ _FEW_ROWS = 16
 def grouped_linear(x: Tensor, linear: Linear, experts: Segments) -> Tensor:
     y = x.new_empty(len(x), linear.outputs)
     # A few rows reach only a few experts, whose weights must then be cut finely to occupy the chip.
-    rows, columns, step_bytes = (_FEW_ROWS, 32, 512) if len(x) <= _FEW_ROWS else (SEGMENT_ROWS, 128, 128)
+    rows, columns, step_bytes = (
+        (_FEW_ROWS, 32, 512) if len(x) <= _FEW_ROWS else (SEGMENT_ROWS, 128, 128)
+    )
     grouped_product[len(experts.spans) * ceil_div(linear.outputs, columns),](
         *(y, x, linear.weight, experts.rows, experts.spans, len(experts.spans)),
         INPUTS=x.shape[1],
@@ -47,7 +49,10 @@ def grouped_product(
 ) -> None:
     """y[row] = x[row] @ weights[the key of the row's segment].T"""
     group_programs = _NEIGHBOURS * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
-    first, within = tl.program_id(0) // group_programs * _NEIGHBOURS, tl.program_id(0) % group_programs
+    first, within = (
+        tl.program_id(0) // group_programs * _NEIGHBOURS,
+        tl.program_id(0) % group_programs,
+    )
     neighbours = tl.minimum(segments - first, _NEIGHBOURS)
     expert, start, count = read_span(spans, first + within % neighbours)
     if count == 0:
@@ -60,7 +65,9 @@ def grouped_product(
     for step in range((INPUTS + STEP - 1) // STEP):
         inputs = step * STEP + tl.arange(0, STEP)
         across, down = inputs[None, :], inputs[:, None]
-        values = tl.load(x + rows * INPUTS + across, mask=(places < count) & (across < INPUTS), other=0.0)
+        values = tl.load(
+            x + rows * INPUTS + across, mask=(places < count) & (across < INPUTS), other=0.0
+        )
         weight = tl.load(weight_rows + down, mask=(columns < OUTPUTS) & (down < INPUTS), other=0.0)
         product = tl.dot(values, weight.to(values.dtype), product, input_precision="ieee")
     tl.store(y + rows * OUTPUTS + columns, product, mask=(places < count) & (columns < OUTPUTS))

@@ -24,7 +24,9 @@ class Kernel:
             for name, parameter in inspect.signature(function).parameters.items()
             if name not in aligned and parameter.annotation is not tl.constexpr
         ]
-        self._jit = triton.jit(function, do_not_specialize=varying, do_not_specialize_on_alignment=varying)
+        self._jit = triton.jit(
+            function, do_not_specialize=varying, do_not_specialize_on_alignment=varying
+        )
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         # Whether multiplies and adds are fused by default depends on Triton's version.

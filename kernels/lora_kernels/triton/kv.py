@@ -23,7 +23,9 @@ def layer_constants(layer: AttentionLayer, batch: AttentionMetadata) -> dict[str
     }
 
 
-def store_kv(qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata) -> None:
+def store_kv(
+    qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
+) -> None:
     columns = power_of_two(ceil_div(layer.head_dim, 2))
     block_heads = ceil_div(_PAIRS, columns)
     rotate_and_store[len(qkv), ceil_div(layer.num_heads + 2 * layer.num_kv_heads, block_heads)](
@@ -83,7 +85,9 @@ def rotate_and_store(
         tl.store(sources, first, mask=in_first & (heads < HEADS))
         tl.store(sources + HALF, second, mask=in_second & (heads < HEADS))
 
-    page = tl.load(pages + tl.load(page_starts + tl.load(row_sequences + row)) + position // BLOCK_SIZE)
+    page = tl.load(
+        pages + tl.load(page_starts + tl.load(row_sequences + row)) + position // BLOCK_SIZE
+    )
     slots = (layer * 2 * KV_HEADS + heads - HEADS) * BLOCK_SIZE + position % BLOCK_SIZE
     targets = kv + page.to(tl.int64) * PAGE_ELEMENTS + slots * HEAD_DIM + columns
     tl.store(targets, first, mask=in_first & (heads >= HEADS))

@@ -50,7 +50,9 @@ class _Tiling(NamedTuple):
 
 
 # Decode waits on latency, so it is cut finely. Prefill reuses each weight for more rows.
-_DECODE = _Tiling(rows=16, columns=256, max_splits=16, programs=1024, shrink_warps=4, expand_warps=4)
+_DECODE = _Tiling(
+    rows=16, columns=256, max_splits=16, programs=1024, shrink_warps=4, expand_warps=4
+)
 # With 8 warps, a shrink on Hopper becomes wgmma of width 8, which Triton has miscompiled more than once.
 _PREFILL = _Tiling(
     rows=SEGMENT_ROWS, columns=128, max_splits=4, programs=4096, shrink_warps=4, expand_warps=8
@@ -73,13 +75,25 @@ def add_lora(y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -
     partials = x.new_empty((count, len(widths), slots, RANKS.value), dtype=torch.float32)
 
     pool = table.pool
-    tables = (pool.weights, pool.words, table.entries, rows, spans, len(spans), projection.first_site)
+    tables = (
+        pool.weights,
+        pool.words,
+        table.entries,
+        rows,
+        spans,
+        len(spans),
+        projection.first_site,
+    )
     constants = {"PAGING": Paging.of(pool), "ROWS": tiling.rows, "COLUMNS": tiling.columns}
     constants |= {"BY_ROW": decoding, "SITES": len(widths), "SPLITS": splits}
     # Loops are short, so latency is hidden by having many programs resident, and not by pipelining.
     constants |= {"num_stages": 1, "maxnreg": 128, "num_warps": tiling.shrink_warps}
     shrink[teams, shrinkers, len(widths)](x, partials, slots, *tables, INPUTS=inputs, **constants)
-    constants |= {"OUTPUTS": y.shape[1], "COLUMN_BLOCKS": column_blocks, "num_warps": tiling.expand_warps}
+    constants |= {
+        "OUTPUTS": y.shape[1],
+        "COLUMN_BLOCKS": column_blocks,
+        "num_warps": tiling.expand_warps,
+    }
     expand[teams, expanders](y, partials, slots, shrinkers, *tables, WIDTHS=widths, **constants)
 
 
@@ -115,13 +129,20 @@ def shrink(
     if count == 1:
         row = tl.load(segment_rows + start).to(tl.int64)
         for slot in range(worker, blocks * splits, workers):
-            shrunk = bgmv_shrink(x + row * INPUTS, a, slot // splits, slot % splits, splits, COLUMNS, PAGING)
-            tl.store(partials + ((row * SITES + part) * slots + slot) * RANKS + tl.arange(0, RANKS), shrunk)
+            shrunk = bgmv_shrink(
+                x + row * INPUTS, a, slot // splits, slot % splits, splits, COLUMNS, PAGING
+            )
+            tl.store(
+                partials + ((row * SITES + part) * slots + slot) * RANKS + tl.arange(0, RANKS),
+                shrunk,
+            )
     else:
         rows, live = _read_rows(segment_rows + start, count, ROWS)
         for slot in range(worker, blocks * splits, workers):
             sources = x + rows * INPUTS
-            block = sgmv_shrink(sources, live, a, slot // splits, slot % splits, splits, COLUMNS, PAGING)
+            block = sgmv_shrink(
+                sources, live, a, slot // splits, slot % splits, splits, COLUMNS, PAGING
+            )
             targets = partials + ((rows * SITES + part) * slots + slot) * RANKS
             tl.store(targets + tl.arange(0, RANKS)[None, :], block, mask=live)
 
@@ -159,7 +180,9 @@ def expand(
     if count == 1:
         row = tl.load(segment_rows + start).to(tl.int64)
         for task in range(worker, COLUMN_BLOCKS, workers):
-            part, offset, column, b, scale = _find_b(task, weights, sites, page_list, WIDTHS, SITES, COLUMNS)
+            part, offset, column, b, scale = _find_b(
+                task, weights, sites, page_list, WIDTHS, SITES, COLUMNS
+            )
             _, splits = _share_out(b.height, teams * shrinkers, SPLITS)
             if b.height > 0:
                 shrunk = partials + (row * SITES + part) * slots * RANKS
@@ -168,12 +191,16 @@ def expand(
     else:
         rows, live = _read_rows(segment_rows + start, count, ROWS)
         for task in range(worker, COLUMN_BLOCKS, workers):
-            part, offset, column, b, scale = _find_b(task, weights, sites, page_list, WIDTHS, SITES, COLUMNS)
+            part, offset, column, b, scale = _find_b(
+                task, weights, sites, page_list, WIDTHS, SITES, COLUMNS
+            )
             _, splits = _share_out(b.height, teams * shrinkers, SPLITS)
             if b.height > 0:
                 shrunks = partials + (rows * SITES + part) * slots * RANKS
                 targets = y + rows * OUTPUTS + offset
-                sgmv_expand(targets, shrunks, live, b, scale, column, splits, SPLITS, COLUMNS, PAGING)
+                sgmv_expand(
+                    targets, shrunks, live, b, scale, column, splits, SPLITS, COLUMNS, PAGING
+                )
 
 
 @triton.jit
@@ -194,7 +221,9 @@ def _find_b(
 
 
 @triton.jit
-def _find_chunk(spans: tl.tensor, segments: tl.tensor, BY_ROW: tl.constexpr, ROWS: tl.constexpr) -> tuple:
+def _find_chunk(
+    spans: tl.tensor, segments: tl.tensor, BY_ROW: tl.constexpr, ROWS: tl.constexpr
+) -> tuple:
     """This worker's entry, its chunk's start and count, its number there, and how many teams the chunk has.
 
     A *team* is the workers at one place on the grid's first axis. In prefill each segment has one. In decode
@@ -224,7 +253,9 @@ def _find_chunk(spans: tl.tensor, segments: tl.tensor, BY_ROW: tl.constexpr, ROW
 def _read_rows(first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr) -> tuple:
     """A chunk's row numbers [ROWS, 1], and which of them are real."""
     live = tl.arange(0, ROWS) < count
-    return tl.load(first + tl.arange(0, ROWS), mask=live, other=0).to(tl.int64)[:, None], live[:, None]
+    return tl.load(first + tl.arange(0, ROWS), mask=live, other=0).to(tl.int64)[:, None], live[
+        :, None
+    ]
 
 
 @triton.jit

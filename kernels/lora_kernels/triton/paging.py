@@ -38,7 +38,9 @@ class Paging:
     @classmethod
     def of(cls, memory: pool.Pool) -> "Paging":
         layout = memory.layout
-        return cls(layout.tiles_per_page, layout.page_words, layout.page_list_word, memory.has_long_lists)
+        return cls(
+            layout.tiles_per_page, layout.page_words, layout.page_list_word, memory.has_long_lists
+        )
 
 
 @triton.jit
@@ -62,7 +64,9 @@ def find_site(
 
 
 @triton.jit
-def find_columns(block: tl.tensor, WIDTHS: tl.constexpr, SITES: tl.constexpr, COLUMNS: tl.constexpr) -> tuple:
+def find_columns(
+    block: tl.tensor, WIDTHS: tl.constexpr, SITES: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple:
     """Where a block of a projection's columns lies, when each site is cut into blocks of its own.
 
     Returns the site's place in the projection, its offset and width, and the block's first column within it.
@@ -73,19 +77,25 @@ def find_columns(block: tl.tensor, WIDTHS: tl.constexpr, SITES: tl.constexpr, CO
         beyond = (part == following - 1) & (column >= width)
         part = tl.where(beyond, following, part)
         offset = tl.where(beyond, offset + width, offset)
-        column = tl.where(beyond, column - (WIDTHS[following - 1] + COLUMNS - 1) // COLUMNS * COLUMNS, column)
+        column = tl.where(
+            beyond, column - (WIDTHS[following - 1] + COLUMNS - 1) // COLUMNS * COLUMNS, column
+        )
         width = tl.where(beyond, WIDTHS[following], width)
     return part, offset, width, column
 
 
 @triton.jit
-def locate(page_list: tl.tensor, tiles: tl.tensor, present: tl.tensor, PAGING: tl.constexpr) -> tl.tensor:
+def locate(
+    page_list: tl.tensor, tiles: tl.tensor, present: tl.tensor, PAGING: tl.constexpr
+) -> tl.tensor:
     """The place in the whole pool, counted in tiles, of an adapter's `tiles`."""
     entries = page_list + tiles // PAGING.page_tiles
     if PAGING.has_long_lists:
         # An entry may lie in a later page of the image. Move by how far that is from where it would follow.
         holders = (PAGING.list_word + tiles // PAGING.page_tiles) // PAGING.page_words
-        distances = tl.load(page_list + holders, mask=present, other=0) - tl.load(page_list) - holders
+        distances = (
+            tl.load(page_list + holders, mask=present, other=0) - tl.load(page_list) - holders
+        )
         entries += distances.to(tl.int64) * PAGING.page_words
     pages = tl.load(entries, mask=present, other=0)
     return pages.to(tl.int64) * PAGING.page_tiles + tiles % PAGING.page_tiles

@@ -89,7 +89,9 @@ def apply_activation(
     sources = x + rows * (WIDTH + GATED * WIDTH) + columns
     values = tl.load(sources, mask=inside, other=0.0).to(tl.float32)
     if GATED:
-        values *= tl.sigmoid(values) * tl.load(sources + WIDTH, mask=inside, other=0.0).to(tl.float32)
+        values *= tl.sigmoid(values) * tl.load(sources + WIDTH, mask=inside, other=0.0).to(
+            tl.float32
+        )
     else:
         # (1 + tanh(u)) / 2 is sigmoid(2 u), and the constant is 2 sqrt(2 / pi).
         values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))

@@ -70,10 +70,16 @@ def bgmv_expand(
     before = tl.load(y_row + columns, mask=columns < b.width)
     terms = tl.zeros((RANKS, COLUMNS), tl.float32)
     for block in range((b.height + RANKS - 1) // RANKS):
-        parts = tl.load(partials + (block * splits + split) * RANKS + ranks, mask=split < splits, other=0.0)
+        parts = tl.load(
+            partials + (block * splits + split) * RANKS + ranks, mask=split < splits, other=0.0
+        )
         factors = load_block(b, block * RANKS, column, RANKS, COLUMNS, PAGING)
         terms += factors.to(tl.float32) * tl.sum(parts, axis=1)[:, None]
-    tl.store(y_row + columns, before.to(tl.float32) + scale * tl.sum(terms, axis=0), mask=columns < b.width)
+    tl.store(
+        y_row + columns,
+        before.to(tl.float32) + scale * tl.sum(terms, axis=0),
+        mask=columns < b.width,
+    )
 
 
 @triton.jit

@@ -5,7 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from lora_serve.adapters.canonical import Adapter, Factors, Update
-from lora_serve.adapters.convert.embeddings import EMBEDDING, HEAD, POSITIONS, table_updates, vocabulary_size
+from lora_serve.adapters.convert.embeddings import (
+    EMBEDDING,
+    HEAD,
+    POSITIONS,
+    table_updates,
+    vocabulary_size,
+)
 from lora_serve.adapters.convert.experts import is_stack, split_stack
 from lora_serve.adapters.convert.linear import linear_updates, norm_update
 from lora_serve.adapters.convert.medusa import medusa_heads
@@ -36,9 +42,13 @@ def check_fit(source: StoredAdapter, spec: ModelSpec) -> None:
 
 def _no_such_module(path: str, spec: ModelSpec) -> AdapterError:
     if path.partition(".")[0] in ("score", "classifier", "v_head", "qa_outputs"):
-        advice = "it is the head of a classifier or a reward model, and only text generation is served"
+        advice = (
+            "it is the head of a classifier or a reward model, and only text generation is served"
+        )
     elif any(known.partition(".")[2] == path for known in spec.modules):
-        advice = "it was trained on the model without its head, as for embeddings; train it as CAUSAL_LM"
+        advice = (
+            "it was trained on the model without its head, as for embeddings; train it as CAUSAL_LM"
+        )
     else:
         advice = "was it trained on another model?"
     model = f"this {spec.family} model with {spec.num_layers} layers"
@@ -92,7 +102,9 @@ def tensors_of(adapter: Adapter) -> Iterator[torch.Tensor]:
 
 def features(source: StoredAdapter, adapter: Adapter, base: Weights) -> list[str]:
     """All that it does beyond adding to the outputs of modules, none of which has a weighted sum."""
-    parts = {part for path, own in source.modules.items() if not path.startswith(MEDUSA) for part in own}
+    parts = {
+        part for path, own in source.modules.items() if not path.startswith(MEDUSA) for part in own
+    }
     found = {
         "DoRA": Part.MAGNITUDE in parts,
         "a resized vocabulary": adapter.vocab_size != base.spec.vocab_size,
@@ -111,11 +123,15 @@ def add_up(parts: Sequence[tuple[Adapter, float]]) -> Adapter:
     for adapter, weight in parts:
         for site, update in adapter.updates.items():
             by_site.setdefault(site, []).append((update, weight))
-    return Adapter({site: _add_updates(terms) for site, terms in by_site.items()}, parts[0][0].vocab_size)
+    return Adapter(
+        {site: _add_updates(terms) for site, terms in by_site.items()}, parts[0][0].vocab_size
+    )
 
 
 def _add_updates(terms: list[tuple[Update, float]]) -> Update:
-    factors = [Factors(f.a, f.b, f.scale * weight) for update, weight in terms if (f := update.factors)]
+    factors = [
+        Factors(f.a, f.b, f.scale * weight) for update, weight in terms if (f := update.factors)
+    ]
     biases = [update.bias * weight for update, weight in terms if update.bias is not None]
     bias = sum(biases[1:], biases[0]) if biases else None
     if len(factors) == 1:

@@ -8,7 +8,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lora_serve.adapters.canonical import Factors, ReplacedRows, Update
-from lora_serve.adapters.convert.linear import dora_gain, merged, row_blocks, take_copy, take_factors
+from lora_serve.adapters.convert.linear import (
+    dora_gain,
+    merged,
+    row_blocks,
+    take_copy,
+    take_factors,
+)
 from lora_serve.adapters.peft.keys import ModuleTensors, Part
 from lora_serve.adapters.storage.stored_adapter import StoredAdapter, allow_only, take
 from lora_serve.checkpoint.spec import ModelSpec, Role, Site
@@ -30,20 +36,27 @@ class _Side(NamedTuple):
 
 def table_paths(spec: ModelSpec) -> dict[Site, str]:
     tables = EMBEDDING, POSITIONS, HEAD
-    return {module.sites[0]: path for path, module in spec.modules.items() if module.sites[0] in tables}
+    return {
+        module.sites[0]: path for path, module in spec.modules.items() if module.sites[0] in tables
+    }
 
 
 def table_updates(source: StoredAdapter, base: Weights) -> tuple[dict[Site, Update], int]:
     """The updates, and the size of the adapter's vocabulary."""
     sides = {
         site: _Side(
-            path, source.modules.get(path, {}), source.scales.get(path, 0), source.token_ids.get(path, [])
+            path,
+            source.modules.get(path, {}),
+            source.scales.get(path, 0),
+            source.token_ids.get(path, []),
         )
         for site, path in table_paths(base.spec).items()
     }
     for side in sides.values():
         if Part.A in side.parts and Part.TOKENS in side.parts:
-            raise AdapterError(f"{side.path} has both LoRA and trainable_token_indices; train it with one")
+            raise AdapterError(
+                f"{side.path} has both LoRA and trainable_token_indices; train it with one"
+            )
     vocab_size = vocabulary_size(source.modules, base.spec)
     if not any(_vocabulary_axes(source.modules, table_paths(base.spec))):
         # Added tokens that are all trainable need no saved table, and then only their ids show them.
@@ -100,14 +113,18 @@ def _tie(embedding: _Side, head: _Side, spec: ModelSpec, vocab_size: int) -> tup
 
 
 def _share_copy(embedding: _Side, head: _Side) -> tuple[_Side, _Side]:
-    copies = [side.parts[Part.BASE_WEIGHT] for side in (embedding, head) if Part.BASE_WEIGHT in side.parts]
+    copies = [
+        side.parts[Part.BASE_WEIGHT] for side in (embedding, head) if Part.BASE_WEIGHT in side.parts
+    ]
     if len(copies) == 2 and copies[0] != copies[1]:
         raise AdapterError(
             f"{embedding.path} and {head.path} are saved with different weights, but the base model ties "
             "them; list both in modules_to_save if they were trained apart"
         )
     shared: ModuleTensors = {Part.BASE_WEIGHT: copies[0]} if copies else {}
-    return embedding._replace(parts=embedding.parts | shared), head._replace(parts=head.parts | shared)
+    return embedding._replace(parts=embedding.parts | shared), head._replace(
+        parts=head.parts | shared
+    )
 
 
 def _share_tokens(embedding: _Side, head: _Side) -> _Side:
@@ -139,8 +156,12 @@ def _head_update(side: _Side, weight: Tensor, length: int) -> Update:
     gain, bias, added = _gain(side, table, factors), None, length - len(weight)
     if Part.LORA_BIAS in side.parts:
         if added > 0:
-            raise AdapterError(f"lora_bias on {side.path} cannot be served together with added tokens")
-        bias = pad(side.scale * take(side.path, side.parts, Part.LORA_BIAS, length).float(), (0, -added))
+            raise AdapterError(
+                f"lora_bias on {side.path} cannot be served together with added tokens"
+            )
+        bias = pad(
+            side.scale * take(side.path, side.parts, Part.LORA_BIAS, length).float(), (0, -added)
+        )
     if rows and added > 0:
         new = slice(len(weight), length)
         new_factors = Factors(factors.a, factors.b[new], factors.scale)
@@ -157,7 +178,9 @@ def _head_update(side: _Side, weight: Tensor, length: int) -> Update:
 def _gain(side: _Side, weight: Tensor, factors: Factors | None) -> Tensor | None:
     if not factors or Part.MAGNITUDE not in side.parts:
         return None
-    return dora_gain(side.path, take(side.path, side.parts, Part.MAGNITUDE, len(weight)), weight, factors)
+    return dora_gain(
+        side.path, take(side.path, side.parts, Part.MAGNITUDE, len(weight)), weight, factors
+    )
 
 
 def _replace_rows(side: _Side, weight: Tensor, length: int) -> tuple[Tensor, ReplacedRows | None]:
@@ -167,7 +190,9 @@ def _replace_rows(side: _Side, weight: Tensor, length: int) -> tuple[Tensor, Rep
         kept = min(length, len(weight))
         ids = torch.cat([_changed_rows(table[:kept], weight[:kept]), torch.arange(kept, length)])
         rows = ReplacedRows(ids, table if len(ids) == length else table[ids])
-    elif len({token for token in side.token_ids if len(weight) <= token < length}) < length - len(weight):
+    elif len({token for token in side.token_ids if len(weight) <= token < length}) < length - len(
+        weight
+    ):
         raise AdapterError(
             f"the adapter has {length} tokens and the base model {len(weight)}, but the new rows of "
             f"{side.path} were not saved; save it with save_embedding_layers=True, "
@@ -182,7 +207,9 @@ def _replace_rows(side: _Side, weight: Tensor, length: int) -> tuple[Tensor, Rep
 
 def _with_trainable_tokens(side: _Side, rows: ReplacedRows, length: int) -> ReplacedRows:
     if max(side.token_ids) >= length or len(set(side.token_ids)) < len(side.token_ids):
-        raise AdapterError(f"trainable_token_indices must be distinct and below the vocabulary's {length}")
+        raise AdapterError(
+            f"trainable_token_indices must be distinct and below the vocabulary's {length}"
+        )
     ids = torch.tensor(side.token_ids)
     values = take(side.path, side.parts, Part.TOKENS, len(ids), rows.values.shape[1])
     others = ~torch.isin(rows.ids, ids)

@@ -37,7 +37,9 @@ def name_stacks(
 def has_old_layout(modules: dict[str, ModuleTensors], spec: ModelSpec, peft_version: str) -> bool:
     """Whether `name_stacks` has to transpose any stack."""
     named = name_stacks(modules, spec, peft_version)
-    return any(new is not saved for new, saved in zip(named.values(), modules.values(), strict=True))
+    return any(
+        new is not saved for new, saved in zip(named.values(), modules.values(), strict=True)
+    )
 
 
 def is_stack(path: str) -> bool:
@@ -86,7 +88,9 @@ def _identify(
         for parameter, shape in _shapes(hidden, experts).items():
             if saved in (shape, shape[::-1]) and a.shape[0] % experts.num_experts == 0:
                 transposed = _is_old(path, version) if shape == shape[::-1] else saved != shape
-                return parameter, parts | _transpose(a, b, experts.num_experts) if transposed else parts
+                return parameter, parts | _transpose(
+                    a, b, experts.num_experts
+                ) if transposed else parts
     shapes = ", ".join(f"{part} {list(raw.shape)}" for part, raw in parts.items())
     raise AdapterError(f"{path} ({shapes}) does not fit this base model's experts")
 

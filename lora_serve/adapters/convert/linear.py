@@ -18,16 +18,22 @@ _LINEAR = _PLAIN | {Part.LORA_BIAS, Part.MAGNITUDE, Part.BIAS}
 _BLOCK_ELEMENTS = 1 << 22
 
 
-def take_factors(path: str, parts: ModuleTensors, scale: float, inputs: int, outputs: int) -> Factors | None:
+def take_factors(
+    path: str, parts: ModuleTensors, scale: float, inputs: int, outputs: int
+) -> Factors | None:
     if Part.A not in parts:
         return None
     rank = parts[Part.A].shape[0]
-    return Factors(take(path, parts, Part.A, rank, inputs), take(path, parts, Part.B, outputs, rank), scale)
+    return Factors(
+        take(path, parts, Part.A, rank, inputs), take(path, parts, Part.B, outputs, rank), scale
+    )
 
 
 def take_copy(path: str, parts: ModuleTensors, *shape: int) -> Tensor | None:
     """The saved weight that the module computes with."""
-    copies = [take(path, parts, part, *shape) for part in (Part.WEIGHT, Part.BASE_WEIGHT) if part in parts]
+    copies = [
+        take(path, parts, part, *shape) for part in (Part.WEIGHT, Part.BASE_WEIGHT) if part in parts
+    ]
     return copies[0] if copies else None
 
 
@@ -38,14 +44,18 @@ def row_blocks(matrix: Tensor) -> Iterator[slice]:
 
 
 def merged(weight: Tensor, factors: Factors, rows: slice) -> Tensor:
-    return torch.addmm(weight[rows].float(), factors.b[rows].float(), factors.a.float(), alpha=factors.scale)
+    return torch.addmm(
+        weight[rows].float(), factors.b[rows].float(), factors.a.float(), alpha=factors.scale
+    )
 
 
 def dora_gain(path: str, magnitude: Tensor, weight: Tensor, factors: Factors) -> Tensor:
     """magnitude / the norm of each row of the updated weight, which is [outputs, inputs]."""
     norms = torch.cat([merged(weight, factors, rows).norm(dim=1) for rows in row_blocks(weight)])
     if not (gain := magnitude.float() / norms).isfinite().all() or not norms.isfinite().all():
-        raise AdapterError(f"{path}: DoRA divides by the norm of a row, and one is zero or infinite")
+        raise AdapterError(
+            f"{path}: DoRA divides by the norm of a row, and one is zero or infinite"
+        )
     return gain
 
 
@@ -60,12 +70,17 @@ def linear_updates(
         yield module.sites[0], Update(factors)
         return
     allow_only(path, parts, _LINEAR if module.has_bias else _LINEAR - {Part.BIAS})
-    vectors = {part: take(path, parts, part, module.out_features).float() for part in parts.keys() - _PLAIN}
+    vectors = {
+        part: take(path, parts, part, module.out_features).float() for part in parts.keys() - _PLAIN
+    }
     width = module.out_features // len(module.sites)
     for index, site in enumerate(module.sites):
         rows = slice(index * width, (index + 1) * width)
         own = factors and Factors(factors.a, factors.b[rows], scale)
-        yield site, _site_update(path, own, {part: v[rows] for part, v in vectors.items()}, base, site)
+        yield (
+            site,
+            _site_update(path, own, {part: v[rows] for part, v in vectors.items()}, base, site),
+        )
 
 
 def _site_update(
@@ -76,7 +91,9 @@ def _site_update(
         gain = dora_gain(path, saved[Part.MAGNITUDE], base.weight(site), factors)
     if (gain is not None or Part.BIAS in saved) and (base_bias := base.bias(site)) is not None:
         # The canonical form scales the base's bias with the rest, so take that back out.
-        bias = saved.get(Part.BIAS, base_bias).float() - base_bias.float() * (1 if gain is None else gain)
+        bias = saved.get(Part.BIAS, base_bias).float() - base_bias.float() * (
+            1 if gain is None else gain
+        )
     if factors and Part.LORA_BIAS in saved:
         bias = factors.scale * saved[Part.LORA_BIAS] + (0 if bias is None else bias)
     return Update(factors, gain, bias)
@@ -93,12 +110,16 @@ def _replaced_router(path: str, parts: ModuleTensors, module: Module, base: Weig
     allow_only(path, parts, _COPIES)
     weight = take_copy(path, parts, module.out_features, module.in_features)
     assert weight is not None
-    return Update(Factors(weight.float() - base.weight(site).float(), torch.eye(module.out_features), 1.0))
+    return Update(
+        Factors(weight.float() - base.weight(site).float(), torch.eye(module.out_features), 1.0)
+    )
 
 
 def norm_update(path: str, parts: ModuleTensors, module: Module, base: Weights) -> Update:
     site = module.sites[0]
     allow_only(path, parts, _COPIES | {Part.BIAS} if module.has_bias else _COPIES)
     gain = take_copy(path, parts, module.out_features)
-    bias = take(path, parts, Part.BIAS, module.out_features) if Part.BIAS in parts else base.bias(site)
+    bias = (
+        take(path, parts, Part.BIAS, module.out_features) if Part.BIAS in parts else base.bias(site)
+    )
     return Update(gain=base.weight(site) if gain is None else gain, bias=bias)

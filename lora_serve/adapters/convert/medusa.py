@@ -21,19 +21,25 @@ def medusa_heads(
     while f"{MEDUSA}.{len(heads)}.0.linear" in left or f"{MEDUSA}.{len(heads)}.0" in left:
         heads.append(_take_head(f"{MEDUSA}.{len(heads)}", left, spec, vocab_size))
     if left:
-        raise AdapterError(f"{min(left)} belongs to no Medusa head; heads and blocks count up from 0")
+        raise AdapterError(
+            f"{min(left)} belongs to no Medusa head; heads and blocks count up from 0"
+        )
     if len({(len(head.blocks), head.output is None) for head in heads}) > 1:
         raise AdapterError("the Medusa heads differ in their layers; some tensors are missing")
     return tuple(heads)
 
 
-def _take_head(head: str, left: dict[str, ModuleTensors], spec: ModelSpec, vocab_size: int) -> MedusaHead:
+def _take_head(
+    head: str, left: dict[str, ModuleTensors], spec: ModelSpec, vocab_size: int
+) -> MedusaHead:
     hidden, blocks = spec.hidden_size, []
     for index in count():
         if (parts := left.pop(path := f"{head}.{index}.linear", None)) is None:
             break
         allow_only(path, parts, frozenset((Part.WEIGHT, Part.BIAS)))
-        blocks.append((take(path, parts, Part.WEIGHT, hidden, hidden), take(path, parts, Part.BIAS, hidden)))
+        blocks.append(
+            (take(path, parts, Part.WEIGHT, hidden, hidden), take(path, parts, Part.BIAS, hidden))
+        )
     if (parts := left.pop(path := f"{head}.{len(blocks)}", None)) is None:
         return MedusaHead(tuple(blocks), None)
     allow_only(path, parts, frozenset((Part.WEIGHT,)))

@@ -13,7 +13,14 @@ from lora_serve.errors import AdapterError
 _HARMLESS = frozenset(
     (
         # Metadata.
-        *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
+        *(
+            "peft_type",
+            "peft_version",
+            "task_type",
+            "base_model_name_or_path",
+            "revision",
+            "auto_mapping",
+        ),
         # Training only.
         *("lora_dropout", "inference_mode", "runtime_config", "velora_config", "monteclora_config"),
         *("megatron_config", "megatron_core", "merge_weights", "unsloth_training_method"),
@@ -102,7 +109,10 @@ def parse_settings(config: dict[str, Any], ignored: Collection[str] = ()) -> Lor
 def _whole(value: Any) -> Any:
     """Some JSON writers spell 8 as 8.0."""
     if isinstance(value, dict):
-        return {key: int(v) if isinstance(v, float) and v.is_integer() else v for key, v in value.items()}
+        return {
+            key: int(v) if isinstance(v, float) and v.is_integer() else v
+            for key, v in value.items()
+        }
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -110,12 +120,16 @@ def _check_kind(config: dict[str, Any]) -> None:
     if "lora_parameters" in config or "fine_tune_type" in config:
         raise AdapterError("this is an mlx-lm adapter; convert it to PEFT's format")
     if "model_type" in config and not config.keys() & {"peft_type", "r", "lora_alpha"}:
-        raise AdapterError(f"{LORA_CONFIG} is a model's config.json; restore the one that PEFT saved")
+        raise AdapterError(
+            f"{LORA_CONFIG} is a model's config.json; restore the one that PEFT saved"
+        )
     kind = str(config.get("peft_type", "LORA")).strip()
     if kind.upper() == "LORA":
         return
     if re.search(r"PeftType\.LORA\b", kind):  # an enum that was saved with str() or repr()
-        raise AdapterError(f'peft_type is {kind[:80]!r}, which PEFT cannot read either; write "LORA"')
+        raise AdapterError(
+            f'peft_type is {kind[:80]!r}, which PEFT cannot read either; write "LORA"'
+        )
     raise AdapterError(f"peft_type is {kind[:80]!r} and only LORA is served; if PEFT can, {_MERGE}")
 
 
@@ -127,5 +141,7 @@ def _check_init(init: bool | str) -> None:
     elif name == "loftq":
         advice = "if it was trained on the base that is served here, set init_lora_weights to true"
     else:
-        raise AdapterError(f"init_lora_weights={name[:80]!r} is unknown, and may need a changed base model")
+        raise AdapterError(
+            f"init_lora_weights={name[:80]!r} is unknown, and may need a changed base model"
+        )
     raise AdapterError(f"init_lora_weights={name[:80]!r} needs a changed base model; {advice}")

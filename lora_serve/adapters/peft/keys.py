@@ -44,7 +44,9 @@ _ENDINGS = {
     Part.WEIGHT: rf"(modules_to_save{_NAME}\.)?weight",
     Part.BIAS: rf"(base_layer\.|modules_to_save{_NAME}\.)?bias",
 }
-_KEY = re.compile(r"(?P<path>.+?)\.(" + "|".join(f"(?P<{p.name}>{e})" for p, e in _ENDINGS.items()) + ")")
+_KEY = re.compile(
+    r"(?P<path>.+?)\.(" + "|".join(f"(?P<{p.name}>{e})" for p, e in _ENDINGS.items()) + ")"
+)
 
 
 def group_by_module(tensors: Mapping[str, Raw]) -> dict[str, ModuleTensors]:
@@ -56,7 +58,9 @@ def group_by_module(tensors: Mapping[str, Raw]) -> dict[str, ModuleTensors]:
         if raw.dtype not in DTYPES:
             raise AdapterError(f"{key} is {raw.dtype}; save it as float32, bfloat16 or float16")
         if not raw.data:
-            raise AdapterError(f"{key} has size 0; gather the DeepSpeed or FSDP shards before saving")
+            raise AdapterError(
+                f"{key} has size 0; gather the DeepSpeed or FSDP shards before saving"
+            )
         if modules.setdefault(path, {}).setdefault(part, raw) != raw:
             raise AdapterError(f"{path}.{part} is saved twice, with different values")
     return modules

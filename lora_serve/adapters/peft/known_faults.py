@@ -28,7 +28,9 @@ def _find_fault(files: Files, spec: ModelSpec) -> str | None:
     modules = group_by_module(tensors)
     if experts.has_old_layout(modules, spec, config.get("peft_version") or ""):
         return "it misreads the transposed layout that its versions up to 0.19.0 saved fused experts in"
-    if any(path in spec.modules and spec.modules[path].sites[0].expert is not None for path in modules):
+    if any(
+        path in spec.modules and spec.modules[path].sites[0].expert is not None for path in modules
+    ):
         if config.get("use_rslora"):
             return "it scales rsLoRA wrongly on experts that were saved one by one"
         if config.get("lora_dropout"):

@@ -34,7 +34,9 @@ class Matcher:
         entries = set(selector)
         return {name for name in names if entries and is_listed(name, entries)}
 
-    def look_up(self, setting: str, table: Mapping[str, float], names: Collection[str]) -> dict[str, float]:
+    def look_up(
+        self, setting: str, table: Mapping[str, float], names: Collection[str]
+    ) -> dict[str, float]:
         """For each name that some key matches from a dot to its end, the value of the first such key."""
         if not table:
             return {}
@@ -45,20 +47,30 @@ class Matcher:
                 by_suffix.setdefault(suffix, set()).add(name)
         values: dict[str, float] = {}
         for key, value in table.items():
-            for name in by_suffix.get(key) or self._fullmatch(setting, key, rf"(.*\.)?({key})", names):
+            for name in by_suffix.get(key) or self._fullmatch(
+                setting, key, rf"(.*\.)?({key})", names
+            ):
                 values.setdefault(name, value)
         return values
 
-    def _fullmatch(self, setting: str, written: str, pattern: str, names: Collection[str]) -> set[str]:
+    def _fullmatch(
+        self, setting: str, written: str, pattern: str, names: Collection[str]
+    ) -> set[str]:
         started = time.thread_time()
         try:
             _check_compile_cost(pattern)
             compiled = regex.compile(pattern, cache_pattern=False)
-            return {name for name in names if compiled.fullmatch(name, timeout=self._time_left(started))}
+            return {
+                name for name in names if compiled.fullmatch(name, timeout=self._time_left(started))
+            }
         except (TimeoutError, RecursionError, MemoryError):
-            raise AdapterError(f"{setting}: matching {written[:80]!r} costs too much; simplify it") from None
+            raise AdapterError(
+                f"{setting}: matching {written[:80]!r} costs too much; simplify it"
+            ) from None
         except (regex.error, ValueError, LookupError, OverflowError) as error:
-            raise AdapterError(f"{setting}: {written[:80]!r} is not a regular expression: {error}") from None
+            raise AdapterError(
+                f"{setting}: {written[:80]!r} is not a regular expression: {error}"
+            ) from None
         finally:
             self._seconds_left -= time.thread_time() - started
 

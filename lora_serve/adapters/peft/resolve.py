@@ -22,7 +22,9 @@ _LORA_PARTS = frozenset((Part.A, Part.B, Part.LORA_BIAS, Part.MAGNITUDE))
 _SAME_RUN = "use the config that was saved with these weights"
 
 
-def resolve(modules: dict[str, ModuleTensors], settings: LoraSettings, base: Weights) -> StoredAdapter:
+def resolve(
+    modules: dict[str, ModuleTensors], settings: LoraSettings, base: Weights
+) -> StoredAdapter:
     spec = base.spec
     if spec.moe:
         modules = experts.name_stacks(modules, spec, settings.peft_version)
@@ -48,7 +50,9 @@ def resolve(modules: dict[str, ModuleTensors], settings: LoraSettings, base: Wei
             _classify_copy(path, parts, settings)
     token_ids = _token_ids(modules, settings, spec)
     _drop_unchanged_copies(modules, base)
-    return StoredAdapter({path: parts for path, parts in modules.items() if parts}, scales, token_ids)
+    return StoredAdapter(
+        {path: parts for path, parts in modules.items() if parts}, scales, token_ids
+    )
 
 
 def _check_parts(path: str, parts: ModuleTensors, settings: LoraSettings, spec: ModelSpec) -> None:
@@ -56,7 +60,9 @@ def _check_parts(path: str, parts: ModuleTensors, settings: LoraSettings, spec: 
         if part not in parts:
             raise AdapterError(f"{path}.{part} is missing; save the adapter again")
         if len(parts[part].shape) != 2:
-            raise AdapterError(f"{path}.{part} has shape {list(parts[part].shape)}, which is not a matrix")
+            raise AdapterError(
+                f"{path}.{part} has shape {list(parts[part].shape)}, which is not a matrix"
+            )
     if settings.use_dora != (Part.MAGNITUDE in parts):
         raise _mismatch("use_dora", settings.use_dora, f"{path}.{Part.MAGNITUDE}")
     if settings.lora_bias != (Part.LORA_BIAS in parts):
@@ -74,10 +80,17 @@ def _mismatch(setting: str, is_set: bool, key: str) -> AdapterError:
 def _expand_blocks(adapted: dict[str, ModuleTensors], blocks: BlockDiagonal) -> None:
     """BD-LoRA saves only the diagonal blocks of one factor."""
     names = {Part.A: blocks.target_modules_bd_a or [], Part.B: blocks.target_modules_bd_b or []}
-    packed = [(path, part) for path in adapted for part in names if any(name in path for name in names[part])]
+    packed = [
+        (path, part)
+        for path in adapted
+        for part in names
+        if any(name in path for name in names[part])
+    ]
     size = blocks.nblocks * sum(len(adapted[path][part].data) for path, part in packed)
     if size > limits.WEIGHT_BYTES:
-        raise AdapterError(f"use_bdlora expands to {size:,} bytes, over the limit of {limits.WEIGHT_BYTES:,}")
+        raise AdapterError(
+            f"use_bdlora expands to {size:,} bytes, over the limit of {limits.WEIGHT_BYTES:,}"
+        )
     for path, part in packed:
         parts = adapted[path]
         if parts[Part.A].shape[0] % blocks.nblocks or parts[part].shape[0] % blocks.nblocks:
@@ -85,27 +98,41 @@ def _expand_blocks(adapted: dict[str, ModuleTensors], blocks: BlockDiagonal) -> 
         parts[part] = Raw.of(torch.block_diag(*parts[part].tensor().chunk(blocks.nblocks)))
 
 
-def _check_targets(paths: Collection[str], settings: LoraSettings, spec: ModelSpec, matcher: Matcher) -> None:
+def _check_targets(
+    paths: Collection[str], settings: LoraSettings, spec: ModelSpec, matcher: Matcher
+) -> None:
     """PEFT would drop the factors of a module that the config leaves out, though they were trained."""
     # PEFT renames the targets among experts, and adds a tied head without listing it.
     unlisted = (Role.ROUTER, Role.HEAD) if settings.ensure_weight_tying else (Role.ROUTER,)
     sites = {path: spec.modules[path].sites[0] for path in paths if path in spec.modules}
-    layers = {path: s.layer for path, s in sites.items() if s.expert is None and s.role not in unlisted}
+    layers = {
+        path: s.layer for path, s in sites.items() if s.expert is None and s.role not in unlisted
+    }
     if settings.target_parameters:
-        layers = {p: n for p, n in layers.items() if not is_listed(f"{p}.weight", settings.target_parameters)}
+        layers = {
+            p: n
+            for p, n in layers.items()
+            if not is_listed(f"{p}.weight", settings.target_parameters)
+        }
     targets, chosen = settings.target_modules, settings.layers_to_transform
     # A default, a shorthand or another family's names select nothing here, and then the tensors decide.
     selected = matcher.select("target_modules", targets, layers) or layers.keys()
     left_out = {
         "target_modules": layers.keys() - selected,
-        "exclude_modules": matcher.select("exclude_modules", settings.exclude_modules or [], layers),
+        "exclude_modules": matcher.select(
+            "exclude_modules", settings.exclude_modules or [], layers
+        ),
     }
     if chosen != [] and isinstance(targets, list):
         kept = {None, *(chosen if isinstance(chosen, list) else [chosen])}
-        left_out["layers_to_transform"] = {p for p, n in layers.items() if n not in kept and p not in targets}
+        left_out["layers_to_transform"] = {
+            p for p, n in layers.items() if n not in kept and p not in targets
+        }
     for setting, names in left_out.items():
         if names:
-            raise AdapterError(f"{min(names)} has factors, but {setting} leaves it out; make the two agree")
+            raise AdapterError(
+                f"{min(names)} has factors, but {setting} leaves it out; make the two agree"
+            )
 
 
 def _scales(
@@ -114,7 +141,11 @@ def _scales(
     # The patterns see a targeted parameter's name in place of its module's.
     names = {path: path for path in adapted}
     if settings.target_parameters:
-        names |= {p: f"{p}.weight" for p in adapted if is_listed(f"{p}.weight", settings.target_parameters)}
+        names |= {
+            p: f"{p}.weight"
+            for p in adapted
+            if is_listed(f"{p}.weight", settings.target_parameters)
+        }
     ranks = matcher.look_up("rank_pattern", settings.rank_pattern, names.values())
     alphas = matcher.look_up("alpha_pattern", settings.alpha_pattern, names.values())
     scales = {}
@@ -125,7 +156,9 @@ def _scales(
             saved //= spec.moe.num_experts
         if saved != rank:
             if name not in ranks and "r" not in settings.model_fields_set:
-                raise AdapterError(f'{LORA_CONFIG} has no r, and {path} has rank {saved}; add "r": {saved}')
+                raise AdapterError(
+                    f'{LORA_CONFIG} has no r, and {path} has rank {saved}; add "r": {saved}'
+                )
             setting = "rank_pattern" if name in ranks else "r"
             raise AdapterError(
                 f"{setting} gives {path} rank {rank}, but its tensors have rank {saved}; {_SAME_RUN}"
@@ -135,13 +168,19 @@ def _scales(
     return scales
 
 
-def _check_saved_modules(modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec) -> None:
+def _check_saved_modules(
+    modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec
+) -> None:
     layers = [path for path in spec.modules if Part.WEIGHT in modules.get(path, ())]
     if len(layers) >= len(spec.modules) - 1 and not settings.modules_to_save:
-        raise AdapterError("the weights are a full model's, not an adapter's; serve it as the base model")
+        raise AdapterError(
+            "the weights are a full model's, not an adapter's; serve it as the base model"
+        )
     for path in spec.modules if settings.modules_to_save else ():
         if is_listed(path, settings.modules_to_save) and Part.WEIGHT not in modules.get(path, ()):
-            raise AdapterError(f"modules_to_save names {path}, but {path}.weight is missing; {_SAME_RUN}")
+            raise AdapterError(
+                f"modules_to_save names {path}, but {path}.weight is missing; {_SAME_RUN}"
+            )
 
 
 def _drop_replaced_originals(
@@ -176,7 +215,12 @@ def _token_ids(
         return {}
     paths = table_paths(spec)
     by_name = indices if isinstance(indices, dict) else {paths[EMBEDDING]: indices}
-    ids = {p: own for p in paths.values() for name, own in by_name.items() if own and is_listed(p, [name])}
+    ids = {
+        p: own
+        for p in paths.values()
+        for name, own in by_name.items()
+        if own and is_listed(p, [name])
+    }
     follower = paths[HEAD] if spec.tie_word_embeddings and paths[EMBEDDING] in ids else None
     if follower and follower in saved:
         ids.setdefault(follower, ids[paths[EMBEDDING]])
@@ -191,11 +235,15 @@ def _token_ids(
 def _drop_unchanged_copies(modules: dict[str, ModuleTensors], base: Weights) -> None:
     """PEFT saves the whole embedding or head beside a LoRA on it, which is most of the file."""
     copied = [
-        path for path, parts in modules.items() if Part.BASE_WEIGHT in parts and path in base.spec.modules
+        path
+        for path, parts in modules.items()
+        if Part.BASE_WEIGHT in parts and path in base.spec.modules
     ]
     if copied:
         vocabulary_size(modules, base.spec)  # while the copies can still contradict the factors
-    unchanged = {path for path in copied if _is_base_weight(path, modules[path][Part.BASE_WEIGHT], base)}
+    unchanged = {
+        path for path in copied if _is_base_weight(path, modules[path][Part.BASE_WEIGHT], base)
+    }
     if unchanged and base.spec.shares_table:
         paths = table_paths(base.spec)
         tied = {paths[EMBEDDING], paths[HEAD]}.intersection(copied)

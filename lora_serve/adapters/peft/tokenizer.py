@@ -44,7 +44,9 @@ def own_tokenizer(own: Texts, base_folder: Path) -> OwnTokenizer | None:
     behaviour = _behaviour(archive)
     base_behaviour = _base_behaviour(base_folder)
     if behaviour.splits_special_tokens != base_behaviour.splits_special_tokens:
-        behaviour = replace(behaviour, signature=hash_json([behaviour.signature, "split_special_tokens"]))
+        behaviour = replace(
+            behaviour, signature=hash_json([behaviour.signature, "split_special_tokens"])
+        )
     if behaviour.signature == base_behaviour.signature:
         return None
     end_token = None if behaviour.end_token == base_behaviour.end_token else behaviour.end_token
@@ -75,7 +77,9 @@ def _zip(files: Texts) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in sorted(files):
-            archive.writestr(zipfile.ZipInfo(name), files[name])  # undated, so equal files give equal bytes
+            archive.writestr(
+                zipfile.ZipInfo(name), files[name]
+            )  # undated, so equal files give equal bytes
     return buffer.getvalue()
 
 

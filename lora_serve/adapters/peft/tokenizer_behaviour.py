@@ -65,15 +65,21 @@ def _load(folder: Path) -> tuple[Behaviour, dict[str, str]]:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, mistral_format=False
+        )
         _check_added_tokens(folder, tokenizer)
         templates = _templates(folder, tokenizer)
         behaviour = _describe(tokenizer, templates)
     except (AdapterError, MemoryError):
         raise
-    except BaseException as error:  # tokenizers raises plain Exception, and its panics are not even that
+    except (
+        BaseException
+    ) as error:  # tokenizers raises plain Exception, and its panics are not even that
         reason = str(error).strip().partition("\n")[0][:200]
-        raise AdapterError(f"its tokenizer files do not load: {type(error).__name__}: {reason}") from None
+        raise AdapterError(
+            f"its tokenizer files do not load: {type(error).__name__}: {reason}"
+        ) from None
     if isinstance(templates, dict):
         return behaviour, templates
     return behaviour, {"default": templates} if templates else {}
@@ -95,7 +101,9 @@ def _check_added_tokens(folder: Path, tokenizer: Any) -> None:
 def _templates(folder: Path, tokenizer: Any) -> str | dict[str, str] | None:
     templates = tokenizer.chat_template
     if isinstance(templates, dict) and len(templates) > limits.NAMED_TEMPLATES + 1:
-        raise AdapterError(f"it has more than {limits.NAMED_TEMPLATES} chat templates beside the default")
+        raise AdapterError(
+            f"it has more than {limits.NAMED_TEMPLATES} chat templates beside the default"
+        )
     if isinstance(templates, dict) and (folder / TEMPLATE_FOLDER).exists():
         return dict(sorted(templates.items()))  # they come in the order of the file system
     return templates
@@ -108,7 +116,9 @@ def _describe(tokenizer: Any, templates: str | dict[str, str] | None) -> Behavio
     backend.no_truncation()
     description = json.loads(backend.to_str())
     template = json.dumps(templates, ensure_ascii=False)
-    special = {k: v for k, v in tokenizer.special_tokens_map.items() if k == "eos_token" or k in template}
+    special = {
+        k: v for k, v in tokenizer.special_tokens_map.items() if k == "eos_token" or k in template
+    }
 
     backend.decode(backend.encode(_TRIAL_TEXT).ids)
     written = template + "".join(special.values())

@@ -4,7 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from lora_serve.adapters.storage.files import MODEL_CONFIG, VOCABULARY_FILES, is_named_template, parse_json
+from lora_serve.adapters.storage.files import (
+    MODEL_CONFIG,
+    VOCABULARY_FILES,
+    is_named_template,
+    parse_json,
+)
 from lora_serve.errors import AdapterError
 
 Texts = Mapping[str, bytes]
@@ -90,5 +95,9 @@ def _has_another_default_template(own: Texts, own_config: dict[str, Any], base: 
 
 
 def _without_pointers(settings: dict[str, Any]) -> bytes:
-    safe = {k: v for k, v in settings.items() if k not in _POINTERS and not k.endswith(("_file", "_files"))}
+    safe = {
+        k: v
+        for k, v in settings.items()
+        if k not in _POINTERS and not k.endswith(("_file", "_files"))
+    }
     return json.dumps(safe, sort_keys=True).encode()

@@ -26,7 +26,9 @@ def kind_of(path: str, adapter_dir: str | Path | None = None) -> Literal["folder
         return "folder"
     local_names = (path, source.repository) if source.prefix else (path,)
     roots = (".", adapter_dir or ".")
-    is_folder = any(os.path.isdir(os.path.join(root, name)) for root in roots for name in local_names)
+    is_folder = any(
+        os.path.isdir(os.path.join(root, name)) for root in roots for name in local_names
+    )
     return "folder" if is_folder else "hub"
 
 
@@ -59,7 +61,9 @@ def fetch(path: str | Path) -> Iterator[Path]:
 def confine(path: str | Path, adapter_dir: str | Path | None) -> Path:
     """The real path of a folder under `adapter_dir`. A refusal does not tell whether the folder exists."""
     if adapter_dir is None:
-        raise ForbiddenError("local adapters can only be loaded from --adapter-dir, which is not set")
+        raise ForbiddenError(
+            "local adapters can only be loaded from --adapter-dir, which is not set"
+        )
     root = Path(os.path.realpath(os.path.expanduser(adapter_dir)))
     try:
         candidates = [Path(os.path.realpath(start / path)) for start in (root, Path.cwd())]
@@ -71,7 +75,9 @@ def confine(path: str | Path, adapter_dir: str | Path | None) -> Path:
     folder = next(filter(os.path.isdir, inside), inside[0])
     for name, *_ in _stamps_if_readable(folder):
         if not Path(os.path.realpath(folder / name)).is_relative_to(root):
-            raise ForbiddenError(f"{name} in {str(path)!r} is a link to a file outside --adapter-dir")
+            raise ForbiddenError(
+                f"{name} in {str(path)!r} is a link to a file outside --adapter-dir"
+            )
     return folder
 
 
@@ -98,7 +104,11 @@ def _from_object_store(url: str, scratch: Path) -> Path:
         templates = f"{root}/{TEMPLATE_FOLDER}"
         if any(entry["name"].rstrip("/") == templates for entry in entries):
             entries += filesystem.ls(templates, detail=True)
-        return {entry["name"].removeprefix(f"{root}/"): entry for entry in entries if entry["type"] == "file"}
+        return {
+            entry["name"].removeprefix(f"{root}/"): entry
+            for entry in entries
+            if entry["type"] == "file"
+        }
 
     def get(names: list[str]) -> Path:
         for name in names:
@@ -131,7 +141,9 @@ def _reporting(path: str) -> Iterator[None]:
         raise AdapterError(f"{path} does not exist") from error
     except Exception as error:  # each client has its own kinds
         if _is_denial(error):
-            raise AdapterError(f"access to {path} is denied; check the server's credentials") from error
+            raise AdapterError(
+                f"access to {path} is denied; check the server's credentials"
+            ) from error
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise UnavailableError(f"cannot fetch {path}: {reason}") from error
 

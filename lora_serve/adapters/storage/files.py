@@ -31,7 +31,15 @@ TEMPLATE_FOLDER = "additional_chat_templates"
 _NAMED_TEMPLATE = re.compile(rf"{TEMPLATE_FOLDER}/\w[\w .-]*\.jinja")
 _LORA_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "model.safetensors")
 _MEDUSA_PICKLE = "medusa_lm_head.pt"
-_WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
+_WEIGHT_SUFFIXES = (
+    ".safetensors",
+    ".safetensors.index.json",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".gguf",
+)
 _TRAINER_STATE = ("optimizer", "scheduler", "rng_state", "scaler", "training_args", ".")
 _LFS_POINTER = b"version https://git-lfs"
 _TEXT_LIMITS = dict.fromkeys((LORA_CONFIG, MODEL_CONFIG, GENERATION_CONFIG), limits.CONFIG_BYTES)
@@ -84,7 +92,9 @@ def stamps(folder: Path) -> dict[str, Stamp]:
         with suppress(FileNotFoundError):
             status = os.stat(folder / name)
             if stat.S_ISREG(status.st_mode):
-                found[name] = Stamp(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+                found[name] = Stamp(
+                    status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+                )
     return found
 
 
@@ -116,7 +126,9 @@ class Files:
 
     def check_links(self) -> None:
         """Refuse a link to nothing in place of a file that is read, since skipping it changes the result."""
-        absent = [name for name in list_folder(self.folder) if is_relevant(name) and name not in self]
+        absent = [
+            name for name in list_folder(self.folder) if is_relevant(name) and name not in self
+        ]
         broken = [name for name in absent if not os.path.exists(self.folder / name)]
         if not broken:
             return
@@ -130,14 +142,18 @@ class Files:
     def check_sizes(self, names: list[str]) -> None:
         templates = list(filter(is_named_template, names))
         if len(templates) > limits.NAMED_TEMPLATES:
-            raise AdapterError(f"{TEMPLATE_FOLDER} has more than {limits.NAMED_TEMPLATES} templates")
+            raise AdapterError(
+                f"{TEMPLATE_FOLDER} has more than {limits.NAMED_TEMPLATES} templates"
+            )
         groups = [([name], _TEXT_LIMITS[name]) for name in names if name in _TEXT_LIMITS]
         groups.append((templates, limits.TOKENIZER_BYTES))
         groups.append(([name for name in names if not _is_text(name)], limits.WEIGHT_BYTES))
         for group, limit in groups:
             size = sum(self.sizes[name] for name in group)
             if size > limit:
-                raise AdapterError(f"{', '.join(group)}: {size:,} bytes is over the limit of {limit:,}")
+                raise AdapterError(
+                    f"{', '.join(group)}: {size:,} bytes is over the limit of {limit:,}"
+                )
 
     def open(self, name: str) -> BinaryIO:
         """Open a file, which stays open until `close`."""
@@ -188,7 +204,9 @@ def download(sizes: Mapping[str, int], get: Callable[[list[str]], Path], source:
     relevant = {name: size for name, size in sizes.items() if is_relevant(name)}
     listed = Files(Path(), relevant)
     if LORA_CONFIG not in listed and MODEL_CONFIG not in listed:
-        inner = [name.rpartition("/")[0] for name in sorted(sizes) if name.endswith(f"/{LORA_CONFIG}")]
+        inner = [
+            name.rpartition("/")[0] for name in sorted(sizes) if name.endswith(f"/{LORA_CONFIG}")
+        ]
         hint = f", but its folder {inner[-1]!r} does" if inner else ""
         raise AdapterError(f"{source} holds no adapter{hint}")
     listed.check_sizes(listed.texts)

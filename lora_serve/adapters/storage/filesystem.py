@@ -23,7 +23,9 @@ def open_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
     try:
         return fsspec.url_to_fs(url, use_listings_cache=False)
     except ImportError as error:
-        raise ConfigError(f"cannot open {url}: {error} (the extras are lora-serve[s3] and [gcs])") from error
+        raise ConfigError(
+            f"cannot open {url}: {error} (the extras are lora-serve[s3] and [gcs])"
+        ) from error
     except ValueError as error:
         raise ConfigError(f"cannot open {url}: {error}") from error
 
@@ -90,7 +92,9 @@ class Storage:
         try:
             yield
         except Exception as error:  # each object store's client has its own kinds
-            raise UnavailableError(f"cannot {verb} {self.location.rstrip('/')}/{name}: {error}") from error
+            raise UnavailableError(
+                f"cannot {verb} {self.location.rstrip('/')}/{name}: {error}"
+            ) from error
 
 
 def _holds(path: Path, data: bytes | bytearray) -> bool:

@@ -21,7 +21,8 @@ logger = logging.getLogger(__name__)
 # No part of the path starts with a dot, and the revision holds no "..", so neither leads out of the cache.
 _PART = r"\w[\w.-]*"
 _SOURCE = re.compile(
-    rf"(?P<repository>{_PART}/{_PART})(?P<folder>(/{_PART})*)(@(?P<revision>(?!.*\.\.)\w[\w./-]*))?", re.ASCII
+    rf"(?P<repository>{_PART}/{_PART})(?P<folder>(/{_PART})*)(@(?P<revision>(?!.*\.\.)\w[\w./-]*))?",
+    re.ASCII,
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 20
@@ -81,8 +82,12 @@ def _list(source: HubSource) -> _Listing:
     if constants.HF_HUB_OFFLINE:
         if commit := _cached_commit(source):
             return _Listing(commit, None)
-        raise AdapterError(f"{source.text!r} is no folder, HF_HUB_OFFLINE is set, and it is not cached")
-    ask = partial(HfApi().model_info, revision=source.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+        raise AdapterError(
+            f"{source.text!r} is no folder, HF_HUB_OFFLINE is set, and it is not cached"
+        )
+    ask = partial(
+        HfApi().model_info, revision=source.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+    )
     try:
         with _reporting(source):
             info: Any = _retrying(partial(ask, source.repository))
@@ -98,7 +103,9 @@ def _list(source: HubSource) -> _Listing:
         if file.rfilename.startswith(source.prefix)
     }
     if source.prefix and not sizes:
-        raise AdapterError(f"{source.repository} has no folder {source.prefix!r} at {source.revision}")
+        raise AdapterError(
+            f"{source.repository} has no folder {source.prefix!r} at {source.revision}"
+        )
     return _Listing(info.sha, sizes)
 
 
@@ -163,7 +170,10 @@ def _snapshot(source: HubSource, commit: str) -> Path:
 def _own_ref(source: HubSource) -> Path:
     """A ref for this folder alone, since the folders of one repository are fetched at different commits."""
     return (
-        _cache_folder(source) / "refs" / "lora-serve" / quote(f"{source.prefix}@{source.revision}", safe="")
+        _cache_folder(source)
+        / "refs"
+        / "lora-serve"
+        / quote(f"{source.prefix}@{source.revision}", safe="")
     )
 
 
@@ -184,7 +194,9 @@ def _cached_commit(source: HubSource) -> str | None:
     commits = [source.revision]
     with suppress(OSError):
         refs = [_own_ref(source), _cache_folder(source) / "refs" / source.revision]
-        refs = sorted(filter(Path.is_file, refs), key=lambda ref: ref.stat().st_mtime_ns, reverse=True)
+        refs = sorted(
+            filter(Path.is_file, refs), key=lambda ref: ref.stat().st_mtime_ns, reverse=True
+        )
         commits += [ref.read_text().strip() for ref in refs]
     for commit in filter(_COMMIT.fullmatch, commits):
         folder = _snapshot(source, commit)

@@ -26,7 +26,11 @@ class StoredAdapter:
 
     def pack(self) -> tuple[bytearray, "StoredAdapter"]:
         """Its bytes, and a copy of it whose tensors are views of those bytes."""
-        flat = {f"{path}.{part}": raw for path, parts in self.modules.items() for part, raw in parts.items()}
+        flat = {
+            f"{path}.{part}": raw
+            for path, parts in self.modules.items()
+            for part, raw in parts.items()
+        }
         # These keys are hashed into the digest. A new one must be left out where it is absent.
         settings = {
             "scales": self.scales,
@@ -76,4 +80,6 @@ def check_shape(path: str, parts: ModuleTensors, part: str, *shape: int) -> None
 
 def allow_only(path: str, parts: ModuleTensors, allowed: frozenset[str]) -> None:
     if not allowed.issuperset(parts):
-        raise AdapterError(f"{path}.{min(parts.keys() - allowed)} cannot be applied to this kind of module")
+        raise AdapterError(
+            f"{path}.{min(parts.keys() - allowed)} cannot be applied to this kind of module"
+        )

@@ -45,7 +45,9 @@ class StoredFiles:
         self._unpacked: tempfile.TemporaryDirectory[str] | None = None
         self._check_format()
 
-    def write(self, digest: Digest, tensors: bytes | bytearray, tokenizer_archive: bytes | None) -> None:
+    def write(
+        self, digest: Digest, tensors: bytes | bytearray, tokenizer_archive: bytes | None
+    ) -> None:
         """Store an adapter's files, in place of any that are damaged."""
         if tokenizer_archive:
             self._storage.renew(digest + _TOKENIZER, _sealed(digest, tokenizer_archive))
@@ -62,7 +64,9 @@ class StoredFiles:
         """Unpack the tokenizer of an adapter that has its own. The folder lives as long as this object."""
         archive = self._read_archive(digest)
         with self._lock:
-            self._unpacked = self._unpacked or tempfile.TemporaryDirectory(prefix="lora-serve-tokenizers-")
+            self._unpacked = self._unpacked or tempfile.TemporaryDirectory(
+                prefix="lora-serve-tokenizers-"
+            )
             # Adapters with the same tokenizer get the same folder.
             folder = Path(self._unpacked.name, hashlib.sha256(archive).hexdigest())
             if not folder.exists():
@@ -74,7 +78,11 @@ class StoredFiles:
     def digests(self) -> dict[Digest, float]:
         """When each adapter was last added, in seconds since the epoch."""
         by_age = sorted(self._storage.times().items(), key=lambda item: item[1])
-        return {Digest(found[1]): written for name, written in by_age if (found := _STORED.fullmatch(name))}
+        return {
+            Digest(found[1]): written
+            for name, written in by_age
+            if (found := _STORED.fullmatch(name))
+        }
 
     def remove(self, digest: Digest) -> None:
         self._storage.remove(digest + _TENSORS)
@@ -126,7 +134,9 @@ def _is_whole_and_unsealed(archive: bytes) -> bool:
     """Check an archive that has no seal: its members pass their CRCs, and account for all of its bytes."""
     try:
         with zipfile.ZipFile(io.BytesIO(archive)) as files:
-            sizes = (_ZIP_BYTES_PER_MEMBER + 2 * len(m.filename) + m.file_size for m in files.infolist())
+            sizes = (
+                _ZIP_BYTES_PER_MEMBER + 2 * len(m.filename) + m.file_size for m in files.infolist()
+            )
             return _ZIP_BYTES_PER_ARCHIVE + sum(sizes) == len(archive) and files.testzip() is None
     except Exception:  # a damaged header can raise nearly anything
         return False

@@ -76,7 +76,9 @@ def parse(name: str, data: bytes) -> dict[str, Raw]:
         entries = safetensors.deserialize(data)
     except safetensors.SafetensorError as error:
         raise AdapterError(f"{name} is not a valid safetensors file: {error}") from None
-    return {key: Raw(entry["dtype"], tuple(entry["shape"]), entry["data"]) for key, entry in entries}
+    return {
+        key: Raw(entry["dtype"], tuple(entry["shape"]), entry["data"]) for key, entry in entries
+    }
 
 
 def parse_settings(data: bytes) -> Any:
@@ -124,7 +126,9 @@ def _check_finite(ordered: Mapping[str, Raw], data: memoryview) -> None:
         size = sum(len(raw.data) for _, raw in run)
         if not _is_finite(dtype, data[:size]):
             key = next(key for key, raw in run if not _is_finite(dtype, raw.read()))
-            raise AdapterError(f"{key} holds NaN or infinite values; the training run probably diverged")
+            raise AdapterError(
+                f"{key} holds NaN or infinite values; the training run probably diverged"
+            )
         data = data[size:]
 
 

@@ -50,7 +50,9 @@ def read_weights(files: Files, name: str) -> dict[str, Raw]:
     file = files.open(name)
     start = file.read(9)
     file.seek(0)
-    is_safetensors = start[8:] == b"{" and 2 <= int.from_bytes(start[:8], "little") <= _MAX_HEADER_BYTES
+    is_safetensors = (
+        start[8:] == b"{" and 2 <= int.from_bytes(start[:8], "little") <= _MAX_HEADER_BYTES
+    )
     stem, _, suffix = name.rpartition(".")
     if suffix != "safetensors" and is_safetensors:
         raise AdapterError(f"{name} is a safetensors file; rename it to {stem}.safetensors")
@@ -59,11 +61,17 @@ def read_weights(files: Files, name: str) -> dict[str, Raw]:
     elif is_safetensors or size < len(start) + 1:
         tensors = _read_header(name, file, size)
     elif start.startswith((_ZIP_MAGIC, _LEGACY_PICKLE_MAGIC)):
-        raise AdapterError(f"{name} is not a safetensors file, but torch.save's; name it adapter_model.bin")
+        raise AdapterError(
+            f"{name} is not a safetensors file, but torch.save's; name it adapter_model.bin"
+        )
     else:
-        raise AdapterError(f"{name} is not a safetensors file: it starts with {start!r}; {_SAVE_AGAIN}")
+        raise AdapterError(
+            f"{name} is not a safetensors file: it starts with {start!r}; {_SAVE_AGAIN}"
+        )
     if not tensors:
-        raise AdapterError(f"{name} is empty: it holds no tensors; was the model wrapped when it was saved?")
+        raise AdapterError(
+            f"{name} is empty: it holds no tensors; was the model wrapped when it was saved?"
+        )
     return tensors
 
 
@@ -80,7 +88,9 @@ def _read_header(name: str, file: BinaryIO, size: int) -> dict[str, Raw]:
         for key in sorted(entries, key=lambda key: entries[key]["data_offsets"]):
             entry = entries[key]
             num_bytes = _checked_length(entry, expected_offset=end - 8 - header_bytes)
-            tensors[key] = Raw(entry["dtype"], tuple(entry["shape"]), _Span(name, file, end, num_bytes))
+            tensors[key] = Raw(
+                entry["dtype"], tuple(entry["shape"]), _Span(name, file, end, num_bytes)
+            )
             end += num_bytes
     except (ValueError, LookupError, TypeError, RecursionError):
         problem = "is not a valid safetensors file: its header is damaged"
@@ -112,7 +122,9 @@ def _checked_length(entry: dict[str, Any], expected_offset: int) -> int:
 def _unpickle(name: str, file: BinaryIO, is_zip: bool) -> dict[str, Raw]:
     try:
         if is_zip:
-            _check_expansion(name, sum(member.file_size for member in zipfile.ZipFile(file).filelist))
+            _check_expansion(
+                name, sum(member.file_size for member in zipfile.ZipFile(file).filelist)
+            )
             file.seek(0)
         state = torch.load(file, map_location="cpu", weights_only=True)
         _check_expansion(name, sum(tensor.nbytes for tensor in state.values()))
@@ -121,9 +133,13 @@ def _unpickle(name: str, file: BinaryIO, is_zip: bool) -> dict[str, Raw]:
         raise
     except Exception as error:  # a damaged pickle can raise anything
         problem = "is cut short, damaged, or holds more than plain tensors"
-        raise AdapterError(f"{name} {problem}; save it again with PEFT's save_pretrained") from error
+        raise AdapterError(
+            f"{name} {problem}; save it again with PEFT's save_pretrained"
+        ) from error
 
 
 def _check_expansion(name: str, size: int) -> None:
     if size > limits.WEIGHT_BYTES:
-        raise AdapterError(f"{name} unpacks to {size:,} bytes, over the limit of {limits.WEIGHT_BYTES:,}")
+        raise AdapterError(
+            f"{name} unpacks to {size:,} bytes, over the limit of {limits.WEIGHT_BYTES:,}"
+        )

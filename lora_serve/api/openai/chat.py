@@ -61,7 +61,9 @@ class ChatBody(GenerationBody, Conversation):
             name = self.tool_choice.function.name
             if chosen := [tool for tool in self.tools if tool.function.name == name]:
                 return chosen
-            raise RequestError(f"tool_choice names {name}, which is not among the tools", "tool_choice")
+            raise RequestError(
+                f"tool_choice names {name}, which is not among the tools", "tool_choice"
+            )
         if self.tool_choice == "required" and not self.tools:
             raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
         return [] if self.tool_choice == "none" else self.tools
@@ -76,7 +78,9 @@ def add_chat(routes: Routes, context: Context) -> None:
         tokenizer, tools = target.tokenizer, body.callable_tools()
         style = call_format(tokenizer) if tools else PLAIN
         params = body.sampling(
-            max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
+            max_tokens=body.max_tokens
+            if body.max_completion_tokens is None
+            else body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             grammar=await _grammar(body, tokenizer, style, tools),
         )
@@ -92,7 +96,9 @@ def add_chat(routes: Routes, context: Context) -> None:
     routes.accept("/v1/chat/completions", ChatBody, create_chat_completion)
 
 
-async def _grammar(body: ChatBody, tokenizer: Tokenizer, style: CallFormat, tools: list[Tool]) -> str | None:
+async def _grammar(
+    body: ChatBody, tokenizer: Tokenizer, style: CallFormat, tools: list[Tool]
+) -> str | None:
     schema, optional = body.answer_schema(), body.tool_choice == "auto"
     if not tools:
         return await schema_grammar(schema)
@@ -107,13 +113,21 @@ async def _grammar(body: ChatBody, tokenizer: Tokenizer, style: CallFormat, tool
     functions = [dict(tool.function) for tool in tools]
     parallel = body.parallel_tool_calls and not isinstance(body.tool_choice, ChosenTool)
     build = partial(
-        calls_grammar, tokenizer, style, functions, parallel=parallel, optional=optional, answer_schema=schema
+        calls_grammar,
+        tokenizer,
+        style,
+        functions,
+        parallel=parallel,
+        optional=optional,
+        answer_schema=schema,
     )
     return await checked_grammar(build, "tools")
 
 
 class _Describer:
-    def __init__(self, body: ChatBody, tokenizer: Tokenizer, style: CallFormat, tools: list[Tool]) -> None:
+    def __init__(
+        self, body: ChatBody, tokenizer: Tokenizer, style: CallFormat, tools: list[Tool]
+    ) -> None:
         self._body = body
         self._tokenizer = tokenizer
         self._has_tools = bool(tools)
@@ -126,7 +140,10 @@ class _Describer:
         message: Fields = {"role": "assistant"} if delta.is_first else {}
         message["content"] = delta.text
         logprobs = chat_logprobs(self._tokenizer, delta.tokens) if self._body.logprobs else None
-        fields: Fields = {"delta" if self._body.stream else "message": message, "logprobs": logprobs}
+        fields: Fields = {
+            "delta" if self._body.stream else "message": message,
+            "logprobs": logprobs,
+        }
         if self._has_tools:
             parser = self._parsers[delta.choice.index]
             content, pieces = parser.add(delta.text, final=delta.finish_reason is not None)

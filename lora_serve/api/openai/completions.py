@@ -54,13 +54,17 @@ def add_completions(routes: Routes, context: Context) -> None:
                 await asyncio.sleep(0)  # many small prompts add up
             token_ids: Sequence[int]
             if isinstance(prompt, str):
-                token_ids = await target.encode(prompt, "prompt", add_special_tokens=body.add_special_tokens)
+                token_ids = await target.encode(
+                    prompt, "prompt", add_special_tokens=body.add_special_tokens
+                )
             else:
                 token_ids = prompt
             await generation.add_prompt(token_ids, params, options, body.n, body.cache_salt)
         describe = _Describer(body, target.tokenizer)
         reply_id = f"cmpl-{request_id}"
-        return await reply(body, generation, reply_id, "text_completion", describe, echoes=body.echo)
+        return await reply(
+            body, generation, reply_id, "text_completion", describe, echoes=body.echo
+        )
 
     routes.accept("/v1/completions", CompletionBody, create_completion)
 
@@ -92,7 +96,9 @@ class _Describer:
         def tokens() -> Iterable[Token]:
             if echoes:
                 return chain(
-                    [Token(choice.request.prompt_token_ids[0])], choice.prompt_logprobs, delta.tokens
+                    [Token(choice.request.prompt_token_ids[0])],
+                    choice.prompt_logprobs,
+                    delta.tokens,
                 )
             return delta.tokens
 
@@ -101,7 +107,9 @@ class _Describer:
         return {"text": text, "logprobs": completion_logprobs(self._tokenizer, tokens, offsets)}
 
 
-def _lay_out(tokenizer: Tokenizer, given: Prompt, token_ids: Sequence[int]) -> tuple[str, list[int]]:
+def _lay_out(
+    tokenizer: Tokenizer, given: Prompt, token_ids: Sequence[int]
+) -> tuple[str, list[int]]:
     """The prompt as text, and where each token begins in it."""
     detokenizer = Detokenizer(tokenizer, shown=tokenizer.special_ids)
     offsets, pieces = [], []

@@ -19,7 +19,9 @@ from lora_serve.text.tool_calls import spell_out
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
 
 # Python functions, so that other threads get the GIL in the midst of millions of numbers.
-_decode_json = json.JSONDecoder(parse_float=lambda text: float(text), parse_int=lambda text: int(text)).decode
+_decode_json = json.JSONDecoder(
+    parse_float=lambda text: float(text), parse_int=lambda text: int(text)
+).decode
 
 
 class _Echoed(Body):
@@ -77,14 +79,20 @@ class Conversation(Body):
 
     async def render(self, target: ResolvedModel, tools: Sequence[Tool]) -> str:
         template = target.tokenizer.chat_template(tools=bool(tools)) or ""
-        messages, offered = await off_loop_if_body_is_large(partial(self._for_template, template, tools))
+        messages, offered = await off_loop_if_body_is_large(
+            partial(self._for_template, template, tools)
+        )
         opens_reply = self.add_generation_prompt
         options = ChatOptions(
-            add_generation_prompt=not self.continue_final_message if opens_reply is None else opens_reply,
+            add_generation_prompt=not self.continue_final_message
+            if opens_reply is None
+            else opens_reply,
             continue_final_message=self.continue_final_message,
             variables=self.chat_template_kwargs,
         )
-        return await target.tokenizer.render_chat(messages, offered, options, owner=target.digest).wait()
+        return await target.tokenizer.render_chat(
+            messages, offered, options, owner=target.digest
+        ).wait()
 
     def _for_template(self, template: str, tools: Sequence[Tool]) -> tuple[list[Json], list[Json]]:
         """The messages and the tools, in the form that the template can take."""

@@ -24,7 +24,9 @@ def completion_logprobs(
     return {
         "tokens": LazyArray(_spelling(tokenizer, token.id) for token in tokens()),
         "token_logprobs": LazyArray(finite(token.logprob) for token in tokens()),
-        "top_logprobs": LazyArray((_alternatives(tokenizer, token) for token in tokens()), TOKENS_PER_BATCH),
+        "top_logprobs": LazyArray(
+            (_alternatives(tokenizer, token) for token in tokens()), TOKENS_PER_BATCH
+        ),
         "text_offset": LazyArray(offsets),
     }
 
@@ -35,7 +37,10 @@ def chat_logprobs(tokenizer: Tokenizer, tokens: Iterable[Token]) -> dict[str, An
         return {"token": spelling, "logprob": finite(logprob), "bytes": list(data)}
 
     def with_alternatives(token: Token) -> dict[str, Any]:
-        return {**entry(token.id, token.logprob), "top_logprobs": [entry(*other) for other in token.top]}
+        return {
+            **entry(token.id, token.logprob),
+            "top_logprobs": [entry(*other) for other in token.top],
+        }
 
     return {"content": LazyArray(map(with_alternatives, tokens), TOKENS_PER_BATCH)}
 

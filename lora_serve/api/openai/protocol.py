@@ -72,7 +72,9 @@ class GenerationBody(Body):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[_TokenKey, float] = Field({}, max_length=limits.MAX_LOGIT_BIASES, fail_fast=True)
+    logit_bias: dict[_TokenKey, float] = Field(
+        {}, max_length=limits.MAX_LOGIT_BIASES, fail_fast=True
+    )
     seed: Seed | None = None
     response_format: ResponseFormat | None = None
 
@@ -96,8 +98,12 @@ class GenerationBody(Body):
         if not self.adapters:
             return await catalog.find(self.model)
         if self.model != catalog.base_name:
-            raise RequestError(f"with adapters, model must be the base, {catalog.base_name!r}", "adapters")
-        return await catalog.find_sum([(part.name, part.scale) for part in self.adapters], "adapters")
+            raise RequestError(
+                f"with adapters, model must be the base, {catalog.base_name!r}", "adapters"
+            )
+        return await catalog.find_sum(
+            [(part.name, part.scale) for part in self.adapters], "adapters"
+        )
 
     def answer_schema(self) -> Fields | None:
         if self.response_format is None or self.response_format.type == "text":
@@ -116,7 +122,9 @@ class GenerationBody(Body):
     def text_options(self, target: ResolvedModel, shown: Set[int] = frozenset()) -> TextOptions:
         return TextOptions(
             stop_tokens=frozenset(self.stop_token_ids),
-            shown_special_tokens=shown if self.skip_special_tokens else target.tokenizer.special_ids,
+            shown_special_tokens=shown
+            if self.skip_special_tokens
+            else target.tokenizer.special_ids,
             include_stop_string=self.include_stop_str_in_output,
         )
 
@@ -138,7 +146,11 @@ async def reply(
     head = {"id": reply_id, "object": kind, "created": int(time.time()), "model": body.model}
 
     def choice_of(delta: Delta) -> Fields:
-        fields = {"index": delta.choice.index, "finish_reason": delta.finish_reason, **describe(delta)}
+        fields = {
+            "index": delta.choice.index,
+            "finish_reason": delta.finish_reason,
+            **describe(delta),
+        }
         if body.return_token_ids:
             fields["token_ids"] = LazyArray(token.id for token in delta.tokens)
             if delta.is_first:

@@ -35,10 +35,18 @@ def add_tokens(routes: Routes, context: Context) -> None:
         if text is None:
             text = await body.render(target, body.tools)
         if len(text) > limits.MAX_TOKENIZE_LENGTH:
-            raise RequestError(f"the text is over {limits.MAX_TOKENIZE_LENGTH} characters", "prompt")
-        add_special = not body.messages if body.add_special_tokens is None else body.add_special_tokens
+            raise RequestError(
+                f"the text is over {limits.MAX_TOKENIZE_LENGTH} characters", "prompt"
+            )
+        add_special = (
+            not body.messages if body.add_special_tokens is None else body.add_special_tokens
+        )
         tokens = await target.tokenizer.encode_async(text, "prompt", add_special_tokens=add_special)
-        reply = {"tokens": LazyArray(tokens), "count": len(tokens), "max_model_len": target.max_model_len}
+        reply = {
+            "tokens": LazyArray(tokens),
+            "count": len(tokens),
+            "max_model_len": target.max_model_len,
+        }
         return json_reply(built_if_small(len(tokens), lambda: reply))
 
     async def detokenize(body: DetokenizeBody, request_id: str) -> Response:
@@ -46,7 +54,9 @@ def add_tokens(routes: Routes, context: Context) -> None:
         target = await context.catalog.find(body.model)
         vocab_size = (target.adapter or context.service.limits).vocab_size
         if max(body.tokens, default=0) >= vocab_size:
-            raise RequestError(f"tokens holds an id outside the vocabulary of {vocab_size}", "tokens")
+            raise RequestError(
+                f"tokens holds an id outside the vocabulary of {vocab_size}", "tokens"
+            )
         text = await target.tokenizer.decode_async(body.tokens)
         return json_reply({"prompt": text})
 
@@ -58,5 +68,9 @@ def add_tokens(routes: Routes, context: Context) -> None:
         """The named special tokens and the chat template."""
         tokenizer = (await context.catalog.find(model)).tokenizer
         return json_reply(
-            {"eos_token": None, **tokenizer.named_tokens, "chat_template": tokenizer.chat_template()}
+            {
+                "eos_token": None,
+                **tokenizer.named_tokens,
+                "chat_template": tokenizer.chat_template(),
+            }
         )

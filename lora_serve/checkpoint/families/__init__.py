@@ -22,7 +22,9 @@ class LlamaLike:
 
     def __call__(self, config: Any, end_tokens: frozenset[int]) -> ModelSpec:
         _require(config, "hidden_act", "silu", "swish")
-        head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        head_dim = (
+            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        )
         experts = _experts(config) if self.expert_block else None
         return ModelSpec(
             **_common(config, end_tokens),
@@ -55,10 +57,17 @@ class LlamaLike:
             return Module((Site(role, layer),), inputs, outputs, bias)
 
         def mlp(path: str, width: int, expert: int | None = None) -> Modules:
-            shapes = (Role.GATE, hidden, width), (Role.UP, hidden, width), (Role.DOWN, width, hidden)
+            shapes = (
+                (Role.GATE, hidden, width),
+                (Role.UP, hidden, width),
+                (Role.DOWN, width, hidden),
+            )
             for name, (role, inputs, outputs) in zip(self.mlp_names, shapes, strict=True):
                 sites = (Site(role, layer, expert),)
-                yield f"{path}.{name}", Module(sites, inputs, outputs, _option(config, "mlp_bias", False))
+                yield (
+                    f"{path}.{name}",
+                    Module(sites, inputs, outputs, _option(config, "mlp_bias", False)),
+                )
 
         yield "input_layernorm", module(Role.ATTENTION_NORM, hidden, hidden)
         for role, outputs in (Role.Q, queries), (Role.K, keys), (Role.V, keys):
@@ -71,7 +80,9 @@ class LlamaLike:
         if experts and _is_sparse(config, layer):
             yield f"{self.expert_block}.gate", module(Role.ROUTER, hidden, experts.num_experts)
             for expert in range(experts.num_experts):
-                yield from mlp(f"{self.expert_block}.experts.{expert}", experts.intermediate_size, expert)
+                yield from mlp(
+                    f"{self.expert_block}.experts.{expert}", experts.intermediate_size, expert
+                )
         else:
             yield from mlp("mlp", config.intermediate_size)
 
@@ -118,7 +129,9 @@ def _gpt2_modules(config: Any) -> Modules:
 FAMILIES: dict[str, Callable[[Any, frozenset[int]], ModelSpec]] = {
     "llama": LlamaLike(),
     "mistral": LlamaLike(windowed=True),
-    "mixtral": LlamaLike(windowed=True, expert_block="block_sparse_moe", mlp_names=("w1", "w3", "w2")),
+    "mixtral": LlamaLike(
+        windowed=True, expert_block="block_sparse_moe", mlp_names=("w1", "w3", "w2")
+    ),
     "qwen2": LlamaLike(windowed=True, qkv_bias=True),
     "qwen3": LlamaLike(windowed=True, qk_norm=True),
     "qwen3_moe": LlamaLike(windowed=True, qk_norm=True, expert_block="mlp"),
@@ -165,14 +178,18 @@ def _rotary(rope: dict[str, Any]) -> RopeSpec:
             return RopeSpec(theta, kind, rope["factor"])
         case "llama3":
             bands = rope["low_freq_factor"], rope["high_freq_factor"]
-            return RopeSpec(theta, kind, rope["factor"], *bands, rope["original_max_position_embeddings"])
+            return RopeSpec(
+                theta, kind, rope["factor"], *bands, rope["original_max_position_embeddings"]
+            )
     raise ConfigError(f"rope type {kind!r} is not supported; default, linear and llama3 are")
 
 
 def _windows(config: Any) -> tuple[int | None, ...]:
     # transformers runs a Mistral that has `layer_types` as a Ministral, which heeds them.
     is_mistral = config.model_type == "mistral"
-    kinds = getattr(config, "layer_types", None) if is_mistral else _option(config, "layer_types", None)
+    kinds = (
+        getattr(config, "layer_types", None) if is_mistral else _option(config, "layer_types", None)
+    )
     kinds = kinds or ["sliding_attention"] * config.num_hidden_layers
     if others := set(kinds) - {"sliding_attention", "full_attention"}:
         raise ConfigError(f"the model's layer_types holds {min(others)!r}, which is not supported")

@@ -74,7 +74,9 @@ class Controller:
         self._lease = LeaseKeeper(self._file.ownership)
         if setup.is_state_temporary:
             state_reaper.remove_when_unused(setup.state_dir, HEARTBEAT_FILE)
-        self._shelf = AdapterIngest(setup.state_dir, setup.base, setup.config.ignore_adapter_settings)
+        self._shelf = AdapterIngest(
+            setup.state_dir, setup.base, setup.config.ignore_adapter_settings
+        )
         self._log = TableLog(self._file.ownership.epoch)
         self._recently_used: set[Digest] = set()
         self._is_draining = False
@@ -84,9 +86,13 @@ class Controller:
         self._published = asyncio.Event()
         self._needs_round = self._may_hold_garbage = True
         self._roll_call: asyncio.Task[None] | None = None
-        self._names = AdapterRegistry(setup.config, self._file, self._shelf, self._bind, self._pins_fit)
+        self._names = AdapterRegistry(
+            setup.config, self._file, self._shelf, self._bind, self._pins_fit
+        )
         await self._names.start(setup.run)
-        self._listener, self._address = await wire.listen(ray.util.get_node_ip_address(), self._answer_polls)
+        self._listener, self._address = await wire.listen(
+            ray.util.get_node_ip_address(), self._answer_polls
+        )
         in_background(repeat(self._place, POLL_SECONDS / 2))
         in_background(repeat(self._follow_folders, RESCAN_SECONDS))
         in_background(repeat(self._collect, COLLECT_SECONDS))
@@ -110,7 +116,9 @@ class Controller:
         self._wake_polls()
         with suppress(TimeoutError):
             async with asyncio.timeout(DRAIN_SECONDS):
-                while not all(report.is_drained for report in self._ingresses.reports(LOST_SECONDS).values()):
+                while not all(
+                    report.is_drained for report in self._ingresses.reports(LOST_SECONDS).values()
+                ):
                     await asyncio.sleep(0.05)
 
     async def address(self) -> wire.Address:
@@ -126,7 +134,11 @@ class Controller:
         seats = reseat(table.seats, [*table.replicas, replica])
         table = table.apply(TableUpdate(table.version, table.version, seats))
         placements = await self._plan(table, report)
-        pins = (digest for digest, place in placements.items() if place.pinned and replica in place.replicas)
+        pins = (
+            digest
+            for digest, place in placements.items()
+            if place.pinned and replica in place.replicas
+        )
         return list(filter(None, map(table.info, pins)))
 
     @remote_call
@@ -140,7 +152,9 @@ class Controller:
             await self._names.repair(digest)
 
     @remote_call
-    async def load(self, name: AdapterName, path: str, replace: bool, pinned: bool | None) -> AdapterInfo:
+    async def load(
+        self, name: AdapterName, path: str, replace: bool, pinned: bool | None
+    ) -> AdapterInfo:
         self._may_hold_garbage = True  # a refused load may have stored its adapter
         await self._after_roll_call()
         info = await self._names.load(name, path, replace=replace, pinned=pinned)
@@ -166,8 +180,12 @@ class Controller:
             if name in table.replicas
         )
         digests = {digest for r in replicas for digest in r.stats.resident | r.stats.awaited}
-        traffic = tuple(report.traffic for name, report in self._ingresses.reports().items() if name != asker)
-        return ClusterStatus(table.version, replicas, {d: table.names_of(d) for d in digests}, traffic)
+        traffic = tuple(
+            report.traffic for name, report in self._ingresses.reports().items() if name != asker
+        )
+        return ClusterStatus(
+            table.version, replicas, {d: table.names_of(d) for d in digests}, traffic
+        )
 
     async def _answer_polls(self, connection: wire.Connection) -> None:
         while True:
@@ -191,13 +209,19 @@ class Controller:
 
         if isinstance(report, ReplicaReport):
             return SyncResponse(self._log.since(version), {}, {})
-        others = (Counter(other.sent) for name, other in self._ingresses.reports().items() if name != member)
+        others = (
+            Counter(other.sent)
+            for name, other in self._ingresses.reports().items()
+            if name != member
+        )
         replicas = self._replicas.reports()
         return SyncResponse(
             updates=self._log.since(version),
             resident={name: replica.stats.resident for name, replica in replicas.items()},
             others_load=sum(others, Counter()),
-            max_model_len=min((replica.max_model_len for replica in replicas.values()), default=None),
+            max_model_len=min(
+                (replica.max_model_len for replica in replicas.values()), default=None
+            ),
             is_draining=self._is_draining,
         )
 
@@ -205,7 +229,9 @@ class Controller:
         self._roll_call = self._roll_call or in_background(self._wait_for_replicas())
         await asyncio.shield(self._roll_call)
 
-    def _bind(self, bound: Mapping[AdapterName, AdapterInfo | None], unbound: Iterable[AdapterName]) -> None:
+    def _bind(
+        self, bound: Mapping[AdapterName, AdapterInfo | None], unbound: Iterable[AdapterName]
+    ) -> None:
         before, unbound = self._log.table, list(unbound)
         self._may_hold_garbage |= any(name in before.names for name in (*bound, *unbound))
         self._needs_round |= bool(bound or unbound)
@@ -255,25 +281,33 @@ class Controller:
     async def _plan(self, table: PlacementTable, replica: ReplicaReport) -> dict[Digest, Placement]:
         pins = [info.digest for info in self._names.pinned.values()]
         size_of, capacity = functools.partial(self._size, replica), self._capacity(replica)
-        return await asyncio.to_thread(policy.plan, table, self._demand.estimate(), size_of, capacity, pins)
+        return await asyncio.to_thread(
+            policy.plan, table, self._demand.estimate(), size_of, capacity, pins
+        )
 
     def _note_room(self, replicas: Iterable[ReplicaReport]) -> None:
         from lora_serve.registry.fit import PoolRoom
 
         smallest = self._smallest(replicas)
         tp_size = self._config.tensor_parallel_size
-        self._shelf.room = PoolRoom(self._spec, tp_size, smallest.pool_format, smallest.stats.pool_bytes)
+        self._shelf.room = PoolRoom(
+            self._spec, tp_size, smallest.pool_format, smallest.stats.pool_bytes
+        )
 
     def _pins_fit(self, pins: list[AdapterInfo]) -> bool:
         if not (reports := self._replicas.reports()):
             raise UnavailableError("no replica is running, so the room for pins is not known")
         replica = self._smallest(reports.values())
-        return policy.pins_fit((self._size(replica, info) for info in set(pins)), self._capacity(replica))
+        return policy.pins_fit(
+            (self._size(replica, info) for info in set(pins)), self._capacity(replica)
+        )
 
     def _size(self, replica: ReplicaReport, info: AdapterInfo) -> int:
         """An estimate per shard. Of each pair of factors, one is split among the shards and one is not."""
         share = (1 + 1 / self._config.tensor_parallel_size) / 2
-        pages = math.ceil(info.num_parameters * replica.bytes_per_parameter * share / replica.page_bytes)
+        pages = math.ceil(
+            info.num_parameters * replica.bytes_per_parameter * share / replica.page_bytes
+        )
         return pages * replica.page_bytes
 
     def _capacity(self, replica: ReplicaReport) -> policy.AdapterBudget:

@@ -14,7 +14,11 @@ from ray.serve.handle import DeploymentHandle
 from lora_serve.adapters.storage.stored_files import DamagedCopyError
 from lora_serve.cluster.transport.controller_client import ControllerClient
 from lora_serve.cluster.transport.messages import Refusal, SyncResponse
-from lora_serve.cluster.transport.replica_client import RefusedError, ReplicaClient, ReplicaLostError
+from lora_serve.cluster.transport.replica_client import (
+    RefusedError,
+    ReplicaClient,
+    ReplicaLostError,
+)
 from lora_serve.engine.request import Output, Request
 from lora_serve.errors import GenerationError, OverloadedError, UnavailableError
 from lora_serve.identity import Digest
@@ -46,7 +50,9 @@ class Dispatcher:
 
     @property
     def sent(self) -> Counter[ReplicaId]:
-        return Counter({replica: len(channel.queues) for replica, channel in self._channels.items()})
+        return Counter(
+            {replica: len(channel.queues) for replica, channel in self._channels.items()}
+        )
 
     def follow(self, news: SyncResponse) -> None:
         """Take in the controller's news, and keep a channel open to each replica in the table."""
@@ -70,7 +76,9 @@ class Dispatcher:
         while True:
             replica = await self._choose(digest, full, deadline)
             try:
-                attempt = self._channels[replica].generate(replace(request, output_token_ids=tuple(tokens)))
+                attempt = self._channels[replica].generate(
+                    replace(request, output_token_ids=tuple(tokens))
+                )
                 async with aclosing(attempt) as outputs:
                     async for output in outputs:
                         if output.error:
@@ -92,13 +100,19 @@ class Dispatcher:
                 self._shun(replica, _SHUN_LOST_SECONDS)
                 deadline = time.monotonic() + NO_REPLICA_SECONDS
                 if (losses := losses + 1) > MAX_RETRIES:
-                    raise GenerationError(f"{losses} replicas died while they ran this request") from None
+                    raise GenerationError(
+                        f"{losses} replicas died while they ran this request"
+                    ) from None
 
-    async def _choose(self, digest: Digest | None, full: set[ReplicaId], deadline: float) -> ReplicaId:
+    async def _choose(
+        self, digest: Digest | None, full: set[ReplicaId], deadline: float
+    ) -> ReplicaId:
         while True:
             load = self.sent + Counter(self._news.others_load)
             exclude = self._unusable() | full
-            if replica := self._router.choose(self._link.table, digest, self._news.resident, load, exclude):
+            if replica := self._router.choose(
+                self._link.table, digest, self._news.resident, load, exclude
+            ):
                 return replica
             if full or self._homeless >= self._max_queued:
                 raise OverloadedError("the queue is full; try again shortly")
@@ -111,12 +125,16 @@ class Dispatcher:
                 self._homeless -= 1
 
     def _unusable(self) -> set[ReplicaId]:
-        responsive = {replica for replica, channel in self._channels.items() if channel.is_responsive}
+        responsive = {
+            replica for replica, channel in self._channels.items() if channel.is_responsive
+        }
         return set(self._link.table.replicas) - responsive | self._shunned()
 
     def _shun(self, replica: ReplicaId, seconds: float) -> None:
         until = {other: self._shunned_until[other] for other in self._shunned()}
-        self._shunned_until = until | {replica: max(until.get(replica, 0), time.monotonic() + seconds)}
+        self._shunned_until = until | {
+            replica: max(until.get(replica, 0), time.monotonic() + seconds)
+        }
 
     def _shunned(self) -> set[ReplicaId]:
         now = time.monotonic()

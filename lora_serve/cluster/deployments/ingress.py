@@ -33,7 +33,9 @@ class Ingress:
         log_to_stderr()
         with without_collection():
             import_transformers_without_torch()
-            self._tokenizer = await asyncio.to_thread(lambda: Tokenizer(setup.base.folder(weights=False)))
+            self._tokenizer = await asyncio.to_thread(
+                lambda: Tokenizer(setup.base.folder(weights=False))
+            )
         self._config = setup.config
         self._service = ClusterService(setup, controller, replicas)
         await self._service.follow_table()
@@ -47,7 +49,9 @@ class Ingress:
 
 
 class ClusterService:
-    def __init__(self, setup: Setup, controller: DeploymentHandle, replicas: DeploymentHandle) -> None:
+    def __init__(
+        self, setup: Setup, controller: DeploymentHandle, replicas: DeploymentHandle
+    ) -> None:
         self.limits = setup.limits
         self.traffic = RequestMetrics()
         self.drain = Drain()
@@ -103,7 +107,9 @@ class ClusterService:
         finally:
             self._in_flight.subtract(digests)
 
-    async def load(self, name: str, path: str, *, replace: bool, pinned: bool | None) -> AdapterInfo:
+    async def load(
+        self, name: str, path: str, *, replace: bool, pinned: bool | None
+    ) -> AdapterInfo:
         return await self._link.call("load", name, path, replace, pinned)
 
     async def unload(self, name: str) -> None:

@@ -38,7 +38,11 @@ class Members(Generic[Report]):
         self.all[member] = Member(version, report, time.monotonic())
 
     def reports(self, within: float = float("inf")) -> dict[str, Report]:
-        return {name: m.report for name, m in self.all.items() if m.report is not None and m.silence < within}
+        return {
+            name: m.report
+            for name, m in self.all.items()
+            if m.report is not None and m.silence < within
+        }
 
     async def drop_dead(self, after: float) -> None:
         """Ask Ray about those that have been silent for `after` seconds."""

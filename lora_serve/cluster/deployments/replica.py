@@ -46,7 +46,9 @@ class Replica:
         self._loop = asyncio.get_running_loop()
         self._link = ControllerClient(controller)
         self._outlets: dict[str, wire.Connection] = {}
-        self._listener, self._address = await wire.listen(ray.util.get_node_ip_address(), self._hold_outlet)
+        self._listener, self._address = await wire.listen(
+            ray.util.get_node_ip_address(), self._hold_outlet
+        )
         self._open: dict[str, tuple[str, asyncio.Event]] = {}
         self._shards = await RayExecutor.start(setup)
         self._limit = self._shards.capacity.max_num_seqs + setup.config.max_queued_requests
@@ -67,7 +69,9 @@ class Replica:
             )
         self._engine.place([info.digest for info in pins], pins)
         while await self._ask(
-            lambda scheduler: scheduler.adapter_loader.is_prefetching or scheduler.adapter_loader.is_busy
+            lambda scheduler: (
+                scheduler.adapter_loader.is_prefetching or scheduler.adapter_loader.is_busy
+            )
         ):
             await asyncio.sleep(0.02)
         in_background(repeat(self._follow_table))
@@ -140,7 +144,10 @@ class Replica:
     async def _snapshot(self) -> Snapshot:
         """The engine answers between steps. During a long one, the last answer keeps the replica heard."""
         if self._next_snapshot.done():
-            self._last_snapshot, self._next_snapshot = self._next_snapshot.result(), self._ask(_take_snapshot)
+            self._last_snapshot, self._next_snapshot = (
+                self._next_snapshot.result(),
+                self._ask(_take_snapshot),
+            )
         await asyncio.wait([self._next_snapshot], timeout=0.3)
         if self._next_snapshot.done():
             self._last_snapshot = self._next_snapshot.result()
@@ -175,7 +182,9 @@ class Replica:
 
 
 def _take_snapshot(scheduler: Scheduler) -> Snapshot:
-    return scheduler.stats(), [resident.info for resident in scheduler.adapter_cache.adapters.values()]
+    return scheduler.stats(), [
+        resident.info for resident in scheduler.adapter_cache.adapters.values()
+    ]
 
 
 def _is_named(info: AdapterInfo, table: PlacementTable) -> bool:

@@ -95,5 +95,7 @@ def without_waiting_for_proxies() -> Iterator[None]:
 def free_ports(count: int) -> list[int]:
     """Distinct, since each is held until all are found."""
     with ExitStack() as held:
-        listeners = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        listeners = [
+            held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
         return [listener.getsockname()[1] for listener in listeners]

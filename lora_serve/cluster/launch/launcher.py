@@ -45,7 +45,9 @@ def serve_forever(config: ServerConfig, host: str, port: int, ray_address: str |
         with without_collection():
             _say(f"Reading {config.model}")
             import_transformers_without_torch()
-            setup = Setup.of(config.model_copy(update={"keyless_admin": keyless, "state_dir": state_dir}))
+            setup = Setup.of(
+                config.model_copy(update={"keyless_admin": keyless, "state_dir": state_dir})
+            )
             if not ray_address:
                 _require_memory(config)
                 AdapterFolders(config.adapter_dir)
@@ -53,7 +55,9 @@ def serve_forever(config: ServerConfig, host: str, port: int, ray_address: str |
                 embedded.configure(Path(sockets))
             _say(f"Connecting to Ray at {ray_address}" if ray_address else "Starting Ray")
             _start_ray(config, ray_address, cleanup)
-        _say("Loading the model and warming up. A first start also compiles the kernels, for about a minute")
+        _say(
+            "Loading the model and warming up. A first start also compiles the kernels, for about a minute"
+        )
         _deploy(setup, host, port, cleanup, is_embedded=not ray_address)
         url = _url(host, port)
         _announce(config, url, is_embedded=not ray_address)
@@ -122,7 +126,9 @@ def _require_gpus(config: ServerConfig, present: float) -> None:
 
     needed = config.replicas * config.tensor_parallel_size
     if uses_gpus(config.kernel_backend) and needed > present:
-        raise ConfigError(f"every shard needs a GPU: that is {needed}, and this machine has {present:.0f}")
+        raise ConfigError(
+            f"every shard needs a GPU: that is {needed}, and this machine has {present:.0f}"
+        )
 
 
 def _deploy(setup: Setup, host: str, port: int, cleanup: ExitStack, *, is_embedded: bool) -> None:
@@ -141,9 +147,13 @@ def _deploy(setup: Setup, host: str, port: int, cleanup: ExitStack, *, is_embedd
         if not is_embedded:
             cleanup.callback(serve.shutdown)
         with embedded.without_waiting_for_proxies():
-            serve.start(http_options={"host": host, "port": port}, logging_config={"log_level": "WARNING"})
+            serve.start(
+                http_options={"host": host, "port": port}, logging_config={"log_level": "WARNING"}
+            )
     cleanup.callback(reaper.close_proxies if is_embedded else _delete_application)
-    watching = cleanup.enter_context(ExitStack())  # it outlasts the drain, and ends before the deletion
+    watching = cleanup.enter_context(
+        ExitStack()
+    )  # it outlasts the drain, and ends before the deletion
     cleanup.callback(_drain)
     try:
         serve.run(assemble(setup, start_attempts=1), name=APPLICATION)
@@ -190,13 +200,17 @@ def _delete_application() -> None:
 def _require_free_port(host: str, port: int) -> None:
     """HAProxy would share a port with another server in silence."""
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        ).close()
     except (OSError, OverflowError) as error:
         raise ConfigError(f"cannot listen on {host} port {port}: {error}") from None
 
 
 def _is_loopback(host: str) -> bool:
-    return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
+    return all(
+        ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None)
+    )
 
 
 def _url(host: str, port: int) -> str:
@@ -209,7 +223,9 @@ def _announce(config: ServerConfig, url: str, *, is_embedded: bool) -> None:
     if _becomes_healthy(url):
         _say(f"Serving at {url}. Try:\n\n  {_example_request(config, url)}\n")
     elif is_embedded:
-        raise UnavailableError(f"the model is loaded, but {url}/health gave no 200 in {_HEALTHY_SECONDS} s")
+        raise UnavailableError(
+            f"the model is loaded, but {url}/health gave no 200 in {_HEALTHY_SECONDS} s"
+        )
     else:
         _say(f"Deployed, but {url}/health gives no 200 from here. Try it on a node of the cluster")
 
@@ -224,11 +240,17 @@ def _becomes_healthy(url: str) -> bool:
 
 
 def _example_request(config: ServerConfig, url: str) -> str:
-    folders = AdapterFolders(config.adapter_dir).names() if os.path.isdir(config.adapter_dir or "") else ()
+    folders = (
+        AdapterFolders(config.adapter_dir).names()
+        if os.path.isdir(config.adapter_dir or "")
+        else ()
+    )
     model = min([*config.lora_modules, *folders], default=config.base_name)
     body = json.dumps({"model": model, "prompt": "The capital of France is", "max_tokens": 16})
     key = ' -H "Authorization: Bearer $LORA_SERVE_API_KEY"' if config.api_key else ""
-    return f"curl {url}/v1/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"
+    return (
+        f"curl {url}/v1/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}"
+    )
 
 
 def _say(message: str) -> None:

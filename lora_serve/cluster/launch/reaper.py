@@ -74,7 +74,9 @@ def _end(processes: list[psutil.Process]) -> None:
 
 if __name__ == "__main__":
     sys.stdin.read()  # returns when the launcher's end of the pipe closes
-    proxies = [process for process in psutil.process_iter(["name"]) if process.info["name"] == "haproxy"]
+    proxies = [
+        process for process in psutil.process_iter(["name"]) if process.info["name"] == "haproxy"
+    ]
     for folder in sys.argv[1:]:
         _end([proxy for proxy in proxies if _mentions(proxy, f"{folder}/")])
         shutil.rmtree(folder, ignore_errors=True)

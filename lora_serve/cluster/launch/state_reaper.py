@@ -20,7 +20,9 @@ _UNOWNED_SECONDS = 180
 
 def remove_when_unused(state_dir: str, heartbeat_file: str) -> None:
     """Start a process that removes the directory once this node's Ray or the application has ended."""
-    raylet = next((parent for parent in psutil.Process().parents() if parent.name() == "raylet"), None)
+    raylet = next(
+        (parent for parent in psutil.Process().parents() if parent.name() == "raylet"), None
+    )
     if raylet:
         command = [sys.executable, "-P", __file__, state_dir, heartbeat_file, str(raylet.pid)]
         quiet = subprocess.DEVNULL

@@ -40,7 +40,9 @@ class Connection:
         self._writer.close()
 
 
-async def listen(host: str, talk: Callable[[Connection], Awaitable[None]]) -> tuple[asyncio.Server, Address]:
+async def listen(
+    host: str, talk: Callable[[Connection], Awaitable[None]]
+) -> tuple[asyncio.Server, Address]:
     """Runs `talk` with each peer that has the key, for as long as the server is kept."""
     key = os.urandom(_KEY_BYTES)
 

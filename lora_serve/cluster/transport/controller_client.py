@@ -80,7 +80,9 @@ class ControllerClient:
                     raise UnavailableError("the controller is restarting; try again shortly")
             result = answer.result()
         except PEER_FAILURES as error:
-            raise UnavailableError("the controller stopped before it answered; try again shortly") from error
+            raise UnavailableError(
+                "the controller stopped before it answered; try again shortly"
+            ) from error
         finally:
             answer.cancel()
         if isinstance(result, LoraServeError):

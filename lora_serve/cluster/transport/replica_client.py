@@ -55,7 +55,9 @@ class ReplicaClient:
 
     @property
     def is_responsive(self) -> bool:
-        return self.is_open and self._is_connected and self._num_missed_heartbeats < QUIET_HEARTBEATS
+        return (
+            self.is_open and self._is_connected and self._num_missed_heartbeats < QUIET_HEARTBEATS
+        )
 
     def is_reachable(self) -> bool:
         """Whether Serve's calls get through, as far as is known. Asking sends the next probe.
@@ -124,7 +126,9 @@ class ReplicaClient:
                         self._deliver(await outlet.receive())
         except (*PEER_FAILURES, *connection.BROKEN) as error:
             if not self._is_connected:
-                logger.warning("cannot connect to replica %s: %s", self._target, type(error).__name__)
+                logger.warning(
+                    "cannot connect to replica %s: %s", self._target, type(error).__name__
+                )
         finally:
             self.close()
 

@@ -63,9 +63,12 @@ class RayExecutor:
         gpus, key = [gpu for seat in seats for gpu in seat.gpus], os.urandom(32)
         with tempfile.TemporaryDirectory(prefix="lora-serve-") as scratch:
             starts = [
-                a.start.remote(setup, rank, gpus, f"{scratch}/ranks", key) for rank, a in enumerate(actors)
+                a.start.remote(setup, rank, gpus, f"{scratch}/ranks", key)
+                for rank, a in enumerate(actors)
             ]
-            for start in asyncio.as_completed(starts):  # one shard's failure leaves the others waiting for it
+            for start in asyncio.as_completed(
+                starts
+            ):  # one shard's failure leaves the others waiting for it
                 if isinstance(outcome := await start, Exception):
                     raise outcome
         return cls(actors, seats, await asyncio.gather(*starts), key)
@@ -96,18 +99,27 @@ class RayExecutor:
 
     def _call(self, method: str, *args: object, timeout: float | None = None) -> list[Any]:
         """The same message goes to every shard."""
-        message, results = pickle.dumps((method, args), pickle.HIGHEST_PROTOCOL), dict[Connection, Any]()
+        message, results = (
+            pickle.dumps((method, args), pickle.HIGHEST_PROTOCOL),
+            dict[Connection, Any](),
+        )
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
             connections = self._connections()
             for connection in connections:
                 connection.send_bytes(message)
-            while pending := [connection for connection in connections if connection not in results]:
+            while pending := [
+                connection for connection in connections if connection not in results
+            ]:
                 if not (ready := wait(pending, deadline and max(0, deadline - time.monotonic()))):
                     raise ExecutorLostError(f"a shard did not answer within {timeout} s")
-                results |= {connection: connection.recv() for connection in pending if connection in ready}
+                results |= {
+                    connection: connection.recv() for connection in pending if connection in ready
+                }
                 # Shards that wait for a failed one in a collective would never answer.
-                if method == "step" and any(isinstance(result, Exception) for result in results.values()):
+                if method == "step" and any(
+                    isinstance(result, Exception) for result in results.values()
+                ):
                     break
         except (EOFError, OSError) as error:
             raise ExecutorLostError("a shard died") from error
@@ -118,5 +130,7 @@ class RayExecutor:
 
     def _connections(self) -> list[Connection]:
         if not hasattr(self._threads, "connections"):
-            self._threads.connections = [Client(address, "AF_UNIX", self._key) for address in self._addresses]
+            self._threads.connections = [
+                Client(address, "AF_UNIX", self._key) for address in self._addresses
+            ]
         return self._threads.connections

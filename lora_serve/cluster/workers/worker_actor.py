@@ -69,12 +69,16 @@ class WorkerActor:
         listener = Listener(address, "AF_UNIX", backlog=16)
         threading.Thread(target=self._accept, args=(listener, key), daemon=True).start()
         shard = self._shard
-        return Started(address, shard.capacity, shard.pool.layout.weight_dtype.itemsize, shard.pool_format)
+        return Started(
+            address, shard.capacity, shard.pool.layout.weight_dtype.itemsize, shard.pool_format
+        )
 
     def _accept(self, listener: Listener, key: bytes) -> None:
         """The handshake is left to each connection's own thread, so that a silent caller blocks no other."""
         while True:
-            with suppress(OSError, RuntimeError):  # out of descriptors or threads, until callers leave
+            with suppress(
+                OSError, RuntimeError
+            ):  # out of descriptors or threads, until callers leave
                 connection = listener.accept()
                 threading.Thread(target=self._answer, args=(connection, key), daemon=True).start()
 
@@ -124,8 +128,12 @@ def _prepare_process(setup: Setup, gpus: list[str]) -> None:
 def _usable_cores() -> int:
     """Ray's count for this node respects a container's limit."""
     node = ray.get_runtime_context().get_node_id()
-    declared = next(entry["Resources"].get("CPU", 1) for entry in ray.nodes() if entry["NodeID"] == node)
-    present = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    declared = next(
+        entry["Resources"].get("CPU", 1) for entry in ray.nodes() if entry["NodeID"] == node
+    )
+    present = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     return int(min(declared, present))
 
 

@@ -37,12 +37,26 @@ class Client:
     async def adapters(self) -> list[str]:
         """The models that have a parent, or every model if none has."""
         try:
-            async with asyncio.timeout(self._timeout), self._session.get(f"{self._api}/models") as response:
+            async with (
+                asyncio.timeout(self._timeout),
+                self._session.get(f"{self._api}/models") as response,
+            ):
                 response.raise_for_status()
                 models = (await response.json())["data"]
-            return [model["id"] for model in models if model.get("parent")] or [m["id"] for m in models]
-        except (aiohttp.ClientError, TimeoutError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UnavailableError(f"cannot list the models at {self._api}: {_describe(error)}") from error
+            return [model["id"] for model in models if model.get("parent")] or [
+                m["id"] for m in models
+            ]
+        except (
+            aiohttp.ClientError,
+            TimeoutError,
+            ValueError,
+            KeyError,
+            TypeError,
+            AttributeError,
+        ) as error:
+            raise UnavailableError(
+                f"cannot list the models at {self._api}: {_describe(error)}"
+            ) from error
 
     async def run(self, calls: Sequence[Call], concurrency: int | None = None) -> list[Reply]:
         """Send each call when it is due, with at most `concurrency` in flight."""

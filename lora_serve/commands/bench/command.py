@@ -19,7 +19,16 @@ from lora_serve.commands.bench.workloads import FIRST_TOKEN, POPULARITY, Call, T
 from lora_serve.errors import ConfigError
 
 WORKLOADS = [*POPULARITY, "trace"]
-RECORDED = ("requests", "concurrency", "prompt_tokens", "output_tokens", "rate", "zipf", "cold", "seed")
+RECORDED = (
+    "requests",
+    "concurrency",
+    "prompt_tokens",
+    "output_tokens",
+    "rate",
+    "zipf",
+    "cold",
+    "seed",
+)
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
@@ -31,20 +40,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--url", str, "http://127.0.0.1:8000", "the server")
     option("--api-key", str, None, "the server's key (default: $LORA_SERVE_API_KEY)")
     parser.add_argument(
-        "--models", nargs="+", metavar="NAME", help="most popular first (default: every adapter served)"
+        "--models",
+        nargs="+",
+        metavar="NAME",
+        help="most popular first (default: every adapter served)",
     )
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="(default: all)")
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS, help="(default: all)"
+    )
     option("--requests", _above(0, int), 32, "requests in each workload")
     option("--concurrency", _above(0, int), 16, "requests in flight; the trace has no limit")
     option("--prompt-tokens", _above(0, int), 64, "prompt length; the mean in the trace")
     option("--output-tokens", _above(0, int), 32, "reply length; the mean in the trace")
     option("--rate", _above(0, float), 2.0, "mean arrivals per second in the trace")
     option("--zipf", _above(0, float), 1.0, "exponent of the adapters' popularity in the trace")
-    option("--vocab-size", _above(FIRST_TOKEN, int), 30_000, "prompts are random token ids below this")
+    option(
+        "--vocab-size", _above(FIRST_TOKEN, int), 30_000, "prompts are random token ids below this"
+    )
     option("--seed", int, None, "repeat a run's requests; a prefix cache may then serve them")
     option("--extra-body", _json_object, None, "a JSON object to merge into each request")
     option("--timeout", _above(0, float), 600, "seconds before a request counts as failed")
-    parser.add_argument("--cold", action="store_true", help="do not call each adapter once before timing")
+    parser.add_argument(
+        "--cold", action="store_true", help="do not call each adapter once before timing"
+    )
     option("--json", Path, None, "write the results to this file")
     option("--plot", Path, None, f"draw the results to this file ({', '.join(PLOT_FORMATS)})")
 
@@ -58,7 +76,10 @@ def run(args: argparse.Namespace) -> int:
         for error, count in list(summary.errors.items())[:5]:
             print(f"{name}: {count} failed: {error!r}", file=sys.stderr)
         if summary.cut_short:
-            print(f"{name}: {summary.cut_short} replies ended early despite ignore_eos", file=sys.stderr)
+            print(
+                f"{name}: {summary.cut_short} replies ended early despite ignore_eos",
+                file=sys.stderr,
+            )
     if args.json:
         results = {
             "settings": {name: getattr(args, name) for name in RECORDED},
@@ -84,10 +105,14 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 async def _measure(args: argparse.Namespace) -> dict[str, Summary]:
-    traffic = Traffic(args.prompt_tokens, args.output_tokens, args.vocab_size, random.Random(args.seed))
+    traffic = Traffic(
+        args.prompt_tokens, args.output_tokens, args.vocab_size, random.Random(args.seed)
+    )
     warm_up = replace(traffic, prompt_tokens=1, output_tokens=1)
     summaries = {}
-    async with Client(args.url, args.api_key or os.environ.get("LORA_SERVE_API_KEY"), args.timeout) as client:
+    async with Client(
+        args.url, args.api_key or os.environ.get("LORA_SERVE_API_KEY"), args.timeout
+    ) as client:
         adapters = args.models or await client.adapters()
         if not adapters:
             raise ConfigError(f"{args.url} lists no models; name some with --models")
@@ -98,11 +123,19 @@ async def _measure(args: argparse.Namespace) -> dict[str, Summary]:
         for workload in dict.fromkeys(args.workloads):
             print(f"Running {workload}", file=sys.stderr)
             if workload == "trace":
-                calls, concurrency = traffic.trace(adapters, args.requests, args.rate, args.zipf), None
+                calls, concurrency = (
+                    traffic.trace(adapters, args.requests, args.rate, args.zipf),
+                    None,
+                )
             else:
-                calls, concurrency = traffic.punica(workload, adapters, args.requests), args.concurrency
+                calls, concurrency = (
+                    traffic.punica(workload, adapters, args.requests),
+                    args.concurrency,
+                )
             if not args.cold:
-                await client.run(extended(warm_up.burst(sorted({c.model for c in calls}))), args.concurrency)
+                await client.run(
+                    extended(warm_up.burst(sorted({c.model for c in calls}))), args.concurrency
+                )
             summaries[workload] = Summary.of(await client.run(extended(calls), concurrency))
     return summaries
 

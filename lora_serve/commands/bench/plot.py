@@ -16,7 +16,11 @@ def draw(summaries: Mapping[str, Summary], path: Path) -> None:
     bars = throughput.bar(list(summaries), [run.tokens_per_second for run in summaries.values()])
     throughput.bar_label(bars, fmt="%.0f")
     throughput.set_title("Output tokens per second")
-    _latency(first_token, "Time to first token, ms", {n: run.first_token_ms for n, run in summaries.items()})
+    _latency(
+        first_token,
+        "Time to first token, ms",
+        {n: run.first_token_ms for n, run in summaries.items()},
+    )
     _latency(per_token, "Time per token, ms", {n: run.per_token_ms for n, run in summaries.items()})
     figure.legend(*per_token.get_legend_handles_labels(), loc="outside right upper")
     figure.savefig(path, dpi=120)

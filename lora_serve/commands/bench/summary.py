@@ -51,12 +51,16 @@ class Summary:
             per_token_ms=_percentiles(
                 [(r.arrivals[-1] - r.arrivals[0]) / (r.tokens - 1) for r in timed if r.tokens > 1]
             ),
-            chunk_gap_ms=_percentiles([b - a for r in timed for a, b in itertools.pairwise(r.arrivals)]),
+            chunk_gap_ms=_percentiles(
+                [b - a for r in timed for a, b in itertools.pairwise(r.arrivals)]
+            ),
         )
 
 
 def _percentiles(seconds: list[float]) -> Percentiles:
-    return {f"p{p}": 1000 * float(np.percentile(seconds, p)) for p in PERCENTILES} if seconds else {}
+    return (
+        {f"p{p}": 1000 * float(np.percentile(seconds, p)) for p in PERCENTILES} if seconds else {}
+    )
 
 
 def table(summaries: Mapping[str, Summary]) -> str:
@@ -66,10 +70,13 @@ def table(summaries: Mapping[str, Summary]) -> str:
     for name, run in summaries.items():
         counts = (run.requests, sum(run.errors.values()), run.adapters)
         latencies = (run.first_token_ms, run.per_token_ms, run.chunk_gap_ms)
-        rows.append([name, *map(str, counts), f"{run.tokens_per_second:.1f}", *map(_cell, latencies)])
+        rows.append(
+            [name, *map(str, counts), f"{run.tokens_per_second:.1f}", *map(_cell, latencies)]
+        )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in rows
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for name, *cells in rows
     )
 
 

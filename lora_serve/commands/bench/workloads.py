@@ -63,17 +63,26 @@ class Traffic:
 
     def burst(self, models: Sequence[str]) -> list[Call]:
         """One call for each of `models`, all due at once."""
-        return [Call(model, self._prompt(self.prompt_tokens), self.output_tokens) for model in models]
+        return [
+            Call(model, self._prompt(self.prompt_tokens), self.output_tokens) for model in models
+        ]
 
     def punica(self, workload: str, adapters: Sequence[str], count: int) -> list[Call]:
         return self.burst(POPULARITY[workload](adapters, count, self.rng))
 
     def trace(self, adapters: Sequence[str], count: int, rate: float, zipf: float) -> list[Call]:
         """In the manner of S-LoRA: Poisson arrivals, Zipf popularity and mixed lengths."""
-        models = self.rng.choices(adapters, [(place + 1) ** -zipf for place in range(len(adapters))], k=count)
+        models = self.rng.choices(
+            adapters, [(place + 1) ** -zipf for place in range(len(adapters))], k=count
+        )
         arrivals = itertools.accumulate((self.rng.expovariate(rate) for _ in models), initial=0.0)
         return [
-            Call(model, self._prompt(self._around(self.prompt_tokens)), self._around(self.output_tokens), at)
+            Call(
+                model,
+                self._prompt(self._around(self.prompt_tokens)),
+                self._around(self.output_tokens),
+                at,
+            )
             for model, at in zip(models, arrivals, strict=False)
         ]
 

@@ -78,7 +78,9 @@ class AdapterCache:
     def has_spare_room(self, pages: int) -> bool:
         """Whether an adapter fits within the budget, with nothing evicted."""
         within_budget = self.num_pages + pages <= self._capacity.adapter_budget
-        return within_budget and pages <= self._accounts.num_available and not self.excess_adapters()
+        return (
+            within_budget and pages <= self._accounts.num_available and not self.excess_adapters()
+        )
 
     def victims_for_adapter(self, pages: int) -> list[CachedAdapter] | None:
         """Who must go so that one more fits: idle ones first. None if only freeing KV could help."""

@@ -4,7 +4,12 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence, Set
 from typing import NamedTuple
 
-from lora_serve.engine.cache.adapter_cache import AdapterCache, AdapterHandle, AdapterSize, CachedAdapter
+from lora_serve.engine.cache.adapter_cache import (
+    AdapterCache,
+    AdapterHandle,
+    AdapterSize,
+    CachedAdapter,
+)
 from lora_serve.engine.stats import Counters
 from lora_serve.identity import AdapterInfo, Digest
 
@@ -57,7 +62,9 @@ class AdapterLoader:
     def footprint(self, info: AdapterInfo, *, urgent: bool = False) -> AdapterSize | None:
         """The size of an adapter that awaits pages. If it is not known yet, this starts the read."""
         digest = info.digest
-        started = digest in self._reading or digest in self._read or digest in self._residency.adapters
+        started = (
+            digest in self._reading or digest in self._read or digest in self._residency.adapters
+        )
         if not started and (urgent or len(self._reading) + len(self._read) < MAX_READ_AHEAD):
             self._reading.add(digest)
             self._loader.read(info)
@@ -113,8 +120,13 @@ class AdapterLoader:
                 if (footprint := self.footprint(info, urgent=True)) is None:
                     return
                 victims = residency.victims_for_adapter(footprint.num_pages)
-                if victims is not None and (is_pin or residency.has_spare_room(footprint.num_pages)):
-                    if any(not victim.is_idle or victim.info.digest in self.wanted for victim in victims):
+                if victims is not None and (
+                    is_pin or residency.has_spare_room(footprint.num_pages)
+                ):
+                    if any(
+                        not victim.is_idle or victim.info.digest in self.wanted
+                        for victim in victims
+                    ):
                         return
                     self.begin_copy(info, victims)
             if info.digest not in self.wanted:

@@ -56,7 +56,9 @@ class GrammarMatcher:
             folder=self._folders(request.adapter) if has_own else base_folder,
             base_folder=base_folder,
             vocab_size=self._vocab_size,
-            end_tokens=tuple(sorted(token for token in request.eos_token_ids if token < self._vocab_size)),
+            end_tokens=tuple(
+                sorted(token for token in request.eos_token_ids if token < self._vocab_size)
+            ),
         )
         with _compiled_lock:
             self._compiled = _compiled.setdefault(source, _Compiled(source))

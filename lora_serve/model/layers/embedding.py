@@ -22,18 +22,26 @@ class Embedding:
     def __init__(self, parts: BuildContext, role: Role) -> None:
         backend = self._backend = parts.backend
         self._role = role
-        self._table = parts.weights.weight(Site(role)).to(backend.device, backend.weight_dtype, copy=True)
+        self._table = parts.weights.weight(Site(role)).to(
+            backend.device, backend.weight_dtype, copy=True
+        )
         self._columns = torch.arange(self._table.shape[1], device=backend.device)
         self._projection = Projection(parts.shard.site_indices[Site(role)], (len(self._columns),))
 
     def __call__(self, ids: Ints, rows: LoRABatch) -> Tensor:
         backend, pool, role = self._backend, rows.pool, self._role
-        (known,) = upload(backend.device, np.minimum(ids, len(self._table) - 1))  # added tokens are replaced
+        (known,) = upload(
+            backend.device, np.minimum(ids, len(self._table) - 1)
+        )  # added tokens are replaced
         y = self._table.index_select(0, known).to(backend.dtype)
 
         for adapter, own in rows.by_adapter(lambda contents: role in contents.replaced_rows):
             replaced, values = adapter.contents.replaced_rows[role]
-            places = np.searchsorted(replaced.numpy(), ids[own]).clip(max=len(replaced) - 1).astype(np.int32)
+            places = (
+                np.searchsorted(replaced.numpy(), ids[own])
+                .clip(max=len(replaced) - 1)
+                .astype(np.int32)
+            )
             if (hit := replaced.numpy()[places] == ids[own]).any():
                 targets, sources = upload(backend.device, own[hit], places[hit])
                 found = pool.gather(adapter.descriptor, values, sources[:, None], self._columns)
@@ -69,7 +77,9 @@ class LMHead:
         for adapter, own in rows.by_adapter(lambda contents: Role.HEAD in contents.replaced_rows):
             replaced, values = adapter.contents.replaced_rows[Role.HEAD]
             targets, columns = upload(backend.device, own, replaced.int().numpy())
-            own_logits = backend.paged_linear(hidden[targets], rows.pool, adapter.descriptor, values)
+            own_logits = backend.paged_linear(
+                hidden[targets], rows.pool, adapter.descriptor, values
+            )
             local[targets[:, None], columns] = own_logits
         if rows.acts_at(self._linear.sites):
             self._linear.adapt(local, hidden, rows.adapters)
@@ -99,4 +109,6 @@ class LMHead:
             return local
         widths = [len(share(self._vocab_size, size, rank)) for rank in range(size)]
         parts = self._collective.all_gather(pad(local, (0, max(widths) - local.shape[1])))
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+        return torch.cat(
+            [part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1
+        )

@@ -25,23 +25,34 @@ class BuildContext:
 
     def sliced(self, sites: list[Site]) -> Tensor:
         cuts = self.shard.slices
-        slices = [self.weights.weight(site)[cuts[site].outputs, cuts[site].inputs] for site in sites]
+        slices = [
+            self.weights.weight(site)[cuts[site].outputs, cuts[site].inputs] for site in sites
+        ]
         return torch.cat(slices) if len(slices) > 1 else slices[0]
 
     def sliced_bias(self, sites: list[Site]) -> Tensor | None:
         cuts = self.shard.slices
-        biases = [bias[cuts[site].outputs] for site in sites if (bias := self.weights.bias(site)) is not None]
+        biases = [
+            bias[cuts[site].outputs]
+            for site in sites
+            if (bias := self.weights.bias(site)) is not None
+        ]
         return torch.cat(biases) if biases and cuts[sites[0]].adds_bias else None
 
 
 class AdaptedLinear:
     """The shard's part of one site, or of several that share an input."""
 
-    def __init__(self, parts: BuildContext, roles: list[Role], layer: int | None, experts: int = 0) -> None:
+    def __init__(
+        self, parts: BuildContext, roles: list[Role], layer: int | None, experts: int = 0
+    ) -> None:
         self._backend = parts.backend
         sites = [Site(role, layer, 0 if experts else None) for role in roles]
         if experts:
-            stack = [parts.sliced([Site(role, layer, expert) for role in roles]) for expert in range(experts)]
+            stack = [
+                parts.sliced([Site(role, layer, expert) for role in roles])
+                for expert in range(experts)
+            ]
             self.base = parts.backend.pack(torch.stack(stack))
         else:
             self.base = parts.backend.pack(parts.sliced(sites), parts.sliced_bias(sites))
@@ -82,7 +93,9 @@ class AdaptedNorm:
     def __call__(self, x: Tensor, adapters: LoRAMetadata, add: Tensor | None = None) -> Tensor:
         y = self._normalise(x, self._base, add)
         if adapters.table and adapters.affine_sites & self._site:
-            self._backend.affine(y, self._normalise(x, self._bare, None), self._projection, adapters.table)
+            self._backend.affine(
+                y, self._normalise(x, self._bare, None), self._projection, adapters.table
+            )
         return y
 
     def _normalise(self, x: Tensor, norm: Norm, add: Tensor | None) -> Tensor:

@@ -148,7 +148,11 @@ class _Packer:
         cut = self._shard.slices[site]
         width = cut.outputs.stop - cut.outputs.start
         gain = torch.ones(width) if update.gain is None else update.gain[cut.outputs]
-        bias = update.bias[cut.outputs] if update.bias is not None and cut.adds_bias else torch.zeros(width)
+        bias = (
+            update.bias[cut.outputs]
+            if update.bias is not None and cut.adds_bias
+            else torch.zeros(width)
+        )
         # The norms of q and k apply to each head in turn.
         heads = {Role.Q_NORM: self._shard.heads, Role.K_NORM: self._shard.kv_heads}
         repeats = len(heads[site.role]) if site.role in heads else 1
@@ -159,7 +163,9 @@ class _Packer:
         bounds = torch.tensor([own.start, own.stop, self._shard.spec.vocab_size])
         start, stop, added = torch.searchsorted(ids, bounds).tolist()
         if start < stop:
-            rows = PagedRows(ids[start:stop] - own.start, self.builder.add_matrix(values[start:stop]))
+            rows = PagedRows(
+                ids[start:stop] - own.start, self.builder.add_matrix(values[start:stop])
+            )
             self.contents.replaced_rows[Role.HEAD] = rows
         if added < len(ids):
             self.contents.added_head_rows = self.builder.add_matrix(values[added:])

@@ -48,17 +48,23 @@ class Comparison:
     def watching(self) -> Iterator[None]:
         """Differences are noted and not raised, since the other shards wait in the step's collectives."""
         for name in _OPERATIONS:
-            setattr(self._backend, name, partial(self._run_both, name, getattr(self._backend, name)))
+            setattr(
+                self._backend, name, partial(self._run_both, name, getattr(self._backend, name))
+            )
         try:
             yield
         finally:
             for name in _OPERATIONS:
                 delattr(self._backend, name)
 
-    def _run_both(self, name: str, operation: Callable[..., Any], first: Tensor, *others: Any) -> Any:
+    def _run_both(
+        self, name: str, operation: Callable[..., Any], first: Tensor, *others: Any
+    ) -> Any:
         """An operation returns a tensor, or changes its first argument, or both."""
         if name == "store_kv":
-            first.clamp_(-8, 8)  # Some models have keys so large that their last bit sways the softmax.
+            first.clamp_(
+                -8, 8
+            )  # Some models have keys so large that their last bit sways the softmax.
         twin = first.clone()
         adapted = (twin if argument is first else self._adapt(argument) for argument in others)
         # A fault in the fused attention that torch would choose, such as cuDNN's, would be blamed on Triton.
@@ -66,7 +72,9 @@ class Comparison:
             expected = getattr(self._reference, name)(twin, *adapted)
         actual = operation(first, *others)
         if name == "store_kv":  # What it leaves in the place of k is each backend's own affair.
-            first, twin = (qkv[:, : others[1].num_heads * others[1].head_dim] for qkv in (first, twin))
+            first, twin = (
+                qkv[:, : others[1].num_heads * others[1].head_dim] for qkv in (first, twin)
+            )
         self._compare(name, first, twin)
         if actual is not None:
             self._compare(name, actual, expected)
@@ -92,8 +100,12 @@ class Comparison:
         # A row that happens to be short is held to the scale of the others.
         scales = lengths.maximum(lengths.nanmedian() / 4).clamp(min=1e-6)
         errors = (actual.float() - expected.float()).norm(dim=1) / scales
-        errors[~lengths.isfinite()] = 0  # A random adapter can take a model beyond the range of float16.
+        errors[~lengths.isfinite()] = (
+            0  # A random adapter can take a model beyond the range of float16.
+        )
         row = int(errors.argmax())  # NaN counts as the largest
         if not errors[row] <= TOLERANCES[actual.dtype]:
-            difference = f"{name} is off by {float(errors[row]):.1%} in row {row} of {list(actual.shape)}"
+            difference = (
+                f"{name} is off by {float(errors[row]):.1%} in row {row} of {list(actual.shape)}"
+            )
             self.differences.setdefault(name, difference)

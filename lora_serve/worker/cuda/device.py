@@ -69,7 +69,9 @@ class Cuda:
         torch.cuda.synchronize(self._device)
         gc.collect()  # A graph that was collected during a later capture would break it.
         torch.cuda.empty_cache()
-        self._graph_memory = torch.cuda.graph_pool_handle()  # A pool whose graphs are gone cannot be reused.
+        self._graph_memory = (
+            torch.cuda.graph_pool_handle()
+        )  # A pool whose graphs are gone cannot be reused.
 
 
 def cuda_of(device: torch.device) -> Cuda | None:

@@ -31,6 +31,9 @@ def open_device(index: int | None) -> torch.device:
         device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
         torch.cuda.set_device(device)
         torch.ones(1, device=device)
-    except (AssertionError, AttributeError) as error:  # A build without CUDA lacks some of these calls.
+    except (
+        AssertionError,
+        AttributeError,
+    ) as error:  # A build without CUDA lacks some of these calls.
         raise RuntimeError("this build of torch has no CUDA") from error
     return device

@@ -29,11 +29,16 @@ def make_dummy_adapters(spec: ModelSpec) -> list[Adapter]:
     def factors(site: Site, rank: int) -> Factors:
         """The update is about as large as the input, so an error in it shows beside the base's output."""
         inputs, outputs = shapes[site]
-        return Factors(noise(rank, inputs) / inputs**0.5, noise(outputs, rank) / rank**0.5, scale=0.75)
+        return Factors(
+            noise(rank, inputs) / inputs**0.5, noise(outputs, rank) / rank**0.5, scale=0.75
+        )
 
     attention = {site: Update(factors(site, 5)) for site in shapes if site.role in ATTENTION_ROLES}
     linears = {site: Update(factors(site, MAX_RANK)) for site in shapes if not site.role.is_norm}
-    rest = {site: Update(None, 1 + noise(width) / 4, noise(width) / 4) for site, (_, width) in shapes.items()}
+    rest = {
+        site: Update(None, 1 + noise(width) / 4, noise(width) / 4)
+        for site, (_, width) in shapes.items()
+    }
     rows = ReplacedRows(torch.arange(2), noise(2, spec.hidden_size) / spec.hidden_size**0.5)
     rest[Site(Role.HEAD)] = Update(gain=rest[Site(Role.HEAD)].gain, rows=rows)
     a, b = noise(_LOOKUP_RANK, spec.vocab_size), noise(spec.hidden_size, _LOOKUP_RANK)

@@ -29,7 +29,8 @@ logger = logging.getLogger(__name__)
 
 NO_GRAPHS_VARIABLE = "LORA_SERVE_NO_CUDA_GRAPHS"
 _KERNEL_REMEDIES = (
-    "On an H100 or H200, try DISABLE_MMA_V3=1; --kernel-backend portable serves without the kernels, slowly"
+    "On an H100 or H200, try DISABLE_MMA_V3=1; "
+    "--kernel-backend portable serves without the kernels, slowly"
 )
 _LONG_PROMPT = 520
 """Enough for the LoRA kernels' prefill tiling, and for attention to split the context afterwards."""
@@ -60,7 +61,9 @@ def capture_and_check(stage: WarmupContext, cuda: Cuda) -> None:
     graphs = stage.runner.graphs = None
     cuda.release()
     if not _on_any_shard(stage, bool(os.environ.get(NO_GRAPHS_VARIABLE))):
-        graphs = DecodeGraphs(stage.runner.decoder, stage.parts, stage.pool, stage.capacity, cuda.capture)
+        graphs = DecodeGraphs(
+            stage.runner.decoder, stage.parts, stage.pool, stage.capacity, cuda.capture
+        )
         graphs.mode = "imitate"
         stage.runner.graphs = graphs
 
@@ -98,16 +101,22 @@ def check_plans(stage: WarmupContext) -> tuple[StepPlan, StepPlan]:
     attention, linears, rest = stage.adapters
     adapters = islice(cycle([linears, rest, attention, None, linears]), len(lengths))
     prompts = [
-        DummySeq(length, 0, adapter, _SCORED) for length, adapter in zip(lengths, adapters, strict=True)
+        DummySeq(length, 0, adapter, _SCORED)
+        for length, adapter in zip(lengths, adapters, strict=True)
     ]
-    following = [prompt._replace(num_tokens=1, num_computed_tokens=prompt.num_tokens) for prompt in prompts]
+    following = [
+        prompt._replace(num_tokens=1, num_computed_tokens=prompt.num_tokens) for prompt in prompts
+    ]
     return dummy_plan(prompts, pages), dummy_plan(following, pages)
 
 
 def _prompt_lengths(capacity: Capacity) -> list[int]:
     """None ends a block, so that the decode step's sequences get the same pages again."""
     longest = min(_LONG_PROMPT, capacity.max_model_len - 1, capacity.max_num_batched_tokens)
-    lengths = [min(length, longest) for length in (longest - (longest % BLOCK_SIZE == 0), *_SHORT_PROMPTS, 1)]
+    lengths = [
+        min(length, longest)
+        for length in (longest - (longest % BLOCK_SIZE == 0), *_SHORT_PROMPTS, 1)
+    ]
     return lengths[: capacity.max_num_batched_tokens]
 
 

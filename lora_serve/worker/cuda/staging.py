@@ -22,7 +22,9 @@ class StagingRing:
 
     def copy(self, target: Tensor, source: Tensor) -> None:
         """Queue a copy of bytes on the current stream. Filling a buffer overlaps reading the last."""
-        for destination, part in zip(target.split(BUFFER_BYTES), source.split(BUFFER_BYTES), strict=True):
+        for destination, part in zip(
+            target.split(BUFFER_BYTES), source.split(BUFFER_BYTES), strict=True
+        ):
             buffer, was_read = next(self._slots)
             was_read.synchronize()
             staged = buffer[: len(part)].copy_(part)
