@@ -11,8 +11,7 @@ from harness.inputs import MODEL
 from harness.pairs import Result, interleave, ratios
 from harness.script import Report, argument_parser, positive
 
-from lora_serve import LLM, SamplingParams
-from lora_serve.text.completion import Completion
+from lora_serve import LLM, Completion, SamplingParams
 
 QUESTIONS = (
     "Where does paper come from?",

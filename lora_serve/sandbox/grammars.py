@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakValueDictionary
 
 from lora_serve.errors import RequestError
-from lora_serve.sandbox.pool import Job, PoolSettings, pack, tiers
-from lora_serve.sandbox.worker import ForkServer, MemoryLimitError, TimeLimitError
+from lora_serve.sandbox.process import ForkServer, MemoryLimitError, TimeLimitError
+from lora_serve.sandbox.sandbox import Job, SandboxSettings, pack, tiers
 
 MAX_COMPILE_SECONDS = 10
 MAX_COMPILE_MEMORY_BYTES = 512 << 20
@@ -25,12 +25,12 @@ _SUBJECT = "compiling it"
 _server = ForkServer("llguidance", __name__)
 _pool = tiers(
     _server,
-    PoolSettings(
+    SandboxSettings(
         cpu_seconds=0.05, memory_bytes=MAX_COMPILE_MEMORY_BYTES
     ),  # an ordinary schema takes 5 ms
-    PoolSettings(cpu_seconds=1, memory_bytes=MAX_COMPILE_MEMORY_BYTES, num_workers=3),
-    PoolSettings(
-        cpu_seconds=MAX_COMPILE_SECONDS, memory_bytes=MAX_COMPILE_MEMORY_BYTES, num_workers=3
+    SandboxSettings(cpu_seconds=1, memory_bytes=MAX_COMPILE_MEMORY_BYTES, num_processes=3),
+    SandboxSettings(
+        cpu_seconds=MAX_COMPILE_SECONDS, memory_bytes=MAX_COMPILE_MEMORY_BYTES, num_processes=3
     ),
 )
 

@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any
 
 from lora_serve.errors import AdapterError, RequestError
-from lora_serve.sandbox.pool import Job, PoolSettings, pack, tiers
-from lora_serve.sandbox.worker import ForkServer, LimitError
+from lora_serve.sandbox.process import ForkServer, LimitError
+from lora_serve.sandbox.sandbox import Job, SandboxSettings, pack, tiers
 
 MAX_TEMPLATE_LENGTH = 256 << 10
 """In characters. Each chat that waits holds a copy."""
@@ -24,11 +24,11 @@ _MAX_REASON_LENGTH = 1000
 _server = ForkServer("transformers.tokenization_utils_base", __name__)
 _pool = tiers(
     _server,
-    PoolSettings(
+    SandboxSettings(
         cpu_seconds=_FIRST_TRY_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, interrupts=False
     ),
-    PoolSettings(
-        cpu_seconds=MAX_TEMPLATE_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, num_workers=3
+    SandboxSettings(
+        cpu_seconds=MAX_TEMPLATE_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, num_processes=3
     ),
 )
 

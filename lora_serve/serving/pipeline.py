@@ -47,7 +47,7 @@ class Generation:
         self._starting = asyncio.Lock()
         self._shared_ids: dict[int, int] = {}
         # A client may send one id twice, and the engine needs them distinct.
-        self._id = f"{request_id}-{secrets.token_hex(6)}"
+        self._id = f"{request_id}-{secrets.token_hex(8)}"
 
     async def add_prompt(
         self,

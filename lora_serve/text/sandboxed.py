@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from lora_serve.errors import ConfigError, LoraServeError, RequestError
 from lora_serve.sandbox.messages import Call
-from lora_serve.sandbox.pool import Job, Pool, PoolSettings, pack
+from lora_serve.sandbox.sandbox import Job, Sandbox, SandboxSettings, pack
 from lora_serve.sandbox.tokenizers import (
     MAX_LOAD_SECONDS,
     MAX_TOKENIZER_MEMORY_BYTES,
@@ -34,12 +34,12 @@ MAX_VOCABULARY_BYTES = 32 << 20
 NUM_LOADED_TOKENIZERS = 16
 _MAX_TAG_LENGTH = 64
 
-_encoders = Pool(
+_encoders = Sandbox(
     server,
-    PoolSettings(
+    SandboxSettings(
         cpu_seconds=MAX_ENCODE_SECONDS,
         memory_bytes=MAX_TOKENIZER_MEMORY_BYTES,
-        num_workers=NUM_LOADED_TOKENIZERS,
+        num_processes=NUM_LOADED_TOKENIZERS,
         max_per_owner=1,
     ),
 )

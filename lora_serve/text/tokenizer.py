@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
 from lora_serve.errors import AdapterError, ConfigError, RequestError
-from lora_serve.sandbox.pool import Job
+from lora_serve.sandbox.process import LimitError
+from lora_serve.sandbox.sandbox import Job
 from lora_serve.sandbox.templates import render_template
-from lora_serve.sandbox.worker import LimitError
 from lora_serve.text import sandboxed
 from lora_serve.text.vocabulary import LoadedVocabulary, Vocabulary
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from lora_serve.sandbox import grammars
-from lora_serve.sandbox.pool import pack
+from lora_serve.sandbox.sandbox import pack
 from lora_serve.text.tokenizer import Tokenizer
 from tests.api.scripted import ScriptedService, adapter
 from tests.api.serving import serving, wait_until

@@ -8,7 +8,7 @@ import pytest
 from lora_serve.errors import RequestError, UnavailableError
 from lora_serve.sandbox import grammars
 from lora_serve.sandbox.grammars import check_grammar, check_grammar_async
-from lora_serve.sandbox.pool import pack
+from lora_serve.sandbox.sandbox import pack
 from lora_serve.text.grammar import json_grammar
 from tests.sandbox import work
 from tests.text.schemas import chain_of_references

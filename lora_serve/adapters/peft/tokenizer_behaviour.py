@@ -13,15 +13,17 @@ from lora_serve.adapters import limits
 from lora_serve.adapters.peft.tokenizer_overlay import ADDED_TOKENS
 from lora_serve.adapters.storage.files import TEMPLATE_FOLDER, parse_json
 from lora_serve.errors import AdapterError
-from lora_serve.sandbox.pool import Job, Pool, PoolSettings, pack
+from lora_serve.sandbox.process import ForkServer, LimitError
+from lora_serve.sandbox.sandbox import Job, Sandbox, SandboxSettings, pack
 from lora_serve.sandbox.templates import check_template
-from lora_serve.sandbox.worker import ForkServer, LimitError
 
 _TRIAL_TEXT = "The lighthouse keeper counted 1,042 ships between midnight and noon — déjà vu, 港!\n"
 
-_loaders = Pool(
+_loaders = Sandbox(
     ForkServer("transformers.models.auto.tokenization_auto", __name__),
-    PoolSettings(cpu_seconds=limits.TOKENIZER_SECONDS, memory_bytes=limits.TOKENIZER_MEMORY_BYTES),
+    SandboxSettings(
+        cpu_seconds=limits.TOKENIZER_SECONDS, memory_bytes=limits.TOKENIZER_MEMORY_BYTES
+    ),
 )
 
 

@@ -10,21 +10,28 @@ import psutil
 import pytest
 
 from lora_serve.errors import OverloadedError
-from lora_serve.sandbox import pool as pool_module
-from lora_serve.sandbox.pool import Job, Pool, PoolSettings, pack
-from lora_serve.sandbox.worker import ForkServer, MemoryLimitError, TimeLimitError, WorkerLostError
+from lora_serve.sandbox import sandbox as sandbox_module
+from lora_serve.sandbox.process import (
+    ForkServer,
+    MemoryLimitError,
+    ProcessLostError,
+    TimeLimitError,
+)
+from lora_serve.sandbox.sandbox import Job, Sandbox, SandboxSettings, pack
 from tests.api.serving import wait_until
 from tests.sandbox import work
 
 SERVER = ForkServer()
 
 
-def new_pool(cpu_seconds=0.2, server=SERVER, overflow=None):
-    return Pool(server, PoolSettings(cpu_seconds=cpu_seconds, memory_bytes=64 << 20), overflow)
+def new_sandbox(cpu_seconds=0.2, server=SERVER, overflow=None):
+    return Sandbox(
+        server, SandboxSettings(cpu_seconds=cpu_seconds, memory_bytes=64 << 20), overflow
+    )
 
 
-def start(pool, function, *arguments):
-    return pool.submit(
+def start(sandbox, function, *arguments):
+    return sandbox.submit(
         Job(pack(function, *arguments), owner="one", subject="the work", param="field")
     )
 
@@ -42,70 +49,72 @@ def has_ended(process):
 
 
 def test_one_worker_serves_many_jobs_and_waiting_costs_no_cpu_time():
-    pool = new_pool()
+    sandbox = new_sandbox()
     assert (
-        start(pool, work.pid).result() == start(pool, work.pid_after, 0.4).result() != os.getpid()
+        start(sandbox, work.pid).result()
+        == start(sandbox, work.pid_after, 0.4).result()
+        != os.getpid()
     )
 
 
 def test_the_caps(tmp_path):
-    pool = new_pool()
+    sandbox = new_sandbox()
     with pytest.raises(TimeLimitError, match=r"the work takes more than 0\.2 s") as refusal:
-        start(pool, work.spin, tmp_path / "pid").result()
+        start(sandbox, work.spin, tmp_path / "pid").result()
     assert refusal.value.param == "field"
     with pytest.raises(MemoryLimitError, match="64 MiB"):
-        start(pool, work.allocate, 100 << 20).result()
-    assert start(pool, work.allocate, 40 << 20).result() != start(pool, work.pid).result()
+        start(sandbox, work.allocate, 100 << 20).result()
+    assert start(sandbox, work.allocate, 40 << 20).result() != start(sandbox, work.pid).result()
 
 
 def test_a_job_that_runs_out_of_time_gets_a_second_try(tmp_path):
     with pytest.raises(TimeLimitError, match=r"0\.3 s"):
-        start(new_pool(0.05, overflow=new_pool(0.3)), work.spin, tmp_path / "pid").result()
+        start(new_sandbox(0.05, overflow=new_sandbox(0.3)), work.spin, tmp_path / "pid").result()
 
 
 def test_a_backlog_behind_endless_jobs_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(pool_module, "MAX_WAIT_SECONDS", 0.1)
-    pool = new_pool(0.5)
-    jobs = [start(pool, work.spin, tmp_path / "pid") for _ in range(200)]
+    monkeypatch.setattr(sandbox_module, "MAX_WAIT_SECONDS", 0.1)
+    sandbox = new_sandbox(0.5)
+    jobs = [start(sandbox, work.spin, tmp_path / "pid") for _ in range(200)]
     kinds = [type(job.future.exception(60)) for job in jobs]
     assert set(kinds) == {TimeLimitError, OverloadedError}
     assert kinds.count(TimeLimitError) < 4
 
 
 def test_cancelling_ends_the_worker_and_drops_what_is_queued(tmp_path):
-    pool = new_pool(600)
-    running, queued = (start(pool, work.spin, tmp_path / name) for name in ("running", "queued"))
+    sandbox = new_sandbox(600)
+    running, queued = (start(sandbox, work.spin, tmp_path / name) for name in ("running", "queued"))
     process = process_in(tmp_path / "running")
     queued.future.cancel()
     running.future.cancel()
     wait_until(lambda: has_ended(process))
-    assert start(pool, work.pid).result() != process.pid
+    assert start(sandbox, work.pid).result() != process.pid
     assert not (tmp_path / "queued").exists()
 
 
 def test_only_a_crash_is_blamed_on_the_work():
     with pytest.raises(MemoryLimitError):
-        start(new_pool(), work.die, signal.SIGSEGV).result()
-    with pytest.raises(WorkerLostError, match="status -9"):
-        start(new_pool(), work.die, signal.SIGKILL).result()
-    with pytest.raises(WorkerLostError):
-        start(new_pool(server=ForkServer("no_such_module")), work.pid).result()
+        start(new_sandbox(), work.die, signal.SIGSEGV).result()
+    with pytest.raises(ProcessLostError, match="status -9"):
+        start(new_sandbox(), work.die, signal.SIGKILL).result()
+    with pytest.raises(ProcessLostError):
+        start(new_sandbox(server=ForkServer("no_such_module")), work.pid).result()
 
 
 def test_a_killed_worker_and_fork_server_are_replaced_unnoticed():
-    pool = new_pool(server=ForkServer())
-    worker = psutil.Process(start(pool, work.pid).result())
+    sandbox = new_sandbox(server=ForkServer())
+    worker = psutil.Process(start(sandbox, work.pid).result())
     for process in (worker.parent(), worker):
         process.kill()
         wait_until(lambda process=process: has_ended(process))
-    assert start(pool, work.pid).result() != worker.pid
+    assert start(sandbox, work.pid).result() != worker.pid
 
 
 def test_the_sandbox_dies_with_its_parent(tmp_path):
     script = (
-        "import sys; from lora_serve.sandbox.pool import *; from tests.sandbox import work;"
-        "pool = Pool(ForkServer(), PoolSettings(cpu_seconds=60, memory_bytes=1 << 30));"
-        "pool.submit(Job(pack(work.spin, sys.argv[1]), owner=0, subject='', param='')).result()"
+        "import sys; from lora_serve.sandbox.sandbox import *; from tests.sandbox import work;"
+        "sandbox = Sandbox(ForkServer(), SandboxSettings(cpu_seconds=60, memory_bytes=1 << 30));"
+        "sandbox.submit(Job(pack(work.spin, sys.argv[1]), owner=0, subject='', param='')).result()"
     )
     root = Path(__file__).parents[2]
     with subprocess.Popen([sys.executable, "-c", script, tmp_path / "pid"], cwd=root) as parent:

@@ -40,7 +40,7 @@ class MemoryLimitError(LimitError):
     """The work used up its memory or its stack."""
 
 
-class WorkerLostError(UnavailableError):
+class ProcessLostError(UnavailableError):
     """The worker ended for a reason that says nothing about the work, such as a kill from outside."""
 
 
@@ -84,14 +84,14 @@ class ForkServer:
         return self._control
 
 
-class Worker:
+class SandboxProcess:
     """One child process, which runs one call at a time."""
 
     def __init__(self, server: ForkServer) -> None:
         try:
             self._connection = server.fork()
         except OSError as error:
-            raise WorkerLostError(f"a sandbox process could not be started: {error}") from error
+            raise ProcessLostError(f"a sandbox process could not be started: {error}") from error
         self._stream = self._connection.makefile("rb")
 
     def call(self, call: Call) -> Reply:
@@ -101,7 +101,7 @@ class Worker:
         try:
             message: Reply | Death = receive(self._stream)
         except (OSError, EOFError):
-            raise WorkerLostError(
+            raise ProcessLostError(
                 "a sandbox process was lost; try again, or see the server's log"
             ) from None
 
@@ -114,7 +114,9 @@ class Worker:
             raise TimeLimitError(f"takes more than {call.cpu_seconds:g} s of CPU time")
         if -message.exit_code in _CRASH_SIGNALS:
             raise MemoryLimitError(f"{out_of_memory}, or is too deeply nested")
-        raise WorkerLostError(f"a sandbox process ended with status {message.exit_code}; try again")
+        raise ProcessLostError(
+            f"a sandbox process ended with status {message.exit_code}; try again"
+        )
 
     def interrupt(self) -> None:
         """End the process, and with it a `call` that another thread waits in."""

@@ -15,12 +15,12 @@ from typing import Any, Generic, TypeVar
 from lora_serve.errors import OverloadedError
 from lora_serve.sandbox.fair_queue import FairQueue, Standing, Turn
 from lora_serve.sandbox.messages import Call, Reply
-from lora_serve.sandbox.worker import (
+from lora_serve.sandbox.process import (
     ForkServer,
     LimitError,
+    ProcessLostError,
+    SandboxProcess,
     TimeLimitError,
-    Worker,
-    WorkerLostError,
 )
 
 T = TypeVar("T")
@@ -87,31 +87,31 @@ class Job(Generic[T]):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class PoolSettings:
+class SandboxSettings:
     cpu_seconds: float
     """For each job."""
     memory_bytes: int
     """For each worker, beyond what it was forked with."""
-    num_workers: int = 4
+    num_processes: int = 4
     max_per_owner: int = 2
     interrupts: bool = True
     """Whether a cancelled job's worker is killed, which loses what it has cached."""
 
 
-class Pool:
+class Sandbox:
     """Runs jobs in the order of a `FairQueue`. No thread or process starts before it is needed.
 
     A job that runs out of time goes on to `overflow`, if there is one.
     """
 
     def __init__(
-        self, server: ForkServer, settings: PoolSettings, overflow: "Pool | None" = None
+        self, server: ForkServer, settings: SandboxSettings, overflow: "Sandbox | None" = None
     ) -> None:
         self._settings = settings
         self._overflow = overflow
         self._lock = threading.Lock()
-        self._queue: FairQueue[Job[Any]] = FairQueue(settings.num_workers, settings.max_per_owner)
-        self._idle = [_Slot(server, settings, self._run) for _ in range(settings.num_workers)]
+        self._queue: FairQueue[Job[Any]] = FairQueue(settings.num_processes, settings.max_per_owner)
+        self._idle = [_Slot(server, settings, self._run) for _ in range(settings.num_processes)]
         """The least recently used first."""
 
     def submit(self, job: Job[T]) -> Job[T]:
@@ -169,17 +169,17 @@ class Pool:
             job.settle(value, error)
 
 
-def tiers(server: ForkServer, *settings: PoolSettings) -> Pool:
+def tiers(server: ForkServer, *settings: SandboxSettings) -> Sandbox:
     """Pools with ever more time, each the overflow of the last. Quick jobs then never wait for slow ones."""
     first, *others = settings
-    return Pool(server, first, tiers(server, *others) if others else None)
+    return Sandbox(server, first, tiers(server, *others) if others else None)
 
 
 def _has_waited_too_long(job: Job[Any]) -> bool:
     return time.monotonic() - job.created > MAX_WAIT_SECONDS
 
 
-def _interrupt_if_cancelled(worker: Worker, future: Future[Any]) -> None:
+def _interrupt_if_cancelled(worker: SandboxProcess, future: Future[Any]) -> None:
     if future.cancelled():
         worker.interrupt()
 
@@ -190,7 +190,7 @@ class _Slot:
     def __init__(
         self,
         server: ForkServer,
-        settings: PoolSettings,
+        settings: SandboxSettings,
         run: Callable[["_Slot", Turn[Job[Any]]], None],
     ) -> None:
         self.setup: Call | None = None
@@ -198,7 +198,7 @@ class _Slot:
         self._server = server
         self._settings = settings
         self._run = run
-        self._worker: Worker | None = None
+        self._worker: SandboxProcess | None = None
         self._turns: SimpleQueue[Turn[Job[Any]]] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="sandbox", daemon=True)
 
@@ -211,7 +211,7 @@ class _Slot:
         call = Call(job.payload, self._settings.cpu_seconds, self._settings.memory_bytes)
         try:
             return self._attempt(job, call)
-        except WorkerLostError:
+        except ProcessLostError:
             if job.future.cancelled():
                 raise
             return self._attempt(job, call)  # it may have been killed long before this job
@@ -238,11 +238,11 @@ class _Slot:
             self._discard_worker()
         return reply
 
-    def _prepared_worker(self, setup: Call | None) -> Worker:
+    def _prepared_worker(self, setup: Call | None) -> SandboxProcess:
         if self._worker and self.setup == setup:
             return self._worker
         self._discard_worker()
-        self._worker = Worker(self._server)
+        self._worker = SandboxProcess(self._server)
         if setup:
             error = self._worker.call(setup).error
             if error:
