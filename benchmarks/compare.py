@@ -11,15 +11,23 @@ The first run builds llama-server, which needs PyPI, cmake and a C++ compiler, a
 from dataclasses import asdict
 from pathlib import Path
 
-from harness import chart, llama_build
-from harness.cases import CASES, Case, labels, sharing_runs
+from harness.comparison import chart
+from harness.comparison.cases import CASES, Case, labels, sharing_runs
+from harness.comparison.machine import Load, Machine, lora_parameters
+from harness.comparison.runs import (
+    SMOKE,
+    Runs,
+    Size,
+    filled_store,
+    seconds_to_first_token,
+    warm_throughput,
+)
+from harness.contenders import llama_build
+from harness.contenders.processes import MIB
+from harness.contenders.stage import Stage
 from harness.inputs import MODEL, base_model
-from harness.machine import Load, Machine, lora_parameters
 from harness.pairs import Result, interleave
-from harness.processes import MIB
-from harness.runs import SMOKE, Runs, Size, filled_store, seconds_to_first_token, warm_throughput
 from harness.script import Report, add_comparison_arguments, argument_parser
-from harness.stage import Stage
 
 SHARD_ALLOWANCE_BYTES = 10**9
 RESTART_SECONDS = 30

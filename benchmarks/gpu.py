@@ -22,9 +22,9 @@ from pathlib import Path
 
 import torch
 import triton
-from harness import gpu_accuracy, gpu_operator, gpu_speed
-from harness.gpu_reference import best_reference
-from harness.gpu_timer import Timer
+from harness.gpu import accuracy, operator, speed
+from harness.gpu.reference import best_reference
+from harness.gpu.timer import Timer
 from harness.pairs import Result
 from harness.script import Report, argument_parser
 
@@ -60,17 +60,17 @@ class Bench:
 
 
 def check_accuracy(bench: Bench) -> None:
-    size = gpu_accuracy.SMOKE if bench.is_smoke else gpu_accuracy.FULL
+    size = accuracy.SMOKE if bench.is_smoke else accuracy.FULL
     reference = best_reference()
     bench.report.note(reference=reference.name)
     cases = [("bfloat16", tp_size) for tp_size in bench.tp_sizes] + [
         ("float16", bench.tp_sizes[-1])
     ]
     for dtype, tp_size in cases if bench.on_gpu else cases[:1]:
-        run, started = gpu_accuracy.generate(size, dtype, tp_size, bench.backend)
+        run, started = accuracy.generate(size, dtype, tp_size, bench.backend)
         heading = f"Accuracy in {dtype}, tensor parallel {tp_size}"
         bench.report.note(collective=started.collective)
-        bench.add(heading, gpu_accuracy.judge(run.replies, size, dtype, reference, bench.device))
+        bench.add(heading, accuracy.judge(run.replies, size, dtype, reference, bench.device))
 
         num_mixed = sum(step.is_mixed for step in run.steps)
         bench.add(heading, [Result("mixed steps", [num_mixed], at_least=1, unit="")])
@@ -84,18 +84,18 @@ def check_accuracy(bench: Bench) -> None:
 def measure_speed(bench: Bench) -> None:
     with torch.inference_mode():
         timer = Timer(bench.device)
-    hardware = gpu_speed.Hardware(timer.bytes_per_second, timer.flops)
+    hardware = speed.Hardware(timer.bytes_per_second, timer.flops)
     bench.report.note(**hardware._asdict())
     del timer
-    gpu_accuracy.release_memory()
+    accuracy.release_memory()
 
     for tp_size in bench.tp_sizes:
-        size = gpu_speed.SMOKE
+        size = speed.SMOKE
         if not bench.is_smoke:
             free_bytes = torch.cuda.mem_get_info(bench.device)[0]
-            size = gpu_speed.sized_to(gpu_speed.FULL, free_bytes, tp_size)
+            size = speed.sized_to(speed.FULL, free_bytes, tp_size)
         heading = f"Speed with {size.model['num_hidden_layers']} layers, tensor parallel {tp_size}"
-        bench.add(heading, gpu_speed.measure(size, tp_size, bench.backend, hardware))
+        bench.add(heading, speed.measure(size, tp_size, bench.backend, hardware))
 
 
 # Torch ties state of its first capture to the mode that it ran in, and steps run in inference mode.
@@ -105,11 +105,9 @@ def measure_operator(bench: Bench) -> None:
     bench.report.note(
         bytes_per_second=timer.bytes_per_second, kernel_latency_us=timer.kernel_latency_us
     )
-    print(*(f"{name:>13}" for name in gpu_operator.Row._fields))
+    print(*(f"{name:>13}" for name in operator.Row._fields))
     rows = []
-    for row in gpu_operator.measure(
-        timer, gpu_operator.SMOKE if bench.is_smoke else gpu_operator.FULL
-    ):
+    for row in operator.measure(timer, operator.SMOKE if bench.is_smoke else operator.FULL):
         cells = (f"{value:>13.3g}" if isinstance(value, float) else f"{value:>13}" for value in row)
         print(*cells, flush=True)
         rows.append(row)
@@ -167,7 +165,7 @@ def run_parts(bench: Bench, names: list[str]) -> bool:
             bench.report.add(Result(f"Failures in the part {name}", [1], at_most=0, unit=""))
         seconds[name] = round(time.monotonic() - started)
         bench.report.note(seconds=seconds, failures=failures)
-        gpu_accuracy.release_memory()
+        accuracy.release_memory()
     return not failures
 
 

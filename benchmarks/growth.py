@@ -8,13 +8,20 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from harness.comparison.machine import Load, Machine, lora_parameters
+from harness.comparison.runs import (
+    SMOKE,
+    TOUCH,
+    Size,
+    filled_store,
+    seconds_to_first_token,
+    warm_throughput,
+)
+from harness.contenders.servers import LoraServe
 from harness.inputs import ATTENTION, small_adapters, variant_adapters
-from harness.machine import Load, Machine, lora_parameters
 from harness.pairs import Result, interleave, ratios
 from harness.planning import step_milliseconds
-from harness.runs import SMOKE, TOUCH, Size, filled_store, seconds_to_first_token, warm_throughput
 from harness.script import Report, add_comparison_arguments, argument_parser
-from harness.servers import LoraServe
 
 from lora_serve.commands.bench.workloads import Traffic
 

@@ -21,11 +21,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+from harness.contenders.processes import family, signal_all
+from harness.contenders.servers import LoraServe, Server
 from harness.inputs import MODEL
-from harness.limit_cases import CASES, CHAT, COMPLETIONS, HELLO, Case
-from harness.processes import family, signal_all
 from harness.script import argument_parser, positive
-from harness.servers import LoraServe, Server
+from harness.stress.limit_cases import CASES, CHAT, COMPLETIONS, HELLO, Case
 
 MAX_GROWTH_BYTES = 10**9
 MAX_STALL_SECONDS = 1.0
@@ -217,7 +217,10 @@ def main() -> bool:
         if arguments.real:
             return LoraServe("--pool-memory", POOL_MEMORY)
         return Server(
-            sys.executable, "-P", Path(__file__).with_name("harness") / "api_alone.py", MODEL
+            sys.executable,
+            "-P",
+            Path(__file__).with_name("harness") / "contenders/api_alone.py",
+            MODEL,
         )
 
     outcomes = []

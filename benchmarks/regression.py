@@ -11,12 +11,12 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
+from harness.comparison.runs import SMOKE, TOUCH, Size, warm_throughput
+from harness.contenders.servers import LoraServe
+from harness.contenders.stage import Stage
 from harness.inputs import MODEL, AdapterSet, standard_adapters
 from harness.pairs import Result, interleave, ratios
-from harness.runs import SMOKE, TOUCH, Size, warm_throughput
 from harness.script import Report, add_comparison_arguments, argument_parser
-from harness.servers import LoraServe
-from harness.stage import Stage
 
 from lora_serve.commands.bench.workloads import Traffic
 

@@ -19,12 +19,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
+from harness.contenders.processes import signal_all
+from harness.contenders.servers import LoraServe
 from harness.inputs import MODEL, standard_adapters
 from harness.pairs import Result
-from harness.processes import signal_all
 from harness.script import Report, argument_parser, positive
-from harness.servers import LoraServe
-from harness.troubles import Troubles, WrongReplyError, write_troubled_adapters
+from harness.stress.troubles import Troubles, WrongReplyError, write_troubled_adapters
 
 from lora_serve.commands.bench.client import TIMED_OUT, Client
 from lora_serve.commands.bench.stream import Reply

@@ -10,12 +10,13 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from benchmarks.harness import cache, stage
-from benchmarks.harness.cases import CASES, labels, sharing_runs
+from benchmarks.harness import cache
+from benchmarks.harness.comparison.cases import CASES, labels, sharing_runs
+from benchmarks.harness.comparison.runs import SMOKE, Runs
+from benchmarks.harness.contenders import stage
+from benchmarks.harness.contenders.processes import MIB, family, resident_beyond
 from benchmarks.harness.inputs import ranked_adapters
 from benchmarks.harness.pairs import Result, interleave, ratios
-from benchmarks.harness.processes import MIB, family, resident_beyond
-from benchmarks.harness.runs import SMOKE, Runs
 from tests.cluster import server as cluster
 
 eventually = partial(cluster.eventually, seconds=10)

@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.harness.gpu_model import LLAMA_3_8B, RandomWeights, spec_of
+from benchmarks.harness.gpu.model import LLAMA_3_8B, RandomWeights, spec_of
 from lora_serve.adapters.canonical import Adapter, Factors, MedusaHead, Update
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.config import EngineConfig

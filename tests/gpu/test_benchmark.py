@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.harness import gpu_accuracy, gpu_speed
-from benchmarks.harness.gpu_engine import start_replica
-from benchmarks.harness.gpu_model import TOY, random_adapter, spec_of
-from benchmarks.harness.gpu_operator import workloads
-from benchmarks.harness.gpu_reference import Formula, Peft
+from benchmarks.harness.gpu import accuracy, speed
+from benchmarks.harness.gpu.engine import start_replica
+from benchmarks.harness.gpu.model import TOY, random_adapter, spec_of
+from benchmarks.harness.gpu.operator import workloads
+from benchmarks.harness.gpu.reference import Formula, Peft
 from lora_serve.engine.executor import ExecutorLostError
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
@@ -83,11 +83,11 @@ def dropping(**settings):
     ids=["none", "adapter", "top-p", "top-k", "frequency", "repetition", "temperature"],
 )
 def test_the_accuracy_check_notices_an_engine_that_ignores_a_setting(replica, fault, noticed_by):
-    jobs = gpu_accuracy.make_jobs(gpu_accuracy.SMOKE)
+    jobs = accuracy.make_jobs(accuracy.SMOKE)
     replies = replica.run([fault(job) for job in jobs]).replies
     for reply, job in zip(replies, jobs, strict=True):
         reply.job = job
-    results = gpu_accuracy.judge(replies, gpu_accuracy.SMOKE, "bfloat16", Formula, CPU)
+    results = accuracy.judge(replies, accuracy.SMOKE, "bfloat16", Formula, CPU)
     missed = [result.title for result in results if not result.met]
     assert noticed_by in missed if noticed_by else not missed
 
@@ -113,7 +113,7 @@ def test_a_shard_that_cannot_start_gives_its_reason():
     ("gibibytes", "tp_size", "num_layers"), [(78, 1, 32), (21.5, 1, 22), (21.5, 2, 32)]
 )
 def test_the_model_is_sized_to_the_card(gibibytes, tp_size, num_layers):
-    size = gpu_speed.sized_to(gpu_speed.FULL, gibibytes * 2**30, tp_size)
+    size = speed.sized_to(speed.FULL, gibibytes * 2**30, tp_size)
     assert size.model["num_hidden_layers"] == num_layers
 
 

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from benchmarks.harness.gpu_shards import ProcessShards
+from benchmarks.harness.gpu.shards import ProcessShards
 from lora_serve import LLM
 from lora_serve.adapters.storage.store import AdapterStore
 from lora_serve.worker import settings

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .cache import cached
-from .inputs import MODEL, PROJECTIONS, write_lora
-from .servers import LoraServe
+from ..cache import cached
+from ..contenders.servers import LoraServe
+from ..inputs import MODEL, PROJECTIONS, write_lora
 
 _TEMPLATES = {
     "endless": "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}",

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from .pairs import Result, ratios
+from ..pairs import Result, ratios
 
 
 @dataclass(frozen=True)

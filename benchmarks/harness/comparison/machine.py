@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from .inputs import PROJECTIONS, base_model, linear_shapes
+from ..inputs import PROJECTIONS, base_model, linear_shapes
 
 WEIGHT_BYTES = 2
 KV_BYTES = 2

@@ -9,11 +9,11 @@ from pathlib import Path
 from lora_serve.commands.bench.summary import Summary
 from lora_serve.commands.bench.workloads import Traffic
 
-from . import libraries
-from .cache import cached
-from .inputs import MODEL, AdapterSet, ranked_adapters, small_adapters, standard_adapters
-from .servers import LlamaServer, LoraServe
-from .stage import Contender, Stage
+from ..cache import cached
+from ..contenders import libraries
+from ..contenders.servers import LlamaServer, LoraServe
+from ..contenders.stage import Contender, Stage
+from ..inputs import MODEL, AdapterSet, ranked_adapters, small_adapters, standard_adapters
 
 TOUCH = Traffic(prompt_tokens=1, output_tokens=1)
 VISIT_SECONDS = 0.1

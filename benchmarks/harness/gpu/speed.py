@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.engine.request import SamplingParams
 
-from .gpu_engine import Job, Replica, start_replica
-from .gpu_model import LLAMA_3_8B, TOY, projections, random_adapter, spec_of
-from .pairs import Result, ratios
+from ..pairs import Result, ratios
+from .engine import Job, Replica, start_replica
+from .model import LLAMA_3_8B, TOY, projections, random_adapter, spec_of
 
 _RANK = 16
 _WORKING_BYTES = 4 * 2**30

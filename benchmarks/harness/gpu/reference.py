@@ -11,7 +11,7 @@ from torch.nn.functional import rms_norm, silu
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.identity import AdapterInfo
 
-from .gpu_model import LORA_SCALE, RandomAdapters, RandomWeights, spec_of
+from .model import LORA_SCALE, RandomAdapters, RandomWeights, spec_of
 
 
 class Peft:

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from lora_serve.engine.request import SamplingParams
 
-from .gpu_engine import Job, Reply, Run, start_replica
-from .gpu_model import LLAMA_3_8B, TOY, random_adapter, spec_of
-from .gpu_reference import Reference
-from .gpu_shards import Started
-from .pairs import Result
+from ..pairs import Result
+from .engine import Job, Reply, Run, start_replica
+from .model import LLAMA_3_8B, TOY, random_adapter, spec_of
+from .reference import Reference
+from .shards import Started
 
 _RANKS = (8, 16, 64, 20)
 _BIASED = dict.fromkeys(range(10, 14), 8.0)

@@ -15,8 +15,8 @@ from lora_serve.engine.request import Output, Request, SamplingParams, Token
 from lora_serve.engine.stats import Counters
 from lora_serve.identity import AdapterInfo
 
-from .gpu_model import RandomModel, spec_of
-from .gpu_shards import ProcessShards
+from .model import RandomModel, spec_of
+from .shards import ProcessShards
 
 
 class Job(NamedTuple):

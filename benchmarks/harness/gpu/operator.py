@@ -17,7 +17,7 @@ from lora_kernels.metadata import LoRAMapping, Projection, Segments
 from lora_kernels.packed_adapter import AdapterPacker
 from lora_kernels.pool import Pool, PoolLayout
 
-from .gpu_timer import Timer
+from .timer import Timer
 
 _KV_ELEMENTS = 2**20
 """Pages of 2 MiB, as Llama-3-8B has."""

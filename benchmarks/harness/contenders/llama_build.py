@@ -12,8 +12,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from .cache import cached
-from .inputs import AdapterSet, base_model
+from ..cache import cached
+from ..inputs import AdapterSet, base_model
 
 VERSION = "0.3.38"
 CMAKE_OPTIONS = (

@@ -24,8 +24,8 @@ from lora_serve.commands.bench.stream import Reply
 from lora_serve.commands.bench.summary import Summary
 from lora_serve.commands.bench.workloads import Call
 
+from ..inputs import MODEL, AdapterSet
 from . import llama_build
-from .inputs import MODEL, AdapterSet
 from .processes import family, resident_beyond, signal_all
 
 START_SECONDS = 600

@@ -9,7 +9,7 @@ from functools import cache
 
 from lora_serve.commands.bench.workloads import Call
 
-from .inputs import MODEL, AdapterSet
+from ..inputs import MODEL, AdapterSet
 
 Generate = Callable[[Sequence[Call]], int]
 """Runs the calls as one batch and counts the tokens made."""

@@ -1,0 +1,1 @@
+"""The hard and the bad requests that limits.py and soak.py send."""
