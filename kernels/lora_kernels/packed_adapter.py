@@ -102,7 +102,7 @@ class AdapterPacker:
     def add_factors(self, site: int, a: Tensor, b: Tensor, scale: float) -> None:
         """`a` is [rank, inputs] and `b` is [outputs, rank]."""
         words, first = self._sites[site], self.add_matrix(a)
-        words[RANK], words[A_TILE] = first.rows, first.first_tile
+        words[RANK], words[A_TILE] = first.num_rows, first.first_tile
         words[B_TILE] = self.add_matrix(b, transposed=True).first_tile
         words.view(np.float32)[SCALE] = scale
 
@@ -140,13 +140,13 @@ class AdapterPacker:
 
         for first, (weight, bias) in self._biased_matrices.items():
             joined = pad(torch.column_stack([weight, bias]), (0, BIAS_COLUMNS - 1))
-            tiles = _cut_into_tiles(joined[None], layout.weight_dtype)
+            tiles = _cut_into_tiles(joined[None], layout.adapter_dtype)
             data[first : first + len(tiles)] = tiles.view(torch.uint8)
 
         # Matrices of one shape are tiled together, since a torch call costs more than a small factor's bytes.
         for (_, _, transposed), matrices in self._matrices.items():
             stack = torch.stack(list(matrices.values()))
-            tiles = _cut_into_tiles(stack.mT if transposed else stack, layout.weight_dtype)
+            tiles = _cut_into_tiles(stack.mT if transposed else stack, layout.adapter_dtype)
             places = np.add.outer(list(matrices), np.arange(len(tiles) // len(matrices)))
             data.numpy()[places.ravel()] = tiles.view(torch.uint8).numpy()
         return PackedAdapter(layout, data.view(-1))

@@ -160,10 +160,10 @@ def _largest_difference(logprobs: Logprobs, reference: torch.Tensor) -> float:
 
 
 def _served_dtype(subject: _Subject) -> str:
-    from lora_serve.worker.settings import choose_backend, choose_device
+    from lora_serve.worker.settings import choose_device, choose_dtype
 
-    backend = choose_backend(subject.config, subject.spec, choose_device(subject.config))
-    return str(backend.weight_dtype).removeprefix("torch.")
+    dtype = choose_dtype(subject.config, subject.spec, choose_device(subject.config))
+    return str(dtype).removeprefix("torch.")
 
 
 def _sample_tokens(subject: _Subject) -> list[int]:

@@ -19,8 +19,8 @@ class PoolFormat(NamedTuple):
     """How a replica's pools are laid out, as plain data. `model.packing.layout_of` makes it usable."""
 
     num_sites: int
-    num_kv_elements: int
-    weight_dtype: str
+    page_bytes: int
+    adapter_dtype: str
     kv_dtype: str
 
 

@@ -31,7 +31,7 @@ class PoolRoom:
                 f"it needs {num_pages * layout.page_bytes / 2**20:.1f} MiB on each shard, and the pool has "
                 f"{self.pool_bytes / 2**20:.1f} MiB; raise --pool-memory"
             )
-        if layout.weight_dtype == torch.float16 and any(
+        if layout.adapter_dtype == torch.float16 and any(
             map(_overflows_float16, tensors_of(adapter))
         ):
             raise AdapterError(

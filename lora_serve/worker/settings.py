@@ -61,21 +61,21 @@ def backend_name(config: EngineConfig, device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else "triton"
 
 
+def choose_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:
+    """Pick the dtype in which dense weights and adapters are kept."""
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    if spec.dtype in ("bfloat16", "float16"):
+        return getattr(torch, spec.dtype)
+    # float16 keeps more bits of a float32 weight. A GPU also computes in this type, and there
+    # range matters more.
+    return torch.float16 if device.type == "cpu" else torch.bfloat16
+
+
 def choose_backend(config: EngineConfig, spec: ModelSpec, device: torch.device) -> Backend:
-    on_cpu = device.type == "cpu"
-    dtype: str = config.dtype
-    if dtype == "auto":
-        # float16 keeps more bits of a float32 weight. A GPU computes in it too, and there range matters more.
-        dtype = (
-            spec.dtype
-            if spec.dtype in ("bfloat16", "float16")
-            else "float16"
-            if on_cpu
-            else "bfloat16"
-        )
     name = backend_name(config, device)
     try:
-        return load_backend(name, device, getattr(torch, dtype))
+        return load_backend(name, device, choose_dtype(config, spec, device))
     except (ImportError, RuntimeError) as error:
         raise ConfigError(f"kernel_backend {name} cannot run here: {error}") from error
 

@@ -68,8 +68,11 @@ class Worker:
         self._lock, self._reading = threading.Lock(), threading.Lock()
 
         kv_elements = spec.num_layers * 2 * self._map.max_num_kv_heads * BLOCK_SIZE * spec.head_dim
-        layout = PoolLayout(
-            len(self._map.site_indices), kv_elements, backend.weight_dtype, backend.dtype
+        layout = PoolLayout.smallest(
+            len(self._map.site_indices),
+            backend.weight_dtype,
+            backend.dtype,
+            kv_elements * backend.dtype.itemsize,
         )
         self._allocate(layout, config.pool_memory or self._default_pool_bytes(layout))
         fills_the_gpu = bool(self._cuda) and not config.pool_memory

@@ -31,7 +31,7 @@ def test_one_element_too_many(loaded, stored, verb):
 
 def attend_to_page(page):
     backend = load_backend("triton", DEVICE, torch.float32)
-    pool = Pool(PoolLayout(1, 512, torch.float32, torch.float32), 3, DEVICE)
+    pool = Pool(PoolLayout.smallest(1, torch.float32, torch.float32), 3, DEVICE)
     tables = (torch.tensor(values, dtype=torch.int32) for values in ([0], [0], [0, 1], [page], [0]))
     return backend.attend(
         torch.ones(1, 48), AttentionLayer(0, 1, 1, 16, None), AttentionMetadata(pool, *tables, 1, 1)

@@ -53,7 +53,7 @@ def test_an_image_arrives_whole(monkeypatch, buffer_bytes):
     device = LaggingDevice()
     monkeypatch.setattr(torch.cuda, "Event", lambda: Event(device))
     monkeypatch.setattr(staging, "BUFFER_BYTES", buffer_bytes)
-    layout = PoolLayout(2, 4096, torch.float32, torch.float32)
+    layout = PoolLayout(2, 16384, torch.float32, torch.float32)
     expected, actual = (Pool(layout, 50, torch.device("cpu")) for _ in range(2))
 
     with device:

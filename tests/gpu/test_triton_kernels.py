@@ -59,7 +59,13 @@ def close(actual, expected):
 
 
 def make_pool(backend, pages=600, kv_elements=4096):
-    return Pool(PoolLayout(4, kv_elements, backend.weight_dtype, backend.dtype), pages, DEVICE)
+    return Pool(
+        PoolLayout.smallest(
+            4, backend.weight_dtype, backend.dtype, kv_elements * backend.dtype.itemsize
+        ),
+        pages,
+        DEVICE,
+    )
 
 
 def make_table(pool, ranks, inputs, widths, row_entries, free=None):

@@ -61,7 +61,9 @@ class Shelf:
     def __init__(self, backend, sites=8, kv_elements=4096, pages=400):
         self.backend = backend
         self.pool = Pool(
-            PoolLayout(sites, kv_elements, backend.weight_dtype, backend.dtype), pages, CPU
+            PoolLayout.smallest(sites, backend.weight_dtype, backend.dtype, 4 * kv_elements),
+            pages,
+            CPU,
         )
         self.pool.bytes.fill_(0xFF)
         self.free = random.Random(0).sample(range(pages), pages)

@@ -72,7 +72,7 @@ def test_pages_are_counted_as_the_shards_report_them(tmp_path, model, monkeypatc
 
 
 def test_the_page_list_counts_its_own_pages():
-    layout = PoolLayout(3, 64, torch.float32, torch.float32)
+    layout = PoolLayout.smallest(3, torch.float32, torch.float32)
     for num_tiles in [*range(1530, 1540), *range(4560, 4580)]:
         matrix = torch.zeros(1, 1).expand(8, 64 * num_tiles)
         first_pass = AdapterPacker(layout)

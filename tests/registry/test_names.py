@@ -157,7 +157,7 @@ async def test_changes_that_arrive_together_share_a_write(start, sources, monkey
 
 def room_of(base, pool_bytes, dtype="float32"):
     num_sites = len(ShardMap(base.spec, 0, 1).site_indices)
-    return PoolRoom(base.spec, 1, PoolFormat(num_sites, 1920, dtype, "float32"), pool_bytes)
+    return PoolRoom(base.spec, 1, PoolFormat(num_sites, 8192, dtype, "float32"), pool_bytes)
 
 
 @in_loop

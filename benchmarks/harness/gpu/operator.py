@@ -19,7 +19,7 @@ from lora_kernels.pool import Pool, PoolLayout
 
 from .timer import Timer
 
-_KV_ELEMENTS = 2**20
+_PAGE_BYTES = 2**21
 """Pages of 2 MiB, as Llama-3-8B has."""
 
 
@@ -76,7 +76,7 @@ class _Adapters:
     def __init__(self, device: torch.device, size: Size, ranks: tuple[int, ...]) -> None:
         self.backend = load_backend("triton", device, torch.float16)
         self.ranks = [ranks[i % len(ranks)] for i in range(max(size.batches))]
-        layout = PoolLayout(size.sites, _KV_ELEMENTS, torch.float16, self.backend.dtype)
+        layout = PoolLayout(size.sites, _PAGE_BYTES, torch.float16, self.backend.dtype)
         images, stacks = {}, {}
         for rank in ranks:
             factors = (torch.randn(2, size.sites, rank, size.width) / size.width**0.25).half()

@@ -83,11 +83,11 @@ class CpuBackend(Backend, Recording):
         self._launch(lora.affine, _floats(y), _floats(x), *self._sites(projection, table))
 
     def paged_linear(self, x: Tensor, pool: Pool, descriptor: int, matrix: PagedMatrix) -> Tensor:
-        strips = ceil_div(matrix.rows, TILE_ROWS)
+        strips = ceil_div(matrix.num_rows, TILE_ROWS)
         y = self._empty(x.shape[0], strips * TILE_ROWS)
         place = self._pool(pool), descriptor, matrix.first_tile
         self._launch(lora.paged_linear, _floats(y), _floats(x), *x.shape, strips, *place)
-        return y[:, : matrix.rows].contiguous() if matrix.rows % TILE_ROWS else y
+        return y[:, : matrix.num_rows].contiguous() if matrix.num_rows % TILE_ROWS else y
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         y = self._empty(*x.shape)

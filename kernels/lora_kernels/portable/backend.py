@@ -47,9 +47,9 @@ class PortableBackend(Backend):
             torch.full((1,), n, device=x.device) for n in (descriptor, *matrix[:2])
         )
         weight = lora.read_matrices(
-            pool, page, first, rows, ceil_div(matrix.rows, TILE_ROWS), matrix.columns
+            pool, page, first, rows, ceil_div(matrix.num_rows, TILE_ROWS), matrix.num_columns
         )
-        return x @ weight[0, : matrix.rows].to(x.dtype).T
+        return x @ weight[0, : matrix.num_rows].to(x.dtype).T
 
     def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
         if add is not None:

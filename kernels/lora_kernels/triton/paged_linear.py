@@ -16,12 +16,12 @@ _GROUP = tl.constexpr(8)
 
 def paged_linear(x: Tensor, pool: Pool, descriptor: int, matrix: PagedMatrix) -> Tensor:
     """The width is no constant of the kernel, since for a LoRA on the embedding it is the adapter's rank."""
-    if num_missing := -matrix.columns % _GROUP.value:
+    if num_missing := -matrix.num_columns % _GROUP.value:
         x = pad(x, (0, num_missing))  # The matrix's tiles hold zeros there.
     num_groups = x.shape[1] // _GROUP.value
-    y = x.new_empty(len(x), matrix.rows)
+    y = x.new_empty(len(x), matrix.num_rows)
     tables = (pool.weights, pool.words, descriptor, matrix.first_tile)
-    paged_product[ceil_div(len(x), _ROWS.value) * ceil_div(matrix.rows, RANKS.value),](
+    paged_product[ceil_div(len(x), _ROWS.value) * ceil_div(matrix.num_rows, RANKS.value),](
         y, x, *tables, *y.shape, num_groups, num_stages=1, PAGING=Paging.of(pool)
     )
     return y

@@ -70,7 +70,7 @@ class WorkerActor:
         threading.Thread(target=self._accept, args=(listener, key), daemon=True).start()
         shard = self._shard
         return Started(
-            address, shard.capacity, shard.pool.layout.weight_dtype.itemsize, shard.pool_format
+            address, shard.capacity, shard.pool.layout.adapter_dtype.itemsize, shard.pool_format
         )
 
     def _accept(self, listener: Listener, key: bytes) -> None:

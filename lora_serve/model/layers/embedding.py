@@ -50,7 +50,7 @@ class Embedding:
         for adapter, own in rows.by_adapter(lambda contents: role in contents.lookup_factors):
             a, b, scale = adapter.contents.lookup_factors[role]
             targets, columns = upload(backend.device, own, ids[own])
-            ranks = torch.arange(a.rows, device=backend.device)
+            ranks = torch.arange(a.num_rows, device=backend.device)
             shrunk = pool.gather(adapter.descriptor, a, ranks, columns[:, None]).to(y.dtype)
             y[targets] += backend.paged_linear(shrunk, pool, adapter.descriptor, b) * scale
 

@@ -72,16 +72,16 @@ def num_pages_needed(adapter: Adapter, spec: ModelSpec, tp_size: int, layout: Po
 
 def layout_of(pool_format: PoolFormat) -> PoolLayout:
     """Rebuild the layout that a shard described with `format_of`."""
-    weight_dtype = getattr(torch, pool_format.weight_dtype)
+    weight_dtype = getattr(torch, pool_format.adapter_dtype)
     kv_dtype = getattr(torch, pool_format.kv_dtype)
-    return PoolLayout(pool_format.num_sites, pool_format.num_kv_elements, weight_dtype, kv_dtype)
+    return PoolLayout(pool_format.num_sites, pool_format.page_bytes, weight_dtype, kv_dtype)
 
 
 def format_of(layout: PoolLayout) -> PoolFormat:
     """Describe a layout for processes that do not import torch."""
-    weight_dtype = str(layout.weight_dtype).removeprefix("torch.")
+    weight_dtype = str(layout.adapter_dtype).removeprefix("torch.")
     kv_dtype = str(layout.kv_dtype).removeprefix("torch.")
-    return PoolFormat(layout.num_sites, layout.num_kv_elements, weight_dtype, kv_dtype)
+    return PoolFormat(layout.num_sites, layout.page_bytes, weight_dtype, kv_dtype)
 
 
 @contextmanager
