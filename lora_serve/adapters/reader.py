@@ -78,7 +78,7 @@ def read_adapter(
         eos_token_ids=end_tokens,
         unsummable=next(iter(features(source, adapter, base)), None),
     )
-    warnings = tuple(find_pitfalls(adapter, contents.model_config, base.spec.rope))
+    warnings = tuple(find_pitfalls(adapter, contents.model_config, base.spec.layers[0].mixer.rope))
     return Validated(
         info, adapter, source, contents.packed, tokenizer.archive if tokenizer else None, warnings
     )

@@ -81,7 +81,7 @@ def _hash_weights(folder: Path, spec: ModelSpec) -> str:
 
     def hash_site(site: Site) -> bytes:
         hashed = hashlib.sha256()
-        for tensor in (checkpoint.weight(site), checkpoint.bias(site)):
+        for tensor in (checkpoint.stored(site), checkpoint.bias(site)):
             if tensor is not None:
                 hashed.update(tensor.contiguous().view(torch.uint8).numpy().data)
         return hashed.digest()

@@ -55,12 +55,14 @@ def read_spec(folder: Path) -> ModelSpec:
     try:
         config = CONFIG_MAPPING[family].from_dict(dict(settings))
         end_tokens = read_eos_tokens(folder, config)
-        spec = FAMILIES[family](config, end_tokens.served)
+        spec = FAMILIES[family](config)
     except ConfigError:
         raise
     except Exception as error:  # transformers raises many kinds for a bad field
         raise ConfigError(f"{folder / CONFIG} is not valid: {error}") from error
-    return replace(spec, configured_eos_token_ids=end_tokens.configured)
+    return replace(
+        spec, eos_token_ids=end_tokens.served, configured_eos_token_ids=end_tokens.configured
+    )
 
 
 def _check_kind(settings: dict[str, Any]) -> None:

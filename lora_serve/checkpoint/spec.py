@@ -1,9 +1,18 @@
-"""The shape of a base model, in terms that every family shares."""
+"""The shape of a base model, in terms that every family shares.
 
-from collections.abc import Mapping
+A `ModelSpec` has three views. `layers` says what each layer computes. `sites` lists each weight
+with its widths and its sharding. `modules` groups the sites as checkpoints and adapters name them.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from enum import StrEnum
-from typing import Literal, NamedTuple
+from enum import Enum, StrEnum, auto
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+if TYPE_CHECKING:
+    from lora_serve.checkpoint.key_map import KeyMap
+
+NormType = Literal["rms_norm", "layer_norm"]
 
 
 class Role(StrEnum):
@@ -28,11 +37,15 @@ class Role(StrEnum):
 
     @property
     def is_norm(self) -> bool:
-        return self.endswith("norm")
+        return self in _NORMS
 
     @property
     def is_lookup(self) -> bool:
-        return self in (Role.EMBEDDING, Role.POSITIONS)
+        return self in _LOOKUPS
+
+
+_NORMS = frozenset((Role.ATTENTION_NORM, Role.Q_NORM, Role.K_NORM, Role.MLP_NORM, Role.FINAL_NORM))
+_LOOKUPS = frozenset((Role.EMBEDDING, Role.POSITIONS))
 
 
 class Site(NamedTuple):
@@ -43,24 +56,75 @@ class Site(NamedTuple):
     expert: int | None = None
 
 
+class Sharding(Enum):
+    """How tensor parallelism cuts a weight.
+
+    As in Megatron, a column-parallel linear is cut along its outputs. A row-parallel one is cut
+    along its inputs, and the shards' results are summed.
+    """
+
+    REPLICATED = auto()
+    COLUMN = auto()
+    COLUMN_BY_HEADS = auto()
+    COLUMN_BY_KV_HEADS = auto()
+    ROW = auto()
+    ROW_BY_HEADS = auto()
+
+    @property
+    def is_row_parallel(self) -> bool:
+        return self in (Sharding.ROW, Sharding.ROW_BY_HEADS)
+
+
+@dataclass(frozen=True, slots=True)
+class SiteSpec:
+    """The widths of one site's whole weight, and how it is sharded.
+
+    A linear's weight is [out_features, in_features], an embedding's [in_features, out_features],
+    and a norm's [out_features].
+    """
+
+    in_features: int
+    out_features: int
+    sharding: Sharding = Sharding.REPLICATED
+    has_bias: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class Module:
-    """A module as checkpoints and adapters name it.
+    """The sites that checkpoints and adapters keep under one path.
 
-    A linear's weight is [outputs, inputs], a lookup table's [inputs, outputs] and a norm's [outputs].
+    A fused module, such as GPT-2's `c_attn`, has several. Their outputs lie one after another.
     """
 
     sites: tuple[Site, ...]
-    """Several when the module is fused, as GPT-2's `c_attn` is. They share its outputs equally."""
+    widths: tuple[int, ...]
+    """The number of outputs of each site."""
     in_features: int
-    out_features: int
-    has_bias: bool = False
-    transposed: bool = False
-    """A linear that the checkpoint stores as [inputs, outputs]."""
+    has_bias: bool
+    is_transposed: bool
+    """Whether this is a linear that the checkpoint stores as [in_features, out_features]."""
+
+    @property
+    def site(self) -> Site:
+        """The first site, which is the only one unless the module is a fused linear."""
+        return self.sites[0]
+
+    @property
+    def out_features(self) -> int:
+        return sum(self.widths)
+
+    def output_slices(self) -> Iterator[tuple[Site, slice]]:
+        """Yield each site with its range of the module's outputs."""
+        start = 0
+        for site, width in zip(self.sites, self.widths, strict=True):
+            yield site, slice(start, start + width)
+            start += width
 
 
 @dataclass(frozen=True, slots=True)
 class RopeSpec:
+    """The frequencies of a rotary embedding. Only `llama3` reads the last three fields."""
+
     theta: float
     kind: Literal["default", "linear", "llama3"] = "default"
     factor: float = 1.0
@@ -70,52 +134,134 @@ class RopeSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    """One layer's causal self-attention."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    """What the scores are multiplied by before the softmax."""
+    rope: RopeSpec | None
+    window: int | None = None
+    """How many positions a token attends to, its own included. None means all."""
+    has_qk_norm: bool = False
+    """Whether each head's query and key are normalised before the rotation."""
+    has_qkv_bias: bool = False
+    has_output_bias: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class MoESpec:
+    """How a mixture of experts routes each token."""
+
     num_experts: int
     top_k: int
-    intermediate_size: int
     renormalise: bool
     """Whether the chosen experts' weights are scaled to sum to one."""
 
 
 @dataclass(frozen=True, slots=True)
+class MlpSpec:
+    """One layer's MLP. With `moe`, the other fields describe each expert."""
+
+    intermediate_size: int
+    activation: Literal["swiglu", "gelu_tanh"]
+    has_bias: bool = False
+    moe: MoESpec | None = None
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether there is a gate projection beside the up projection."""
+        return self.activation == "swiglu"
+
+
+@dataclass(frozen=True, slots=True)
+class LayerSpec:
+    """One pre-norm decoder layer: `x += mixer(norm(x))`, then `x += mlp(norm(x))`."""
+
+    mixer: AttentionSpec
+    mlp: MlpSpec
+
+
+@dataclass(frozen=True, slots=True)
 class ModelSpec:
+    """All that the server knows of a base model, short of its weights and its tokenizer."""
+
     family: str
     """The `model_type` of its config."""
     vocab_size: int
     hidden_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
     max_position_embeddings: int
+    layers: tuple[LayerSpec, ...]
+    norm_type: NormType
     norm_eps: float
-    centred_norm: bool
-    """LayerNorm, where False is RMSNorm."""
-    activation: Literal["swiglu", "gelu_tanh"]
-    rope: RopeSpec | None
-    windows: tuple[int | None, ...]
-    """How many positions each layer attends to, its own included."""
-    moe: MoESpec | None
     tie_word_embeddings: bool
     dtype: str
-    eos_token_ids: frozenset[int]
-    configured_eos_token_ids: frozenset[int]
-    """What the configs alone give. An adapter's digest leaves these out, so their meaning must not change."""
+    sites: Mapping[Site, SiteSpec]
+    """Every weight, in the order of use. The LoRA kernels rely on that order: q, k and v are
+    neighbours, as are gate and up, and a layer's experts follow one another."""
     modules: Mapping[str, Module]
     """By path, as in `model.layers.0.self_attn.q_proj`. Experts are listed one by one."""
+    key_map: "KeyMap"
+    eos_token_ids: frozenset[int] = frozenset()
+    configured_eos_token_ids: frozenset[int] = frozenset()
+    """Those that the configs alone give. An adapter's digest leaves these out, so their meaning
+    must not change."""
     has_separate_head: bool = False
-    """The config ties the head, but the checkpoint holds two different tables. Only `Weights` can tell."""
+    """The config ties the head to the embedding, but the checkpoint holds two different weights.
+    Only `Weights` can tell."""
 
     @property
-    def shares_table(self) -> bool:
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.mlp.moe for layer in self.layers)
+
+    @property
+    def is_head_tied(self) -> bool:
+        """Whether the head and the embedding really are one weight."""
         return self.tie_word_embeddings and not self.has_separate_head
 
     @property
     def length_limit(self) -> int:
-        """The longest context that may be asked for. Linear rope stretches `max_length` by its factor."""
-        if self.rope and self.rope.kind == "linear":
-            return max(
-                self.max_position_embeddings, int(self.max_position_embeddings * self.rope.factor)
-            )
-        return self.max_position_embeddings
+        """The longest context that may be asked for. Linear rope stretches it by its factor."""
+        ropes = (layer.mixer.rope for layer in self.layers)
+        factors = [rope.factor for rope in ropes if rope and rope.kind == "linear"]
+        return int(self.max_position_embeddings * max([1, *factors]))
+
+    # The flat views below are for code that does not read `layers` yet.
+
+    @property
+    def num_heads(self) -> int:
+        return self.layers[0].mixer.num_heads
+
+    @property
+    def num_kv_heads(self) -> int:
+        return self.layers[0].mixer.num_kv_heads
+
+    @property
+    def head_dim(self) -> int:
+        return self.layers[0].mixer.head_dim
+
+    @property
+    def rope(self) -> RopeSpec | None:
+        return self.layers[0].mixer.rope
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(layer.mixer.window for layer in self.layers)
+
+    @property
+    def activation(self) -> Literal["swiglu", "gelu_tanh"]:
+        return self.layers[0].mlp.activation
+
+    @property
+    def moe(self) -> MoESpec | None:
+        return next((layer.mlp.moe for layer in self.layers if layer.mlp.moe), None)
+
+    @property
+    def centred_norm(self) -> bool:
+        return self.norm_type == "layer_norm"

@@ -11,39 +11,46 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lora_serve.checkpoint.files import ADAPTER_CONFIG, CONFIG, unreadable, weight_names
-from lora_serve.checkpoint.spec import ModelSpec, Role, Site
+from lora_serve.checkpoint.key_map import ExpertStack
+from lora_serve.checkpoint.spec import ModelSpec, Module, Role, Site
 from lora_serve.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
+ALL_ROWS = slice(None)
 # Buffers that old checkpoints saved, and that every implementation recomputes.
 _RECOMPUTED = re.compile(r".*\.(rotary_emb\.\w+|attn\.bias|attn\.masked_bias)")
-_HEAD = "lm_head.weight"
 
 
 class Weights(Protocol):
-    """Whole, unsharded tensors in their stored dtype. Callers must not write to them."""
+    """A base model's unsharded weights, shaped as `SiteSpec` says. Nobody may write to them.
+
+    This is the seam for weight formats. The model takes `stored` and hands it to its backend.
+    Adapters take `dense`, and so never see a format. Every format read today is dense.
+    """
 
     spec: ModelSpec
 
-    def weight(self, site: Site) -> Tensor:
-        """[outputs, inputs] for a linear, [inputs, outputs] for a lookup table, [outputs] for a norm."""
+    def stored(self, site: Site) -> Tensor:
+        """Return the weight in the checkpoint's own format. It slices by rows and columns."""
 
-    def bias(self, site: Site) -> Tensor | None: ...
+    def dense(self, site: Site, rows: slice = ALL_ROWS) -> Tensor:
+        """Return some rows of the weight as floating-point numbers."""
+
+    def bias(self, site: Site) -> Tensor | None:
+        """Return the site's bias, if it has one."""
 
 
 class Checkpoint:
-    """`Weights` from safetensors files. Only the pages that a caller reads are ever loaded."""
+    """`Weights` from safetensors files. Only the bytes that a caller reads are ever loaded."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.spec = spec
-        self._paths = {site: path for path, module in spec.modules.items() for site in module.sites}
-        self._embedding = f"{self._paths[Site(Role.EMBEDDING)]}.weight"
         self._tensors: dict[str, Tensor] = {}
-        self._unused: list[str] = []
-        self._use_module_paths(_map_tensors(folder))
-        if spec.moe:
-            self._split_fused_experts()
+        self._foreign_keys: list[str] = []
+        self._normalise_prefixes(_map_tensors(folder))
+        if spec.has_experts:
+            self._unstack_experts()
         if spec.tie_word_embeddings:
             self._tie_head()
         self._check_against_spec()
@@ -52,104 +59,107 @@ class Checkpoint:
                 "%s also holds an adapter, which the base model is served without", folder
             )
 
-    def weight(self, site: Site) -> Tensor:
-        return self._part(site, "weight")
+    def stored(self, site: Site) -> Tensor:
+        return self._site_tensor(site, "weight")
+
+    def dense(self, site: Site, rows: slice = ALL_ROWS) -> Tensor:
+        return self.stored(site)[rows]
 
     def bias(self, site: Site) -> Tensor | None:
-        return self._part(site, "bias") if self.spec.modules[self._paths[site]].has_bias else None
+        return self._site_tensor(site, "bias") if self.spec.sites[site].has_bias else None
 
-    def _part(self, site: Site, kind: str) -> Tensor:
-        path = self._paths[site]
-        module, tensor = self.spec.modules[path], self._tensors[f"{path}.{kind}"]
-        if module.transposed:
+    def _site_tensor(self, site: Site, name: str) -> Tensor:
+        """Return a view of the site's share of its module's `weight` or `bias`."""
+        path = self.spec.key_map.path(site)
+        module = self.spec.modules[path]
+        tensor = self._tensors[f"{path}.{name}"]
+        if module.is_transposed:
             tensor = tensor.t()
-        return tensor.chunk(len(module.sites))[module.sites.index(site)]
+        if len(module.sites) == 1:
+            return tensor
+        return tensor.split(list(module.widths))[module.sites.index(site)]
 
-    def _use_module_paths(self, saved: dict[str, Tensor]) -> None:
-        """Give each tensor its name in the spec. As in transformers, a prefix may be absent or doubled."""
-        trunk = self._embedding.partition(".")[0]
-        children = {path.split(".")[1] for path in self.spec.modules if "." in path}
-        for key, tensor in saved.items():
-            bare = key.removeprefix(f"{trunk}.").removeprefix(f"{trunk}.")
-            child = bare.partition(".")[0]
-            if child not in children and child != "lm_head":
-                self._unused.append(key)  # as a value head is: it lies beside the model, not in it
-                continue
-            name = f"{trunk}.{bare}" if child in children else bare
-            if name == key or name not in saved:
-                self._tensors[name] = tensor
+    def _weight_key(self, site: Site) -> str:
+        return f"{self.spec.key_map.path(site)}.weight"
+
+    def _normalise_prefixes(self, saved: dict[str, Tensor]) -> None:
+        """File each tensor under its key in the spec. One that was saved under that key wins."""
+        for saved_key, tensor in saved.items():
+            key = self.spec.key_map.normalise_prefix(saved_key)
+            if key is None:
+                self._foreign_keys.append(saved_key)
+            elif key == saved_key or key not in saved:
+                self._tensors[key] = tensor
 
     def _tie_head(self) -> None:
-        """As in transformers, two different tables outrank a config that calls them one."""
-        tables = [self._tensors[key] for key in (self._embedding, _HEAD) if key in self._tensors]
-        if len(tables) == 2 and not torch.equal(*tables):
-            self.spec = replace(self.spec, has_separate_head=True)
-        elif tables:
-            self._tensors[self._embedding] = self._tensors[_HEAD] = tables[0]
+        """Make the head and the embedding one tensor, unless both were saved and they differ.
 
-    def _split_fused_experts(self) -> None:
-        """transformers 5 can save a layer's experts as two stacked tensors."""
+        As in transformers, two different weights outrank a config that calls them one.
+        """
+        keys = [self._weight_key(Site(role)) for role in (Role.EMBEDDING, Role.HEAD)]
+        saved = [self._tensors[key] for key in keys if key in self._tensors]
+        if len(saved) == 2 and not torch.equal(saved[0], saved[1]):
+            self.spec = replace(self.spec, has_separate_head=True)
+        elif saved:
+            self._tensors.update(dict.fromkeys(keys, saved[0]))
+
+    def _unstack_experts(self) -> None:
+        """Turn transformers 5's stacked layout into one tensor for each site of each expert."""
+        key_map = self.spec.key_map
         for key in list(self._tensors):
-            found = re.fullmatch(
-                r"model\.layers\.(\d+)\.mlp\.(gate\.weight|experts\.\w+_proj)", key
-            )
-            if not found or Site(Role.ROUTER, layer := int(found[1])) not in self._paths:
+            stack = key_map.stack_at(key)
+            if stack and Site(Role.ROUTER, stack.layer) in self.spec.sites:
+                self._unstack(key, stack)
                 continue
-            tensor = self._tensors.pop(key)
-            if found[2] == "gate.weight":
-                self._tensors[f"{self._paths[Site(Role.ROUTER, layer)]}.weight"] = tensor
-                continue
-            roles = (Role.GATE, Role.UP) if found[2] == "experts.gate_up_proj" else (Role.DOWN,)
-            for expert, stacked in enumerate(tensor):
-                for role, part in zip(roles, stacked.chunk(len(roles)), strict=True):
-                    self._tensors[f"{self._paths.get(Site(role, layer, expert), key)}.weight"] = (
-                        part
-                    )
+            path, _, name = key.rpartition(".")
+            router = key_map.normalise_router(path)
+            if router != path and router in self.spec.modules:
+                self._tensors[f"{router}.{name}"] = self._tensors.pop(key)
+
+    def _unstack(self, key: str, stack: ExpertStack) -> None:
+        stacked = self._tensors.pop(key)
+        module = stack.module(self.spec)
+        num_experts = stack.num_experts(self.spec)
+        _check_tensor(key, stacked, (num_experts, module.out_features, module.in_features))
+        for site, outputs in module.output_slices():
+            for expert in range(num_experts):
+                expert_key = self._weight_key(site._replace(expert=expert))
+                self._tensors[expert_key] = stacked[expert, outputs]
 
     def _check_against_spec(self) -> None:
-        expected: dict[str, tuple[int, ...]] = {}
+        """Refuse a tensor that is missing, has the wrong shape, or has no place in the model."""
+        shapes: dict[str, tuple[int, ...]] = {}
         for path, module in self.spec.modules.items():
-            role = module.sites[0].role
-            shape = (
-                (module.out_features,)
-                if role.is_norm
-                else (module.out_features, module.in_features)
-            )
-            expected[f"{path}.weight"] = (
-                shape[::-1] if role.is_lookup or module.transposed else shape
-            )
+            shapes[f"{path}.weight"] = _saved_shape(module)
             if module.has_bias:
-                expected[f"{path}.bias"] = (module.out_features,)
-        for key, needed in expected.items():
-            if (tensor := self._tensors.get(key)) is None:
-                raise ConfigError(f"the checkpoint lacks {key}{self._why_lacking(key)}")
-            if not tensor.is_floating_point() or tensor.element_size() < 2:
-                raise ConfigError(
-                    f"quantised checkpoints are not supported: {key} is {tensor.dtype}"
-                )
-            if tensor.shape != needed:
-                raise ConfigError(
-                    f"{key} has shape {list(tensor.shape)}, but the config needs {list(needed)}"
-                )
-        for key in sorted(self._tensors.keys() - expected.keys()):
+                shapes[f"{path}.bias"] = (module.out_features,)
+        for key, shape in shapes.items():
+            if key not in self._tensors:
+                raise ConfigError(f"the checkpoint lacks {key}; {self._advice_on_missing(key)}")
+            _check_tensor(key, self._tensors[key], shape)
+        for key in sorted(self._tensors.keys() - shapes.keys()):
             if not _RECOMPUTED.fullmatch(key):
                 raise ConfigError(
-                    f"the checkpoint holds {key}, which the {self.spec.family} model of its {CONFIG} lacks; "
-                    "correct the config, or drop the tensor by loading and saving the model with transformers"
+                    f"the checkpoint holds {key}, which the {self.spec.family} model of its "
+                    f"{CONFIG} lacks; correct the config, or drop the tensor by loading and "
+                    "saving the model with transformers"
                 )
 
-    def _why_lacking(self, key: str) -> str:
-        for saved in (*self._unused, *self._tensors):
-            if ".lora_" in saved:
-                return "; it was saved with LoRA layers in it, so call merge_and_unload() before saving"
-            if saved.endswith(f".{key}"):
-                return f"; it has {saved}, so save the model without its wrapper"
-        if key == _HEAD:
-            return f"; if the head is the embedding, set tie_word_embeddings in {CONFIG}"
-        return f"; are {CONFIG} and the weights from one model?"
+    def _advice_on_missing(self, key: str) -> str:
+        for saved_key in (*self._foreign_keys, *self._tensors):
+            if ".lora_" in saved_key:
+                return (
+                    "it was saved with LoRA layers in it, so call merge_and_unload() before saving"
+                )
+            if saved_key.endswith(f".{key}"):
+                return f"it has {saved_key}, so save the model without its wrapper"
+        if key == self._weight_key(Site(Role.HEAD)):
+            return f"if the head is the embedding, set tie_word_embeddings in {CONFIG}"
+        return f"are {CONFIG} and the weights from one model?"
 
 
 def _map_tensors(folder: Path) -> dict[str, Tensor]:
+    """Map every tensor of the model's weight files into memory, by its saved key."""
     tensors: dict[str, Tensor] = {}
     for name in weight_names(folder):
         try:
@@ -158,3 +168,21 @@ def _map_tensors(folder: Path) -> dict[str, Tensor]:
         except (OSError, ValueError, SafetensorError) as error:
             raise unreadable(folder / name, error) from error
     return tensors
+
+
+def _saved_shape(module: Module) -> tuple[int, ...]:
+    role = module.site.role
+    if role.is_norm:
+        return (module.out_features,)
+    if role.is_lookup or module.is_transposed:
+        return (module.in_features, module.out_features)
+    return (module.out_features, module.in_features)
+
+
+def _check_tensor(key: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        raise ConfigError(f"quantised checkpoints are not supported: {key} is {tensor.dtype}")
+    if tensor.shape != shape:
+        raise ConfigError(
+            f"{key} has shape {list(tensor.shape)}, but the config needs {list(shape)}"
+        )

@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-from lora_serve.checkpoint.spec import ModelSpec, Role, Site
+from lora_serve.checkpoint.spec import ModelSpec, Sharding, Site
 from lora_serve.errors import ConfigError
-
-_ROW_PARALLEL = (Role.O, Role.DOWN)
 
 
 class ShardSlice(NamedTuple):
@@ -38,10 +36,9 @@ class ShardMap:
             members = share(group, len(team), team.index(rank))
             self.kv_heads = range(head, head + 1)
             self.heads = range(head * group + members.start, head * group + members.stop)
-        self._modules = {site: module for module in spec.modules.values() for site in module.sites}
-        self.site_indices = {site: number for number, site in enumerate(self._modules)}
+        self.site_indices = {site: number for number, site in enumerate(spec.sites)}
         """Each site's place in a descriptor. Fused projections and a layer's experts are consecutive."""
-        self.slices = {site: self._cut(site) for site in self._modules}
+        self.slices = {site: self._cut(site) for site in spec.sites}
 
     @property
     def max_num_kv_heads(self) -> int:
@@ -49,24 +46,26 @@ class ShardMap:
         return -(-self.spec.num_kv_heads // self.tp_size)
 
     def _cut(self, site: Site) -> ShardSlice:
-        module, head_dim = self._modules[site], self.spec.head_dim
+        module, head_dim = self.spec.sites[site], self.spec.head_dim
         outputs, inputs = (
-            slice(0, module.out_features // len(module.sites)),
+            slice(0, module.out_features),
             slice(0, module.in_features),
         )
-        match site.role:
-            case Role.Q | Role.O:
+        match module.sharding:
+            case Sharding.COLUMN_BY_HEADS | Sharding.ROW_BY_HEADS:
                 own = slice(self.heads.start * head_dim, self.heads.stop * head_dim)
-            case Role.K | Role.V:
+            case Sharding.COLUMN_BY_KV_HEADS:
                 own = slice(self.kv_heads.start * head_dim, self.kv_heads.stop * head_dim)
-            case Role.GATE | Role.UP | Role.DOWN | Role.HEAD:
-                width = module.in_features if site.role == Role.DOWN else module.out_features
+            case Sharding.COLUMN | Sharding.ROW:
+                width = (
+                    module.in_features if module.sharding.is_row_parallel else module.out_features
+                )
                 part = share(width, self.tp_size, self.tp_rank)
                 own = slice(part.start, part.stop)
             case _:
                 return ShardSlice(outputs, inputs, adds_bias=True)
         return (
             ShardSlice(outputs, own, self.tp_rank == 0)
-            if site.role in _ROW_PARALLEL
+            if module.sharding.is_row_parallel
             else ShardSlice(own, inputs, True)
         )

@@ -225,7 +225,7 @@ def _stand_in_adapter(spec: ModelSpec) -> Adapter:
         site: Update(
             Factors(
                 torch.zeros(1, module.in_features),
-                torch.zeros(module.out_features // len(module.sites), 1),
+                torch.zeros(spec.sites[site].out_features, 1),
                 1,
             )
         )

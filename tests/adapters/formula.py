@@ -22,14 +22,12 @@ def canonical_logprobs(model_folder, base, adapter, token_ids):
                 norm.bias.copy_(update.bias)
         elif site.role is Role.ROUTER or site.expert is not None:
             _expert_weight(model, site).copy_(
-                _linear(base.weight(site), None, adapter.updates[site])[0]
+                _linear(base.dense(site), None, adapter.updates[site])[0]
             )
         else:
-            pairs = [
-                _linear(base.weight(s), base.bias(s), adapter.updates[s]) for s in module.sites
-            ]
+            pairs = [_linear(base.dense(s), base.bias(s), adapter.updates[s]) for s in module.sites]
             weight, bias = (torch.cat(parts) for parts in zip(*pairs, strict=True))
-            _set(model.get_submodule(path), weight.t() if module.transposed else weight, bias)
+            _set(model.get_submodule(path), weight.t() if module.is_transposed else weight, bias)
     return tiny.logprobs_of(model, token_ids)
 
 
@@ -45,7 +43,7 @@ def _linear(weight, bias, update):
 
 
 def _set_table(layer, base, adapter, site):
-    update, weight = adapter.updates.get(site), base.weight(site).float()
+    update, weight = adapter.updates.get(site), base.dense(site).float()
     known = len(weight)
     length = known if site.role is Role.POSITIONS else adapter.vocab_size
     table = torch.cat([weight, torch.full((max(length - known, 0), weight.shape[1]), torch.nan)])

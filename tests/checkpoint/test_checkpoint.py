@@ -21,7 +21,7 @@ def assert_same_weights(folder, other_folder):
     first, second = opened(folder), opened(other_folder)
     assert first.spec.modules == second.spec.modules
     for module in first.spec.modules.values():
-        assert all(torch.equal(first.weight(site), second.weight(site)) for site in module.sites)
+        assert all(torch.equal(first.stored(site), second.stored(site)) for site in module.sites)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -31,7 +31,7 @@ def test_the_spec_accounts_for_every_parameter_of_transformers(saved, family):
     tensors = [
         t
         for site in sites
-        for t in (checkpoint.weight(site), checkpoint.bias(site))
+        for t in (checkpoint.stored(site), checkpoint.bias(site))
         if t is not None
     ]
     theirs = tiny.reference_model(saved(family)).state_dict().values()
@@ -46,7 +46,7 @@ def test_gpt2s_fused_and_transposed_projection(saved):
     expected = tiny.reference_model(saved("gpt2")).transformer.h[1].attn.c_attn(x).chunk(3, dim=1)
     for role, part in zip((Role.Q, Role.K, Role.V), expected, strict=True):
         site = Site(role, 1)
-        torch.testing.assert_close(x @ checkpoint.weight(site).t() + checkpoint.bias(site), part)
+        torch.testing.assert_close(x @ checkpoint.stored(site).t() + checkpoint.bias(site), part)
 
 
 def test_a_sharded_checkpoint(saved, tmp_path):
@@ -90,8 +90,9 @@ def test_rope_settings_as_transformers_4_wrote_them(saved, edited):
         rope_theta=scaling.pop("rope_theta"),
         rope_scaling=scaling,
     )
-    assert read_spec(folder).rope == read_spec(saved("llama3")).rope
-    assert (read_spec(folder).rope.kind, read_spec(folder).rope.theta) == ("llama3", 500)
+    assert read_spec(folder).layers == read_spec(saved("llama3")).layers
+    rope = read_spec(folder).layers[0].mixer.rope
+    assert (rope.kind, rope.theta) == ("llama3", 500)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,8 @@ def test_rope_settings_as_transformers_4_wrote_them(saved, edited):
     ],
 )
 def test_sliding_windows(edited, family, settings, windows):
-    assert read_spec(edited(family, drop=["layer_types"], **settings)).windows == windows
+    spec = read_spec(edited(family, drop=["layer_types"], **settings))
+    assert tuple(layer.mixer.window for layer in spec.layers) == windows
 
 
 def test_end_tokens_come_from_both_configs(edited):

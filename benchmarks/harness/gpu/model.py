@@ -44,7 +44,7 @@ LORA_SCALE = 0.25
 
 
 def spec_of(config: dict[str, Any]) -> ModelSpec:
-    return FAMILIES[config["model_type"]](SimpleNamespace(**config), frozenset())
+    return FAMILIES[config["model_type"]](SimpleNamespace(**config))
 
 
 def projections(spec: ModelSpec) -> dict[Site, tuple[int, int]]:
@@ -76,7 +76,7 @@ class RandomWeights:
         self._device = device
         self._modules = {site: module for module in spec.modules.values() for site in module.sites}
 
-    def weight(self, site: Site) -> Tensor:
+    def stored(self, site: Site) -> Tensor:
         module = self._modules[site]
         if site.role.is_norm:
             return _draw(str(site), (module.out_features,), 0.1, self._device, mean=1)
@@ -88,6 +88,9 @@ class RandomWeights:
             module.in_features**-0.5,
             self._device,
         )
+
+    def dense(self, site: Site, rows: slice = slice(None)) -> Tensor:
+        return self.stored(site)[rows]
 
     def bias(self, site: Site) -> None:
         return None

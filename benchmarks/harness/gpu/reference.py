@@ -37,7 +37,7 @@ class Peft:
                 AutoConfig.for_model(**config), dtype=dtype, attn_implementation="eager"
             )
         base.load_state_dict(
-            {f"{path}.weight": weights.weight(site) for site, path in paths.items()}
+            {f"{path}.weight": weights.stored(site) for site, path in paths.items()}
         )
 
         self._model: Any = None
@@ -80,7 +80,7 @@ class Formula:
         self._theta = config["rope_parameters"]["rope_theta"]
         weights = RandomWeights(self._spec, device)
         sites = [module.sites[0] for module in self._spec.modules.values()]
-        self._weights = {site: weights.weight(site).to(dtype) for site in sites}
+        self._weights = {site: weights.stored(site).to(dtype) for site in sites}
         self._updates = {
             info: RandomAdapters(device).load(info, weights).updates for info in adapters
         }

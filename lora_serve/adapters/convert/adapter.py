@@ -12,7 +12,7 @@ from lora_serve.adapters.convert.embeddings import (
     table_updates,
     vocabulary_size,
 )
-from lora_serve.adapters.convert.experts import is_stack, split_stack
+from lora_serve.adapters.convert.experts import split_stack
 from lora_serve.adapters.convert.linear import linear_updates, norm_update
 from lora_serve.adapters.convert.medusa import medusa_heads
 from lora_serve.adapters.peft.keys import MEDUSA, Part
@@ -30,7 +30,7 @@ def check_fit(source: StoredAdapter, spec: ModelSpec) -> None:
     for path, parts in source.modules.items():
         module = spec.modules.get(path)
         if module is None:
-            if not path.startswith(MEDUSA) and not is_stack(path):
+            if not path.startswith(MEDUSA) and not spec.key_map.stack_at(path):
                 raise _no_such_module(path, spec)
         elif Part.A in parts and not module.sites[0].role.is_norm:
             rank = parts[Part.A].shape[0]
@@ -63,8 +63,8 @@ def convert(source: StoredAdapter, base: Weights) -> Adapter:
         module, scale = spec.modules.get(path), source.scales.get(path, 0.0)
         if module is None and path.startswith(MEDUSA):
             medusa[path] = parts
-        elif module is None and is_stack(path):
-            _place(updates, path, split_stack(path, parts, scale, spec))
+        elif module is None and (stack := spec.key_map.stack_at(path)):
+            _place(updates, path, split_stack(path, parts, scale, stack, spec))
         elif module is None:
             raise _no_such_module(path, spec)
         elif module.sites[0] in _TABLES:

@@ -66,7 +66,7 @@ def table_updates(source: StoredAdapter, base: Weights) -> tuple[dict[Site, Upda
         sides[EMBEDDING], sides[HEAD] = _tie(sides[EMBEDDING], sides[HEAD], base.spec, vocab_size)
     updates = {}
     for site, side in sides.items():
-        weight = base.weight(site)
+        weight = base.dense(site)
         length = len(weight) if site == POSITIONS else vocab_size
         update = (_head_update if site == HEAD else _lookup_update)(side, weight, length)
         if any(value is not None for value in (update.factors, update.rows)):
@@ -102,7 +102,7 @@ def _tie(embedding: _Side, head: _Side, spec: ModelSpec, vocab_size: int) -> tup
     """The two sides are adapted separately, but for what is written into the weight that they share."""
     # transformers keeps two different tables apart only until they are resized.
     is_tied_by_resizing = spec.has_separate_head and vocab_size != spec.vocab_size
-    if spec.shares_table or is_tied_by_resizing:
+    if spec.is_head_tied or is_tied_by_resizing:
         embedding, head = _share_copy(embedding, head)
     if is_tied_by_resizing and head.parts.keys().isdisjoint((Part.WEIGHT, Part.BASE_WEIGHT)):
         raise AdapterError(

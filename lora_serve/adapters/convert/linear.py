@@ -73,9 +73,7 @@ def linear_updates(
     vectors = {
         part: take(path, parts, part, module.out_features).float() for part in parts.keys() - _PLAIN
     }
-    width = module.out_features // len(module.sites)
-    for index, site in enumerate(module.sites):
-        rows = slice(index * width, (index + 1) * width)
+    for site, rows in module.output_slices():
         own = factors and Factors(factors.a, factors.b[rows], scale)
         yield (
             site,
@@ -88,7 +86,7 @@ def _site_update(
 ) -> Update:
     gain = bias = None
     if factors and Part.MAGNITUDE in saved:
-        gain = dora_gain(path, saved[Part.MAGNITUDE], base.weight(site), factors)
+        gain = dora_gain(path, saved[Part.MAGNITUDE], base.dense(site), factors)
     if (gain is not None or Part.BIAS in saved) and (base_bias := base.bias(site)) is not None:
         # The canonical form scales the base's bias with the rest, so take that back out.
         bias = saved.get(Part.BIAS, base_bias).float() - base_bias.float() * (
@@ -111,7 +109,7 @@ def _replaced_router(path: str, parts: ModuleTensors, module: Module, base: Weig
     weight = take_copy(path, parts, module.out_features, module.in_features)
     assert weight is not None
     return Update(
-        Factors(weight.float() - base.weight(site).float(), torch.eye(module.out_features), 1.0)
+        Factors(weight.float() - base.dense(site).float(), torch.eye(module.out_features), 1.0)
     )
 
 
@@ -122,4 +120,4 @@ def norm_update(path: str, parts: ModuleTensors, module: Module, base: Weights) 
     bias = (
         take(path, parts, Part.BIAS, module.out_features) if Part.BIAS in parts else base.bias(site)
     )
-    return Update(gain=base.weight(site) if gain is None else gain, bias=bias)
+    return Update(gain=base.dense(site) if gain is None else gain, bias=bias)

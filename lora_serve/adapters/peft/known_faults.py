@@ -23,7 +23,7 @@ def _find_fault(files: Files, spec: ModelSpec) -> str | None:
     for key in sorted(tensors):
         if not is_as_peft_saves_it(key) and MEDUSA not in key:
             return f"it skips tensors whose names have a wrapper or lack its prefix, as {key} does"
-    if spec.moe is None:
+    if not spec.has_experts:
         return None
     modules = group_by_module(tensors)
     if experts.has_old_layout(modules, spec, config.get("peft_version") or ""):

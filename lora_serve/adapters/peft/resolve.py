@@ -26,7 +26,7 @@ def resolve(
     modules: dict[str, ModuleTensors], settings: LoraSettings, base: Weights
 ) -> StoredAdapter:
     spec = base.spec
-    if spec.moe:
+    if spec.has_experts:
         modules = experts.name_stacks(modules, spec, settings.peft_version)
     adapted = {path: parts for path, parts in modules.items() if not _LORA_PARTS.isdisjoint(parts)}
     for path, parts in adapted.items():
@@ -36,8 +36,8 @@ def resolve(
     matcher = Matcher()
     _check_targets(adapted, settings, spec, matcher)
     scales = _scales(adapted, settings, spec, matcher)
-    if spec.moe:
-        names = {path: experts.path_in_spec(path, spec) for path in modules}
+    if spec.has_experts:
+        names = {path: spec.key_map.normalise_router(path) for path in modules}
         if len(set(names.values())) < len(names):
             raise AdapterError("a router is saved twice, under its old name and its new one")
         modules = {names[path]: parts for path, parts in modules.items()}
@@ -152,8 +152,8 @@ def _scales(
     for path, name in names.items():
         rank = ranks.get(name, settings.r)
         saved = adapted[path][Part.A].shape[0]
-        if spec.moe and experts.is_stack(path):
-            saved //= spec.moe.num_experts
+        if stack := spec.key_map.stack_at(path):
+            saved //= experts.count_experts(path, stack, spec)
         if saved != rank:
             if name not in ranks and "r" not in settings.model_fields_set:
                 raise AdapterError(
@@ -244,7 +244,7 @@ def _drop_unchanged_copies(modules: dict[str, ModuleTensors], base: Weights) -> 
     unchanged = {
         path for path in copied if _is_base_weight(path, modules[path][Part.BASE_WEIGHT], base)
     }
-    if unchanged and base.spec.shares_table:
+    if unchanged and base.spec.is_head_tied:
         paths = table_paths(base.spec)
         tied = {paths[EMBEDDING], paths[HEAD]}.intersection(copied)
         if not tied <= unchanged:  # they contradict each other, which conversion reports
@@ -255,9 +255,9 @@ def _drop_unchanged_copies(modules: dict[str, ModuleTensors], base: Weights) -> 
 
 def _is_base_weight(path: str, copy: Raw, base: Weights) -> bool:
     module, saved = base.spec.modules[path], copy.tensor()
-    if module.transposed and saved.dim() == 2:
+    if module.is_transposed and saved.dim() == 2:
         saved = saved.t()
-    weights = [base.weight(site) for site in module.sites]
-    if saved.shape != (len(weights) * len(weights[0]), *weights[0].shape[1:]):
+    weights = [base.dense(site) for site in module.sites]
+    if saved.shape != (sum(map(len, weights)), *weights[0].shape[1:]):
         return False
-    return all(map(torch.equal, saved.chunk(len(weights)), weights))
+    return all(map(torch.equal, saved.split([len(weight) for weight in weights]), weights))

@@ -22,7 +22,7 @@ class Embedding:
     def __init__(self, parts: BuildContext, role: Role) -> None:
         backend = self._backend = parts.backend
         self._role = role
-        self._table = parts.weights.weight(Site(role)).to(
+        self._table = parts.weights.stored(Site(role)).to(
             backend.device, backend.weight_dtype, copy=True
         )
         self._columns = torch.arange(self._table.shape[1], device=backend.device)

@@ -26,7 +26,7 @@ class BuildContext:
     def sliced(self, sites: list[Site]) -> Tensor:
         cuts = self.shard.slices
         slices = [
-            self.weights.weight(site)[cuts[site].outputs, cuts[site].inputs] for site in sites
+            self.weights.stored(site)[cuts[site].outputs, cuts[site].inputs] for site in sites
         ]
         return torch.cat(slices) if len(slices) > 1 else slices[0]
 
@@ -81,7 +81,7 @@ class AdaptedNorm:
 
     def __init__(self, parts: BuildContext, site: Site, heads: int = 1) -> None:
         backend, spec, bias = parts.backend, parts.weights.spec, parts.weights.bias(site)
-        weight = parts.weights.weight(site).to(backend.device, backend.dtype, copy=True)
+        weight = parts.weights.stored(site).to(backend.device, backend.dtype, copy=True)
         bias = None if bias is None else bias.to(backend.device, backend.dtype, copy=True)
         self._backend = backend
         self._base = Norm(weight, bias, spec.norm_eps, spec.centred_norm)

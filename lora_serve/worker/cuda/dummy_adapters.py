@@ -15,9 +15,8 @@ def make_dummy_adapters(spec: ModelSpec) -> list[Adapter]:
     """One for each reach of a graph. To stay small, they act on the outermost layers and a few experts."""
     generator = torch.Generator().manual_seed(0)
     shapes = {
-        site: (module.in_features, module.out_features // len(module.sites))
-        for module in spec.modules.values()
-        for site in module.sites
+        site: (site_spec.in_features, site_spec.out_features)
+        for site, site_spec in spec.sites.items()
         if site.layer in (None, 0, spec.num_layers - 1)
         and (site.expert or 0) < _EXPERTS
         and not site.role.is_lookup
