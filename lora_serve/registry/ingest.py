@@ -69,7 +69,7 @@ class AdapterIngest:
         async with self._collecting:
             if self._additions:
                 return False
-            unused = stored.keys() - in_use()
+            unused = stored - in_use()
             for digest in unused & self.suspects:
                 await asyncio.to_thread(self._store.remove, digest)
             self.suspects = unused - self.suspects

@@ -32,15 +32,15 @@ def location(request, tmp_path):
 
 def test_storage_round_trip(location):
     writer, reader = Storage(location), Storage(location)
-    assert (reader.read("a"), reader.times()) == (None, {})
+    assert (reader.read("a"), reader.names()) == (None, set())
     writer.write("a", b"first")
     assert reader.read("a") == b"first"
     writer.write("a", b"second, and longer")
     assert reader.read("a") == b"second, and longer"
-    assert reader.times() == {"a": pytest.approx(time.time(), abs=60)}
+    assert reader.names() == {"a"}
     writer.remove("a")
     writer.remove("a")
-    assert (reader.read("a"), reader.times()) == (None, {})
+    assert (reader.read("a"), reader.names()) == (None, set())
 
 
 def test_a_write_is_synced_before_it_shows_and_its_name_after(tmp_path, monkeypatch):
@@ -67,7 +67,7 @@ def test_what_a_crashed_write_left_is_cleared_once_old(tmp_path):
     (tmp_path / ".running.partial").touch()
     (tmp_path / ".crashed.partial").touch()
     os.utime(tmp_path / ".crashed.partial", (0, 0))
-    assert Storage(str(tmp_path)).times() == {}
+    assert Storage(str(tmp_path)).names() == set()
     assert os.listdir(tmp_path) == [".running.partial"]
 
 
@@ -81,7 +81,7 @@ def test_a_copy_outlives_its_source_and_serves_other_processes(llama, location):
     assert "<|turn|>" in (other.tokenizer_folder(info.digest) / "chat_template.jinja").read_text()
     assert list(other.digests()) == [info.digest]
     other.remove(info.digest)
-    assert list(Storage(location).times()) == ["store.json"]
+    assert list(Storage(location).names()) == ["store.json"]
     with pytest.raises(AdapterError, match="no longer holds"):
         other.load(info, llama.base)
 
@@ -118,9 +118,8 @@ def test_adding_again_makes_a_copy_young_and_mends_a_cut_one(llama):
     info = llama.add(llama.adapter("plain"))
     path = llama.root / "store" / f"{info.digest}.safetensors"
     os.utime(path, (0, 0))
-    assert llama.store.digests()[info.digest] == 0
     llama.add(llama.adapter("plain"))
-    assert llama.store.digests()[info.digest] > time.time() - 60
+    assert path.stat().st_mtime > time.time() - 60
     os.truncate(path, 5000)
     with pytest.raises(AdapterError, match="the store's"):
         llama.store.load(info, llama.base)
@@ -202,7 +201,7 @@ def test_threads_adding_and_loading_the_same_adapters(llama, tmp_path):
 
     folders = [llama.adapter(name) for name in ("plain", "larger_vocabulary")] * 8
     with ThreadPoolExecutor(8) as threads:
-        assert set(threads.map(use, folders)) == store.digests().keys()
+        assert set(threads.map(use, folders)) == store.digests()
 
 
 def test_a_folder_overwritten_between_its_config_and_its_weights_is_read_again(llama, monkeypatch):

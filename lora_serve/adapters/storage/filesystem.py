@@ -15,11 +15,10 @@ from lora_serve.errors import ConfigError, UnavailableError
 
 _PARTIAL = ".partial"
 _ABANDONED_AFTER_SECONDS = 3600
-_TIME_KEYS = ("mtime", "LastModified", "last_modified", "created")  # each filesystem has its own
 
 
 def open_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
-    """A filesystem that never answers from an old listing, and the path on it."""
+    """Return a filesystem that never answers from an old listing, and the URL's path on it."""
     try:
         return fsspec.url_to_fs(url, use_listings_cache=False)
     except ImportError as error:
@@ -31,58 +30,63 @@ def open_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
 
 
 class Storage:
-    """A reader sees a file's old bytes or its new ones, and a finished write survives a crash.
+    """Reads and writes whole files by name, safely across threads and processes.
 
-    Safe across threads and processes. Every method fails with `UnavailableError`.
+    A reader sees a file's old bytes or its new ones, and a finished write survives a crash. Every
+    method fails with `UnavailableError`.
     """
 
     def __init__(self, location: str) -> None:
         self.location = location
-        self._folder: Path | None = None
         if "://" in location:
             self._fs, self._root = open_url(location)
         else:  # fsspec would give a meaning to "::" in the name
-            self._fs, self._root = LocalFileSystem(), str(Path(location).expanduser().absolute())
-        if isinstance(self._fs, LocalFileSystem):
-            self._folder = Path(self._root)
+            self._fs = LocalFileSystem()
+            self._root = str(Path(location).expanduser().absolute())
+        self._local_folder = Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
 
     def read(self, name: str) -> bytes | None:
+        """Return the file's bytes, or None if there is no such file."""
         with self._reporting("read", name), suppress(FileNotFoundError):
             return self._fs.cat_file(self._path(name))
         return None
 
     def write(self, name: str, data: bytes | bytearray) -> None:
         with self._reporting("write", name):
-            if self._folder:
-                _write_durably(self._folder / name, data)
+            if self._local_folder:
+                _write_durably(self._local_folder / name, data)
             else:  # an object appears only once its upload is complete
                 self._fs.pipe_file(self._path(name), data)
 
     def renew(self, name: str, data: bytes | bytearray) -> None:
-        """Write a file that may be there already. A local copy with the same bytes just gets a new time."""
-        if self._folder:
+        """Write a file that may be there already. An equal local copy only gets a new time."""
+        if self._local_folder:
             with suppress(OSError):
-                if _holds(self._folder / name, data):
-                    return os.utime(self._folder / name)
-        return self.write(name, data)
+                if _has_contents(self._local_folder / name, data):
+                    os.utime(self._local_folder / name)
+                    return
+        self.write(name, data)
 
     def remove(self, name: str) -> None:
         with self._reporting("remove", name), suppress(FileNotFoundError):
             self._fs.rm_file(self._path(name))
 
-    def times(self) -> dict[str, float]:
-        """When each file was written, in seconds since the epoch. Clears away what crashed writes left."""
-        times = {}
+    def names(self) -> set[str]:
+        """List the finished files, and clear away what crashed writes have left."""
+        names = set()
         with self._reporting("list", ""), suppress(FileNotFoundError):
-            for entry in self._fs.ls(self._root, detail=True):
-                if entry["type"] == "file":
-                    written = next(entry[key] for key in _TIME_KEYS if key in entry)
-                    name = entry["name"].rpartition("/")[2]
-                    times[name] = written if isinstance(written, float) else written.timestamp()
-        for name in [name for name in times if name.endswith(_PARTIAL)]:
-            if times.pop(name) < time.time() - _ABANDONED_AFTER_SECONDS:
-                self.remove(name)
-        return times
+            listing = self._fs.ls(self._root, detail=True)
+            names = {item["name"].rpartition("/")[2] for item in listing if item["type"] == "file"}
+        unfinished = {name for name in names if name.endswith(_PARTIAL)}
+        for name in unfinished:
+            self._remove_if_abandoned(name)
+        return names - unfinished
+
+    def _remove_if_abandoned(self, name: str) -> None:
+        with self._reporting("remove", name), suppress(FileNotFoundError):
+            age = time.time() - self._fs.modified(self._path(name)).timestamp()
+            if age > _ABANDONED_AFTER_SECONDS:
+                self._fs.rm_file(self._path(name))
 
     def _path(self, name: str) -> str:
         return f"{self._root.rstrip('/')}/{name}"
@@ -97,12 +101,14 @@ class Storage:
             ) from error
 
 
-def _holds(path: Path, data: bytes | bytearray) -> bool:
+def _has_contents(path: Path, data: bytes | bytearray) -> bool:
+    """Compare a file with `data` by hash, so that the file is never in memory whole."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest() == hashlib.sha256(data).digest()
 
 
 def _write_durably(path: Path, data: bytes | bytearray) -> None:
+    """Write under a temporary name, sync the bytes, rename, and sync the new name."""
     _make_folder(path.parent)
     partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
     try:
@@ -117,6 +123,7 @@ def _write_durably(path: Path, data: bytes | bytearray) -> None:
 
 
 def _make_folder(folder: Path) -> None:
+    """Create a folder and its parents, and sync each new name."""
     if not folder.is_dir():
         _make_folder(folder.parent)
         folder.mkdir(exist_ok=True)

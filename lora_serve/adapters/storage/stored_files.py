@@ -75,14 +75,10 @@ class StoredFiles:
                 partial.rename(folder)
         return folder
 
-    def digests(self) -> dict[Digest, float]:
-        """When each adapter was last added, in seconds since the epoch."""
-        by_age = sorted(self._storage.times().items(), key=lambda item: item[1])
-        return {
-            Digest(found[1]): written
-            for name, written in by_age
-            if (found := _STORED.fullmatch(name))
-        }
+    def digests(self) -> set[Digest]:
+        """List the adapters that have any file in the store."""
+        matches = map(_STORED.fullmatch, self._storage.names())
+        return {Digest(match[1]) for match in matches if match}
 
     def remove(self, digest: Digest) -> None:
         self._storage.remove(digest + _TENSORS)
