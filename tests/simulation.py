@@ -11,9 +11,9 @@ from lora_serve.engine.admission import ModelLimits, admit
 from lora_serve.engine.cache.adapter_cache import AdapterSize
 from lora_serve.engine.cache.adapter_loader import LoadCalls
 from lora_serve.engine.capacity import BLOCK_SIZE, Capacity
-from lora_serve.engine.outputs import apply_result
 from lora_serve.engine.plan import StepResult, build_plan
-from lora_serve.engine.scheduler import Scheduler
+from lora_serve.engine.sched.outputs import apply_result
+from lora_serve.engine.sched.scheduler import Scheduler
 from lora_serve.identity import AdapterInfo
 from lora_serve.worker.seq_slots import SeqSlots
 

@@ -8,10 +8,10 @@ from lora_serve.engine.admission import ModelLimits, admit
 from lora_serve.engine.cache.adapter_cache import AdapterSize
 from lora_serve.engine.cache.adapter_loader import LoadCalls
 from lora_serve.engine.capacity import Capacity
-from lora_serve.engine.outputs import apply_result
 from lora_serve.engine.plan import StepResult, build_plan
 from lora_serve.engine.request import SamplingParams
-from lora_serve.engine.scheduler import Scheduler
+from lora_serve.engine.sched.outputs import apply_result
+from lora_serve.engine.sched.scheduler import Scheduler
 from lora_serve.identity import AdapterInfo, Digest
 
 PROMPT_TOKENS = 640

@@ -9,7 +9,7 @@ from lora_serve.engine.cache.adapter_cache import CachedAdapter
 from lora_serve.engine.capacity import MAX_NUM_SCORED_TOKENS, Capacity, num_blocks_for
 from lora_serve.engine.plan import StepPlan, build_plan
 from lora_serve.engine.request import Request, SamplingParams
-from lora_serve.engine.sequence import Sequence
+from lora_serve.engine.sched.sequence import Sequence
 
 _GREEDY = SamplingParams(temperature=0)
 _COSTLIEST = SamplingParams(top_p=0.9, top_k=5, repetition_penalty=1.1, logprobs=1)

@@ -13,11 +13,11 @@ from lora_serve.engine.cache.adapter_loader import LoadCalls
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.command_queue import CommandQueue
 from lora_serve.engine.executor import Executor, ExecutorLostError
-from lora_serve.engine.outputs import apply_result
 from lora_serve.engine.plan import build_plan
 from lora_serve.engine.request import Output, Request
-from lora_serve.engine.scheduler import Scheduler
-from lora_serve.engine.sequence import Sequence
+from lora_serve.engine.sched.outputs import apply_result
+from lora_serve.engine.sched.scheduler import Scheduler
+from lora_serve.engine.sched.sequence import Sequence
 from lora_serve.engine.stats import EngineStats
 from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.engine.structured_output.threads import GrammarThreads

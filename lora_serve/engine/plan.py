@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lora_serve.engine.cache.adapter_cache import AdapterHandle
 from lora_serve.engine.capacity import BLOCK_SIZE
 from lora_serve.engine.request import SamplingParams
-from lora_serve.engine.sequence import SAMPLING_FIELDS, Sequence
+from lora_serve.engine.sched.sequence import SAMPLING_FIELDS, Sequence
 
 Ints = NDArray[np.int32]
 ScheduledSeq = tuple[Sequence, int]

@@ -7,8 +7,8 @@ import pytest
 from lora_serve import SamplingParams
 from lora_serve.engine.admission import ModelLimits, admit
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
-from lora_serve.engine.outputs import apply_result
 from lora_serve.engine.plan import InvalidPlanError, StepResult, build_plan
+from lora_serve.engine.sched.outputs import apply_result
 from lora_serve.errors import RequestError
 from tests.simulation import Simulation, adapter, expected_output
 

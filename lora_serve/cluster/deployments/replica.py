@@ -20,7 +20,7 @@ from lora_serve.cluster.transport.messages import HEARTBEAT_SECONDS, Refusal, Re
 from lora_serve.cluster.workers.ray_executor import RayExecutor
 from lora_serve.engine.engine import Engine
 from lora_serve.engine.request import Output, Request
-from lora_serve.engine.scheduler import Scheduler
+from lora_serve.engine.sched.scheduler import Scheduler
 from lora_serve.engine.stats import EngineStats
 from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.errors import ConfigError, LoraServeError

@@ -2,8 +2,8 @@
 
 from lora_serve.engine.plan import ScheduledSeq, StepPlan, StepResult
 from lora_serve.engine.request import FinishReason, Output, Token
-from lora_serve.engine.scheduler import Scheduler
-from lora_serve.engine.sequence import Sequence
+from lora_serve.engine.sched.scheduler import Scheduler
+from lora_serve.engine.sched.sequence import Sequence
 from lora_serve.errors import GenerationError
 
 

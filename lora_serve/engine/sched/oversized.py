@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from lora_serve.engine.cache.adapter_cache import CachedAdapter
 from lora_serve.engine.capacity import num_blocks_for
-from lora_serve.engine.sequence import Sequence
+from lora_serve.engine.sched.sequence import Sequence
 from lora_serve.identity import Digest
 
 if TYPE_CHECKING:
-    from lora_serve.engine.scheduler import Scheduler
+    from lora_serve.engine.sched.scheduler import Scheduler
 
 
 class OversizedAdmission:

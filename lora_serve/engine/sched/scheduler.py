@@ -9,10 +9,10 @@ from lora_serve.engine.cache.adapter_cache import AdapterCache, CachedAdapter
 from lora_serve.engine.cache.adapter_loader import AdapterLoader, LoadCalls
 from lora_serve.engine.cache.page_allocator import PageAllocator
 from lora_serve.engine.capacity import BLOCK_SIZE, MAX_NUM_SCORED_TOKENS, Capacity, num_blocks_for
-from lora_serve.engine.oversized import OversizedAdmission
 from lora_serve.engine.plan import ScheduledSeq
 from lora_serve.engine.request import Request
-from lora_serve.engine.sequence import Sequence
+from lora_serve.engine.sched.oversized import OversizedAdmission
+from lora_serve.engine.sched.sequence import Sequence
 from lora_serve.engine.stats import Counters, EngineStats
 from lora_serve.errors import RequestError
 from lora_serve.identity import Digest
