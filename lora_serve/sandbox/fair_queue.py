@@ -1,11 +1,13 @@
-"""The order in which jobs get a worker, such that an owner with slow jobs delays only itself."""
+"""A queue in which an owner with slow jobs delays only itself."""
 
 import heapq
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Hashable
 from enum import IntEnum
 from itertools import count
 from typing import Generic, NamedTuple, TypeVar
+
+from cachetools import LRUCache
 
 T = TypeVar("T")
 
@@ -21,7 +23,7 @@ class Standing(IntEnum):
 
 
 class Turn(NamedTuple, Generic[T]):
-    """A job that has been given a worker."""
+    """A job that has left the queue and runs."""
 
     job: T
     owner: Hashable
@@ -29,45 +31,50 @@ class Turn(NamedTuple, Generic[T]):
 
 
 class _Waiting(NamedTuple, Generic[T]):
+    """A job in its owner's heap, which these fields order."""
+
     size_class: int
     arrival: int
     job: T
 
 
 class _Record(NamedTuple):
+    """What is remembered of an owner between its jobs."""
+
     standing: Standing
     last_turn: int
 
 
 class FairQueue(Generic[T]):
-    """Owners take turns. The caller provides the lock.
+    """Lets owners take turns at running up to `max_running` jobs. The caller provides the lock.
 
-    Slow owners share a quarter of the workers, and the last worker is kept for owners known to be quick. So
-    these never wait for a slow job, however many owners send one.
+    Slow owners share a quarter of the places, and the last place is kept for owners known to be
+    quick. So a quick owner never waits for a slow job, however many owners send one.
     """
 
-    def __init__(self, num_workers: int, max_per_owner: int) -> None:
-        self._num_workers = num_workers
+    def __init__(self, max_running: int, max_per_owner: int) -> None:
+        self._max_running = max_running
         self._max_per_owner = max_per_owner
         self._waiting: dict[Hashable, list[_Waiting[T]]] = {}
-        self._records: OrderedDict[Hashable, _Record] = OrderedDict()
+        self._records: LRUCache[Hashable, _Record] = LRUCache(_MAX_REMEMBERED_OWNERS)
         self._running_by_owner: Counter[Hashable] = Counter()
         self._running_by_standing: Counter[Standing] = Counter()
         self._clock = count()
 
     def put(self, job: T, owner: Hashable, size: int = 0) -> None:
-        """Of one owner's jobs, the much smaller go first."""
-        entry = _Waiting((size >> 16).bit_length(), next(self._clock), job)
-        heapq.heappush(self._waiting.setdefault(owner, []), entry)
+        """Add a job. Of one owner's jobs, those of a much smaller `size` go first."""
+        size_class = (size >> 16).bit_length()
+        waiting = _Waiting(size_class, next(self._clock), job)
+        heapq.heappush(self._waiting.setdefault(owner, []), waiting)
 
     def take(self) -> Turn[T] | None:
-        """The next job that may start. The caller must `finish` its turn."""
-        if self._running_by_standing.total() >= self._num_workers:
+        """Remove and return the next job that may start. The caller must `finish` its turn."""
+        if self._running_by_standing.total() >= self._max_running:
             return None
         ready = [owner for owner in self._waiting if self._may_start(owner)]
         if not ready:
             return None
-        owner = min(ready, key=self._rank)
+        owner = min(ready, key=self._priority)
         job = heapq.heappop(self._waiting[owner]).job
         if not self._waiting[owner]:
             del self._waiting[owner]
@@ -87,14 +94,15 @@ class FairQueue(Generic[T]):
             self._remember(turn.owner, standing)
 
     def remove_if(self, is_unwanted: Callable[[T], bool]) -> list[T]:
+        """Remove and return the waiting jobs that are unwanted."""
         removed = []
-        for owner, entries in list(self._waiting.items()):
+        for owner, heap in list(self._waiting.items()):
             kept = []
-            for entry in entries:
-                if is_unwanted(entry.job):
-                    removed.append(entry.job)
+            for waiting in heap:
+                if is_unwanted(waiting.job):
+                    removed.append(waiting.job)
                 else:
-                    kept.append(entry)
+                    kept.append(waiting)
             heapq.heapify(kept)
             self._waiting[owner] = kept
             if not kept:
@@ -113,19 +121,17 @@ class FairQueue(Generic[T]):
             return False
         num_slow = self._running_by_standing[Standing.SLOW]
         num_unknown = self._running_by_standing[Standing.UNKNOWN]
-        if standing is Standing.SLOW and num_slow >= max(self._num_workers // 4, 1):
+        if standing is Standing.SLOW and num_slow >= max(self._max_running // 4, 1):
             return False
-        return num_slow + num_unknown < max(self._num_workers - 1, 1)
+        return num_slow + num_unknown < max(self._max_running - 1, 1)
 
-    def _rank(self, owner: Hashable) -> tuple[Standing, int]:
+    def _priority(self, owner: Hashable) -> tuple[Standing, int]:
+        """Return the key that orders the owners who may start a job. The lowest goes first."""
         standing = self._standing(owner)
         if standing is Standing.UNKNOWN:
-            # The newest first, so that a newcomer does not wait while a burst of slow owners is found out.
+            # The newest first, or a newcomer would wait while a burst of slow owners is found out.
             return standing, -self._waiting[owner][0].arrival
         return standing, self._records[owner].last_turn
 
     def _remember(self, owner: Hashable, standing: Standing) -> None:
         self._records[owner] = _Record(standing, next(self._clock))
-        self._records.move_to_end(owner)
-        if len(self._records) > _MAX_REMEMBERED_OWNERS:
-            self._records.popitem(last=False)

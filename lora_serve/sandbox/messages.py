@@ -1,4 +1,4 @@
-"""What a sandbox worker and its parent send each other."""
+"""The messages between a sandbox process and its parent, and their framing."""
 
 import pickle
 import socket
@@ -8,7 +8,7 @@ _LENGTH_BYTES = 8
 
 
 class Call(NamedTuple):
-    """To the worker: run a function."""
+    """Asks the process to run a function within these caps."""
 
     payload: bytes
     """The pickle of a function and its arguments."""
@@ -17,23 +17,24 @@ class Call(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """From the worker: the function returned or raised."""
+    """Tells the parent what the function returned or raised, and what that cost."""
 
     value: Any
     error: BaseException | None
     cpu_seconds: float
     peak_bytes: int
-    """The most by which the worker has ever grown."""
+    """The most by which the process has ever grown."""
 
 
 class Death(NamedTuple):
-    """From the fork server: the worker has ended."""
+    """Tells the parent that the process has ended. The fork server sends it."""
 
     exit_code: int
     """Negative for a signal, as in `subprocess`."""
 
 
 def send(connection: socket.socket, message: Call | Reply | Death) -> None:
+    """Write one message: its length, then its pickle."""
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     connection.sendall(len(data).to_bytes(_LENGTH_BYTES) + data)
 

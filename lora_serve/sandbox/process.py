@@ -1,4 +1,4 @@
-"""The parent's side of a fork server and of its workers."""
+"""The parent's handles on a fork server and on the sandbox processes that it forks."""
 
 import json
 import os
@@ -17,7 +17,7 @@ _START = (
     "from lora_serve.sandbox.child import serve_forks; serve_forks(sys.argv[2:])"
 )
 _ENVIRONMENT = {
-    # Threads would make forking unsafe, and their stacks and arenas count against the cap on memory.
+    # Threads would make forking unsafe, and their stacks and arenas count against the memory cap.
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "MALLOC_ARENA_MAX": "1",
@@ -41,11 +41,14 @@ class MemoryLimitError(LimitError):
 
 
 class ProcessLostError(UnavailableError):
-    """The worker ended for a reason that says nothing about the work, such as a kill from outside."""
+    """The process ended for a reason that says nothing of the work, such as an outside kill."""
 
 
 class ForkServer:
-    """Starts on first use, and again if it has died. `preload` names the modules that its workers need."""
+    """Forks sandbox processes that have the modules in `preload` imported already.
+
+    Its own process starts on first use, and again if it has died.
+    """
 
     def __init__(self, *preload: str) -> None:
         self._preload = preload
@@ -54,28 +57,23 @@ class ForkServer:
         self._control: socket.socket | None = None
 
     def fork(self) -> socket.socket:
-        """A connection to a new worker. It can be written to before the worker exists."""
+        """Return a connection to a new process. It can be written to before the process exists."""
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
-            socket.send_fds(self._running(), [b"."], [theirs.fileno()])
+            socket.send_fds(self._control_socket(), [b"."], [theirs.fileno()])
         return ours
 
-    def _running(self) -> socket.socket:
+    def _control_socket(self) -> socket.socket:
+        """Return the socket to the fork server, which is started first unless it is running."""
         if self._control and self._process and self._process.poll() is None:
             return self._control
         if self._control:
             self._control.close()
         self._control, theirs = socket.socketpair()
+        import_path = json.dumps(sys.path, default=str)
         with theirs:
             self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-c",
-                    _START,
-                    json.dumps(sys.path, default=str),
-                    *self._preload,
-                ],
+                [sys.executable, "-P", "-c", _START, import_path, *self._preload],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=os.environ | _ENVIRONMENT,
@@ -95,7 +93,7 @@ class SandboxProcess:
         self._stream = self._connection.makefile("rb")
 
     def call(self, call: Call) -> Reply:
-        """Block until the call has ended. After an exception the worker is of no more use."""
+        """Run the call and wait for its reply. After an exception the process is of no more use."""
         with suppress(OSError):  # if it has died, the report of that is waiting to be read
             send(self._connection, call)
         try:

@@ -1,4 +1,4 @@
-"""Workers that many owners share, and the jobs that they run."""
+"""Sandboxes: sets of capped processes that many owners share, and the jobs that they run."""
 
 import asyncio
 import pickle
@@ -26,21 +26,22 @@ from lora_serve.sandbox.process import (
 T = TypeVar("T")
 
 MAX_WAIT_SECONDS = 5
-"""A job that has waited this long is refused when another goes past a cap, so that no backlog builds up."""
+"""When a job goes past a cap, those that have waited this long are refused, to bound the queue."""
 _QUICK_SHARE = 0.1
-"""Of the cap on CPU time. An owner whose job took more counts as slow."""
+"""An owner counts as slow once its job has taken this share of the cap on CPU time."""
 
 
 def pack(function: Callable[..., Any], *arguments: Any) -> bytes:
-    """A job's payload. The worker imports the function by its name."""
+    """Make a job's payload. The sandbox process imports the function by its name."""
     return pickle.dumps((function, arguments), pickle.HIGHEST_PROTOCOL)
 
 
 class Job(Generic[T]):
     """One call in a sandbox. It is cancelled when its caller stops waiting.
 
-    `subject` begins the message of a `LimitError`, as in "the chat template", and `param` is the field that
-    it blames. `setup` is a call that the worker must have run before, such as the load of a tokenizer.
+    `subject` begins the message of a `LimitError`, as in "the chat template", and `param` is the
+    field that the error blames. `setup` is a call that the process must have run before, such as
+    the load of a tokenizer.
     """
 
     def __init__(
@@ -61,21 +62,24 @@ class Job(Generic[T]):
         self.future: Future[T] = Future()
 
     def result(self) -> T:
+        """Block until the job has ended, and return its value or raise its error."""
         try:
             return self.future.result()
         finally:
             self._abandon()
 
     async def wait(self) -> T:
+        """Do as `result` does, without blocking the event loop."""
         try:
             return await asyncio.wrap_future(self.future)
         finally:
             self._abandon()
 
     def settle(self, value: Any = None, error: BaseException | None = None) -> None:
+        """Give the job its outcome, unless it has been cancelled meanwhile."""
         if isinstance(error, LimitError):
             error = type(error)(f"{self.subject} {error}", self.param)
-        with suppress(InvalidStateError):  # cancelled meanwhile
+        with suppress(InvalidStateError):
             if error:
                 self.future.set_exception(error)
             else:
@@ -88,14 +92,16 @@ class Job(Generic[T]):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SandboxSettings:
+    """The size and the caps of one sandbox."""
+
     cpu_seconds: float
     """For each job."""
     memory_bytes: int
-    """For each worker, beyond what it was forked with."""
+    """For each process, beyond what it was forked with."""
     num_processes: int = 4
     max_per_owner: int = 2
     interrupts: bool = True
-    """Whether a cancelled job's worker is killed, which loses what it has cached."""
+    """Whether a cancelled job's process is killed, which loses what the process has cached."""
 
 
 class Sandbox:
@@ -111,58 +117,60 @@ class Sandbox:
         self._overflow = overflow
         self._lock = threading.Lock()
         self._queue: FairQueue[Job[Any]] = FairQueue(settings.num_processes, settings.max_per_owner)
-        self._idle = [_Slot(server, settings, self._run) for _ in range(settings.num_processes)]
+        self._idle = [_Runner(server, settings, self._run) for _ in range(settings.num_processes)]
         """The least recently used first."""
 
     def submit(self, job: Job[T]) -> Job[T]:
+        """Queue the job and return it. Any thread may call this."""
         with self._lock:
             self._queue.put(job, job.owner, len(job.payload))
             self._dispatch()
         return job
 
     def _dispatch(self) -> None:
+        """Start every job that the queue lets start. The caller holds the lock."""
         while turn := self._queue.take():
             if turn.job.future.cancelled():
                 self._queue.finish(turn, None)
                 continue
-            slot = self._choose_slot(turn.job.setup)
-            self._idle.remove(slot)
-            slot.start(turn)
+            runner = self._choose_runner(turn.job.setup)
+            self._idle.remove(runner)
+            runner.start(turn)
 
-    def _choose_slot(self, setup: Call | None) -> "_Slot":
-        """The latest that is prepared for the job, or else one with nothing to lose, or else the oldest."""
+    def _choose_runner(self, setup: Call | None) -> "_Runner":
+        """Choose an idle runner that has this setup, or else none to lose, or else the oldest."""
         for wanted in (setup, None):
-            for slot in reversed(self._idle):
-                if slot.setup == wanted:
-                    return slot
+            for runner in reversed(self._idle):
+                if runner.setup == wanted:
+                    return runner
         return self._idle[0]
 
-    def _run(self, slot: "_Slot", turn: Turn[Job[Any]]) -> None:
-        """On the slot's thread."""
+    def _run(self, runner: "_Runner", turn: Turn[Job[Any]]) -> None:
+        """Run one job on the runner's thread, start the next jobs, and settle this one."""
         job = turn.job
         value = error = standing = None
         try:
-            reply = slot.call(job)
-            value, error = reply.value, reply.error
+            reply = runner.call(job)
+            value = reply.value
+            error = reply.error
             is_quick = reply.cpu_seconds < _QUICK_SHARE * self._settings.cpu_seconds
             standing = Standing.QUICK if is_quick else Standing.SLOW
         except LimitError as raised:
-            error, standing = raised, Standing.SLOW
+            error = raised
+            standing = Standing.SLOW
         except Exception as raised:
             error = raised
 
+        refused = []
         with self._lock:
             self._queue.finish(turn, standing)
-            self._idle.append(slot)
-            refused = (
-                self._queue.remove_if(_has_waited_too_long) if isinstance(error, LimitError) else []
-            )
+            self._idle.append(runner)
+            if isinstance(error, LimitError):
+                refused = self._queue.remove_if(_has_waited_too_long)
             self._dispatch()
         for other in refused:
-            reason = (
-                f"{other.subject} is waiting behind others that run too long; try again shortly"
-            )
-            other.settle(error=OverloadedError(reason, other.param))
+            reason = "is waiting behind others that run too long; try again shortly"
+            other.settle(error=OverloadedError(f"{other.subject} {reason}", other.param))
         if self._overflow and isinstance(error, TimeLimitError):
             self._overflow.submit(job)
         else:
@@ -170,51 +178,57 @@ class Sandbox:
 
 
 def tiers(server: ForkServer, *settings: SandboxSettings) -> Sandbox:
-    """Pools with ever more time, each the overflow of the last. Quick jobs then never wait for slow ones."""
+    """Chain sandboxes with ever more time, each the overflow of the last, and return the first.
+
+    Quick jobs then never wait for slow ones.
+    """
     first, *others = settings
-    return Sandbox(server, first, tiers(server, *others) if others else None)
+    overflow = tiers(server, *others) if others else None
+    return Sandbox(server, first, overflow)
 
 
 def _has_waited_too_long(job: Job[Any]) -> bool:
     return time.monotonic() - job.created > MAX_WAIT_SECONDS
 
 
-def _interrupt_if_cancelled(worker: SandboxProcess, future: Future[Any]) -> None:
+def _interrupt_if_cancelled(process: SandboxProcess, future: Future[Any]) -> None:
     if future.cancelled():
-        worker.interrupt()
+        process.interrupt()
 
 
-class _Slot:
-    """A thread, and the worker that it waits for."""
+class _Runner:
+    """Owns one sandbox process, which it replaces as needed, and the thread that waits for it."""
 
     def __init__(
         self,
         server: ForkServer,
         settings: SandboxSettings,
-        run: Callable[["_Slot", Turn[Job[Any]]], None],
+        run: Callable[["_Runner", Turn[Job[Any]]], None],
     ) -> None:
         self.setup: Call | None = None
-        """What its worker has been prepared with."""
+        """The call that its process has been prepared with."""
         self._server = server
         self._settings = settings
         self._run = run
-        self._worker: SandboxProcess | None = None
+        self._process: SandboxProcess | None = None
         self._turns: SimpleQueue[Turn[Job[Any]]] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="sandbox", daemon=True)
 
     def start(self, turn: Turn[Job[Any]]) -> None:
+        """Hand a turn to the thread."""
         if self._thread.ident is None:
             self._thread.start()
         self._turns.put(turn)
 
     def call(self, job: Job[Any]) -> Reply:
+        """Run the job in the process, and once more in a new process if that one is lost."""
         call = Call(job.payload, self._settings.cpu_seconds, self._settings.memory_bytes)
         try:
             return self._attempt(job, call)
         except ProcessLostError:
             if job.future.cancelled():
                 raise
-            return self._attempt(job, call)  # it may have been killed long before this job
+            return self._attempt(job, call)  # It may have been killed long before this job.
 
     def _serve(self) -> None:
         while True:
@@ -222,35 +236,37 @@ class _Slot:
 
     def _attempt(self, job: Job[Any], call: Call) -> Reply:
         try:
-            worker = self._prepared_worker(job.setup)
+            process = self._prepared_process(job.setup)
             if job.future.cancelled():
                 raise CancelledError
             if self._settings.interrupts:
-                job.future.add_done_callback(partial(_interrupt_if_cancelled, worker))
-            reply = worker.call(call)
+                job.future.add_done_callback(partial(_interrupt_if_cancelled, process))
+            reply = process.call(call)
         except CancelledError:
             raise
         except Exception:
-            self._discard_worker()
+            self._discard_process()
             raise
         # What one job leaves in a cache must not use up the memory of the next owner's.
         if job.setup is None and reply.peak_bytes > call.memory_bytes // 4:
-            self._discard_worker()
+            self._discard_process()
         return reply
 
-    def _prepared_worker(self, setup: Call | None) -> SandboxProcess:
-        if self._worker and self.setup == setup:
-            return self._worker
-        self._discard_worker()
-        self._worker = SandboxProcess(self._server)
+    def _prepared_process(self, setup: Call | None) -> SandboxProcess:
+        """Return a process that has run `setup` and no other setup."""
+        if self._process and self.setup == setup:
+            return self._process
+        self._discard_process()
+        self._process = SandboxProcess(self._server)
         if setup:
-            error = self._worker.call(setup).error
+            error = self._process.call(setup).error
             if error:
                 raise error
         self.setup = setup
-        return self._worker
+        return self._process
 
-    def _discard_worker(self) -> None:
-        if self._worker:
-            self._worker.close()
-        self._worker = self.setup = None
+    def _discard_process(self) -> None:
+        if self._process:
+            self._process.close()
+        self._process = None
+        self.setup = None

@@ -21,9 +21,8 @@ _FIRST_TRY_SECONDS = 0.5
 """Enough to compile a long template. An ordinary chat renders a thousand times as fast."""
 _MAX_REASON_LENGTH = 1000
 
-_server = ForkServer("transformers.tokenization_utils_base", __name__)
-_pool = tiers(
-    _server,
+_sandbox = tiers(
+    ForkServer("transformers.tokenization_utils_base", __name__),
     SandboxSettings(
         cpu_seconds=_FIRST_TRY_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, interrupts=False
     ),
@@ -36,8 +35,9 @@ _pool = tiers(
 def check_template(template: str) -> None:
     """Raise an `AdapterError` with the reason unless the template compiles. Blocks.
 
-    Compiling is not safe in itself, since Jinja works out constants such as `9**999999999`. If the sandbox
-    fails, the error is an `UnavailableError` or an `OverloadedError`, which say nothing of the template.
+    Compiling is not safe in itself, since Jinja works out constants such as `9**999999999`. If the
+    sandbox fails, the error is an `UnavailableError` or an `OverloadedError`, which say nothing of
+    the template.
     """
     _require_short_text(template)
     job: Job[None] = Job(
@@ -47,7 +47,7 @@ def check_template(template: str) -> None:
         param="model",
     )
     try:
-        _pool.submit(job).result()
+        _sandbox.submit(job).result()
     except LimitError as error:
         raise AdapterError(f"{error}; simplify the template") from None
 
@@ -55,26 +55,26 @@ def check_template(template: str) -> None:
 def render_template(
     template: str, messages: Sequence[Any], arguments: Mapping[str, Any], *, owner: Hashable
 ) -> Job[str]:
-    """Start `apply_chat_template(messages, **arguments)`. `owner` is the model whose turn this takes."""
+    """Start `apply_chat_template(messages, **arguments)`, in a turn of the model `owner`."""
     _require_short_text(template)
     buffer = io.BytesIO()
+    pickler = _PlainPickler(buffer, pickle.HIGHEST_PROTOCOL)
     try:
-        _PlainPickler(buffer, pickle.HIGHEST_PROTOCOL).dump(
-            (_render, (template, messages, arguments))
-        )
+        pickler.dump((_render, (template, messages, arguments)))
     except (RecursionError, pickle.PicklingError):
         raise RequestError(
             "the messages must be plain data, and not nested deeply", "messages"
         ) from None
-    job: Job[str] = Job(
-        buffer.getvalue(), owner=owner, subject="the chat template", param="messages"
-    )
-    return _pool.submit(job)
+    return _submit(buffer.getvalue(), owner)
 
 
 def warm_up() -> None:
-    """Start the sandbox in the background, so that the first chat does not wait a second for its imports."""
-    _pool.submit(Job(pack(_compile, ""), owner=None, subject="the chat template", param="messages"))
+    """Start the sandbox in the background, so that the first chat does not wait for its imports."""
+    _submit(pack(_compile, ""), owner=None)
+
+
+def _submit(payload: bytes, owner: Hashable) -> Job[Any]:
+    return _sandbox.submit(Job(payload, owner=owner, subject="the chat template", param="messages"))
 
 
 def _require_short_text(template: object) -> None:
@@ -87,7 +87,10 @@ def _require_short_text(template: object) -> None:
 
 
 class _PlainPickler(pickle.Pickler):
-    """Sends a caller's objects as the plain data that a template sees. A worker cannot import their types."""
+    """Pickles a caller's objects as the plain data that a template sees.
+
+    A sandbox process could not import their types.
+    """
 
     def reducer_override(self, value: Any) -> Any:
         if value is _render or value is _identity:
@@ -100,6 +103,7 @@ def _identity(value: Any) -> Any:
 
 
 def _as_plain(value: Any) -> Any:
+    """Convert an object, but not what it holds, to a built-in type."""
     if isinstance(value, str):
         return str.__str__(value)  # an enum's value, not its name
     if isinstance(value, Mapping):
@@ -117,15 +121,16 @@ def _as_plain(value: Any) -> Any:
     return f"<{type(value).__name__}>"
 
 
-# The rest runs in a worker.
+# The rest runs in a sandbox process.
 
 
 def _compile(template: str) -> None:
+    """Compile the template, by rendering no conversations with it."""
     from jinja2 import TemplateSyntaxError
     from transformers.utils.chat_template_utils import render_jinja_template
 
     try:
-        render_jinja_template([], chat_template=template)  # compiles it, and has nothing to render
+        render_jinja_template([], chat_template=template)
     except TemplateSyntaxError as error:
         raise AdapterError(
             f"its chat template is broken at line {error.lineno}: {_reason(error)}"
@@ -137,6 +142,7 @@ def _compile(template: str) -> None:
 
 
 def _render(template: str, messages: Sequence[Any], arguments: Mapping[str, Any]) -> str:
+    """Render the conversation, and blame any failure on the messages."""
     try:
         text = _renderer().apply_chat_template(
             messages, chat_template=template, tokenize=False, **arguments
@@ -158,7 +164,7 @@ def _render(template: str, messages: Sequence[Any], arguments: Mapping[str, Any]
 
 @cache
 def _renderer() -> Any:
-    """A tokenizer with no vocabulary. The special tokens come with each call's arguments."""
+    """Make a tokenizer with no vocabulary. The special tokens come with each call's arguments."""
     from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
     return PreTrainedTokenizerBase()

@@ -1,4 +1,4 @@
-"""The workers that load strangers' tokenizers.
+"""The sandbox that loads strangers' tokenizers.
 
 Loading runs the normaliser on the added tokens, so even that can take any time and memory.
 """

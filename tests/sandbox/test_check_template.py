@@ -11,7 +11,8 @@ from lora_serve.sandbox.templates import check_template
 
 def test_a_template_may_use_what_transformers_adds():
     check_template(
-        "{% for m in messages %}{% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
+        "{% for m in messages %}{% generation %}{{ m | tojson }}{% endgeneration %}"
+        "{% break %}{% endfor %}"
     )
 
 
@@ -37,7 +38,8 @@ def test_refusals(template, reason):
 
 def test_the_caller_imports_neither_torch_nor_transformers():
     script = (
-        "import sys; from lora_serve.sandbox.templates import check_template; check_template('{{ x }}');"
+        "import sys; from lora_serve.sandbox.templates import check_template;"
+        "check_template('{{ x }}');"
         "assert not {'torch', 'transformers', 'jinja2'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,10 +1,10 @@
-"""Who gets a worker next."""
+"""Whose job runs next."""
 
 from lora_serve.sandbox.fair_queue import FairQueue, Standing
 
 
 def queue_with(standings):
-    queue = FairQueue(num_workers=4, max_per_owner=2)
+    queue = FairQueue(max_running=4, max_per_owner=2)
     for owner, standing in standings.items():
         queue.put("earlier", owner)
         queue.finish(queue.take(), standing)

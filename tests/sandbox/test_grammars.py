@@ -17,9 +17,12 @@ from tests.text.schemas import chain_of_references
 @pytest.mark.parametrize(
     ("schema", "reason"),
     [
-        ({"type": "objekt"}, "objekt"),
-        ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
-        ({"$ref": "other.json"}, "other.json"),
+        ({"type": "objekt"}, "Invalid type: objekt"),
+        (
+            {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}},
+            'Unimplemented keys: ."uniqueItems',
+        ),
+        ({"$ref": "other.json"}, r"JSON schema: [^|]*other\.json"),
         (chain_of_references(10_000), "too deeply nested"),
     ],
 )

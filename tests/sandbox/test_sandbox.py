@@ -48,7 +48,7 @@ def has_ended(process):
         return True
 
 
-def test_one_worker_serves_many_jobs_and_waiting_costs_no_cpu_time():
+def test_one_process_serves_many_jobs_and_waiting_costs_no_cpu_time():
     sandbox = new_sandbox()
     assert (
         start(sandbox, work.pid).result()
@@ -81,7 +81,7 @@ def test_a_backlog_behind_endless_jobs_is_refused(tmp_path, monkeypatch):
     assert kinds.count(TimeLimitError) < 4
 
 
-def test_cancelling_ends_the_worker_and_drops_what_is_queued(tmp_path):
+def test_cancelling_ends_the_process_and_drops_what_is_queued(tmp_path):
     sandbox = new_sandbox(600)
     running, queued = (start(sandbox, work.spin, tmp_path / name) for name in ("running", "queued"))
     process = process_in(tmp_path / "running")
@@ -101,13 +101,13 @@ def test_only_a_crash_is_blamed_on_the_work():
         start(new_sandbox(server=ForkServer("no_such_module")), work.pid).result()
 
 
-def test_a_killed_worker_and_fork_server_are_replaced_unnoticed():
+def test_a_killed_process_and_fork_server_are_replaced_unnoticed():
     sandbox = new_sandbox(server=ForkServer())
-    worker = psutil.Process(start(sandbox, work.pid).result())
-    for process in (worker.parent(), worker):
+    child = psutil.Process(start(sandbox, work.pid).result())
+    for process in (child.parent(), child):
         process.kill()
         wait_until(lambda process=process: has_ended(process))
-    assert start(sandbox, work.pid).result() != worker.pid
+    assert start(sandbox, work.pid).result() != child.pid
 
 
 def test_the_sandbox_dies_with_its_parent(tmp_path):
@@ -119,9 +119,9 @@ def test_the_sandbox_dies_with_its_parent(tmp_path):
     root = Path(__file__).parents[2]
     with subprocess.Popen([sys.executable, "-c", script, tmp_path / "pid"], cwd=root) as parent:
         try:
-            worker = process_in(tmp_path / "pid")
-            fork_server = worker.parent()
+            child = process_in(tmp_path / "pid")
+            fork_server = child.parent()
             assert fork_server.num_threads() == 1
         finally:
             parent.kill()
-    wait_until(lambda: has_ended(worker) and has_ended(fork_server))
+    wait_until(lambda: has_ended(child) and has_ended(fork_server))

@@ -1,4 +1,4 @@
-"""Functions for a worker to import and run."""
+"""Functions for a sandbox process to import and run."""
 
 import os
 import time
