@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from lora_serve.engine.request import SamplingParams
+from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import LoraServeError
 
 if TYPE_CHECKING:

@@ -46,6 +46,12 @@ class Shards:
         assert all(other.token_ids == first.token_ids for other in others)
         return first
 
+    def submit(self, plan):
+        self._result = self.step(plan)
+
+    def result(self):
+        return self._result
+
     def read_adapter(self, info):
         return AdapterSize(*max(shard.read_adapter(info) for shard in self.shards))
 
@@ -76,7 +82,7 @@ class LocalLLM(LLM):
         return self.executor, self.executor.shards[0].capacity
 
     def stats(self):
-        return self._engine.stats().result(60)
+        return self._engine.snapshot().result(60).stats
 
 
 def greedy(max_tokens=8, **params):

@@ -1,56 +1,77 @@
-"""The engine's own time in a step, with no model behind it. On a GPU, this is what bounds a step."""
+"""The engine's own time in a step, with no model behind it. On a GPU, this bounds a step."""
 
 import statistics
 import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from lora_serve.commands.bench.workloads import Traffic
 from lora_serve.engine.admission import ModelLimits, admit
 from lora_serve.engine.cache.adapter_cache import AdapterSize
-from lora_serve.engine.cache.adapter_loader import LoadCalls
 from lora_serve.engine.capacity import Capacity
-from lora_serve.engine.plan import StepResult, build_plan
-from lora_serve.engine.request import SamplingParams
-from lora_serve.engine.sched.outputs import apply_result
-from lora_serve.engine.sched.scheduler import Scheduler
+from lora_serve.engine.core import EngineCore
+from lora_serve.engine.plan import StepPlan, StepResult
+from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.identity import AdapterInfo, Digest
 
 PROMPT_TOKENS = 640
-STEPS = 256
+NUM_STEPS = 256
 LIMITS = ModelLimits(max_model_len=4096, vocab_size=32_000, eos_token_ids=frozenset())
 
 
-def busy_scheduler(sequences: int) -> Scheduler:
-    """Each sequence has an adapter of its own, which loads at once."""
-    loader = LoadCalls(
-        read=lambda info: scheduler.adapter_loader.on_read(info.digest, AdapterSize(num_pages=4)),
-        copy=lambda resident: scheduler.adapter_loader.on_copied(resident, succeeded=True),
-        drop=lambda entry, host_copy: None,
+class StepMilliseconds(NamedTuple):
+    planning: float
+    """Scheduling, and building the plan."""
+    applying: float
+    """Taking the result."""
+
+
+class _InstantExecutor:
+    """Answers every call at once, and notes when the last plan came."""
+
+    def submit(self, plan: StepPlan) -> None:
+        self.submitted_at = time.perf_counter()
+        self.plan = plan
+
+    def result(self) -> StepResult:
+        return StepResult([1] * len(self.plan.logits_indices), [], [], [], [])
+
+    def read_adapter(self, info: AdapterInfo) -> AdapterSize:
+        return AdapterSize(num_pages=4)
+
+    def copy_adapter(self, *arguments: object) -> None:
+        pass
+
+
+class _InlineTasks:
+    def run_read(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
+        then(work())
+
+    run_copy = run_read
+
+
+def step_milliseconds(num_seqs: int) -> StepMilliseconds:
+    """Return medians over steps in which all sequences decode, each with its own adapter."""
+    executor = _InstantExecutor()
+    capacity = Capacity(
+        num_pages=num_seqs * 400,
+        page_bytes=2**20,
+        max_model_len=LIMITS.max_model_len,
+        max_num_seqs=num_seqs,
+        max_num_batched_tokens=4096,
     )
-    scheduler = Scheduler(
-        Capacity(sequences * 400, 2**20, LIMITS.max_model_len, sequences, 4096), loader
-    )
-    for call in Traffic(PROMPT_TOKENS).burst([f"{i:064x}" for i in range(sequences)]):
+    core = EngineCore(executor, capacity, _InlineTasks(), make_matcher=None)
+    for call in Traffic(PROMPT_TOKENS).burst([f"{i:064x}" for i in range(num_seqs)]):
         adapter = AdapterInfo(Digest(call.model), num_parameters=1, vocab_size=LIMITS.vocab_size)
-        scheduler.add(admit(call.prompt, SamplingParams(max_tokens=None), adapter, LIMITS))
-    return scheduler
+        core.add_request(admit(call.prompt, SamplingParams(max_tokens=None), adapter, LIMITS))
 
-
-def step_milliseconds(sequences: int) -> tuple[float, float]:
-    """Medians over steps in which all sequences decode: scheduling and planning, then taking the result."""
-    scheduler = busy_scheduler(sequences)
     planning: list[float] = []
     applying: list[float] = []
-    while len(planning) < STEPS:
+    while len(planning) < NUM_STEPS:
         start = time.perf_counter()
-        chunks = scheduler.schedule()
-        if not chunks:
-            continue
-        plan = build_plan(chunks)
-        planned = time.perf_counter()
-        apply_result(
-            scheduler, chunks, plan, StepResult([1] * len(plan.logits_indices), [], [], [], [])
-        )
-        if len(chunks) == len(plan.input_ids) == sequences:
-            planning.append(planned - start)
-            applying.append(time.perf_counter() - planned)
-    return 1000 * statistics.median(planning), 1000 * statistics.median(applying)
+        outputs = core.step()
+        end = time.perf_counter()
+        if len(outputs) == num_seqs and len(executor.plan.input_ids) == num_seqs:
+            planning.append(executor.submitted_at - start)
+            applying.append(end - executor.submitted_at)
+    return StepMilliseconds(1000 * statistics.median(planning), 1000 * statistics.median(applying))

@@ -15,7 +15,8 @@ from lora_serve.api.context import Context
 from lora_serve.api.json_pieces import LazyArray, built_if_small
 from lora_serve.api.openai.logprobs import TOKENS_PER_BATCH, finite
 from lora_serve.api.routes import EventStream, Routes, json_reply
-from lora_serve.engine.request import MAX_TOP_LOGPROBS, SamplingParams, Token
+from lora_serve.engine.request import Token
+from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
 from lora_serve.errors import RequestError
 from lora_serve.serving.choice import Choice, Delta, TextOptions
 from lora_serve.serving.grammars import schema_grammar

@@ -1,1 +1,1 @@
-"""Scheduler, page accounts and prefix cache. Plain data in and out: no torch, no Ray."""
+"""The engine: requests in, tokens out. It handles plain data, and knows neither torch nor Ray."""

@@ -2,11 +2,12 @@
 
 import secrets
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from lora_serve.checkpoint.spec import ModelSpec
-from lora_serve.engine.request import Request, SamplingParams
+from lora_serve.engine.request import Request
+from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import RequestError
 from lora_serve.identity import AdapterInfo
 
@@ -34,7 +35,10 @@ def admit(
     choice: int = 0,
     cache_salt: str = "",
 ) -> Request:
-    """Fix all that was left open, so that the request gives the same tokens wherever it runs."""
+    """Check a prompt against the model's limits, and make the engine's request for it.
+
+    All that was left open is fixed here, so that the request gives the same tokens on any replica.
+    """
     vocab_size = adapter.vocab_size if adapter else limits.vocab_size
     if not prompt:
         raise RequestError("prompt must hold at least one token", "prompt")
@@ -46,11 +50,9 @@ def admit(
             f"but the prompt has {len(prompt)} and max_tokens adds {max_tokens}",
             "max_tokens" if room > 0 else "prompt",
         )
-    for name, tokens in (("prompt", prompt), ("logit_bias", params.logit_bias)):
-        if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
-            raise RequestError(
-                f"{name} holds a token id outside the vocabulary of {vocab_size}", name
-            )
+    _check_token_ids(prompt, vocab_size, "prompt")
+    _check_token_ids(params.logit_bias.keys(), vocab_size, "logit_bias")
+
     return Request(
         id=request_id or uuid.uuid4().hex,
         prompt_token_ids=tuple(prompt),
@@ -62,3 +64,8 @@ def admit(
         choice=choice,
         cache_salt=cache_salt,
     )
+
+
+def _check_token_ids(token_ids: Collection[int], vocab_size: int, name: str) -> None:
+    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
+        raise RequestError(f"{name} holds a token id outside the vocabulary of {vocab_size}", name)

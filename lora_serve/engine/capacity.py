@@ -1,22 +1,19 @@
-"""How much one replica can hold and do. The shards measure it; the scheduler keeps within it."""
+"""How much one replica can hold and do. The workers measure it; the scheduler keeps within it."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import NamedTuple
 
-BLOCK_SIZE = 16
-"""Positions in a KV page."""
+from lora_serve.engine.cache.spec import BLOCK_SIZE, CacheGroup, num_blocks_for
+
 MAX_NUM_SCORED_TOKENS = 256
-"""Prompt positions that get logits in one step. Each costs a row as wide as the vocabulary."""
+"""Prompt tokens that get logits in one step. Each costs a row as wide as the vocabulary."""
 ADAPTER_SHARE = 4
 """One page in this many belongs to the adapter budget."""
 
 
-def num_blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
-
-
 class PoolFormat(NamedTuple):
-    """How a replica's pools are laid out, as plain data. `model.packing.layout_of` makes it usable."""
+    """How a replica's pools are laid out, as plain data. It is enough to size an adapter."""
 
     num_sites: int
     page_bytes: int
@@ -26,20 +23,45 @@ class PoolFormat(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
+    """The size of a replica's pool, and the limits of one step."""
+
     num_pages: int
     page_bytes: int
     max_model_len: int
-    """The context that is served. Where the user set none, it may be below the model's own limit."""
+    """The context that is served. Where the user set none, it may be below the model's limit."""
     max_num_seqs: int
     max_num_batched_tokens: int
     max_loras: int | None = None
+    cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+
+    @property
+    def spare_page(self) -> int:
+        """The page past the last one. It is never allocated, and what it holds is never used."""
+        return self.num_pages
 
     @property
     def adapter_budget(self) -> int:
-        """Pages that adapters never give up to KV. They may use more while KV does not need them."""
+        """Pages that adapters never give up to KV. They may use more while KV needs none."""
         return self.num_pages // ADAPTER_SHARE
 
     @property
     def max_kv_tokens(self) -> int:
-        """The longest sequence that fits beside the adapter budget."""
-        return (self.num_pages - self.adapter_budget) * BLOCK_SIZE
+        """The longest sequence, up to `max_model_len`, that fits beside the adapter budget."""
+        lengths = range(1, self.max_model_len + 1)
+        return bisect_right(lengths, self.num_pages - self.adapter_budget, key=self.num_pages_for)
+
+    def num_pages_for(self, num_tokens: int) -> int:
+        """Return the most pages of KV that a sequence holds on its way to `num_tokens`."""
+        num_blocks = num_blocks_for(num_tokens)
+        return sum(
+            min(num_blocks, self.max_num_live_blocks(group)) * group.pages_per_block
+            for group in self.cache_groups
+        )
+
+    def max_num_live_blocks(self, group: CacheGroup) -> int:
+        """Return the most blocks of `group` that one sequence can read or write in a step."""
+        if group.window is None:
+            return num_blocks_for(self.max_model_len)
+        num_tokens = group.window - 1 + self.max_num_batched_tokens
+        # The first of these tokens may be the last of its block.
+        return num_blocks_for(num_tokens + BLOCK_SIZE - 1)

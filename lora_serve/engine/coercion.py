@@ -1,4 +1,4 @@
-"""A caller's numbers as Python's own. The step loop and the shards must never meet any other kind."""
+"""Turns a caller's numbers into Python's own, the only kind that the step loop may meet."""
 
 import operator
 from contextlib import suppress
@@ -11,7 +11,7 @@ _MAX_INTEGER_BITS = 2048
 
 
 def as_integer(value: Any, name: str) -> int:
-    """Takes numpy's and torch's integers too, and whole floats such as 40.0."""
+    """Convert an integer, also numpy's or torch's, or a whole float such as 40.0."""
     try:
         number = int(operator.index(value))
     except TypeError:
@@ -32,7 +32,7 @@ def as_float(value: Any, name: str) -> float:
 
 
 def describe(value: object) -> str:
-    """For an error message, which a value of any size must fit."""
+    """Describe a value of any size in a few words, for an error message."""
     if value is None or isinstance(value, str | float):
         return f"{value!r:.40}"
     return f"a value of type {type(value).__name__}"

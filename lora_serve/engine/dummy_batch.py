@@ -6,17 +6,20 @@ from itertools import cycle, islice
 from typing import NamedTuple
 
 from lora_serve.engine.cache.adapter_cache import CachedAdapter
-from lora_serve.engine.capacity import MAX_NUM_SCORED_TOKENS, Capacity, num_blocks_for
-from lora_serve.engine.plan import StepPlan, build_plan
-from lora_serve.engine.request import Request, SamplingParams
-from lora_serve.engine.sched.sequence import Sequence
+from lora_serve.engine.cache.spec import CacheGroup, num_blocks_for
+from lora_serve.engine.capacity import MAX_NUM_SCORED_TOKENS, Capacity
+from lora_serve.engine.plan import StepPlan
+from lora_serve.engine.request import Request
+from lora_serve.engine.sampling_params import SamplingParams
+from lora_serve.engine.sched.plan_builder import build_plan
+from lora_serve.engine.sequence import ScheduledSeq, Sequence
 
 _GREEDY = SamplingParams(temperature=0)
 _COSTLIEST = SamplingParams(top_p=0.9, top_k=5, repetition_penalty=1.1, logprobs=1)
 
 
 class DummySeq(NamedTuple):
-    """A sequence that feeds `rows` tokens after `computed` others."""
+    """A sequence that feeds `num_tokens` after `num_computed_tokens` others."""
 
     num_tokens: int
     num_computed_tokens: int = 0
@@ -24,36 +27,54 @@ class DummySeq(NamedTuple):
     params: SamplingParams = _GREEDY
 
 
-def dummy_plan(stand_ins: Iterable[DummySeq], pages: range) -> StepPlan:
-    """Built by the function that builds real plans. It scribbles on `pages`, reusing them if they run out."""
-    supply, chunks = cycle(pages), []
-    for number, (rows, computed, adapter, params) in enumerate(stand_ins):
-        prompt = tuple((number + position) % 7 for position in range(computed + rows))
+def dummy_plan(
+    dummies: Iterable[DummySeq],
+    pages: range,
+    cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),),
+) -> StepPlan:
+    """Build a plan as real ones are built. Its KV goes to `pages`, over and over if they run out.
+
+    Each sequence takes the next pages for all its blocks in every group, whatever the window.
+    """
+    page_supply = cycle(pages)
+    batch = []
+    for index, dummy in enumerate(dummies):
+        seq_len = dummy.num_computed_tokens + dummy.num_tokens
         request = Request(
             id="",
-            prompt_token_ids=prompt,
-            params=params,
+            prompt_token_ids=tuple((index + position) % 7 for position in range(seq_len)),
+            params=dummy.params,
             adapter=None,
             seed=0,
             max_tokens=1,
             eos_token_ids=frozenset(),
         )
-        sequence = Sequence(request)
-        sequence.num_computed_tokens, sequence.adapter = computed, adapter
-        sequence.block_table = array("i", islice(supply, num_blocks_for(len(prompt))))
-        chunks.append((sequence, rows))
-    return build_plan(chunks)
+        seq = Sequence(request)
+        seq.num_computed_tokens = dummy.num_computed_tokens
+        seq.adapter = dummy.adapter
+        for group in cache_groups:
+            num_pages = num_blocks_for(seq_len) * group.pages_per_block
+            seq.block_tables.append(array("i", islice(page_supply, num_pages)))
+        batch.append(ScheduledSeq(seq, dummy.num_tokens))
+    return build_plan(batch, step_id=None)
 
 
 def warm_up_plans(capacity: Capacity, adapter: CachedAdapter, pages: range) -> list[StepPlan]:
-    """The largest steps that the scheduler can make: the most sequences, and the longest chunks."""
-    sequences = min(capacity.max_num_seqs, capacity.max_num_batched_tokens)
-    widest = [DummySeq(1, 0, adapter if i % 2 == 0 else None, _COSTLIEST) for i in range(sequences)]
+    """Return the largest steps that the scheduler can make: most sequences, and longest chunks."""
+    num_seqs = min(capacity.max_num_seqs, capacity.max_num_batched_tokens)
+    decodes = [
+        DummySeq(1, adapter=None if index % 2 else adapter, params=_COSTLIEST)
+        for index in range(num_seqs)
+    ]
 
-    longest = min(capacity.max_model_len, capacity.max_num_batched_tokens)
-    scored = DummySeq(
-        min(longest, MAX_NUM_SCORED_TOKENS), 0, adapter, SamplingParams(prompt_logprobs=1)
-    )
-    whole, rest = divmod(capacity.max_num_batched_tokens - scored.num_tokens, longest)
-    chunks = [scored, *(DummySeq(rows, 0, adapter) for rows in [longest] * whole + [rest] if rows)]
-    return [dummy_plan(widest, pages), dummy_plan(chunks[:sequences], pages)]
+    max_chunk_len = min(capacity.max_model_len, capacity.max_num_batched_tokens)
+    num_scored_tokens = min(max_chunk_len, MAX_NUM_SCORED_TOKENS)
+    scoring = SamplingParams(prompt_logprobs=1)
+    prefills = [DummySeq(num_scored_tokens, adapter=adapter, params=scoring)]
+    token_budget = capacity.max_num_batched_tokens - num_scored_tokens
+    while token_budget and len(prefills) < num_seqs:
+        chunk_len = min(token_budget, max_chunk_len)
+        prefills.append(DummySeq(chunk_len, adapter=adapter))
+        token_budget -= chunk_len
+
+    return [dummy_plan(batch, pages, capacity.cache_groups) for batch in (decodes, prefills)]

@@ -1,4 +1,4 @@
-"""What the engine asks of a replica's shards."""
+"""What the engine asks of a replica's workers."""
 
 from typing import Protocol
 
@@ -8,18 +8,27 @@ from lora_serve.identity import AdapterInfo, Digest
 
 
 class ExecutorLostError(Exception):
-    """A shard died or hung, which ends its replica."""
+    """A worker died or hung, which ends its replica."""
 
 
 class Executor(Protocol):
-    """Every call blocks. `step` comes from one thread, and the rest from others at the same time."""
+    """Gives every worker of a replica the same calls.
 
-    def step(self, plan: StepPlan) -> StepResult: ...
+    `submit` and `result` come from the step loop. The adapter calls block, and come from other
+    threads while steps run.
+    """
+
+    def submit(self, plan: StepPlan) -> None:
+        """Start a step."""
+
+    def result(self) -> StepResult:
+        """Wait for the oldest step in flight, and return its result."""
 
     def read_adapter(self, info: AdapterInfo) -> AdapterSize:
         """Bring an adapter from the store into host memory, sliced and packed."""
 
-    def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: AdapterHandle) -> None: ...
+    def copy_adapter(self, info: AdapterInfo, pages: list[int], handle: AdapterHandle) -> None:
+        """Copy an adapter into `pages` of the pool. Plans may then name it by `handle`."""
 
-    def drop_adapter(self, entry: AdapterHandle | None, host_copy: Digest | None) -> None:
-        """Refuse `entry` from now on, and forget `host_copy`."""
+    def drop_adapter(self, handle: AdapterHandle | None, host_copy: Digest | None) -> None:
+        """Refuse `handle` from now on, and forget `host_copy`."""

@@ -1,6 +1,11 @@
-"""The one description of a step that every shard gets, and the one function that builds it."""
+"""What the engine and the workers tell each other about a step.
 
-from array import array
+A plan is whole: it has every position and block table, so a worker can check it alone. Only what is
+large and changes little is sent once, as a `NewSeq`.
+"""
+
+import hashlib
+import struct
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,13 +13,36 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lora_serve.engine.cache.adapter_cache import AdapterHandle
-from lora_serve.engine.capacity import BLOCK_SIZE
-from lora_serve.engine.request import SamplingParams
-from lora_serve.engine.sched.sequence import SAMPLING_FIELDS, Sequence
+from lora_serve.engine.cache.spec import BLOCK_SIZE, CacheGroup
+from lora_serve.engine.capacity import Capacity
+from lora_serve.engine.request import Request
+from lora_serve.engine.sampling_params import SamplingParams
 
 Ints = NDArray[np.int32]
-ScheduledSeq = tuple[Sequence, int]
-"""A sequence, and how many rows it feeds: tokens from `computed` on, then drafts."""
+
+SAMPLING_DTYPE = np.dtype(
+    [
+        ("seed", "<u8"),
+        ("temperature", "<f4"),
+        ("top_p", "<f4"),
+        ("min_p", "<f4"),
+        ("top_k", "<i4"),
+        ("num_logprobs", "<i4"),
+    ]
+)
+"""One record of `StepPlan.sampling`. `num_logprobs` is -1 if nobody asked for any."""
+
+
+def pack_sampling(request: Request) -> bytes:
+    """Return a request's record of `SAMPLING_DTYPE`. Each choice gets a seed of its own."""
+    params = request.params
+    seed = hashlib.sha256(f"{request.seed}/{request.choice}".encode()).digest()[:8]
+    top_k = min(max(params.top_k, 0), 2**31 - 1)
+    asked = [num for num in (params.logprobs, params.prompt_logprobs) if num is not None]
+    num_logprobs = max(asked, default=-1)
+    return struct.pack(
+        "<8sfffii", seed, params.temperature, params.top_p, params.min_p, top_k, num_logprobs
+    )
 
 
 class InvalidPlanError(Exception):
@@ -32,19 +60,17 @@ class Penalties(NamedTuple):
 
     @classmethod
     def of(cls, params: SamplingParams) -> "Penalties":
-        token_ids = np.fromiter(params.logit_bias, np.int64)
-        biases = np.fromiter(params.logit_bias.values(), np.float32)
         return cls(
-            params.presence_penalty,
-            params.frequency_penalty,
-            params.repetition_penalty,
-            token_ids,
-            biases,
+            presence=params.presence_penalty,
+            frequency=params.frequency_penalty,
+            repetition=params.repetition_penalty,
+            biased_token_ids=np.fromiter(params.logit_bias.keys(), np.int64),
+            biases=np.fromiter(params.logit_bias.values(), np.float32),
         )
 
 
 class NewSeq(NamedTuple):
-    """A sequence with penalties that starts or resumes. The shards keep this in its slot."""
+    """A sequence with penalties that starts or resumes. The workers keep this in its slot."""
 
     slot: int
     penalties: Penalties
@@ -53,83 +79,114 @@ class NewSeq(NamedTuple):
 
 
 class GrammarMask(NamedTuple):
-    logit: int
-    bits: bytes
+    """The tokens that a grammar allows in one row of the logits."""
+
+    logits_row: int
+    bitmask: bytes
+
+
+class Drafter(NamedTuple):
+    """A sequence whose adapter has Medusa heads, and that wants new drafts from this step."""
+
+    logits_row: int
+    """The row of its last real token."""
+    num_draft_tokens: int
+    """How many rows follow that one, each for a draft that this step verifies."""
 
 
 @dataclass(frozen=True, slots=True)
 class StepPlan:
-    """n rows, of s sequences, of which m get logits."""
+    """One step's batch. Prefill chunks and decode tokens lie end to end, with no padding."""
+
+    step_id: int | None
+    """Counts the engine's steps from 0, so that a worker notices a gap. None in a warm-up."""
 
     input_ids: Ints
-    """[n]"""
+    """[num_tokens]"""
     positions: Ints
-    """[n]"""
+    """[num_tokens]"""
     query_start_loc: Ints
-    """[s + 1]"""
+    """[num_seqs + 1] Where each sequence's tokens start."""
     block_tables: Ints
-    """The KV page tables, end to end."""
+    """The pages of every block table, end to end: by cache group, and then by sequence."""
     block_table_starts: Ints
-    """[s + 1]"""
+    """[num_groups, num_seqs + 1] Where each block table starts."""
+
     adapters: tuple[AdapterHandle, ...]
     token_lora_indices: Ints
-    """[n] The index table: a place in `entries`, or -1 for the base model."""
+    """[num_tokens] Each token's place in `adapters`, or -1 for the base model."""
+
     logits_indices: Ints
-    """[m] The rows whose logits are wanted."""
+    """[num_logits] The tokens whose logits are wanted."""
     logits_start_loc: Ints
-    """[s + 1]"""
+    """[num_seqs + 1] Where each sequence's rows of the logits start."""
     target_token_ids: Ints
-    """[m] The prompt token to score, or -1 to sample one."""
+    """[num_logits] The prompt token to score, or -1 to sample one."""
     sampling: NDArray[np.void]
-    """[m]"""
+    """[num_logits] Records of `SAMPLING_DTYPE`."""
+
     slots: Ints
-    """[s] -1 for a sequence without penalties."""
+    """[num_seqs] -1 for a sequence without penalties."""
     new_seqs: tuple[NewSeq, ...]
     grammar_masks: tuple[GrammarMask, ...]
-    drafters: tuple[tuple[int, int], ...]
-    """For each sequence that wants drafts: the logit of its last real token, and how many drafts follow."""
+    drafters: tuple[Drafter, ...]
 
     def __post_init__(self) -> None:
         for field in self.__slots__:
-            if isinstance(value := getattr(self, field), np.ndarray):
+            value = getattr(self, field)
+            if isinstance(value, np.ndarray):
                 value.flags.writeable = False
 
     @property
     def query_lens(self) -> Ints:
-        """[s]"""
+        """[num_seqs] How many tokens each sequence feeds."""
         return self.query_start_loc[1:] - self.query_start_loc[:-1]
 
-    def validate(self, pool_pages: int, max_length: int) -> None:
+    def validate(self, capacity: Capacity) -> None:
         """Check every index that a kernel will follow."""
-        rows, counts = len(self.input_ids), self.query_lens
-        _check(
-            rows == len(self.positions) == len(self.token_lora_indices) == self.query_start_loc[-1],
-            "row counts",
-        )
-        _check(self.query_start_loc[0] == 0 and (counts > 0).all(), "row_starts")
-        offsets = (self.positions[self.query_start_loc[:-1]] - self.query_start_loc[:-1]).repeat(
-            counts
-        )
-        _check((self.positions == offsets + np.arange(rows)).all(), "positions")
-        _check(_within(self.positions, 0, max_length), "positions")
-        _check(_within(self.block_table_starts, 0, len(self.block_tables) + 1), "page_starts")
+        num_tokens = len(self.input_ids)
+        query_lens = self.query_lens
+        query_starts = self.query_start_loc[:-1]
+        _check(num_tokens == len(self.positions) == len(self.token_lora_indices), "token counts")
+        _check(self.query_start_loc[0] == 0 and (query_lens > 0).all(), "query_start_loc")
+        _check(self.query_start_loc[-1] == num_tokens, "query_start_loc")
+
+        first_positions = self.positions[query_starts]
+        consecutive = (first_positions - query_starts).repeat(query_lens) + np.arange(num_tokens)
+        _check((self.positions == consecutive).all(), "positions")
+        _check(_are_within(self.positions, 0, capacity.max_model_len), "positions")
+
+        table_shape = (len(capacity.cache_groups), len(self.query_start_loc))
+        _check(self.block_table_starts.shape == table_shape, "block_table_starts")
+        for group, starts in zip(capacity.cache_groups, self.block_table_starts, strict=True):
+            self._validate_block_tables(group, starts, first_positions, capacity.spare_page)
+
+        _check(_are_within(self.token_lora_indices, -1, len(self.adapters)), "token_lora_indices")
+        _check(_are_within(self.logits_indices, 0, num_tokens), "logits_indices")
+        num_logits = len(self.logits_indices)
+        _check(num_logits == len(self.target_token_ids) == len(self.sampling), "logits counts")
+        _check(len(self.slots) == len(query_lens), "slots")
+
+    def _validate_block_tables(
+        self, group: CacheGroup, starts: Ints, first_positions: Ints, spare_page: int
+    ) -> None:
+        """Check that one group has a real page for every position that is read or written."""
+        _check(starts[0] >= 0 and starts[-1] <= len(self.block_tables), "block_table_starts")
+        table_lens = starts[1:] - starts[:-1]
         last_blocks = self.positions[self.query_start_loc[1:] - 1] // BLOCK_SIZE
-        _check(
-            (last_blocks < self.block_table_starts[1:] - self.block_table_starts[:-1]).all(),
-            "page_starts",
-        )
-        _check(_within(self.block_tables, 0, pool_pages), "pages")
-        _check(_within(self.token_lora_indices, -1, len(self.adapters)), "row_entries")
-        _check(_within(self.logits_indices, 0, rows), "logit_rows")
-        _check(
-            len(self.logits_indices) == len(self.target_token_ids) == len(self.sampling),
-            "logit counts",
-        )
-        _check(len(self.slots) == len(counts), "slots")
+        _check((last_blocks < table_lens // group.pages_per_block).all(), "block_table_starts")
+
+        pages = self.block_tables[starts[0] : starts[-1]]
+        if group.window is not None:
+            first_live_blocks = np.maximum(first_positions - group.window + 1, 0) // BLOCK_SIZE
+            live_starts = starts[:-1] + first_live_blocks * group.pages_per_block
+            is_live = np.arange(starts[0], starts[-1]) >= live_starts.repeat(table_lens)
+            pages = pages[is_live | (pages != spare_page)]
+        _check(_are_within(pages, 0, spare_page), "block_tables")
 
 
 class StepResult(NamedTuple):
-    """Lists with an item for each of the plan's logits, but for `drafts`."""
+    """What a step sampled and scored. All but the drafts have an item for each row of logits."""
 
     token_ids: list[int]
     """-1 where the logits were not finite."""
@@ -141,101 +198,7 @@ class StepResult(NamedTuple):
     """For each of the plan's drafters."""
 
 
-def build_plan(chunks: list[ScheduledSeq]) -> StepPlan:
-    tokens, firsts, logit_counts, targets = array("i"), [], [], array("i")
-    entries: dict[AdapterHandle, int] = {}
-    sequence_entries, logit_rows = [], array("i")
-    new_seqs = []
-    masks: list[GrammarMask] = []
-    drafters = []
-
-    for sequence, count in chunks:
-        start, length, resident = (
-            sequence.num_computed_tokens,
-            len(sequence.token_ids),
-            sequence.adapter,
-        )
-        firsts.append(start)
-        sequence_entries.append(
-            entries.setdefault(resident.handle, len(entries)) if resident else -1
-        )
-        if sequence.has_penalties and not sequence.is_in_slot:
-            new_seqs.append(_describe(sequence))
-        has_heads = resident and resident.num_draft_heads
-        if start + 1 == length and count == 1 and not sequence.grammar_masks and not has_heads:
-            # Plain decoding, kept short because it is most of what a large step does.
-            logit_rows.append(len(tokens))
-            tokens.append(sequence.token_ids[start])
-            targets.append(-1)
-            logit_counts.append(1)
-            continue
-
-        end = start + count
-        known = sequence.token_ids + array("i", sequence.draft_token_ids)
-        scored = range(max(start, sequence.first_needed_logits), min(end, length - 1))
-        sampled = range(length - 1, end)
-        logit_rows.extend(len(tokens) + position - start for position in (*scored, *sampled))
-        tokens += known[start:end]
-        targets += known[scored.start + 1 : scored.stop + 1]
-        if sampled and has_heads:
-            drafters.append((len(targets), len(sampled) - 1))
-        if sequence.grammar_masks:
-            masks += (
-                GrammarMask(len(targets) + i, sequence.grammar_masks[i])
-                for i in range(len(sampled))
-            )
-        targets.extend([-1] * len(sampled))
-        logit_counts.append(len(scored) + len(sampled))
-
-    counts = _ints([count for _, count in chunks])
-    row_starts = _starts(counts)
-    sampling = np.frombuffer(b"".join([sequence.sampling for sequence, _ in chunks]), _SAMPLING)
-    return StepPlan(
-        input_ids=_ints(tokens),
-        positions=np.repeat(_ints(firsts) - row_starts[:-1], counts)
-        + np.arange(len(tokens), dtype=np.int32),
-        query_start_loc=row_starts,
-        block_tables=np.frombuffer(
-            b"".join([sequence.block_table for sequence, _ in chunks]), np.int32
-        ),
-        block_table_starts=_starts([len(sequence.block_table) for sequence, _ in chunks]),
-        adapters=tuple(entries),
-        token_lora_indices=np.repeat(_ints(sequence_entries), counts),
-        logits_indices=_ints(logit_rows),
-        logits_start_loc=_starts(logit_counts),
-        target_token_ids=_ints(targets),
-        sampling=np.repeat(sampling, logit_counts),
-        slots=_ints([sequence.slot if sequence.has_penalties else -1 for sequence, _ in chunks]),
-        new_seqs=tuple(new_seqs),
-        grammar_masks=tuple(masks),
-        drafters=tuple(drafters),
-    )
-
-
-_SAMPLING = np.dtype(SAMPLING_FIELDS)
-
-
-def _describe(sequence: Sequence) -> NewSeq:
-    request = sequence.request
-    return NewSeq(
-        sequence.slot,
-        Penalties.of(request.params),
-        _ints(sequence.token_ids),
-        len(request.prompt_token_ids),
-    )
-
-
-def _ints(values: "list[int] | array[int]") -> Ints:
-    return np.array(values, np.int32)
-
-
-def _starts(counts: Ints | list[int]) -> Ints:
-    starts = np.zeros(len(counts) + 1, np.int32)
-    np.cumsum(counts, out=starts[1:])
-    return starts
-
-
-def _within(values: Ints, low: int, high: int) -> bool:
+def _are_within(values: Ints, low: int, high: int) -> bool:
     return not len(values) or bool(low <= values.min() and values.max() < high)
 
 

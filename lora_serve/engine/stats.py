@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from lora_serve.identity import Digest
+from lora_serve.identity import AdapterInfo, Digest
 
 
 @dataclass(slots=True)
@@ -22,16 +22,29 @@ class Counters:
 
 @dataclass(frozen=True, slots=True)
 class EngineStats:
+    """The queues and the pool at one moment. Sizes are per shard."""
+
     num_waiting: int = 0
     num_running: int = 0
     pool_bytes: int = 0
-    """This and the other sizes are per shard."""
     kv_bytes: int = 0
     """Held by running sequences. Idle prefix blocks do not count."""
     adapter_bytes: int = 0
     adapter_budget_bytes: int = 0
     resident: frozenset[Digest] = frozenset()
+    """Adapters that are in the pool, and ready to use."""
     pinned: frozenset[Digest] = frozenset()
     awaited: frozenset[Digest] = frozenset()
     """Adapters of the waiting requests."""
     counters: Counters = field(default_factory=Counters)
+
+
+@dataclass(frozen=True, slots=True)
+class EngineSnapshot:
+    """All that the engine tells its owner about itself."""
+
+    stats: EngineStats
+    cached_adapters: tuple[AdapterInfo, ...]
+    """Adapters that hold pages, also those that are still being copied."""
+    is_loading: bool
+    """Whether a read, a copy or a prefetch has yet to end."""

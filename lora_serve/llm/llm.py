@@ -20,7 +20,8 @@ from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.coercion import as_float, as_integer, describe
 from lora_serve.engine.engine import Engine
 from lora_serve.engine.executor import Executor
-from lora_serve.engine.request import Output, Request, SamplingParams
+from lora_serve.engine.request import Output, Request
+from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.errors import RequestError
 from lora_serve.identity import AdapterInfo
@@ -31,6 +32,7 @@ from lora_serve.text.completion import Completion, extend
 from lora_serve.text.detokenizer import Detokenizer
 from lora_serve.text.tokenizer import Json, Tokenizer
 from lora_serve.worker.settings import choose_device
+from lora_serve.worker.uniproc_executor import UniProcExecutor
 from lora_serve.worker.worker import Worker
 
 __all__ = ["LLM", "Completion"]
@@ -124,7 +126,7 @@ class LLM:
         open_weights = partial(Checkpoint, self._folder, self._checkpoint.spec)
         shard = Worker(config, open_weights, self._store, SingleRank(), choose_device(config))
         shard.warm_up()
-        return shard, shard.capacity
+        return UniProcExecutor(shard), shard.capacity
 
     def _run(
         self,
@@ -141,7 +143,7 @@ class LLM:
         unfinished = {request.id: self._detokenizer(request) for request in requests}
         outputs: SimpleQueue[Output] = SimpleQueue()
         with self._mailboxes.listen(list(completions), outputs.put):
-            self._engine.submit(*requests)
+            self._engine.add_requests(*requests)
             try:
                 while unfinished:
                     if (output := outputs.get()).request_id not in unfinished:
@@ -151,10 +153,10 @@ class LLM:
                     extend(completions[output.request_id], output, unfinished[output.request_id])
                     if completions[output.request_id].finish_reason:
                         del unfinished[output.request_id]
-                        self._engine.cancel(output.request_id)
+                        self._engine.abort_request(output.request_id)
             finally:
                 for request_id in unfinished:
-                    self._engine.cancel(request_id)
+                    self._engine.abort_request(request_id)
         return list(completions.values())
 
     def _resolve_each(

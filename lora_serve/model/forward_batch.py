@@ -91,7 +91,7 @@ def sequences_of(plan: StepPlan, pool: Pool, device: torch.device) -> AttentionM
         row_sequences,
         plan.query_start_loc,
         plan.block_tables,
-        plan.block_table_starts[:-1],
+        plan.block_table_starts[0, :-1],
     )
     positions, owners, row_starts, pages, page_starts = upload(device, *host)
     max_rows, max_length = int(counts.max()), int(plan.positions.max()) + 1

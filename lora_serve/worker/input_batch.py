@@ -10,7 +10,8 @@ from torch import Tensor
 from lora_kernels.metadata import AttentionMetadata, LoRAMapping, Segments
 from lora_kernels.pool import Pool
 from lora_serve.adapters import limits
-from lora_serve.engine.capacity import Capacity, num_blocks_for
+from lora_serve.engine.cache.spec import num_blocks_for
+from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.plan import StepPlan
 from lora_serve.model.forward_batch import LoRABatch, aligned, staged
 
@@ -64,7 +65,7 @@ class InputBuffers:
         own.row_sequences[:size] = np.arange(size).repeat(padded)
         own.row_starts[1 : size + 1] = padded.cumsum()
         own.pages[0], own.pages[1:] = self._pool.spare_page, plan.block_tables
-        own.page_starts[: len(counts)] = plan.block_table_starts[:-1] + 1
+        own.page_starts[: len(counts)] = plan.block_table_starts[0, :-1] + 1
         if rows:
             own.row_entries[used:] = -1
             index = own.entries, own.row_entries, own.segment_rows, own.spans

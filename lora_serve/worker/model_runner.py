@@ -116,7 +116,7 @@ def read_result(plan: StepPlan, packed: Tensor | None) -> StepResult:
 
 
 def _top_count(plan: StepPlan) -> int:
-    return int(plan.sampling["logprobs"].max())
+    return int(plan.sampling["num_logprobs"].max())
 
 
 def _pick_width(top: int) -> int:

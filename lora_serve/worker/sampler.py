@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lora_kernels.interface import Backend
 from lora_serve.engine.plan import GrammarMask, Ints, Penalties
-from lora_serve.engine.request import MAX_TOP_LOGPROBS
+from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS
 from lora_serve.model.forward_batch import upload
 
 _MIN_TEMPERATURE = 1e-5
@@ -42,7 +42,9 @@ class SamplingMetadata(NamedTuple):
             a._replace(logit=places[a.logit]) for a in self.adjustments if a.logit in places
         ]
         masks = [
-            mask._replace(logit=places[mask.logit]) for mask in self.masks if mask.logit in places
+            mask._replace(logits_row=places[mask.logits_row])
+            for mask in self.masks
+            if mask.logits_row in places
         ]
         return SamplingMetadata(
             self.sampling[rows], self.positions[rows], self.targets[rows], adjustments, masks
@@ -98,7 +100,7 @@ def _draw(
     logits: Tensor, likeliest: Tensor, sampling: NDArray[np.void], positions: Ints, backend: Backend
 ) -> Tensor:
     settings = [sampling[name] for name in ("temperature", "top_p", "min_p")]
-    settings.append(uniform(sampling["stream"], positions))
+    settings.append(uniform(sampling["seed"], positions))
     temperature, top_p, min_p, luck = (
         column[:, None] for column in upload(logits.device, *settings)
     )
@@ -135,11 +137,11 @@ def _apply_penalties(logits: Tensor, adjustments: Sequence[LogitsProcessorInput]
 
 def _apply_masks(logits: Tensor, masks: Sequence[GrammarMask]) -> None:
     width = -(-logits.shape[1] // 8)
-    (rows,) = upload(logits.device, np.array([mask.logit for mask in masks]))
+    (rows,) = upload(logits.device, np.array([mask.logits_row for mask in masks]))
     bits, allowed = upload(
         logits.device,
         (1 << np.arange(8)).astype(np.uint8),
-        np.stack([np.frombuffer(mask.bits, np.uint8, width) for mask in masks]),
+        np.stack([np.frombuffer(mask.bitmask, np.uint8, width) for mask in masks]),
     )
     forbidden = (allowed[:, :, None] & bits).flatten(1)[:, : logits.shape[1]] == 0
     logits[rows] = logits[rows].masked_fill(forbidden, -torch.inf)

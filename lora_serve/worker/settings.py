@@ -10,7 +10,8 @@ from lora_kernels.interface import Backend
 from lora_kernels.pool import PoolLayout
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.config import EngineConfig
-from lora_serve.engine.capacity import ADAPTER_SHARE, Capacity, num_blocks_for
+from lora_serve.engine.cache.spec import num_blocks_for
+from lora_serve.engine.capacity import ADAPTER_SHARE, Capacity
 from lora_serve.errors import ConfigError
 from lora_serve.worker.cuda import driver
 

@@ -96,7 +96,7 @@ class Worker:
             self._run_warm_up()
 
     def step(self, plan: StepPlan) -> StepResult:
-        plan.validate(self.capacity.num_pages, self.capacity.max_model_len)
+        plan.validate(self.capacity)
         if self._cuda:
             self._cuda.select()
         installed = [self._look_up(entry) for entry in plan.adapters]

@@ -30,7 +30,7 @@ class EngineService(LocalLLM):
         with self._mailboxes.listen(
             [request.id], partial(loop.call_soon_threadsafe, queue.put_nowait)
         ):
-            self._engine.submit(request)
+            self._engine.add_requests(request)
             try:
                 while True:
                     output = await queue.get()
@@ -40,4 +40,4 @@ class EngineService(LocalLLM):
                     if output.is_last:
                         return
             finally:
-                self._engine.cancel(request.id)
+                self._engine.abort_request(request.id)

@@ -1,14 +1,9 @@
-import pickle
 import random
-from dataclasses import replace
 
 import pytest
 
 from lora_serve import SamplingParams
 from lora_serve.engine.admission import ModelLimits, admit
-from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
-from lora_serve.engine.plan import InvalidPlanError, StepResult, build_plan
-from lora_serve.engine.sched.outputs import apply_result
 from lora_serve.errors import RequestError
 from tests.simulation import Simulation, adapter, expected_output
 
@@ -16,8 +11,8 @@ A, B, C = adapter("a"), adapter("b"), adapter("c")
 PROMPT = [0, 1, 2] * 14
 
 
-def steps(sim, count, **options):
-    for _ in range(count):
+def steps(sim, num_steps, **options):
+    for _ in range(num_steps):
         sim.step(**options)
 
 
@@ -61,7 +56,7 @@ def test_running_sequences_go_on_while_a_load_is_stalled():
     running = sim.submit([1], 20, A)
     steps(sim, 3)
     stalled = sim.submit([1], 1, B)
-    steps(sim, 25, finish_loads=False)
+    steps(sim, 25, finish_tasks=False)
     assert sim.ended == {running: "length"}
     sim.run()
     assert sim.ended[stalled] == "length"
@@ -69,34 +64,34 @@ def test_running_sequences_go_on_while_a_load_is_stalled():
 
 def test_a_failed_load_evicts_nothing():
     sim = Simulation(max_loras=1)
-    sim.broken = {"b"}
+    sim.executor.broken = {"b"}
     sim.submit([1], 1, A)
     sim.run()
     failed = sim.submit([1], 1, B)
     sim.run()
-    assert sim.ended[failed] == "broken"
-    assert sim.scheduler.stats().resident == {"a"}
+    assert sim.ended[failed] == "AdapterError"
+    assert sim.stats.resident == {"a"}
 
 
 @pytest.mark.parametrize(
     "steps_first", [0, 1, 2, 3, 12], ids=["queued", "read", "copying", "prefill", "decode"]
 )
-def test_cancelling_at_any_stage_leaves_nothing_held(steps_first):
+def test_aborting_at_any_stage_leaves_nothing_held(steps_first):
     sim = Simulation(max_num_batched_tokens=24)
     choices = [sim.submit(PROMPT, 30, A) for _ in range(4)]
     steps(sim, steps_first - 1)
     for choice in choices:
-        sim.end(choice)
+        sim.abort(choice)
     sim.run()
-    sim.scheduler.retire("a")
-    assert (sim.scheduler.allocator.num_held, sim.scheduler.allocator.num_cached) == (0, 0)
+    sim.loader.retire("a")
+    assert (sim.core.allocator.num_held, sim.core.allocator.prefix_cache.num_blocks) == (0, 0)
 
 
 def test_an_unloaded_adapter_stays_until_its_requests_end():
     sim = Simulation()
     running = sim.submit([1], 10, A)
     steps(sim, 4)
-    sim.scheduler.retire("a")
+    sim.loader.retire("a")
     sim.run()
     assert sim.tokens(running) == expected_output(sim.requests[running])
 
@@ -109,7 +104,7 @@ def test_a_working_set_within_the_budget_loads_once_however_much_kv_wants_the_po
         if not all_at_once:
             sim.run()
     sim.run()
-    counters = sim.scheduler.counters
+    counters = sim.core.counters
     assert (counters.num_loads, counters.num_evictions) == (3, 0)
     assert bool(counters.num_preemptions) == all_at_once
 
@@ -119,23 +114,23 @@ def test_adapters_beyond_the_budget_use_free_pages_and_give_them_back_to_kv():
     for name in "abcdefg":
         sim.submit([1], 1, adapter(name))
         sim.run()
-    assert len(sim.scheduler.stats().resident) == 7
+    assert len(sim.stats.resident) == 7
     sim.submit([1], 190)
     sim.run()
-    assert sim.scheduler.stats().resident == {"f", "g"}
+    assert sim.stats.resident == {"f", "g"}
 
 
 def test_a_pin_outlasts_cold_traffic_and_unpinning_evicts_nothing():
     sim = Simulation(max_loras=2)
-    sim.scheduler.adapter_loader.place(["a"], [A])
+    sim.loader.place(["a"], [A])
     steps(sim, 3)
-    assert sim.scheduler.stats().pinned == {"a"}
+    assert sim.stats.pinned == {"a"}
     for info in B, C, B:
         sim.submit([1], 1, info)
         sim.run()
-    sim.scheduler.adapter_loader.place([], [C])
+    sim.loader.place([], [C])
     steps(sim, 3)
-    assert sim.scheduler.stats().resident == {"a", "b"}
+    assert sim.stats.resident == {"a", "b"}
 
 
 def test_a_prefix_is_shared_only_within_one_adapter_and_one_salt():
@@ -149,7 +144,7 @@ def test_a_prefix_is_shared_only_within_one_adapter_and_one_salt():
 
 def beside_a_pin_and_a_long_stream(operator_pins):
     sim = Simulation(pages=32)
-    sim.scheduler.adapter_loader.place(["a"], [A], operator_pins)
+    sim.loader.place(["a"], [A], operator_pins)
     stream = sim.submit([1], 100)
     steps(sim, 20)
     return sim, stream
@@ -161,8 +156,8 @@ def test_an_adapter_that_can_never_fit_fails_at_once_and_alone(pages):
     huge = sim.submit([1], 1, adapter("huge", pages))
     fine = sim.submit([1], 1)
     sim.step()
-    assert sim.ended == {huge: "rejected", fine: "length"}
-    assert sim.scheduler.stats().pinned == {"a"} and stream in sim.scheduler.sequences
+    assert sim.ended == {huge: "RequestError", fine: "length"}
+    assert sim.stats.pinned == {"a"} and stream in sim.scheduler.seqs
 
 
 def test_an_adapter_that_needs_the_whole_pool_holds_nobody_up_and_is_not_starved():
@@ -189,53 +184,15 @@ def test_a_request_admitted_to_a_longer_context_is_cut_or_refused():
         scheduler.add(admit(PROMPT, SamplingParams(max_tokens=9), None, limits))
 
 
-def test_a_history_its_biases_and_its_grammar_are_not_sent_at_every_step():
-    def bytes_of_third_step(**params):
-        scheduler = Simulation(pages=512, max_model_len=4096, max_num_batched_tokens=4096).scheduler
-        limits = ModelLimits(4096, 9000, frozenset())
-        sequence = scheduler.add(admit([1] * 4000, SamplingParams(**params), None, limits))
-        sequence.grammar_masks = [b"mask"] if "grammar" in params else []
-        for _ in range(3):
-            chunks = scheduler.schedule()
-            plan = build_plan(chunks)
-            apply_result(scheduler, chunks, plan, StepResult([1], [], [], [], []))
-        return len(pickle.dumps(plan))
-
-    costly = {
-        "repetition_penalty": 1.1,
-        "logit_bias": dict.fromkeys(range(9000), 1),
-        "grammar": "x" * 9000,
-    }
-    assert bytes_of_third_step(**costly) < bytes_of_third_step() + 100
-
-
-@pytest.mark.parametrize(
-    ("field", "damage"),
-    [
-        ("block_tables", lambda pages: pages + 7),
-        ("positions", lambda positions: positions + 16),
-        ("positions", lambda positions: positions[::-1]),
-        ("token_lora_indices", lambda entries: entries + 1),
-        ("logits_indices", lambda rows: rows + 1),
-        ("input_ids", lambda tokens: tokens[1:]),
-    ],
-)
-def test_a_damaged_plan_is_refused(field, damage):
-    plan = dummy_plan([DummySeq(3), DummySeq(20)], range(8))
-    plan.validate(8, 64)
-    with pytest.raises(InvalidPlanError):
-        replace(plan, **{field: damage(getattr(plan, field))}).validate(8, 64)
-
-
 def test_a_pin_takes_an_idle_adapters_room_and_a_mere_prefetch_does_not():
     sim = Simulation(max_loras=2)
     for name in "ab":
         sim.submit([1], info=adapter(name))
     sim.run()
-    sim.scheduler.adapter_loader.place(["pin"], [adapter("pin"), adapter("warm")])
+    sim.loader.place(["pin"], [adapter("pin"), adapter("warm")])
     for _ in range(5):
         sim.step()
-    assert sim.scheduler.stats().resident == {"b", "pin"}
+    assert sim.stats.resident == {"b", "pin"}
 
 
 def test_reads_that_finish_out_of_order_waste_no_load():
@@ -243,6 +200,6 @@ def test_reads_that_finish_out_of_order_waste_no_load():
     for name in "ab":
         sim.submit([1], info=adapter(name))
     sim.pending.pop()()
-    sim.step(finish_loads=False)
+    sim.step(finish_tasks=False)
     sim.run()
-    assert sim.scheduler.counters.num_loads == 2
+    assert sim.core.counters.num_loads == 2

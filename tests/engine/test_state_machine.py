@@ -1,82 +1,95 @@
-"""Random arrivals, cancellations, loads, pins and unloads against a pool that is too small."""
+"""Random arrivals, aborts, loads, pins and unloads against a pool that is too small."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
-from tests.simulation import Simulation, adapter, expected_output
+from lora_serve.engine.cache.spec import CacheGroup
+from tests.simulation import FULL, Simulation, adapter, expected_output
 
-SEEDS = [
-    *range(30),
-    *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(30, 1000)),
+MAX_MODEL_LEN = 96
+CACHE_GROUPS = [
+    (FULL,),
+    (CacheGroup(window=20),),
+    (FULL, CacheGroup(window=17, pages_per_block=2)),
+    (CacheGroup(window=33), CacheGroup(pages_per_block=2), CacheGroup(window=2)),
 ]
+SEEDS = [
+    *range(40),
+    *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(40, 1000)),
+]
+PARAMS = [{}, {}, {"prompt_logprobs": 0}, {"repetition_penalty": 1.1}, {"grammar": "any"}]
+
+
+def small_simulation(rng, groups):
+    """Its pool is sized by the KV of the longest request, whose number of pages is returned too."""
+    limits = {
+        "max_model_len": MAX_MODEL_LEN,
+        "max_num_seqs": rng.randint(1, 8),
+        "max_num_batched_tokens": rng.choice([8, 20, 100]),
+        "max_loras": rng.choice([None, None, 1, 2, 4]),
+    }
+    capacity = replace(Simulation(**limits).capacity, cache_groups=groups)
+    num_kv_pages = capacity.num_pages_for(MAX_MODEL_LEN)
+    num_pages = max(16, rng.choice([2, 4, 10]) * num_kv_pages)
+    return Simulation(num_pages, groups=groups, **limits), num_kv_pages
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_no_page_is_leaked_or_misshared_no_lease_is_left_and_nobody_starves(seed):
+def test_no_page_is_leaked_or_misshared_no_reference_is_left_and_nobody_starves(seed):
     rng = random.Random(seed)
-    cap = rng.choice([None, None, 1, 2, 4])
-    sim = Simulation(rng.choice([16, 24, 60]), 96, rng.randint(1, 8), rng.choice([8, 20, 100]), cap)
-    scheduler = sim.scheduler
-    adapters = [
-        adapter(name, rng.randint(1, 6)) for name in ("a", "b", "c", "d", "e", "medusa", "broken")
-    ]
-    adapters.append(
-        adapter("huge", sim.capacity.num_pages - 6)
-    )  # with the longest request, the whole pool
-    sim.broken = {"broken"}
+    sim, num_kv_pages = small_simulation(rng, CACHE_GROUPS[seed % len(CACHE_GROUPS)])
+    names = ("a", "b", "c", "d", "e", "medusa", "broken")
+    ordinary = [adapter(name, rng.randint(1, 6)) for name in names]
+    # With the longest request, it fills the whole pool.
+    adapters = [*ordinary, adapter("huge", sim.capacity.num_pages - num_kv_pages)]
+    sim.executor.broken = {"broken"}
     stems = [rng.choices(range(3), k=60) for _ in range(2)]
 
     def submit():
         prompt = rng.choice(stems)[: rng.randint(1, 60)]
-        params = rng.choice([{}, {}, {"prompt_logprobs": 0}, {"repetition_penalty": 1.1}])
-        sim.submit(
-            prompt,
-            rng.randint(0, 36),
-            rng.choice([None, *adapters]),
-            rng.choice(["", "x"]),
-            **params,
-        )
+        info = rng.choice([None, *adapters])
+        sim.submit(prompt, rng.randint(0, 36), info, rng.choice(["", "x"]), **rng.choice(PARAMS))
 
-    def cancel():
-        if scheduler.sequences:
-            sim.end(rng.choice(list(scheduler.sequences)))
+    def abort():
+        if sim.scheduler.seqs:
+            sim.abort(rng.choice(list(sim.scheduler.seqs)))
 
-    def finish_a_load():
+    def finish_a_task():
         if sim.pending:
             sim.pending.pop(rng.randrange(len(sim.pending)))()
 
     def place():
-        pins = rng.sample(adapters[:-1], min(2, (cap or 4) // 2))
-        scheduler.adapter_loader.place([info.digest for info in pins], rng.sample(adapters, 3))
+        pins = rng.sample(ordinary, min(2, (sim.capacity.max_loras or 4) // 2))
+        sim.loader.place([info.digest for info in pins], rng.sample(adapters, 3))
 
-    actions = {
-        submit: 10,
-        cancel: 1,
-        finish_a_load: 10,
-        place: 1,
-        lambda: scheduler.retire(rng.choice(adapters).digest): 1,
-        lambda: sim.step(finish_loads=False): 50,
-    }
-    for action in rng.choices(list(actions), list(actions.values()), k=400):
+    def retire():
+        sim.loader.retire(rng.choice(adapters).digest)
+
+    def step():
+        sim.step(finish_tasks=False)
+
+    weights = {submit: 10, abort: 1, finish_a_task: 20, place: 1, retire: 1, step: 50}
+    for action in rng.choices(list(weights), list(weights.values()), k=400):
         action()
         sim.check_accounts()
     sim.run()
 
     assert "length" in sim.ended.values()
     for request_id, request in sim.requests.items():
-        tokens, expected, how = (
-            sim.tokens(request_id),
-            expected_output(request),
-            sim.ended[request_id],
-        )
-        assert tokens == (expected if how == "length" else expected[: len(tokens)])
-        assert how != "rejected"
-        if how == "length" and request.params.prompt_logprobs is not None:
-            assert [token.id for token in sim.outputs[request_id][0].prompt_logprobs] == list(
-                request.prompt_token_ids[1:]
-            )
+        tokens = sim.tokens(request_id)
+        is_broken = request.adapter and request.adapter.digest == "broken"
+        assert sim.ended[request_id] in ("aborted", "AdapterError" if is_broken else "length")
+        if sim.ended[request_id] != "length":
+            assert tokens == expected_output(request)[: len(tokens)]
+            continue
+        assert tokens == expected_output(request)
+        if request.params.prompt_logprobs is not None:
+            scored = sim.outputs[request_id][0].prompt_logprobs
+            assert tuple(token.id for token in scored) == request.prompt_token_ids[1:]
+
     for info in adapters:
-        scheduler.retire(info.digest)
-    assert scheduler.allocator.num_held == 0
-    assert not scheduler.adapter_loader.wanted
+        sim.loader.retire(info.digest)
+    assert sim.core.allocator.num_held == 0
+    assert not sim.loader.wanted

@@ -16,7 +16,7 @@ from lora_serve.adapters.canonical import Adapter, Factors, MedusaHead, Update
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.config import EngineConfig
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
-from lora_serve.engine.request import SamplingParams
+from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.model.distributed import TPGroup
 from lora_serve.worker.cuda import self_check
 from lora_serve.worker.cuda.dummy_adapters import make_dummy_adapters

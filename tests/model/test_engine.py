@@ -33,11 +33,11 @@ def test_warm_up_runs_the_real_step_at_the_largest_shapes_and_leaves_no_trace(
             (3, 300),
         ]
         assert all(plan.adapters for plan in plans)
-        scheduler = llm._engine._scheduler
-        assert (scheduler.allocator.num_held, scheduler.allocator.num_cached) == (0, 0)
-        assert scheduler.counters == type(scheduler.counters)()
+        core = llm._engine._core
+        assert (core.allocator.num_held, core.allocator.prefix_cache.num_blocks) == (0, 0)
+        assert core.counters == type(core.counters)()
         with pytest.raises(InvalidPlanError, match="generation"):
-            llm._engine._executor.step(plans[0])
+            core._executor.submit(plans[0])
         adapter = lora()
         assert_matches_peft(model, adapter, llm.generate([PROMPT], greedy(), adapter)[0])
 
@@ -117,10 +117,14 @@ def test_two_hundred_load_use_unload_cycles_return_all_memory(model, lora):
         stats, shard, accounts = (
             llm.stats(),
             llm.executor.shards[0],
-            llm._engine._scheduler.allocator,
+            llm._engine._core.scheduler.allocator,
         )
-        llm._engine._copiers.shutdown()
-        assert (stats.counters.num_loads, accounts.num_held, accounts.num_cached) == (200, 0, 0)
+        llm._engine._background._copiers.shutdown()
+        assert (stats.counters.num_loads, accounts.num_held, accounts.prefix_cache.num_blocks) == (
+            200,
+            0,
+            0,
+        )
         assert (shard.host_cache.bytes, shard._installed) == (0, {})
 
 

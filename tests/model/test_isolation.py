@@ -65,7 +65,9 @@ def test_batch_chunks_cache_and_preemption_change_no_bit(tmp_path, family, dtype
         assert sum(completion.cached_tokens for completion in cached) > 100
         assert bits(cached) == alone
         page_bytes = llm.executor.shards[0].capacity.page_bytes
-        largest = max(len(r.pages) for r in llm._engine._scheduler.adapter_cache.adapters.values())
+        largest = max(
+            len(r.pages) for r in llm._engine._core.scheduler.adapter_cache.adapters.values()
+        )
 
     with LocalLLM(model, shards, dtype=dtype) as llm:
         assert bits(llm.generate(prompts[::-1], params[::-1], adapters[::-1]))[::-1] == alone

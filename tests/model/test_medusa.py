@@ -32,7 +32,7 @@ def record_drafts(llm, monkeypatch):
         result = step(plan)
         for (first, count), drafts in zip(plan.drafters, result.draft_token_ids, strict=True):
             row = plan.logits_indices[first]
-            sequence = llm._engine._scheduler.running[
+            sequence = llm._engine._core.scheduler.running[
                 plan.query_start_loc.searchsorted(row, "right") - 1
             ]
             tokens = [*sequence.token_ids, result.token_ids[first]]

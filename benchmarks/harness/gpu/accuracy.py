@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lora_serve.engine.request import SamplingParams
+from lora_serve.engine.sampling_params import SamplingParams
 
 from ..pairs import Result
 from .engine import Job, Reply, Run, start_replica

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, NoReturn
 from lora_serve.config import EngineConfig
 from lora_serve.engine.admission import ModelLimits, admit
 from lora_serve.engine.engine import Engine
-from lora_serve.engine.plan import StepPlan, StepResult
-from lora_serve.engine.request import Output, Request, SamplingParams, Token
+from lora_serve.engine.plan import StepPlan
+from lora_serve.engine.request import Output, Request, Token
+from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.engine.stats import Counters
 from lora_serve.identity import AdapterInfo
 
@@ -52,12 +53,12 @@ class Run(NamedTuple):
 class _NotingShards(ProcessShards):
     steps: list[Step]
 
-    def step(self, plan: StepPlan) -> StepResult:
+    def submit(self, plan: StepPlan) -> None:
         num_decoding = int((plan.query_lens == 1).sum())
         self.steps.append(
             Step(time.perf_counter(), num_decoding, len(plan.query_lens) - num_decoding)
         )
-        return super().step(plan)
+        super().submit(plan)
 
 
 class Replica:
@@ -79,7 +80,7 @@ class Replica:
         self._shards.steps = []
         num_running = len(requests)
         started = time.perf_counter()
-        self._engine.submit(*requests)
+        self._engine.add_requests(*requests)
         while num_running:
             news = self._news.get()
             if isinstance(news, BaseException):
@@ -93,7 +94,7 @@ class Replica:
         return Run(list(replies.values()), self._shards.steps, time.perf_counter() - started)
 
     def counters(self) -> Counters:
-        return self._engine.stats().result(60).counters
+        return self._engine.snapshot().result(60).stats.counters
 
     def close(self) -> None:
         self._engine.close()

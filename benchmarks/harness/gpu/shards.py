@@ -58,8 +58,11 @@ class ProcessShards:
             self.close()
             raise
 
-    def step(self, plan: StepPlan) -> StepResult:
-        return _call(self._step_connections, "step", plan)[0]
+    def submit(self, plan: StepPlan) -> None:
+        self._result = _call(self._step_connections, "step", plan)[0]
+
+    def result(self) -> StepResult:
+        return self._result
 
     def read_adapter(self, info: AdapterInfo) -> AdapterSize:
         return max(self._load("read_adapter", info))

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from lora_serve.checkpoint.spec import ModelSpec
-from lora_serve.engine.request import SamplingParams
+from lora_serve.engine.sampling_params import SamplingParams
 
 from ..pairs import Result, ratios
 from .engine import Job, Replica, start_replica

@@ -13,7 +13,7 @@ from lora_serve.api.openai.conversation import Conversation, FunctionName, Tool
 from lora_serve.api.openai.logprobs import chat_logprobs
 from lora_serve.api.openai.protocol import Fields, GenerationBody, reply
 from lora_serve.api.routes import Routes
-from lora_serve.engine.request import MAX_TOP_LOGPROBS
+from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS
 from lora_serve.errors import RequestError
 from lora_serve.serving.choice import Delta
 from lora_serve.serving.grammars import checked_grammar, schema_grammar

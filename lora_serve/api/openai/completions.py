@@ -14,7 +14,8 @@ from lora_serve.api.context import Context
 from lora_serve.api.openai.logprobs import completion_logprobs
 from lora_serve.api.openai.protocol import Fields, GenerationBody, reply
 from lora_serve.api.routes import Routes
-from lora_serve.engine.request import MAX_TOP_LOGPROBS, Token
+from lora_serve.engine.request import Token
+from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS
 from lora_serve.serving.choice import Delta
 from lora_serve.serving.grammars import schema_grammar
 from lora_serve.text.detokenizer import Detokenizer

@@ -5,9 +5,8 @@ import logging
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 import ray
 from ray.serve.handle import DeploymentHandle
@@ -20,8 +19,7 @@ from lora_serve.cluster.transport.messages import HEARTBEAT_SECONDS, Refusal, Re
 from lora_serve.cluster.workers.ray_executor import RayExecutor
 from lora_serve.engine.engine import Engine
 from lora_serve.engine.request import Output, Request
-from lora_serve.engine.sched.scheduler import Scheduler
-from lora_serve.engine.stats import EngineStats
+from lora_serve.engine.stats import EngineSnapshot, EngineStats
 from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.errors import ConfigError, LoraServeError
 from lora_serve.identity import AdapterInfo
@@ -30,9 +28,6 @@ from lora_serve.placement.table import PlacementTable
 from lora_serve.registry.ownership import has_had_controller
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
-Snapshot = tuple[EngineStats, list[AdapterInfo]]
-"""With the resident adapters."""
 
 
 class Replica:
@@ -58,9 +53,11 @@ class Replica:
         self._engine = Engine(self._shards, self._shards.capacity, guide, self._emit, self._exit)
         threading.Thread(target=self._watch_shards, daemon=True).start()
 
-        self._next_snapshot = self._ask(_take_snapshot)
+        self._next_snapshot = self._ask()
         self._last_snapshot = await self._next_snapshot
-        pins = await controller.welcome.remote(self._link.id, self._report(self._last_snapshot[0]))
+        pins = await controller.welcome.remote(
+            self._link.id, self._report(self._last_snapshot.stats)
+        )
         if isinstance(pins, LoraServeError):
             raise pins
         if not has_had_controller(setup.state_dir):
@@ -68,11 +65,7 @@ class Replica:
                 f"this node cannot see {setup.state_dir}; give state_dir a place that all nodes share"
             )
         self._engine.place([info.digest for info in pins], pins)
-        while await self._ask(
-            lambda scheduler: (
-                scheduler.adapter_loader.is_prefetching or scheduler.adapter_loader.is_busy
-            )
-        ):
+        while (await self._ask()).is_loading:
             await asyncio.sleep(0.02)
         in_background(repeat(self._follow_table))
         in_background(repeat(self._send_heartbeats, HEARTBEAT_SECONDS))
@@ -87,13 +80,13 @@ class Replica:
         if len(self._open) >= self._limit:
             return Refusal.FULL
         self._open[request.id] = outlet, (ended := asyncio.Event())
-        self._engine.submit(request)
+        self._engine.add_requests(request)
         try:
             await ended.wait()
         finally:
             del self._open[request.id]
             if not ended.is_set() or outlet not in self._outlets:
-                self._engine.cancel(request.id)
+                self._engine.abort_request(request.id)
         return None
 
     async def _hold_outlet(self, connection: wire.Connection) -> None:
@@ -126,9 +119,9 @@ class Replica:
 
     async def _follow_table(self) -> None:
         # Taken before the poll, so that the table that answers it has every name that these came in under.
-        stats, held = await self._snapshot()
+        snapshot = await self._snapshot()
         before = self._link.table
-        news = await self._link.sync(self._report(stats))
+        news = await self._link.sync(self._report(snapshot.stats))
         table, own = self._link.table, ReplicaId(self._link.id)
         if any(
             update.base is None or update.placed or update.unplaced or update.unbound
@@ -137,16 +130,16 @@ class Replica:
             pins = [info.digest for info in table.pins(own)]
             self._engine.place(pins, table.prefetches(own), table.operator_pins())
         changed = (name for update in news.updates for name in (*update.bound, *update.unbound))
-        for info in (*held, *filter(None, map(before.names.get, changed))):
+        for info in (*snapshot.cached_adapters, *filter(None, map(before.names.get, changed))):
             if not _is_named(info, table):
                 self._engine.retire(info.digest)
 
-    async def _snapshot(self) -> Snapshot:
+    async def _snapshot(self) -> EngineSnapshot:
         """The engine answers between steps. During a long one, the last answer keeps the replica heard."""
         if self._next_snapshot.done():
             self._last_snapshot, self._next_snapshot = (
                 self._next_snapshot.result(),
-                self._ask(_take_snapshot),
+                self._ask(),
             )
         await asyncio.wait([self._next_snapshot], timeout=0.3)
         if self._next_snapshot.done():
@@ -165,8 +158,10 @@ class Replica:
             max_model_len=shards.capacity.max_model_len,
         )
 
-    def _ask(self, look: Callable[[Scheduler], T]) -> asyncio.Future[T]:
-        return asyncio.wrap_future(self._engine.between_steps(look))
+    def _ask(
+        self,
+    ) -> asyncio.Future[EngineSnapshot]:
+        return asyncio.wrap_future(self._engine.snapshot())
 
     def _watch_shards(self) -> None:
         try:
@@ -179,12 +174,6 @@ class Replica:
         logger.error("this replica stops: %s", error)
         self._shards.kill()
         os._exit(1)
-
-
-def _take_snapshot(scheduler: Scheduler) -> Snapshot:
-    return scheduler.stats(), [
-        resident.info for resident in scheduler.adapter_cache.adapters.values()
-    ]
 
 
 def _is_named(info: AdapterInfo, table: PlacementTable) -> bool:

@@ -73,8 +73,11 @@ class RayExecutor:
                     raise outcome
         return cls(actors, seats, await asyncio.gather(*starts), key)
 
-    def step(self, plan: StepPlan) -> StepResult:
-        return self._call("step", plan, timeout=STEP_SECONDS)[0]
+    def submit(self, plan: StepPlan) -> None:
+        self._plan = plan
+
+    def result(self) -> StepResult:
+        return self._call("step", self._plan, timeout=STEP_SECONDS)[0]
 
     def read_adapter(self, info: AdapterInfo) -> AdapterSize:
         return max(self._call("read_adapter", info))

@@ -1,7 +1,7 @@
 """Which adapters are in the pool, who is using them, and which one goes when room is needed."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
@@ -12,16 +12,16 @@ from lora_serve.identity import AdapterInfo, Digest
 
 
 class AdapterHandle(NamedTuple):
-    """A line of a step's index table."""
+    """How a step plan names an adapter that lies in the pool."""
 
     descriptor: int
-    """The first page of the adapter."""
+    """The adapter's first page, which says where the rest lies."""
     generation: int
     """Tells this copy from any other that has lain at that page."""
 
 
 class AdapterSize(NamedTuple):
-    """What the shards learn by reading an adapter."""
+    """What the workers learn by reading an adapter."""
 
     num_pages: int
     num_draft_heads: int = 0
@@ -29,13 +29,16 @@ class AdapterSize(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class CachedAdapter:
+    """An adapter that has pages in the pool."""
+
     info: AdapterInfo
     handle: AdapterHandle
     pages: list[int]
     num_draft_heads: int = 0
     is_ready: bool = False
-    """Whether every shard has finished copying it."""
+    """Whether every worker has finished copying it."""
     ref_count: int = 0
+    """How many running sequences use it."""
 
     @property
     def is_idle(self) -> bool:
@@ -43,97 +46,136 @@ class CachedAdapter:
 
 
 class AdapterCache:
-    """Nothing leaves the pool unless its room is needed or it is retired."""
+    """An LRU cache of adapters, with pins. One leaves only if it is retired or its room is needed.
+
+    Adapters may fill pages beyond the adapter budget while KV does not need them.
+    """
 
     def __init__(
-        self, accounts: PageAllocator, capacity: Capacity, on_evict: Callable[[CachedAdapter], None]
+        self,
+        allocator: PageAllocator,
+        capacity: Capacity,
+        on_evict: Callable[[CachedAdapter], None],
     ) -> None:
         self.adapters: OrderedDict[Digest, CachedAdapter] = OrderedDict()
-        """The least recently leased first."""
+        """The least recently used comes first."""
         self.pins: Sequence[Digest] = ()
-        """The most important first."""
+        """What the controller wants kept. The most important comes first."""
         self.operator_pins: Set[Digest] = frozenset()
-        """Those that an operator asked for. They never give way."""
+        """The pins that an operator asked for. They never give way."""
         self.num_pages = 0
-        self._accounts = accounts
+        """How many pages the adapters hold."""
+        self._allocator = allocator
         self._capacity = capacity
         self._on_evict = on_evict
         self._generations = count(1)
 
+    def add(self, info: AdapterInfo, size: AdapterSize) -> CachedAdapter:
+        """Give an adapter its pages. It is not ready until the workers have copied it there."""
+        pages = self._allocator.allocate(size.num_pages)
+        handle = AdapterHandle(descriptor=pages[0], generation=next(self._generations))
+        adapter = CachedAdapter(info, handle, pages, size.num_draft_heads)
+        self.adapters[info.digest] = adapter
+        self.num_pages += len(pages)
+        return adapter
+
+    def acquire(self, adapter: CachedAdapter) -> None:
+        adapter.ref_count += 1
+        self.adapters.move_to_end(adapter.info.digest)
+
+    def release(self, adapter: CachedAdapter) -> None:
+        adapter.ref_count -= 1
+
+    def remove(self, adapter: CachedAdapter) -> None:
+        """Take back the pages of an adapter that no sequence uses."""
+        assert not adapter.ref_count
+        del self.adapters[adapter.info.digest]
+        self.num_pages -= len(adapter.pages)
+        self._allocator.free(adapter.pages)
+
+    def evict(self, adapter: CachedAdapter) -> None:
+        """Remove an adapter because its room is needed."""
+        self.remove(adapter)
+        self._on_evict(adapter)
+
     def pinned(self) -> set[Digest]:
-        """The resident pins that fit the adapter budget. The controller only estimates their sizes."""
-        pinned, pages = set(), 0
-        for resident in filter(None, map(self.adapters.get, self.pins)):
-            if (pages := pages + len(resident.pages)) <= self._capacity.adapter_budget:
-                pinned.add(resident.info.digest)
+        """Return the cached pins that fit the budget. The controller only estimates their sizes."""
+        pinned = set()
+        num_pages = 0
+        for digest in self.pins:
+            if adapter := self.adapters.get(digest):
+                num_pages += len(adapter.pages)
+                if num_pages <= self._capacity.adapter_budget:
+                    pinned.add(digest)
         return pinned
 
-    def acquire(self, resident: CachedAdapter) -> None:
-        resident.ref_count += 1
-        self.adapters.move_to_end(resident.info.digest)
+    def num_excess_adapters(self) -> int:
+        """Return how many adapters must go before one more is within `max_loras`."""
+        if self._capacity.max_loras is None:
+            return 0
+        return max(0, len(self.adapters) + 1 - self._capacity.max_loras)
 
-    def release(self, resident: CachedAdapter) -> None:
-        resident.ref_count -= 1
-
-    def has_spare_room(self, pages: int) -> bool:
-        """Whether an adapter fits within the budget, with nothing evicted."""
-        within_budget = self.num_pages + pages <= self._capacity.adapter_budget
+    def has_spare_room(self, num_pages: int) -> bool:
+        """Tell whether one more adapter fits within the budget, with nothing evicted."""
         return (
-            within_budget and pages <= self._accounts.num_available and not self.excess_adapters()
+            self.num_pages + num_pages <= self._capacity.adapter_budget
+            and num_pages <= self._allocator.num_available
+            and not self.num_excess_adapters()
         )
 
-    def victims_for_adapter(self, pages: int) -> list[CachedAdapter] | None:
-        """Who must go so that one more fits: idle ones first. None if only freeing KV could help."""
-        return self._victims(pages, self.num_pages + pages, self.excess_adapters(), idle_only=False)
+    def victims_for_adapter(self, num_pages: int) -> list[CachedAdapter] | None:
+        """Choose who must go so that one more adapter fits. None if only freeing KV could help.
 
-    def make_room_for_kv(self, pages: int) -> bool:
-        victims = self._victims(pages, self.num_pages, 0, idle_only=True)
-        for victim in victims or ():
+        Adapters that are in use are chosen last, and the caller has to wait for them.
+        """
+        return self._choose_victims(
+            self._eviction_order(idle_only=False),
+            num_missing_pages=num_pages - self._allocator.num_available,
+            num_adapter_pages=self.num_pages + num_pages,
+            min_num_victims=self.num_excess_adapters(),
+        )
+
+    def make_room_for_kv(self, num_pages: int) -> bool:
+        """Evict idle adapters beyond the budget until `num_pages` are available, or evict none."""
+        if num_pages <= self._allocator.num_available:
+            return True
+        victims = self._choose_victims(
+            self._eviction_order(idle_only=True),
+            num_missing_pages=num_pages - self._allocator.num_available,
+            num_adapter_pages=self.num_pages,
+            min_num_victims=0,
+        )
+        if victims is None:
+            return False
+        for victim in victims:
             self.evict(victim)
-        return victims is not None
+        return True
 
-    def add(self, info: AdapterInfo, footprint: AdapterSize) -> CachedAdapter:
-        pages = self._accounts.allocate(footprint.num_pages)
-        resident = CachedAdapter(
-            info, AdapterHandle(pages[0], next(self._generations)), pages, footprint.num_draft_heads
-        )
-        self.adapters[info.digest] = resident
-        self.num_pages += len(pages)
-        return resident
-
-    def evict(self, resident: CachedAdapter) -> None:
-        self.remove(resident)
-        self._on_evict(resident)
-
-    def remove(self, resident: CachedAdapter) -> None:
-        assert not resident.ref_count
-        del self.adapters[resident.info.digest]
-        self.num_pages -= len(resident.pages)
-        self._accounts.free(resident.pages)
-
-    def excess_adapters(self) -> int:
-        """How many must go before one more is within `max_loras`."""
-        cap = self._capacity.max_loras
-        return 0 if cap is None else max(0, len(self.adapters) + 1 - cap)
-
-    def _victims(
-        self, pages: int, adapter_pages: int, excess: int, *, idle_only: bool
-    ) -> list[CachedAdapter] | None:
-        missing, victims = pages - self._accounts.num_available, list[CachedAdapter]()
-        if missing <= 0 and not excess:
-            return victims
+    def _eviction_order(self, *, idle_only: bool) -> Iterator[CachedAdapter]:
         pinned = self.pinned()
-        candidates = (
-            resident
-            for idle in ((True,) if idle_only else (True, False))
-            for digest, resident in self.adapters.items()
-            if resident.is_idle == idle and digest not in pinned
-        )
-        while len(victims) < excess or missing > 0:
-            may_evict = len(victims) < excess or adapter_pages > self._capacity.adapter_budget
-            if not may_evict or (victim := next(candidates, None)) is None:
+        unpinned = [adapter for digest, adapter in self.adapters.items() if digest not in pinned]
+        yield from (adapter for adapter in unpinned if adapter.is_idle)
+        if not idle_only:
+            yield from (adapter for adapter in unpinned if not adapter.is_idle)
+
+    def _choose_victims(
+        self,
+        candidates: Iterator[CachedAdapter],
+        *,
+        num_missing_pages: int,
+        num_adapter_pages: int,
+        min_num_victims: int,
+    ) -> list[CachedAdapter] | None:
+        """Take candidates until enough is freed. Within the budget, only `max_loras` evicts."""
+        victims: list[CachedAdapter] = []
+        while num_missing_pages > 0 or len(victims) < min_num_victims:
+            is_over_budget = num_adapter_pages > self._capacity.adapter_budget
+            if not is_over_budget and len(victims) >= min_num_victims:
+                return None
+            victim = next(candidates, None)
+            if victim is None:
                 return None
             victims.append(victim)
-            missing -= len(victim.pages)
-            adapter_pages -= len(victim.pages)
+            num_missing_pages -= len(victim.pages)
+            num_adapter_pages -= len(victim.pages)
         return victims

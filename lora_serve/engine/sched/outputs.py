@@ -1,87 +1,97 @@
 """From a step's result to each sequence's new tokens."""
 
-from lora_serve.engine.plan import ScheduledSeq, StepPlan, StepResult
+from itertools import pairwise
+
+from lora_serve.engine.plan import StepPlan, StepResult
 from lora_serve.engine.request import FinishReason, Output, Token
 from lora_serve.engine.sched.scheduler import Scheduler
-from lora_serve.engine.sched.sequence import Sequence
+from lora_serve.engine.sequence import ScheduledSeq, Sequence
 from lora_serve.errors import GenerationError
 
+_NOT_FINITE = (
+    "the model's logits were not finite; the adapter or the dtype may overflow on this input"
+)
 
-def apply_result(
-    scheduler: Scheduler, chunks: list[ScheduledSeq], plan: StepPlan, result: StepResult
+
+def update_from_result(
+    scheduler: Scheduler, batch: list[ScheduledSeq], plan: StepPlan, result: StepResult
 ) -> list[Output]:
-    """Advance the sequences, and remove those that ended."""
-    outputs = []
-    starts = plan.logits_start_loc.tolist()
-    drafts = {
-        logit: tokens
-        for (logit, _), tokens in zip(plan.drafters, result.draft_token_ids, strict=True)
+    """Advance the batch's sequences, remove those that ended, and return what is new."""
+    new_drafts = {
+        drafter.logits_row: token_ids
+        for drafter, token_ids in zip(plan.drafters, result.draft_token_ids, strict=True)
     }
-    for (sequence, rows), first, end in zip(chunks, starts, starts[1:], strict=False):
-        if output := _apply(scheduler, sequence, rows, range(first, end), result, drafts):
-            outputs.append(output)
-            if output.is_last:
-                scheduler.remove(sequence)
-    scheduler.counters.num_steps += 1
+    logits_bounds = pairwise(plan.logits_start_loc.tolist())
+
+    outputs = []
+    for (seq, num_tokens), (first_row, end_row) in zip(batch, logits_bounds, strict=True):
+        num_sampled = max(0, seq.num_computed_tokens + num_tokens - len(seq.token_ids) + 1)
+        first_sampled_row = end_row - num_sampled
+        try:
+            if first_row < first_sampled_row:
+                _record_prompt_logprobs(seq, result, range(first_row, first_sampled_row))
+            if not num_sampled:  # a chunk in the middle of a prompt
+                scheduler.advance(seq, num_tokens)
+                continue
+            output = _accept_tokens(seq, result, first_sampled_row, num_sampled - 1)
+        except GenerationError as error:
+            outputs.append(Output(seq.request.id, error=error))
+            scheduler.remove(seq)
+            continue
+
+        num_rejected_tokens = output.num_draft_tokens - output.num_accepted_tokens
+        scheduler.advance(seq, num_tokens - num_rejected_tokens)
+        outputs.append(output)
+        if output.finish_reason:
+            scheduler.remove(seq)
+        elif first_sampled_row in new_drafts:
+            max_num_drafts = seq.request.max_tokens - seq.num_output_tokens - 1
+            seq.draft_token_ids = new_drafts[first_sampled_row][:max_num_drafts]
     return outputs
 
 
-def _apply(
-    scheduler: Scheduler,
-    sequence: Sequence,
-    rows: int,
-    logits: range,
-    result: StepResult,
-    new_drafts: dict[int, list[int]],
-) -> Output | None:
-    request = sequence.request
-    sampled = max(0, sequence.num_computed_tokens + rows - len(sequence.token_ids) + 1)
-    if scored := logits[: len(logits) - sampled]:
-        if any(result.token_ids[logit] < 0 for logit in scored):
-            return _not_finite(sequence)
-        sequence.prompt_logprobs += (
-            _token(result, logit, request.params.prompt_logprobs) for logit in scored
-        )
-        sequence.num_unscored_tokens -= len(scored)
-    if not sampled:
-        scheduler.advance(sequence, rows)
-        return None
+def _record_prompt_logprobs(seq: Sequence, result: StepResult, rows: range) -> None:
+    num_logprobs = seq.request.params.prompt_logprobs
+    seq.prompt_logprobs += [_read_token(result, row, num_logprobs) for row in rows]
+    seq.num_unscored_tokens -= len(rows)
 
-    is_first = not sequence.num_output_tokens
+
+def _accept_tokens(
+    seq: Sequence, result: StepResult, first_row: int, num_draft_tokens: int
+) -> Output:
+    """Append the sampled token, and one more for each draft that the model agrees with."""
+    request = seq.request
+    is_first_output = not seq.num_output_tokens
+
     tokens: list[Token] = []
     finish_reason: FinishReason | None = None if request.max_tokens else "length"
-    drafts, first = sequence.draft_token_ids[: sampled - 1], logits.stop - sampled
-    # A draft that equals the model's own pick makes the next row's pick valid too.
-    while not finish_reason and (
-        not tokens or drafts[len(tokens) - 1 : len(tokens)] == [tokens[-1].id]
-    ):
-        token = _token(result, first + len(tokens), request.params.logprobs)
-        if token.id < 0:
-            return _not_finite(sequence)
+    while not finish_reason:
+        index = len(tokens)
+        token = _read_token(result, first_row + index, request.params.logprobs)
         tokens.append(token)
-        finish_reason = sequence.append(token.id)
-    accepted = max(0, len(tokens) - 1)
-    scheduler.advance(sequence, rows - len(drafts) + accepted)
-    if first in new_drafts:
-        sequence.draft_token_ids = new_drafts[first][
-            : max(0, request.max_tokens - sequence.num_output_tokens - 1)
-        ]
+        finish_reason = seq.append_token(token.id)
+        # The next row was computed after this draft, so it holds only if the draft was right.
+        matches_draft = index < num_draft_tokens and token.id == seq.draft_token_ids[index]
+        if not matches_draft:
+            break
 
-    prompt = (
-        (tuple(sequence.prompt_logprobs), sequence.num_cached_tokens or 0) if is_first else ((), 0)
-    )
-    return Output(request.id, tuple(tokens), finish_reason, *prompt, len(drafts), accepted)
-
-
-def _token(result: StepResult, logit: int, top: int | None) -> Token:
-    if top is None:
-        return Token(result.token_ids[logit])
-    likeliest = zip(result.top_token_ids[logit][:top], result.top_logprobs[logit], strict=False)
-    return Token(result.token_ids[logit], result.logprobs[logit], tuple(likeliest))
+    output = Output(request.id, tuple(tokens), finish_reason)
+    if num_draft_tokens:
+        output = output._replace(
+            num_draft_tokens=num_draft_tokens, num_accepted_tokens=len(tokens) - 1
+        )
+    if is_first_output:
+        output = output._replace(
+            prompt_logprobs=tuple(seq.prompt_logprobs), num_cached_tokens=seq.num_cached_tokens or 0
+        )
+    return output
 
 
-def _not_finite(sequence: Sequence) -> Output:
-    reason = (
-        "the model's logits were not finite; the adapter or the dtype may overflow on this input"
-    )
-    return Output(sequence.request.id, error=GenerationError(reason))
+def _read_token(result: StepResult, row: int, num_logprobs: int | None) -> Token:
+    token_id = result.token_ids[row]
+    if token_id < 0:
+        raise GenerationError(_NOT_FINITE)
+    if num_logprobs is None:
+        return Token(token_id)
+    top = zip(result.top_token_ids[row][:num_logprobs], result.top_logprobs[row], strict=False)
+    return Token(token_id, result.logprobs[row], tuple(top))

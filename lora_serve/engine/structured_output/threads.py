@@ -1,4 +1,4 @@
-"""The threads that compute grammars' masks, shared so that a slow grammar delays only its own sequences."""
+"""The threads that compute grammars' masks. A slow grammar delays only its own sequences."""
 
 import threading
 import time
@@ -20,7 +20,10 @@ class _Task(NamedTuple):
 
 
 class GrammarThreads:
-    """A grammar that is new or slow has one thread at most, however many sequences follow it."""
+    """A thread pool that the grammars share fairly.
+
+    A grammar that is new or slow has one thread at most, however many sequences follow it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

@@ -12,10 +12,11 @@ import torch
 
 from lora_kernels.pool import Pool
 from lora_serve.engine.cache.adapter_cache import CachedAdapter
-from lora_serve.engine.capacity import BLOCK_SIZE, Capacity, num_blocks_for
+from lora_serve.engine.cache.spec import BLOCK_SIZE, num_blocks_for
+from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.engine.plan import StepPlan, StepResult
-from lora_serve.engine.request import SamplingParams
+from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import ConfigError, LoraServeError
 from lora_serve.model.layers.linear import BuildContext
 from lora_serve.worker.cuda import dummy_adapters

@@ -1,0 +1,154 @@
+"""The sequences' KV blocks, in every cache group."""
+
+from array import array
+
+from lora_serve.engine.cache.adapter_cache import AdapterCache
+from lora_serve.engine.cache.page_allocator import PageAllocator
+from lora_serve.engine.cache.prefix_cache import BlockKey, CachedBlock
+from lora_serve.engine.cache.spec import BLOCK_SIZE, CacheGroup, num_blocks_for
+from lora_serve.engine.capacity import Capacity
+from lora_serve.engine.sequence import Sequence
+
+
+class CacheManager:
+    """Fills and empties the sequences' block tables. It is all that the scheduler knows of KV.
+
+    A running sequence meets `match_prefix` once, then `allocate` and `commit` around its steps,
+    and `free` at the end.
+    """
+
+    def __init__(
+        self, capacity: Capacity, allocator: PageAllocator, adapter_cache: AdapterCache
+    ) -> None:
+        self._capacity = capacity
+        self._allocator = allocator
+        self._prefix_cache = allocator.prefix_cache
+        self._adapter_cache = adapter_cache
+        self._groups = dict(enumerate(capacity.cache_groups))
+        self._window_groups = {
+            group_id: group for group_id, group in self._groups.items() if group.window
+        }
+
+    def match_prefix(self, seq: Sequence) -> int:
+        """Start the block tables from the longest cached prefix, and return its length."""
+        num_blocks = self._find_longest_hit(seq)
+        num_tokens = num_blocks * BLOCK_SIZE
+        seq.block_tables = []
+        for group_id, group in self._groups.items():
+            first_block = group.first_live_block(num_tokens)
+            pages = array("i")
+            for block in range(first_block, num_blocks):
+                cached = self._look_up(seq, group_id, block)
+                assert cached
+                pages.extend(cached.pages)
+            self._allocator.share(pages)
+            seq.block_tables.append(self._spare_entries(group, first_block) + pages)
+
+        seq.num_committed_tokens = num_tokens
+        seq.num_allocated_tokens = num_tokens
+        return num_tokens
+
+    def allocate(self, seq: Sequence, num_tokens: int) -> bool:
+        """Make room for the sequence's first `num_tokens`, in every group or in none.
+
+        A group with a window gets at most a window and a chunk. It takes the rest in later calls,
+        as the window moves on.
+        """
+        if num_tokens <= seq.num_allocated_tokens:
+            return True
+
+        nums_blocks = [
+            min(num_blocks_for(num_tokens), self._last_reachable_block(seq, group) + 1)
+            for group in self._groups.values()
+        ]
+        nums_missing_pages = [
+            max(0, nums_blocks[group_id] * group.pages_per_block - len(seq.block_tables[group_id]))
+            for group_id, group in self._groups.items()
+        ]
+        if not self._adapter_cache.make_room_for_kv(sum(nums_missing_pages)):
+            return False
+
+        for block_table, num_pages in zip(seq.block_tables, nums_missing_pages, strict=True):
+            block_table.extend(self._allocator.allocate(num_pages))
+        seq.num_allocated_tokens = min(nums_blocks) * BLOCK_SIZE
+        return True
+
+    def commit(self, seq: Sequence) -> None:
+        """Cache the blocks that a step has filled, and release those that no later step reads."""
+        start = seq.num_committed_tokens
+        end = seq.num_computed_tokens
+        seq.num_committed_tokens = end
+
+        for block in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
+            self._cache_block(seq, block)
+
+        for group_id, group in self._window_groups.items():
+            first_block = group.first_live_block(start)
+            num_blocks = group.first_live_block(end) - first_block
+            if num_blocks:
+                entries = _entries(group, first_block, num_blocks)
+                block_table = seq.block_tables[group_id]
+                self._allocator.free(block_table[entries])
+                block_table[entries] = self._spare_entries(group, num_blocks)
+
+    def free(self, seq: Sequence) -> None:
+        """Give back all the sequence's pages. Its full blocks stay in the prefix cache."""
+        self._allocator.free(self.held_pages(seq))
+        seq.block_tables = []
+        seq.num_committed_tokens = 0
+        seq.num_allocated_tokens = 0
+
+    def held_pages(self, seq: Sequence) -> list[int]:
+        """Return the pages on which a running sequence holds a reference."""
+        pages: list[int] = []
+        for group_id, group in self._groups.items():
+            first_block = group.first_live_block(seq.num_committed_tokens)
+            pages += seq.block_tables[group_id][first_block * group.pages_per_block :]
+        return pages
+
+    def _find_longest_hit(self, seq: Sequence) -> int:
+        """Return the length in blocks of the longest prefix that every group can serve."""
+        num_blocks = seq.first_needed_logits // BLOCK_SIZE
+        for group_id in self._groups.keys() - self._window_groups.keys():
+            num_blocks = self._find_first_miss(seq, group_id, num_blocks)
+
+        # A shorter hit needs an earlier window, so go back until all windows are whole.
+        while True:
+            first_miss = min(
+                (self._find_first_miss(seq, each, num_blocks) for each in self._window_groups),
+                default=num_blocks,
+            )
+            if first_miss == num_blocks:
+                return num_blocks
+            num_blocks = first_miss
+
+    def _find_first_miss(self, seq: Sequence, group_id: int, num_blocks: int) -> int:
+        """Return the first block that a hit of `num_blocks` needs and lacks, or `num_blocks`."""
+        first_block = self._groups[group_id].first_live_block(num_blocks * BLOCK_SIZE)
+        for block in range(first_block, num_blocks):
+            if not self._look_up(seq, group_id, block):
+                return block
+        return num_blocks
+
+    def _look_up(self, seq: Sequence, group_id: int, block: int) -> CachedBlock | None:
+        return self._prefix_cache.get(BlockKey(group_id, seq.block_hash(block)))
+
+    def _cache_block(self, seq: Sequence, block: int) -> None:
+        for group_id, group in self._groups.items():
+            key = BlockKey(group_id, seq.block_hash(block))
+            pages = seq.block_tables[group_id][_entries(group, block, 1)]
+            self._prefix_cache.insert(CachedBlock(key, tuple(pages), seq.digest))
+
+    def _last_reachable_block(self, seq: Sequence, group: CacheGroup) -> int:
+        first_block = group.first_live_block(seq.num_committed_tokens)
+        return first_block + self._capacity.max_num_live_blocks(group) - 1
+
+    def _spare_entries(self, group: CacheGroup, num_blocks: int) -> "array[int]":
+        """Return the block table entries that stand for blocks which the window has left."""
+        return array("i", [self._capacity.spare_page]) * (num_blocks * group.pages_per_block)
+
+
+def _entries(group: CacheGroup, first_block: int, num_blocks: int) -> slice:
+    """Return where a block table lists the pages of some consecutive blocks."""
+    start = first_block * group.pages_per_block
+    return slice(start, start + num_blocks * group.pages_per_block)

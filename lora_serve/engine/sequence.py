@@ -1,0 +1,96 @@
+"""A request as the scheduler tracks it."""
+
+import hashlib
+from array import array
+from typing import NamedTuple
+
+from lora_serve.engine.cache.adapter_cache import CachedAdapter
+from lora_serve.engine.cache.spec import BLOCK_SIZE
+from lora_serve.engine.plan import pack_sampling
+from lora_serve.engine.request import FinishReason, Request, Token
+from lora_serve.engine.sampling_params import has_penalties
+
+
+class Sequence:
+    """One request's tokens so far, and what it holds while it runs."""
+
+    def __init__(self, request: Request, arrival: int = 0) -> None:
+        params = request.params
+        self.request = request
+        self.arrival = arrival
+        """Counts up with each request that the scheduler gets."""
+        self.digest = request.adapter.digest if request.adapter else None
+        self.has_caused_load = False
+        """Whether it waits for an adapter that was given pages on its account."""
+
+        self.token_ids = array("i", request.prompt_token_ids + request.output_token_ids)
+        self.draft_token_ids: list[int] = []
+        """Speculative tokens, which the next step verifies."""
+        self.num_computed_tokens = 0
+        """How many tokens have their KV in the pool. It chases `len(token_ids)`."""
+        self.num_cached_tokens: int | None = None
+        """How much of the prompt the prefix cache gave at the first start."""
+
+        self.is_running = False
+        self.adapter: CachedAdapter | None = None
+        """The adapter on which it holds a reference, for as long as it runs."""
+        self.slot = 0
+        """Where the workers keep its tokens and penalties while it runs, if it has penalties."""
+        self.is_slot_filled = False
+
+        # `CacheManager` alone writes these three.
+        self.block_tables: list[array[int]] = []
+        """For each cache group: the pages of block 0, then those of block 1, and so on."""
+        self.num_allocated_tokens = 0
+        """How many tokens the block tables of all groups reach."""
+        self.num_committed_tokens = 0
+        """`num_computed_tokens` when blocks were last cached and released."""
+
+        self.packed_sampling = pack_sampling(request)
+        self.has_penalties = has_penalties(params)
+        self.grammar_masks: list[bytes] | None = None if params.grammar else []
+        """The bitmasks for the next position and for each draft's. None while they are computed."""
+
+        self.prompt_logprobs: list[Token] = []
+        scores_prompt = params.prompt_logprobs is not None and not request.output_token_ids
+        self.num_unscored_tokens = len(request.prompt_token_ids) - 1 if scores_prompt else 0
+        """How many prompt tokens still need a log-probability."""
+
+        namespace = repr((self.digest, request.cache_salt))
+        self._hash_chain = [hashlib.sha256(namespace.encode()).digest()]
+
+    @property
+    def num_output_tokens(self) -> int:
+        return len(self.token_ids) - len(self.request.prompt_token_ids)
+
+    @property
+    def first_needed_logits(self) -> int:
+        """The earliest position whose logits are still needed. No cached block can replace it."""
+        return len(self.token_ids) - 1 - self.num_unscored_tokens
+
+    def block_hash(self, block: int) -> bytes:
+        """Name a full block by the adapter, the salt and every token up to the block's end."""
+        chain = self._hash_chain
+        while len(chain) <= block + 1:
+            start = (len(chain) - 1) * BLOCK_SIZE
+            token_ids = self.token_ids[start : start + BLOCK_SIZE]
+            chain.append(hashlib.sha256(chain[-1] + token_ids.tobytes()).digest())
+        return chain[block + 1]
+
+    def append_token(self, token_id: int) -> FinishReason | None:
+        """Add a sampled token, and say why it is the last, if it is."""
+        self.token_ids.append(token_id)
+        request = self.request
+        if token_id in request.eos_token_ids and not request.params.ignore_eos:
+            return "stop"
+        if self.num_output_tokens >= request.max_tokens:
+            return "length"
+        return None
+
+
+class ScheduledSeq(NamedTuple):
+    """A sequence's part in one step."""
+
+    seq: Sequence
+    num_tokens: int
+    """How many it feeds: its tokens from `num_computed_tokens` on, and then its drafts."""

@@ -1,0 +1,31 @@
+"""The executor of `LLM`: one worker, in the engine's own process."""
+
+from collections import deque
+
+from lora_serve.engine.cache.adapter_cache import AdapterHandle, AdapterSize
+from lora_serve.engine.plan import StepPlan, StepResult
+from lora_serve.identity import AdapterInfo, Digest
+from lora_serve.worker.worker import Worker
+
+
+class UniProcExecutor:
+    """An `Executor` that calls its worker directly, so a step has run when `submit` returns."""
+
+    def __init__(self, worker: Worker) -> None:
+        self.worker = worker
+        self._results: deque[StepResult] = deque()
+
+    def submit(self, plan: StepPlan) -> None:
+        self._results.append(self.worker.step(plan))
+
+    def result(self) -> StepResult:
+        return self._results.popleft()
+
+    def read_adapter(self, info: AdapterInfo) -> AdapterSize:
+        return self.worker.read_adapter(info)
+
+    def copy_adapter(self, info: AdapterInfo, pages: list[int], handle: AdapterHandle) -> None:
+        self.worker.copy_adapter(info, pages, handle)
+
+    def drop_adapter(self, handle: AdapterHandle | None, host_copy: Digest | None) -> None:
+        self.worker.drop_adapter(handle, host_copy)
