@@ -7,7 +7,10 @@ if TYPE_CHECKING:
 
 
 def build_app(args: dict[str, Any]) -> "Application":
-    """The `import_path` of a Serve config. `args` are the command line's flags, with underscores."""
+    """Build the application, as the `import_path` of a Serve config.
+
+    `args` are the flags of `lora-serve serve`, with underscores.
+    """
     # Ray reads its settings on import, and the launcher sets them after it imports this package.
     from lora_serve.cluster.app import assemble
     from lora_serve.cluster.setup import Setup

@@ -21,13 +21,13 @@ CONTROLLER_HEALTH_CHECK_SECONDS = 15
 """Validating a large adapter can hold the controller's interpreter for seconds at a time."""
 
 
-def assemble(setup: Setup, start_attempts: int = 3) -> serve.Application:
+def assemble(setup: Setup, num_start_attempts: int = 3) -> serve.Application:
     config = setup.config
     shared: dict[str, Any] = {
         "ray_actor_options": {"num_cpus": ACTOR_CPUS},
         # Serve holds up every request while one waits for a full replica, so the engine does the admitting.
         "max_ongoing_requests": 1_000_000,
-        "max_constructor_retry_count": start_attempts,
+        "max_constructor_retry_count": num_start_attempts,
         "health_check_period_s": 2,
         "graceful_shutdown_wait_loop_s": 0.2,
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,

@@ -1,15 +1,15 @@
-"""Where an actor's log lines go."""
+"""Sets up logging in an actor."""
 
 import logging
 import sys
 
 
 def log_to_stderr() -> None:
-    """Ray keeps an actor's stderr in a file, and shows it to whoever started the application."""
-    handler = logging.StreamHandler(
-        sys.__stderr__
-    )  # Serve replaces sys.stderr with a buffered logger
+    """Send our log lines to stderr, which Ray keeps and shows to the application's driver."""
+    # Serve replaces `sys.stderr` with a buffered logger.
+    handler = logging.StreamHandler(sys.__stderr__)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     logger = logging.getLogger("lora_serve")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers = [handler]
+    logger.propagate = False
     logger.setLevel(logging.INFO)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from ray.cluster_utils import Cluster
 
-from lora_serve.cluster.launch.embedded import without_helpers
+from lora_serve.cluster.ray_compat import without_autoscaler, without_dashboard
 
-with without_helpers():
+with without_dashboard(), without_autoscaler():
     cluster = Cluster(
         initialize_head=True, head_node_args={"num_cpus": 1, "object_store_memory": 2**27}
     )

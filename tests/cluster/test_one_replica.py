@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import subprocess
 import time
+from pathlib import Path
 
 import grpc
 import httpx
@@ -267,6 +268,16 @@ def test_every_port_that_listens_beyond_loopback_asks_for_rays_token(server):
         ):
             channel.unary_unary("/ray.serve.ASGIService/HandleRequest")(b"", timeout=10)
         assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED, title
+
+
+def test_neither_the_dashboard_nor_the_autoscaler_was_started(server):
+    """The dashboard's process would ask the cloud metadata addresses which cloud this is."""
+    (raylet,) = (process for process in server.processes() if process.name() == "raylet")
+    (flag,) = (flag for flag in raylet.cmdline() if flag.startswith("--log_dir="))
+    # Ray opens a process's log before it starts the process, so even one that has ended shows.
+    logs = {path.stem for path in Path(flag.removeprefix("--log_dir=")).iterdir()}
+    assert {"raylet", "gcs_server"} <= logs
+    assert not logs & {"dashboard", "monitor"}
 
 
 def test_a_second_server_on_the_same_port_is_refused(server, model):

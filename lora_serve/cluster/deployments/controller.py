@@ -11,6 +11,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from lora_serve.cluster import ray_compat
 from lora_serve.cluster.deployments.lease import LeaseKeeper
 from lora_serve.cluster.deployments.members import Members
 from lora_serve.cluster.launch import state_reaper
@@ -67,13 +68,16 @@ class Controller:
             from lora_serve.registry.registry import AdapterRegistry
 
         log_to_stderr()
+        ray_compat.require_known_actor_names()
         self._config = setup.config
         self._spec = setup.base.spec
         app = f"{serve.get_replica_context().app_name} in {ray.get_runtime_context().get_session_name()}"
         self._file = await asyncio.to_thread(RegistryFile, setup.state_dir, setup.base, app)
         self._lease = LeaseKeeper(self._file.ownership)
         if setup.is_state_temporary:
-            state_reaper.remove_when_unused(setup.state_dir, HEARTBEAT_FILE)
+            state_reaper.remove_when_unused(
+                setup.state_dir, HEARTBEAT_FILE, ray_compat.RAYLET_PROCESS
+            )
         self._shelf = AdapterIngest(
             setup.state_dir, setup.base, setup.config.ignore_adapter_settings
         )

@@ -12,6 +12,7 @@ from dataclasses import replace
 from ray.serve.handle import DeploymentHandle
 
 from lora_serve.adapters.storage.stored_files import DamagedCopyError
+from lora_serve.cluster.ray_compat import by_reference
 from lora_serve.cluster.transport.controller_client import ControllerClient
 from lora_serve.cluster.transport.messages import Refusal, SyncResponse
 from lora_serve.cluster.transport.replica_client import (
@@ -33,8 +34,7 @@ _SHUN_STARTING_SECONDS, _SHUN_LOST_SECONDS = 0.25, 5
 
 class Dispatcher:
     def __init__(self, replicas: DeploymentHandle, link: ControllerClient, max_queued: int) -> None:
-        # By reference, since Serve's gRPC transport caps a message at 4 MiB.
-        self._replicas = replicas.options(_by_reference=True)
+        self._replicas = by_reference(replicas)
         self._link = link
         self._max_queued = max_queued
         self._router = ReplicaRouter(random.getrandbits(32))

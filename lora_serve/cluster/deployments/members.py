@@ -5,9 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-import ray
-from ray import serve
-
+from lora_serve.cluster.ray_compat import list_living_replicas
 from lora_serve.placement.table import Version
 
 Report = TypeVar("Report")
@@ -28,7 +26,7 @@ class Members(Generic[Report]):
     """One deployment's. Silence does not end a membership: a paused ingress would wake with an old table."""
 
     def __init__(self, deployment: str) -> None:
-        self._prefix = f"SERVE_REPLICA::{serve.get_replica_context().app_name}#{deployment}#"
+        self._deployment = deployment
         # Those that are already there may hold an earlier controller's table.
         self.all: dict[str, Member[Report]] = {
             member: Member(Version(0, 0), None, time.monotonic()) for member in self._living()
@@ -51,5 +49,4 @@ class Members(Generic[Report]):
                 self.all.pop(name, None)
 
     def _living(self) -> set[str]:
-        names = ray.util.list_named_actors()
-        return {name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)}
+        return list_living_replicas(self._deployment)

@@ -14,8 +14,11 @@ import psutil
 
 
 @contextmanager
-def sweeping(*folders: str) -> Iterator[None]:
-    """However this process ends, `folders` go, and so does an HAProxy whose config is in one."""
+def removing_at_exit(*folders: str) -> Iterator[None]:
+    """Remove `folders`, and end an HAProxy whose config is in one, however this process ends.
+
+    The work is done by the reaper: this file, run as a script in a process of its own.
+    """
     command = [sys.executable, "-P", __file__, *folders]
     with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
         yield
@@ -23,7 +26,10 @@ def sweeping(*folders: str) -> Iterator[None]:
 
 @contextmanager
 def ending_descendants() -> Iterator[None]:
-    """Ray's shutdown returns while some of its processes are still on their way out."""
+    """Kill, after the block, the descendants that this process had before it.
+
+    Ray's shutdown returns while some of its processes are still on their way out.
+    """
     descendants = _descendants()
     try:
         yield
@@ -54,7 +60,7 @@ def descendants_named(*names: str) -> list[psutil.Process]:
 
 
 def _descendants() -> list[psutil.Process]:
-    """All but the process that sweeps up after us."""
+    """List the descendants of this process, except the reaper."""
     children = psutil.Process().children(recursive=True)
     return [child for child in children if not _mentions(child, __file__)]
 
@@ -72,11 +78,15 @@ def _end(processes: list[psutil.Process]) -> None:
     psutil.wait_procs(processes, timeout=0.5)
 
 
-if __name__ == "__main__":
+def _reap(folders: list[str]) -> None:
+    """Wait for the launcher to end, and then clean up after it."""
     sys.stdin.read()  # returns when the launcher's end of the pipe closes
-    proxies = [
-        process for process in psutil.process_iter(["name"]) if process.info["name"] == "haproxy"
-    ]
-    for folder in sys.argv[1:]:
+    processes = psutil.process_iter(["name"])
+    proxies = [process for process in processes if process.info["name"] == "haproxy"]
+    for folder in folders:
         _end([proxy for proxy in proxies if _mentions(proxy, f"{folder}/")])
         shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _reap(sys.argv[1:])

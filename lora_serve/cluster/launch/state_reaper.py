@@ -1,6 +1,7 @@
 """Removes the temporary state directory of an application that no launcher watches over.
 
-The controller cannot: when Serve stops it, replicas may still be draining, or a successor may be on its way.
+The controller cannot do that itself: when Serve stops it, replicas may still be draining, or a
+successor may be on its way. So it starts this file as a script.
 """
 
 import os
@@ -18,11 +19,10 @@ _UNOWNED_SECONDS = 180
 """Longer than a drain, and than the start of a controller."""
 
 
-def remove_when_unused(state_dir: str, heartbeat_file: str) -> None:
-    """Start a process that removes the directory once this node's Ray or the application has ended."""
-    raylet = next(
-        (parent for parent in psutil.Process().parents() if parent.name() == "raylet"), None
-    )
+def remove_when_unused(state_dir: str, heartbeat_file: str, raylet_name: str) -> None:
+    """Start a process that removes the directory once this node's Ray or the application ends."""
+    parents = psutil.Process().parents()
+    raylet = next((parent for parent in parents if parent.name() == raylet_name), None)
     if raylet:
         command = [sys.executable, "-P", __file__, state_dir, heartbeat_file, str(raylet.pid)]
         quiet = subprocess.DEVNULL
@@ -30,7 +30,10 @@ def remove_when_unused(state_dir: str, heartbeat_file: str) -> None:
 
 
 def _wait_until_unused(heartbeat: Path, raylet: psutil.Process) -> None:
-    """Only a controller that Serve stops in good order removes its heartbeat."""
+    """Wait until the raylet has gone, or the heartbeat file has been missing for a long time.
+
+    Only a controller that Serve stops in good order removes that file.
+    """
     unowned_seconds = 0
     with suppress(psutil.NoSuchProcess):
         while raylet.status() != psutil.STATUS_ZOMBIE and unowned_seconds < _UNOWNED_SECONDS:

@@ -1,4 +1,4 @@
-"""Ends the launcher when its cluster has died, so that whatever supervises it can start it again."""
+"""Ends the launcher when its cluster has died, so that its supervisor can start it again."""
 
 import os
 import sys
@@ -10,8 +10,8 @@ from contextlib import contextmanager, suppress
 import psutil
 
 from lora_serve.cluster.launch import reaper
+from lora_serve.cluster.ray_compat import GCS_PROCESS, RAYLET_PROCESS
 
-_VITAL_PROCESSES = ("raylet", "gcs_server")
 _CHECK_SECONDS = 0.5
 _STATUS_SECONDS = 5
 _SILENT_SECONDS = 45
@@ -45,7 +45,8 @@ def exiting_on(find_failure: FindFailure) -> Iterator[None]:
 
 def watch_embedded_cluster() -> FindFailure:
     """Watch the processes of Ray that nothing restarts."""
-    vital = {child.name(): child for child in reaper.descendants_named(*_VITAL_PROCESSES)}
+    processes = reaper.descendants_named(RAYLET_PROCESS, GCS_PROCESS)
+    vital = {process.name(): process for process in processes}
 
     def find_failure() -> str | None:
         dead = [name for name, process in vital.items() if not _is_alive(process)]
@@ -55,7 +56,7 @@ def watch_embedded_cluster() -> FindFailure:
 
 
 def watch_application(name: str) -> FindFailure:
-    """Keep asking another cluster's Serve for our application."""
+    """Watch our application on a cluster that is not ours, by asking Serve for its status."""
     from ray import serve
 
     last_seen = time.monotonic()

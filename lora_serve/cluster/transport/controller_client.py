@@ -12,6 +12,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
+from lora_serve.cluster.ray_compat import by_reference
 from lora_serve.cluster.transport import connection as wire
 from lora_serve.cluster.transport.messages import IngressReport, ReplicaReport, SyncResponse
 from lora_serve.errors import LoraServeError, UnavailableError
@@ -45,8 +46,7 @@ class ControllerClient:
     def __init__(self, controller: DeploymentHandle) -> None:
         self.id = serve.get_replica_context().replica_id.unique_id
         self.table = PlacementTable()
-        # By reference, since Serve's gRPC transport caps a message at 4 MiB, and a status can be larger.
-        self._controller = controller.options(_by_reference=True)
+        self._controller = by_reference(controller)
         self._wire: wire.Connection | None = None
         self._heard = time.monotonic()
 

@@ -1,0 +1,53 @@
+"""Refuses a start that cannot succeed, before the half minute that a start takes."""
+
+import os
+import socket
+
+import psutil
+
+from lora_serve.cluster.launch.announce import say
+from lora_serve.config import ServerConfig
+from lora_serve.errors import ConfigError
+
+_GIB = 2**30
+
+
+def require_free_port(host: str, port: int) -> None:
+    """Refuse a port that is in use, which HAProxy would share with the other server in silence."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"cannot listen on {host} port {port}: {error}") from None
+
+
+def require_memory(config: ServerConfig) -> None:
+    """Refuse a CPU pool that the machine cannot hold, and warn if the pools may not all fit."""
+    may_use_gpus = config.kernel_backend != "cpu" and os.path.exists("/dev/nvidiactl")
+    if may_use_gpus or not config.pool_memory:
+        return
+    memory = psutil.virtual_memory()
+    asked = f"--pool-memory is {config.pool_memory / _GIB:.1f} GiB"
+    present = (
+        f"this machine has {memory.total / _GIB:.1f} GiB, "
+        f"{memory.available / _GIB:.1f} of them free"
+    )
+    if config.pool_memory > memory.total:
+        raise ConfigError(f"{asked}, but {present}")
+    num_shards = config.replicas * config.tensor_parallel_size
+    if config.pool_memory * num_shards > memory.available:
+        say(f"Memory may run out as the pools fill: {asked}, times {num_shards}, and {present}")
+
+
+def require_gpus(config: ServerConfig) -> None:
+    """Refuse to ask the embedded cluster for more GPUs than it has. Serve would wait for ever."""
+    import ray
+
+    from lora_serve.cluster.app import uses_gpus
+
+    num_needed = config.replicas * config.tensor_parallel_size
+    num_present = ray.cluster_resources().get("GPU", 0)
+    if uses_gpus(config.kernel_backend) and num_needed > num_present:
+        raise ConfigError(
+            f"every shard needs a GPU: that is {num_needed}, and this machine has {num_present:.0f}"
+        )
