@@ -35,7 +35,7 @@ class ResolvedModel:
 
     async def encode(self, text: str, param: str, *, add_special_tokens: bool) -> Sequence[int]:
         """A text that cannot fit the context is refused without the seconds that tokenising it would take."""
-        if len(text) > self.max_model_len * self.tokenizer.longest_token:
+        if len(text) > self.max_model_len * self.tokenizer.max_token_length:
             context = f"the context holds {self.max_model_len} tokens"
             raise RequestError(f"{context}, but the prompt has {len(text)} characters", param)
         return await self.tokenizer.encode_async(text, param, add_special_tokens=add_special_tokens)

@@ -50,7 +50,7 @@ class TokenTable:
     """A `Vocabulary` as plain data, so that replies are decoded without the tokenizer."""
 
     special_ids: frozenset[int]
-    longest_token: int
+    max_token_length: int
     pieces: bytes
     starts: "array[int]"
     """Where each token begins in `pieces`, and where the last one ends."""
@@ -154,7 +154,7 @@ def _tabulate(loaded: LoadedVocabulary) -> TokenTable:
             )
     return TokenTable(
         special_ids=loaded.special_ids,
-        longest_token=loaded.longest_token,
+        max_token_length=loaded.max_token_length,
         pieces=bytes(pieces),
         starts=starts,
         opens_without_space=bytes(map(loaded.loses_opening_space, range(num_ids))),

@@ -133,7 +133,7 @@ class Tokenizer:
         return sandboxed.decode(self._folder, token_ids).result()
 
     async def decode_async(self, token_ids: Sequence[int]) -> str:
-        if self._loaded and len(token_ids) * self.longest_token <= _MAX_THREAD_DECODED_LENGTH:
+        if self._loaded and len(token_ids) * self.max_token_length <= _MAX_THREAD_DECODED_LENGTH:
             decode = partial(self._loaded.decode, token_ids)
             return (
                 decode()
@@ -147,7 +147,7 @@ class Tokenizer:
 
     def _adopt(self, vocabulary: Vocabulary) -> None:
         self.special_ids = vocabulary.special_ids
-        self.longest_token = vocabulary.longest_token
+        self.max_token_length = vocabulary.max_token_length
         self.token_bytes = vocabulary.token_bytes
         self.token_id = vocabulary.token_id
         self.loses_opening_space = vocabulary.loses_opening_space

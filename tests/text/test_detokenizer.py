@@ -1,12 +1,13 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import decoders
 from transformers import AutoTokenizer
 
 from lora_serve.errors import ConfigError, RequestError
 from lora_serve.text.detokenizer import Detokenizer
 from lora_serve.text.tokenizer import Tokenizer
-from tests.text.vocabularies import save_byte_level, save_sentencepiece
+from tests.text.vocabularies import save_byte_level, save_sentencepiece, save_words
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 fragments = st.sampled_from(
@@ -67,6 +68,21 @@ def test_any_byte_level_ids_decode_as_in_transformers(pair, data):
     assert "".join(pieces_of(Detokenizer(ours), token_ids)) == theirs.decode(
         token_ids, skip_special_tokens=True
     )
+
+
+@pytest.mark.parametrize("save", [save_byte_level, save_sentencepiece])
+def test_every_byte_has_its_token(tmp_path, save):
+    ours = Tokenizer(save(tmp_path))
+    pieces = {ours.token_bytes(token_id) for token_id in range(400)}
+    assert pieces >= {bytes([byte]) for byte in range(256)}
+
+
+@pytest.mark.parametrize("decoder", [None, decoders.Metaspace(), decoders.WordPiece()], ids=repr)
+def test_decoders_without_bytes_give_the_text_of_transformers(tmp_path, decoder):
+    ours = Tokenizer(save_words(tmp_path, decoder))
+    token_ids = [2, 1, 3, 4, 2, 5]
+    expected = AutoTokenizer.from_pretrained(tmp_path).decode(token_ids)
+    assert "".join(pieces_of(Detokenizer(ours), token_ids)) == expected
 
 
 def test_a_character_comes_whole_and_an_unfinished_one_is_replaced(pair):

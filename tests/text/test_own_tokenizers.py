@@ -37,9 +37,9 @@ def test_it_behaves_as_it_does_in_this_process(base, tmp_path, save):
         assert Detokenizer(own).add(token_id) == Detokenizer(trusted).add(token_id)
     assert own.token_id("<tool_call>") == trusted.token_id("<tool_call>")
     assert (own.special_ids, own.named_tokens) == (trusted.special_ids, trusted.named_tokens)
-    assert (own.chat_template(), own.longest_token) == (
+    assert (own.chat_template(), own.max_token_length) == (
         trusted.chat_template(),
-        trusted.longest_token,
+        trusted.max_token_length,
     )
 
 

@@ -74,3 +74,12 @@ def save_changed(folder, **parts):
 def replacing(pattern, content, times=1):
     step = {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
     return {"type": "Sequence", "normalizers": [step] * times}
+
+
+def save_words(folder, decoder):
+    """A tokenizer with no tokens for bytes. llguidance does not know its decoder."""
+    words = ["[UNK]", "a", "\u2581the", "##s", "\ufffd", "."]
+    backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[UNK]"))
+    backend.decoder = decoder
+    PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
+    return folder
