@@ -1,1 +1,4 @@
-"""Where adapters live and which replica gets a request. Pure: no I/O, no clock, no torch, no Ray."""
+"""Decides where adapters live and which replica gets a request.
+
+Everything here is pure: no I/O, no clock, no torch and no Ray.
+"""

@@ -1,7 +1,7 @@
 """The table that the controller broadcasts: name -> adapter -> replicas and pins.
 
-The controller publishes through a `TableLog` and answers each poll with `log.since(version)`. A receiver
-starts from `PlacementTable()` and applies those updates in order.
+The controller publishes through a `TableLog`, and answers each poll with `log.since(version)`. A
+receiver starts from `PlacementTable()` and applies those updates in order.
 """
 
 from collections import deque
@@ -13,13 +13,22 @@ from typing import NamedTuple
 from immutables import Map
 
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
-from lora_serve.placement.hash_slots import Affinity, ReplicaId, Seats, reseat
+from lora_serve.placement.hash_slots import Affinity, HashSlots, ReplicaId, assign_hash_slots
 
 
 class Version(NamedTuple):
+    """Orders the tables, across restarts of the controller too."""
+
     epoch: int
     """Grows each time a controller starts."""
-    n: int
+    number: int
+
+    def next(self) -> "Version":
+        return Version(self.epoch, self.number + 1)
+
+
+NO_VERSION = Version(0, 0)
+"""Precedes every published version."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,49 +44,56 @@ class Placement:
 
 @dataclass(frozen=True, slots=True)
 class TableUpdate:
-    """What changed between two versions. Plain data, to be pickled."""
+    """What changed between two versions, as plain data that can be sent."""
 
     base: Version | None
-    """The version that it applies to. None means that it holds a whole table, and applies to any."""
+    """The version that it applies to. None means that it is a whole table, and applies to any."""
     version: Version
-    seats: Seats | None = None
+    hash_slots: HashSlots | None = None
+    """None if the replicas have not changed."""
     bound: Mapping[AdapterName, AdapterInfo | None] = field(default_factory=dict)
     unbound: tuple[AdapterName, ...] = ()
     placed: Mapping[Digest, Placement] = field(default_factory=dict)
     unplaced: tuple[Digest, ...] = ()
 
+    @property
+    def may_change_placements(self) -> bool:
+        return self.base is None or bool(self.placed or self.unplaced or self.unbound)
+
 
 @dataclass(frozen=True)
 class PlacementTable:
-    """Immutable. Its maps are persistent, so the next table shares all that did not change."""
+    """One version of the names, the replicas and the placements.
 
-    version: Version = Version(0, 0)  # noqa: RUF009
-    """The default precedes every published version."""
-    seats: Seats = field(default_factory=dict)
+    It is immutable. Its maps are persistent, so the next table shares all that did not change.
+    """
+
+    version: Version = NO_VERSION
+    hash_slots: HashSlots = field(default_factory=dict)
     names: Map[AdapterName, AdapterInfo | None] = field(default_factory=Map)
     """None stands for a folder that is listed but not read yet."""
     placements: Map[Digest, Placement] = field(default_factory=Map)
     """Only of adapters that have a name, and only on live replicas."""
-    _aliases: Map[Digest, tuple[AdapterName, ...]] = field(default_factory=Map, repr=False)
+    _names_by_digest: Map[Digest, tuple[AdapterName, ...]] = field(default_factory=Map, repr=False)
 
     @cached_property
     def replicas(self) -> tuple[ReplicaId, ...]:
-        return tuple(self.seats)
+        return tuple(self.hash_slots)
 
     @cached_property
     def affinity(self) -> Affinity:
-        return Affinity(self.seats)
+        return Affinity(self.hash_slots)
 
     def info(self, digest: Digest) -> AdapterInfo | None:
-        """None once no name is bound to the digest, which is when replicas may free it."""
-        aliases = self._aliases.get(digest)
-        return self.names[aliases[0]] if aliases else None
+        """Look an adapter up. None once it has no name, which is when replicas may free it."""
+        names = self._names_by_digest.get(digest)
+        return self.names[names[0]] if names else None
 
     def names_of(self, digest: Digest) -> list[AdapterName]:
-        return list(self._aliases.get(digest, ()))
+        return list(self._names_by_digest.get(digest, ()))
 
     def pins(self, replica: ReplicaId) -> list[AdapterInfo]:
-        """What the replica must not evict once it holds it."""
+        """List what the replica must not evict once it holds it."""
         return [info for info in self.prefetches(replica) if self.placements[info.digest].pinned]
 
     def operator_pins(self) -> frozenset[Digest]:
@@ -86,124 +102,146 @@ class PlacementTable:
         )
 
     def prefetches(self, replica: ReplicaId) -> list[AdapterInfo]:
-        """What the replica should load: its pins first, the widest spread first."""
-        return list(self._by_replica.get(replica, ()))
-
-    @cached_property
-    def _by_replica(self) -> dict[ReplicaId, list[AdapterInfo]]:
-        adapters: dict[ReplicaId, list[AdapterInfo]] = {}
-        by_urgency = sorted(
-            (not p.pinned, -len(p.replicas), digest) for digest, p in self.placements.items()
-        )
-        for info in filter(None, (self.info(digest) for *_, digest in by_urgency)):
-            for replica in self.placements[info.digest].replicas:
-                adapters.setdefault(replica, []).append(info)
-        return adapters
+        """List what the replica should load: its pins first, and the widest spread first."""
+        return list(self._adapters_by_replica.get(replica, ()))
 
     def whole(self) -> TableUpdate:
-        """The update that turns any table into this one."""
-        names, placements = dict(self.names.items()), dict(self.placements.items())
-        return TableUpdate(None, self.version, self.seats, bound=names, placed=placements)
+        """Make the update that turns any table into this one."""
+        return TableUpdate(
+            base=None,
+            version=self.version,
+            hash_slots=self.hash_slots,
+            bound=dict(self.names.items()),
+            placed=dict(self.placements.items()),
+        )
 
     def apply(self, update: TableUpdate) -> "PlacementTable":
-        """The next table, in time that grows with the update. Raises ValueError if one was skipped."""
+        """Make the next table, in time that grows with the update and not with the table.
+
+        Raises `ValueError` if an update was skipped.
+        """
         if update.base not in (None, self.version):
             raise ValueError(f"an update to {update.base} cannot apply to {self.version}")
         old = PlacementTable() if update.base is None else self
-        names, aliases, placements = (
-            old.names.mutate(),
-            old._aliases.mutate(),
-            old.placements.mutate(),
-        )
+
+        names = old.names.mutate()
         for name in update.unbound:
             names.pop(name, None)
         names.update(update.bound)
-        for digest, its_names in old._aliases_after(update).items():
+
+        names_by_digest = old._names_by_digest.mutate()
+        placements = old.placements.mutate()
+        for digest, its_names in old._names_after(update).items():
             if its_names:
-                aliases[digest] = its_names
+                names_by_digest[digest] = its_names
             else:
-                del aliases[digest]
+                del names_by_digest[digest]
                 placements.pop(digest, None)
         for digest in update.unplaced:
             placements.pop(digest, None)
         placements.update(update.placed)
-        seats = old.seats if update.seats is None else update.seats
+
         return PlacementTable(
-            update.version, seats, names.finish(), placements.finish(), aliases.finish()
+            version=update.version,
+            hash_slots=old.hash_slots if update.hash_slots is None else update.hash_slots,
+            names=names.finish(),
+            placements=placements.finish(),
+            _names_by_digest=names_by_digest.finish(),
         )
 
-    def _aliases_after(self, update: TableUpdate) -> dict[Digest, tuple[AdapterName, ...]]:
-        """The names of each digest that gains or loses one."""
+    @cached_property
+    def _adapters_by_replica(self) -> dict[ReplicaId, list[AdapterInfo]]:
+        def urgency(digest: Digest) -> tuple[bool, int, Digest]:
+            placement = self.placements[digest]
+            return not placement.pinned, -len(placement.replicas), digest
+
+        adapters: dict[ReplicaId, list[AdapterInfo]] = {}
+        for digest in sorted(self.placements, key=urgency):
+            if info := self.info(digest):
+                for replica in self.placements[digest].replicas:
+                    adapters.setdefault(replica, []).append(info)
+        return adapters
+
+    def _names_after(self, update: TableUpdate) -> dict[Digest, tuple[AdapterName, ...]]:
+        """Work out the names of each digest that gains or loses one in `update`."""
         changed = {*update.unbound, *update.bound}
-        gained: dict[Digest, list[AdapterName]] = {
-            info.digest: [] for name in changed if (info := self.names.get(name))
-        }
+        gained: dict[Digest, list[AdapterName]] = {}
+        for name in changed:
+            if old_info := self.names.get(name):
+                gained[old_info.digest] = []
         for name, info in update.bound.items():
             if info:
                 gained.setdefault(info.digest, []).append(name)
-        return {
-            digest: tuple(
-                sorted(new + [name for name in self.names_of(digest) if name not in changed])
-            )
-            for digest, new in gained.items()
-        }
+
+        names_after = {}
+        for digest, new_names in gained.items():
+            kept = [name for name in self.names_of(digest) if name not in changed]
+            names_after[digest] = tuple(sorted(new_names + kept))
+        return names_after
 
 
 class TableLog:
-    """The controller's side: the current table, and the last updates for receivers that are behind.
+    """Holds the controller's current table, and the last updates for receivers that are behind.
 
     Each change returns the current table. One that changes nothing makes no new version.
     """
 
-    def __init__(self, epoch: int, keep: int = 256) -> None:
+    def __init__(self, epoch: int, num_kept_updates: int = 256) -> None:
         self.table = PlacementTable(Version(epoch, 1))
-        self._updates: deque[TableUpdate] = deque(maxlen=keep)
+        self._updates: deque[TableUpdate] = deque(maxlen=num_kept_updates)
 
     def bind(
         self, names: Mapping[AdapterName, AdapterInfo | None], unbind: Iterable[AdapterName] = ()
     ) -> PlacementTable:
-        """Bind some names and drop others. An adapter that loses its last name loses its placement."""
+        """Bind some names and drop others. An adapter loses its placement with its last name."""
         known = self.table.names
         bound = {
             name: info for name, info in names.items() if name not in known or known[name] != info
         }
         unbound = tuple(name for name in unbind if name in known and name not in names)
         if bound or unbound:
-            self._publish(TableUpdate(*self._versions(), bound=bound, unbound=unbound))
+            version = self.table.version
+            self._publish(TableUpdate(version, version.next(), bound=bound, unbound=unbound))
         return self.table
 
     def set_replicas(self, live: Iterable[ReplicaId]) -> PlacementTable:
         """Set the live replicas. A newcomer has no pins until the next `place`."""
-        return self._arrange(reseat(self.table.seats, live), self.table.placements)
+        hash_slots = assign_hash_slots(self.table.hash_slots, live)
+        return self._arrange(hash_slots, self.table.placements)
 
     def place(self, placements: Mapping[Digest, Placement]) -> PlacementTable:
-        """Replace all placements. Adapters and replicas that went while they were planned are left out."""
-        return self._arrange(self.table.seats, placements)
+        """Replace all placements, less the adapters and replicas that went during the planning."""
+        return self._arrange(self.table.hash_slots, placements)
 
     def since(self, version: Version) -> list[TableUpdate]:
-        """What brings a receiver up to date: nothing, the updates that it missed, or the whole table."""
-        missed = self.table.version.n - version.n
-        if version.epoch != self.table.version.epoch or not 0 <= missed <= len(self._updates):
-            return [self.table.whole()]
-        return [self._updates[index] for index in range(-missed, 0)]
+        """List what brings a receiver up to date: the updates it missed, or the whole table."""
+        num_missed = self.table.version.number - version.number
+        is_same_epoch = version.epoch == self.table.version.epoch
+        if is_same_epoch and 0 <= num_missed <= len(self._updates):
+            return [self._updates[index] for index in range(-num_missed, 0)]
+        return [self.table.whole()]
 
-    def _arrange(self, seats: Seats, placements: Mapping[Digest, Placement]) -> PlacementTable:
+    def _arrange(
+        self, hash_slots: HashSlots, placements: Mapping[Digest, Placement]
+    ) -> PlacementTable:
+        """Publish the difference between the current replicas and placements and these."""
         old = self.table
-        new = {
-            digest: replace(placement, replicas=live)
-            for digest, placement in placements.items()
-            if old.info(digest) and (live := tuple(r for r in placement.replicas if r in seats))
-        }
-        placed = {digest: now for digest, now in new.items() if old.placements.get(digest) != now}
-        unplaced = tuple(digest for digest in old.placements if digest not in new)
-        moved = None if seats == old.seats else seats
-        if placed or unplaced or moved is not None:
-            self._publish(TableUpdate(*self._versions(), moved, placed=placed, unplaced=unplaced))
-        return self.table
+        new = {}
+        for digest, placement in placements.items():
+            live = tuple(replica for replica in placement.replicas if replica in hash_slots)
+            if live and old.info(digest):
+                new[digest] = replace(placement, replicas=live)
 
-    def _versions(self) -> tuple[Version, Version]:
-        current = self.table.version
-        return current, Version(current.epoch, current.n + 1)
+        update = TableUpdate(
+            base=old.version,
+            version=old.version.next(),
+            hash_slots=None if hash_slots == old.hash_slots else hash_slots,
+            placed={digest: now for digest, now in new.items() if old.placements.get(digest) != now},
+            unplaced=tuple(digest for digest in old.placements if digest not in new),
+        )
+        if update.placed or update.unplaced or update.hash_slots is not None:
+            self._publish(update)
+        return self.table
 
     def _publish(self, update: TableUpdate) -> None:
         self.table = self.table.apply(update)

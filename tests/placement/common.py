@@ -18,8 +18,8 @@ def trace(**counts):
 
 
 class Controller:
-    def __init__(self, adapters, replicas=2, capacity=ROOMY, sizes=None, prefix="r"):
-        self.capacity = capacity
+    def __init__(self, adapters, replicas=2, budget=ROOMY, sizes=None, prefix="r"):
+        self.budget = budget
         self.demand = Demand()
         self.log = TableLog(epoch=1)
         self.log.set_replicas(f"{prefix}{index}" for index in range(replicas))
@@ -32,12 +32,12 @@ class Controller:
     def round(self, arrivals=(), pins=()):
         self.demand.record(arrivals, len(self.table.replicas))
         placements = plan(
-            self.table, self.demand.estimate(), lambda a: a.num_parameters, self.capacity, pins
+            self.table, self.demand.estimate(), lambda a: a.num_parameters, self.budget, pins
         )
         return self.log.place(placements)
 
     def pinned(self):
-        """Each replica's pins, by seat."""
+        """Each replica's pins, by hash slot."""
         return [
             {adapter.digest for adapter in self.table.pins(replica)}
             for replica in self.table.replicas

@@ -26,14 +26,14 @@ def test_the_first_few_requests_do_not_fill_a_large_cluster():
 
 
 def test_one_slot_pins_nothing_yet_spreads_a_hot_adapter():
-    controller = Controller("a", capacity=AdapterBudget(10**9, max_loras=1))
+    controller = Controller("a", budget=AdapterBudget(10**9, max_loras=1))
     assert set(controller.round(trace(a=20)).placements["a"].replicas) == {"r0", "r1"}
     assert controller.pinned() == [set(), set()]
 
 
 @pytest.mark.parametrize("adapters", ["ab", "cd", "ef", "gh"])
 def test_two_equal_adapters_get_one_slot_each(adapters):
-    table = Controller(adapters, capacity=AdapterBudget(10**9, max_loras=1)).round(
+    table = Controller(adapters, budget=AdapterBudget(10**9, max_loras=1)).round(
         list(adapters) * 50
     )
     assert sorted(placement.replicas for placement in table.placements.values()) == [
@@ -43,15 +43,15 @@ def test_two_equal_adapters_get_one_slot_each(adapters):
 
 
 def test_an_adapter_too_large_to_pin_leaves_the_room_to_smaller_ones():
-    controller = Controller("abc", capacity=AdapterBudget(100), sizes={"a": 51, "b": 30, "c": 20})
+    controller = Controller("abc", budget=AdapterBudget(100), sizes={"a": 51, "b": 30, "c": 20})
     controller.round(trace(a=50, b=30, c=20))
     assert controller.pinned() == [{"b", "c"}] * 2
 
 
-@pytest.mark.parametrize(("budget", "expected"), [(10**9, False), (100, True)])
-def test_a_steady_adapter_is_pinned_at_home_only_where_others_could_evict_it(budget, expected):
+@pytest.mark.parametrize(("budget_bytes", "expected"), [(10**9, False), (100, True)])
+def test_a_steady_adapter_is_pinned_at_home_only_where_others_could_evict_it(budget_bytes, expected):
     one_offs = [f"once {index}" for index in range(200)]
-    controller = Controller(["steady", *one_offs], capacity=AdapterBudget(budget))
+    controller = Controller(["steady", *one_offs], budget=AdapterBudget(budget_bytes))
     table = controller.round(one_offs + ["steady"] * 5)
     home = table.affinity.ranked("steady")[0]
     assert controller.pinned() == [
@@ -60,7 +60,7 @@ def test_a_steady_adapter_is_pinned_at_home_only_where_others_could_evict_it(bud
 
 
 def test_an_operator_pin_needs_no_demand_and_outranks_it():
-    controller = Controller("ab", capacity=AdapterBudget(10**9, max_loras=2))
+    controller = Controller("ab", budget=AdapterBudget(10**9, max_loras=2))
     controller.round(pins=["b", "unloaded"])
     assert controller.pinned() == [{"b"}] * 2
     controller.round(trace(a=100), pins=["b"])
@@ -70,7 +70,7 @@ def test_an_operator_pin_needs_no_demand_and_outranks_it():
 
 
 @pytest.mark.parametrize(
-    ("sizes", "capacity", "fits"),
+    ("sizes", "budget", "fits"),
     [
         ([20, 30], AdapterBudget(100), True),
         ([20, 31], AdapterBudget(100), False),
@@ -79,10 +79,10 @@ def test_an_operator_pin_needs_no_demand_and_outranks_it():
         ([1, 1], AdapterBudget(100, max_loras=3), False),
     ],
 )
-def test_operator_pins_that_are_said_to_fit_are_all_placed(sizes, capacity, fits):
-    assert pins_fit(sizes, capacity) == fits
+def test_operator_pins_that_are_said_to_fit_are_all_placed(sizes, budget, fits):
+    assert pins_fit(sizes, budget) == fits
     pins = dict(zip("ab", sizes, strict=False))
-    controller = Controller(pins, capacity=capacity, sizes=pins)
+    controller = Controller(pins, budget=budget, sizes=pins)
     controller.round(pins=pins)
     assert (controller.pinned() == [set(pins)] * 2) == fits
 
@@ -107,7 +107,7 @@ def test_rounds_without_arrivals_change_nothing():
 
 
 def test_two_rivals_for_one_pin_do_not_take_turns_but_a_clear_winner_takes_over():
-    controller = Controller("ab", replicas=1, capacity=AdapterBudget(10**9, max_loras=2))
+    controller = Controller("ab", replicas=1, budget=AdapterBudget(10**9, max_loras=2))
     controller.round(trace(a=GENERATION // 2 + 4, b=GENERATION // 2 - 4))
     for leader, other in ["ba", "ab"] * 5:
         for _ in range(6):
@@ -121,7 +121,7 @@ ADAPTERS = "abcdefgh"
 CLUSTERS = st.fixed_dictionaries(
     {
         "replicas": st.integers(1, 5),
-        "capacity": st.builds(AdapterBudget, st.integers(30, 200), st.none() | st.integers(1, 8)),
+        "budget": st.builds(AdapterBudget, st.integers(30, 200), st.none() | st.integers(1, 8)),
         "sizes": st.fixed_dictionaries(dict.fromkeys(ADAPTERS, st.integers(1, 40))),
     }
 )
@@ -144,14 +144,14 @@ def test_one_at_a_time_and_all_at_once_settle_on_the_same_pins(cluster, counts, 
     assert sequential.pinned() == parallel.pinned()
 
 
-@pytest.mark.parametrize("capacity", [ROOMY, AdapterBudget(10**9, max_loras=4)])
+@pytest.mark.parametrize("budget", [ROOMY, AdapterBudget(10**9, max_loras=4)])
 @pytest.mark.parametrize("seed", range(3))
-def test_a_trace_of_many_generations_settles_alike_when_somewhat_shuffled(capacity, seed):
+def test_a_trace_of_many_generations_settles_alike_when_somewhat_shuffled(budget, seed):
     rng = random.Random(seed)
     arrivals = rng.choices(ADAPTERS, [40, 25, 20, 3, 3, 3, 3, 3], k=5000)
     sequential, parallel = (
-        Controller(ADAPTERS, capacity=capacity),
-        Controller(ADAPTERS, capacity=capacity),
+        Controller(ADAPTERS, budget=budget),
+        Controller(ADAPTERS, budget=budget),
     )
     for start in range(0, len(arrivals), 10):
         sequential.round(arrivals[start : start + 10])
@@ -159,18 +159,18 @@ def test_a_trace_of_many_generations_settles_alike_when_somewhat_shuffled(capaci
         d for _, d in sorted((i + rng.uniform(0, 200), d) for i, d in enumerate(arrivals))
     )
     assert (
-        sequential.pinned() == parallel.pinned() == [set("abc" if capacity is ROOMY else "ab")] * 2
+        sequential.pinned() == parallel.pinned() == [set("abc" if budget is ROOMY else "ab")] * 2
     )
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
 @given(CLUSTERS, COUNTS, st.sets(st.sampled_from(ADAPTERS), max_size=2))
 def test_placements_fit_and_pins_leave_half_for_cold_adapters(cluster, counts, pins):
-    capacity = cluster["capacity"]
+    budget = cluster["budget"]
     table = Controller(ADAPTERS, **cluster).round(trace(**counts), pins)
     for replica in table.replicas:
         for adapters, part in ((table.prefetches(replica), 1), (table.pins(replica), 0.5)):
             assert (
-                sum(adapter.num_parameters for adapter in adapters) <= capacity.budget_bytes * part
+                sum(adapter.num_parameters for adapter in adapters) <= budget.budget_bytes * part
             )
-            assert len(adapters) <= (capacity.max_loras or 99) * part
+            assert len(adapters) <= (budget.max_loras or 99) * part

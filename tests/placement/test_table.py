@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lora_serve.placement.hash_slots import Affinity, reseat
+from lora_serve.placement.hash_slots import Affinity, assign_hash_slots
 from lora_serve.placement.table import Placement, PlacementTable, TableLog
 from tests.placement.common import info
 
@@ -34,7 +34,7 @@ CHANGES = st.one_of(
 @settings(derandomize=True, deadline=None, max_examples=150)
 @given(st.lists(st.tuples(CHANGES, st.booleans()), max_size=30))
 def test_a_receiver_ends_with_the_controllers_table_however_often_it_polls(steps):
-    log, received, names = TableLog(epoch=1, keep=3), PlacementTable(), {}
+    log, received, names = TableLog(epoch=1, num_kept_updates=3), PlacementTable(), {}
     for (method, argument), polls in steps:
         table = log.bind({}, [argument]) if method == "unbind" else getattr(log, method)(argument)
         if method == "bind":
@@ -128,28 +128,28 @@ def test_binding_one_name_among_100000_copies_and_sends_next_to_nothing():
     assert len(pickle.dumps(log.since(before.version))) < 500
 
 
-def homes(seats):
-    affinity = Affinity(seats)
+def homes(hash_slots):
+    affinity = Affinity(hash_slots)
     return [affinity.ranked(f"digest {i}")[0] for i in range(8000)]
 
 
 def test_homes_are_even_and_only_a_lost_replicas_adapters_move():
-    seats = reseat({}, "abcdefgh")
-    before = homes(seats)
+    hash_slots = assign_hash_slots({}, "abcdefgh")
+    before = homes(hash_slots)
     assert all(880 < count < 1120 for count in Counter(before).values())
 
-    moves = Counter(move for move in zip(before, homes(reseat(seats, "abdefgh")), strict=True))
+    moves = Counter(move for move in zip(before, homes(assign_hash_slots(hash_slots, "abdefgh")), strict=True))
     assert {old for old, new in moves if old != new} == {"c"}
     assert all(100 < moves["c", new] < 190 for new in "abdefgh")
-    assert homes(reseat(seats, "abdefghz")) == [home.replace("c", "z") for home in before]
+    assert homes(assign_hash_slots(hash_slots, "abdefghz")) == [home.replace("c", "z") for home in before]
 
 
 def test_another_process_finds_the_same_homes():
     code = (
         "from lora_serve.placement.hash_slots import *\n"
-        "print(Affinity(reseat({}, 'abcdefgh')).ranked('X'))"
+        "print(Affinity(assign_hash_slots({}, 'abcdefgh')).ranked('X'))"
     )
     printed = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout
-    assert printed.strip() == str(Affinity(reseat({}, "abcdefgh")).ranked("X"))
+    assert printed.strip() == str(Affinity(assign_hash_slots({}, "abcdefgh")).ranked("X"))

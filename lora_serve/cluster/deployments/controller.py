@@ -25,7 +25,7 @@ from lora_serve.errors import LoraServeError, UnavailableError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
 from lora_serve.placement import policy
 from lora_serve.placement.demand import Demand
-from lora_serve.placement.hash_slots import ReplicaId, reseat
+from lora_serve.placement.hash_slots import ReplicaId, assign_hash_slots
 from lora_serve.placement.table import Placement, PlacementTable, TableLog, TableUpdate, Version
 from lora_serve.registry.ownership import HEARTBEAT_FILE
 from lora_serve.registry.records import RegistryFile
@@ -135,8 +135,8 @@ class Controller:
         self._note_room([report, *self._replicas.reports().values()])
         await self._names.require_flags_fit()
         table = self._log.table
-        seats = reseat(table.seats, [*table.replicas, replica])
-        table = table.apply(TableUpdate(table.version, table.version, seats))
+        hash_slots = assign_hash_slots(table.hash_slots, [*table.replicas, replica])
+        table = table.apply(TableUpdate(table.version, table.version, hash_slots))
         placements = await self._plan(table, report)
         pins = (
             digest
