@@ -1,6 +1,7 @@
 """The settings behind the command line, the Serve YAML `args` and `LLM`."""
 
 import os
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -46,24 +47,31 @@ class EngineConfig(BaseModel):
     """Unknown keys of adapter_config.json that change no result, and so refuse no adapter."""
 
     def context_length(self, spec: ModelSpec) -> int:
+        """Return `max_model_len`, checked against the model's limit, or the model's own length."""
         if self.max_model_len and self.max_model_len > spec.length_limit:
             raise ConfigError(
-                f"max_model_len is {self.max_model_len}, but the model's limit is {spec.length_limit}"
+                f"max_model_len is {self.max_model_len}, "
+                f"but the model's limit is {spec.length_limit}"
             )
         return self.max_model_len or spec.max_position_embeddings
 
     @classmethod
     def parse(cls, settings: dict[str, Any]) -> Self:
-        """Validate, and name each bad setting without repeating its value, which may be a key."""
+        """Validate `settings`. An error names each bad one, but not its value: it may be a key."""
         try:
             return cls.model_validate(settings)
         except ValidationError as error:
-            problems = (": ".join([*map(str, e["loc"][:1]), e["msg"]]) for e in error.errors())
-            raise ConfigError("; ".join(problems).replace("Value error, ", "")) from None
+            raise ConfigError("; ".join(map(_describe_problem, error.errors()))) from None
+
+
+def _describe_problem(problem: Mapping[str, Any]) -> str:
+    message = problem["msg"].removeprefix("Value error, ")
+    return f"{problem['loc'][0]}: {message}" if problem["loc"] else message
 
 
 def _key_from_environment(variable: str) -> SecretStr | None:
-    return SecretStr(key) if (key := os.environ.get(variable)) else None
+    key = os.environ.get(variable)
+    return SecretStr(key) if key else None
 
 
 class ServerConfig(EngineConfig):
@@ -96,11 +104,13 @@ class ServerConfig(EngineConfig):
 
     @property
     def base_name(self) -> str:
+        """The base model's name in the API."""
         return self.served_model_name or self.model
 
     @field_validator("lora_modules", mode="before")
     @classmethod
     def _split_pairs(cls, modules: object) -> object:
+        """Turn the command line's list of NAME=PATH into the dict that YAML gives."""
         if not isinstance(modules, list):
             return modules
         paths: dict[str, str] = {}

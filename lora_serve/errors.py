@@ -1,8 +1,8 @@
-"""Failures that have a cause worth telling the caller. All survive pickling between processes."""
+"""Failures whose cause is worth telling the caller. All survive pickling between processes."""
 
 
 class LoraServeError(Exception):
-    """`param` names the request field at fault, where there is one."""
+    """The base of all our errors. `param` names the request field at fault, if there is one."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)

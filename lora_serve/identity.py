@@ -1,4 +1,4 @@
-"""What an adapter is called, what it is, and what can be said of it without reading its tensors."""
+"""What an adapter is called, what it is, and what is known of it without reading its tensors."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, NewType
@@ -12,7 +12,7 @@ Digest = NewType("Digest", str)
 
 @dataclass(frozen=True, slots=True)
 class AdapterInfo:
-    """Travels with requests and placement tables in place of the adapter itself."""
+    """Describes an adapter. It travels with requests and placement tables, in place of tensors."""
 
     digest: Digest
     num_parameters: int
@@ -29,6 +29,7 @@ class AdapterInfo:
 
     @property
     def stored_digests(self) -> tuple[Digest, ...]:
+        """The stored adapters that serving this one reads."""
         return tuple(digest for digest, _ in self.parts) or (self.digest,)
 
 

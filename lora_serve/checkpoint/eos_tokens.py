@@ -1,4 +1,4 @@
-"""The tokens that end a base model's replies."""
+"""Finds the tokens that end a base model's replies."""
 
 import os
 from pathlib import Path
@@ -18,25 +18,32 @@ _VOCABULARY_FILES = (
 
 
 class EosTokens(NamedTuple):
+    """A model's EOS token ids, in the two senses that `ModelSpec` keeps."""
+
     served: frozenset[int]
+    """Those that end a reply."""
     configured: frozenset[int]
-    """By the two configs alone, with the default that the family's config class fills in."""
+    """Those of the two configs alone, with the default that the family's config class fills in."""
 
 
 def read_eos_tokens(folder: Path, config: Any) -> EosTokens:
-    """Those of both configs, and the tokenizer's, since a fine-tune often updates only one of the three."""
+    """Gather the EOS tokens of the model's config, its generation config and its tokenizer.
+
+    All three count, since a fine-tune often updates only one of them.
+    """
     served = _listed_in(folder / CONFIG)
     if (folder / _GENERATION_CONFIG).exists():
         served |= _listed_in(folder / _GENERATION_CONFIG)
     configured = served | _as_set(config.eos_token_id, folder / CONFIG)
-    if (tokenizer := _load_tokenizer(folder)) is not None:
+
+    tokenizer = _load_tokenizer(folder)
+    if tokenizer is not None:
         if tokenizer.eos_token_id in range(config.vocab_size):
             served |= {tokenizer.eos_token_id}
-        # The class's default is a guess, which is wrong where that id is a piece of text.
-        special = {
-            token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special
-        }
-        served |= configured & special
+        # The config class's default is a guess, which is wrong where that id is a piece of text.
+        added_tokens = tokenizer.added_tokens_decoder
+        special_ids = {token_id for token_id, token in added_tokens.items() if token.special}
+        served |= configured & special_ids
     return EosTokens(served, configured)
 
 
@@ -44,15 +51,16 @@ def _listed_in(path: Path) -> frozenset[int]:
     return _as_set(read_json(path).get("eos_token_id"), path)
 
 
-def _as_set(listed: Any, path: Path) -> frozenset[int]:
-    tokens = listed if isinstance(listed, list) else [listed]
-    if not all(token is None or type(token) is int for token in tokens):
+def _as_set(setting: Any, path: Path) -> frozenset[int]:
+    """Read an `eos_token_id`, which may be one id, a list of them, or None."""
+    token_ids = setting if isinstance(setting, list) else [setting]
+    if not all(token_id is None or type(token_id) is int for token_id in token_ids):
         raise ConfigError(f"{path}: eos_token_id must be a token id or a list of them")
-    return frozenset(token for token in tokens if token is not None)
+    return frozenset(token_id for token_id in token_ids if token_id is not None)
 
 
 def _load_tokenizer(folder: Path) -> Any:
-    """None without a vocabulary, where transformers would make up an empty one."""
+    """Load the tokenizer, or return None where transformers would make up an empty one."""
     from transformers import AutoTokenizer
 
     if not any(os.path.lexists(folder / name) for name in _VOCABULARY_FILES):

@@ -1,4 +1,4 @@
-"""The files of a base model's folder: which of them hold the weights, and why one cannot be read."""
+"""The files of a base model's folder: which hold the weights, and why one cannot be read."""
 
 import json
 import os
@@ -15,6 +15,7 @@ _OTHER_WEIGHTS = (".bin", ".gguf", ".h5", ".msgpack", ".pt", ".pth", ".safetenso
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that must hold a JSON object."""
     try:
         settings = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -25,13 +26,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def preferred_weights(folder: Path) -> str:
-    """The name that transformers tries before the index: the config's choice, or the single file."""
+    """Name the file that transformers tries first: the config's choice, or the single file."""
     name = read_json(folder / CONFIG).get("transformers_weights") or _WEIGHTS
     return _checked_name(name, folder / CONFIG)
 
 
 def weight_names(folder: Path) -> list[str]:
-    """The files that transformers would load, in its order. Saving a model again leaves others behind."""
+    """Name the weight files that transformers would load, in its order.
+
+    The folder may hold others, which an earlier save of the model left behind.
+    """
     name = preferred_weights(folder)
     if name == _WEIGHTS and not os.path.lexists(folder / name) and os.path.lexists(folder / _INDEX):
         name = _INDEX
@@ -40,11 +44,11 @@ def weight_names(folder: Path) -> list[str]:
     weight_map = read_json(folder / name).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
         raise ConfigError(f"{folder / name} has no weight_map; save the model again")
-    return sorted({_checked_name(shard, folder / name) for shard in weight_map.values()})
+    return sorted({_checked_name(file, folder / name) for file in weight_map.values()})
 
 
 def unreadable(path: Path, error: Exception) -> ConfigError:
-    """The error for a file that failed to load, with the cause that the library's own message hides."""
+    """Make the error for a file that failed to load, with the cause that libraries hide."""
     if os.path.islink(path) and not os.path.exists(path):
         advice = "copy a snapshot out of the Hub cache with `cp -L`"
         return ConfigError(
@@ -54,25 +58,27 @@ def unreadable(path: Path, error: Exception) -> ConfigError:
         return ConfigError(f"{path} is missing{_why_missing(path)}")
     if _is_lfs_pointer(path):
         return ConfigError(f"{path} is a Git LFS pointer; run `git lfs pull` to get the file")
-    advice = (
-        "; if it was cut short, download or copy it again" if path.suffix == ".safetensors" else ""
-    )
-    return ConfigError(f"cannot read {path}: {error}{advice}")
+    message = f"cannot read {path}: {error}"
+    if path.suffix == ".safetensors":
+        message += "; if it was cut short, download or copy it again"
+    return ConfigError(message)
 
 
-def _checked_name(name: object, source: Path) -> str:
+def _checked_name(name: object, listed_in: Path) -> str:
+    """Refuse a weight file's name unless it is a safetensors file inside the folder."""
     if not isinstance(name, str) or not name.endswith((".safetensors", ".safetensors.index.json")):
         raise ConfigError(
-            f"{source} names {name!r:.80}, but the weights must be in safetensors files"
+            f"{listed_in} names {name!r:.80}, but the weights must be in safetensors files"
         )
     if os.path.isabs(name) or ".." in Path(name).parts:
         raise ConfigError(
-            f"{source} names {name!r:.80}, which is outside the folder; move the file into it"
+            f"{listed_in} names {name!r:.80}, which is outside the folder; move the file into it"
         )
     return name
 
 
 def _why_missing(path: Path) -> str:
+    """Finish the sentence "`path` is missing" with the likely cause."""
     if path.name not in (CONFIG, _WEIGHTS):
         return "; download or copy the model again"
     if (path.parent / ADAPTER_CONFIG).exists():

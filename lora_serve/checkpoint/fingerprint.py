@@ -1,4 +1,4 @@
-"""What tells one base model from another of the same shape: hashes of its weights and its tokenizer."""
+"""Hashes of a base model's weights and tokenizer, which tell it from others of its shape."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from lora_serve.checkpoint.files import unreadable, weight_names
+from lora_serve.checkpoint.files import CONFIG, unreadable, weight_names
 from lora_serve.checkpoint.spec import ModelSpec, Site
 
 _TOKENIZER_FILES = (
@@ -26,14 +26,17 @@ _NUM_HASH_THREADS = 8
 
 
 class Fingerprint(BaseModel, frozen=True):
-    """All of a base model that a stored adapter relies on. Its fields are keys of `registry.json`."""
+    """All of a base model that a stored adapter relies on.
+
+    The fields' names are keys of `registry.json`, so they cannot change.
+    """
 
     weights: str
     """Covers every value, and not how the tensors are named or spread over files."""
     tokenizer: str
     end_tokens: tuple[int, ...]
     stamp: str
-    """A hash of the weight files' sizes, inodes and times. While it holds, they are not read again."""
+    """A hash of the weight files' sizes, inodes and times, which spares reading them again."""
 
     def difference_from(self, stored: "Fingerprint") -> str | None:
         """Say what keeps this model from serving the adapters that were stored for another."""
@@ -50,18 +53,21 @@ class Fingerprint(BaseModel, frozen=True):
 def take_fingerprint(
     folder: Path, spec: ModelSpec, known: Fingerprint | None = None
 ) -> Fingerprint:
-    """Hash the model in `folder`. `known` spares reading the weights, if their files are untouched."""
+    """Hash the model in `folder`. The weights' hash is reused from `known` if no file changed."""
     stamp = _stamp_weight_files(folder)
     weights = known.weights if known and known.stamp == stamp else _hash_weights(folder, spec)
-    end_tokens = tuple(sorted(spec.eos_token_ids))
     return Fingerprint(
-        weights=weights, tokenizer=_hash_tokenizer(folder), end_tokens=end_tokens, stamp=stamp
+        weights=weights,
+        tokenizer=_hash_tokenizer(folder),
+        end_tokens=tuple(sorted(spec.eos_token_ids)),
+        stamp=stamp,
     )
 
 
 def _stamp_weight_files(folder: Path) -> str:
     stamp = hashlib.sha256()
-    for path in (folder / name for name in ("config.json", *weight_names(folder))):
+    for name in (CONFIG, *weight_names(folder)):
+        path = folder / name
         try:
             status = path.stat()
         except OSError as error:
@@ -71,6 +77,7 @@ def _stamp_weight_files(folder: Path) -> str:
 
 
 def _hash_weights(folder: Path, spec: ModelSpec) -> str:
+    """Hash each site's weight and bias, in the order of the modules' paths."""
     # Processes that only read the registry do without torch.
     import torch
 
@@ -101,7 +108,7 @@ def _hash_tokenizer(folder: Path) -> str:
 
 
 def _without_layout(path: Path) -> bytes:
-    """A file's contents, less the indentation and line endings that an editor or Git may change."""
+    """Read a file, less the indentation and line endings that an editor or Git may change."""
     data = path.read_bytes()
     if path.suffix == ".json":
         try:

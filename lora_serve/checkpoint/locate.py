@@ -1,4 +1,4 @@
-"""Finding a base model in a folder or on the Hub, and reading its config."""
+"""Finds a base model in a folder or on the Hub, and reads its config."""
 
 import glob
 import sys
@@ -20,20 +20,23 @@ class ModelLocation:
     """A model that any node can find: a folder, or a Hub repository at one commit."""
 
     source: str
+    """The folder's real path, or the repository's name."""
     commit: str | None
+    """None for a folder."""
     spec: ModelSpec
 
     @classmethod
     def find(cls, model: str) -> "ModelLocation":
         """Read the config of `model`. The weights are not fetched."""
-        if (folder := Path(model).expanduser()).is_dir():
+        folder = Path(model).expanduser()
+        if folder.is_dir():
             return cls(str(folder.resolve()), None, read_spec(folder))
         repository, _, revision = model.partition("@")
         folder = _download(repository, revision or None)
         return cls(repository, folder.name, read_spec(folder))
 
     def folder(self, *, weights: bool) -> Path:
-        """The model's files on this node, downloaded if they are missing."""
+        """Return the model's folder on this node, after downloading any files that it lacks."""
         if self.commit is None:
             return Path(self.source)
         folder = _download(self.source, self.commit)
@@ -45,27 +48,29 @@ class ModelLocation:
 
 
 def read_spec(folder: Path) -> ModelSpec:
+    """Build the spec of the model in `folder`, or say why the model cannot be served."""
     settings = read_json(folder / CONFIG)
-    _check_kind(settings)
+    _check_supported(settings)
     family = settings["model_type"]
 
-    # Slow to import, and shards are handed the finished spec.
+    # Slow to import, and workers are handed the finished spec.
     from transformers import CONFIG_MAPPING
 
     try:
         config = CONFIG_MAPPING[family].from_dict(dict(settings))
-        end_tokens = read_eos_tokens(folder, config)
+        eos_tokens = read_eos_tokens(folder, config)
         spec = FAMILIES[family](config)
     except ConfigError:
         raise
     except Exception as error:  # transformers raises many kinds for a bad field
         raise ConfigError(f"{folder / CONFIG} is not valid: {error}") from error
     return replace(
-        spec, eos_token_ids=end_tokens.served, configured_eos_token_ids=end_tokens.configured
+        spec, eos_token_ids=eos_tokens.served, configured_eos_token_ids=eos_tokens.configured
     )
 
 
-def _check_kind(settings: dict[str, Any]) -> None:
+def _check_supported(settings: dict[str, Any]) -> None:
+    """Refuse another architecture, a model that does not generate, or a quantised one."""
     family = settings.get("model_type")
     if family is None:
         raise ConfigError(f"{CONFIG} has no model_type; it must be one of: {', '.join(FAMILIES)}")
@@ -77,8 +82,8 @@ def _check_kind(settings: dict[str, Any]) -> None:
     for architecture in architectures if isinstance(architectures, list) else [architectures]:
         if not str(architecture).endswith(("ForCausalLM", "LMHeadModel")):
             raise ConfigError(
-                f"architecture {architecture!r} is not a causal language model; if it can generate, "
-                f"remove `architectures` from {CONFIG}"
+                f"architecture {architecture!r} is not a causal language model; if it can "
+                f"generate, remove `architectures` from {CONFIG}"
             )
     if quantisation := settings.get("quantization_config"):
         method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
@@ -93,7 +98,7 @@ def _check_kind(settings: dict[str, Any]) -> None:
 
 
 def _download(repository: str, revision: str | None, *weights: str) -> Path:
-    """The snapshot with the text files and those of `weights` that the repository has."""
+    """Download the text files, and those of `weights` that exist. Return the snapshot's folder."""
     from huggingface_hub import errors, snapshot_download, utils
 
     if not sys.stderr.isatty():
