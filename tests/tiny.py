@@ -1,4 +1,4 @@
-"""Tiny random models and adapters, saved by transformers and PEFT, and what those libraries make of them."""
+"""Tiny random models and adapters, saved by transformers and PEFT, and their results there."""
 
 import json
 import re
@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 START_TOKEN, END_TOKEN, PAD_TOKEN = 256, 257, 258
 VOCAB_SIZE = 259
 CHAT_TEMPLATE = (
-    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
+    "{% for message in messages %}"
+    "<|start|>{{ message.role }}\n{{ message.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 
@@ -64,7 +65,7 @@ FAMILIES = {
 
 
 def make_model(folder, family="llama", *, seed=0, dtype=torch.float32, **config_overrides) -> Path:
-    """Save a random model of one of `FAMILIES` with its tokenizer. llama3, qwen2 and gpt2 have tied heads."""
+    """Save a random model of `FAMILIES` and its tokenizer. llama3, qwen2 and gpt2 tie the head."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": START_TOKEN, "eos_token_id": END_TOKEN}
@@ -109,12 +110,12 @@ def make_tokenizer():
 
 
 def make_adapter(
-    folder, model_folder, seed=0, *, vocab_size=None, save_tables=None, **lora_config
+    folder, model_folder, seed=0, *, vocab_size=None, save_embedding_layers=None, **lora_config
 ) -> Path:
     """Save an adapter with PEFT, every trainable tensor moved off its initial value.
 
-    The default is rank 4 on all linear layers. `vocab_size` resizes the embedding and the head first.
-    `save_tables` is PEFT's `save_embedding_layers`.
+    The default is rank 4 on all linear layers. `vocab_size` resizes the embedding and the head
+    first.
     """
     from peft import LoraConfig, get_peft_model
 
@@ -127,14 +128,14 @@ def make_adapter(
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data += 0.05 * torch.randn_like(parameter)
-        if save_tables is None:
-            save_tables = True if vocab_size else "auto"
-        model.save_pretrained(folder, save_embedding_layers=save_tables)
+        if save_embedding_layers is None:
+            save_embedding_layers = True if vocab_size else "auto"
+        model.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return Path(folder)
 
 
 def make_medusa(folder, model_folder, version=2, heads=3, *, blocks=1, seed=0, noise=0.02) -> Path:
-    """Save Medusa heads, also into a LoRA's folder. With little `noise` they draft the last token again."""
+    """Save Medusa heads, also into a LoRA's folder. With little `noise` they repeat the token."""
     base = _load_base(model_folder)
     head = base.get_output_embeddings().weight.data
     hidden = head.shape[1]

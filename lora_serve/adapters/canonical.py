@@ -1,4 +1,4 @@
-"""The one form that every kind of adapter is converted to. The model and the kernels know no other."""
+"""The one form that every kind of adapter is converted to. The model knows no other."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,20 +13,20 @@ class Factors:
     """The low-rank update `scale * b @ a`."""
 
     a: Tensor
-    """[rank, inputs]"""
+    """[rank, in_features]"""
     b: Tensor
-    """[outputs, rank]"""
+    """[out_features, rank]"""
     scale: float
 
 
 @dataclass(frozen=True, slots=True)
 class ReplacedRows:
-    """Rows of a lookup table or of the head that stand in for the base's. All of them replace the weight."""
+    """Rows of an embedding or of the head that the adapter uses in place of the base's."""
 
     ids: Tensor
-    """[n] int64, ascending. Every token that the adapter adds to the vocabulary is among them."""
+    """[num_rows] int64, ascending. Every token that the adapter adds is among them."""
     values: Tensor
-    """[n, hidden]"""
+    """[num_rows, hidden_size]"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,10 +35,10 @@ class Update:
 
         linear   y = gain * (W x + b + factors x) + bias
         lookup   y = gain * (W[token] + factors[:, token]) + bias
-        norm     y = gain * normalise(x) + bias               in place of the base's weight and bias
+        norm     y = gain * normalise(x) + bias       in place of the base's weight and bias
 
-    On the head, `factors`, `gain` and `bias` span exactly the base's vocabulary, and the rows of added
-    tokens are final. On the embedding, `factors.a` spans the adapter's vocabulary.
+    On the head, `factors`, `gain` and `bias` span exactly the base's vocabulary, and the rows of
+    added tokens are final. On the embedding, `factors.a` spans the adapter's vocabulary.
     """
 
     factors: Factors | None = None
@@ -49,16 +49,17 @@ class Update:
 
 @dataclass(frozen=True, slots=True)
 class MedusaHead:
-    """Drafts one later token from the last hidden state: `x += silu(W x + b)` per block, then a head."""
+    """Drafts one later token from the last hidden state, by some blocks and then a head."""
 
     blocks: tuple[tuple[Tensor, Tensor], ...]
+    """Each block's W and b. A block computes `x += silu(W x + b)`."""
     output: Tensor | None
-    """[base vocabulary, hidden], or None to use the model's head."""
+    """[base vocab_size, hidden_size], or None to use the model's head."""
 
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
-    """Unsharded, on the CPU, in any floating dtype."""
+    """An adapter in canonical form. Its tensors are unsharded, on the CPU, in any float dtype."""
 
     updates: Mapping[Site, Update]
     vocab_size: int

@@ -15,4 +15,5 @@ PATTERN_SECONDS = 1.0
 PATTERN_LENGTH = 1 << 16
 """One regular expression, with its counted repeats written out."""
 SUM_PARTS = 16
+"""The adapters in one weighted sum."""
 SUM_SCALE = 1000.0

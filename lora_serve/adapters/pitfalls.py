@@ -1,35 +1,31 @@
-"""What an adapter's author probably did not intend, though it is served just as PEFT would run it."""
+"""Warns of what an adapter's author probably did not intend, though it is served as by PEFT."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from lora_serve.adapters.canonical import Adapter, Factors
+from lora_serve.adapters.canonical import Adapter, Factors, Update
 from lora_serve.adapters.storage.files import MODEL_CONFIG
-from lora_serve.checkpoint.spec import RopeSpec
+from lora_serve.checkpoint.spec import ModelSpec, RopeSpec
 
 
-def find_pitfalls(
-    adapter: Adapter, model_config: dict[str, Any], rotary: RopeSpec | None
-) -> Iterator[str]:
-    """`model_config` is the config.json beside the adapter, and `rotary` is the base model's."""
-    factors = [update.factors for update in adapter.updates.values() if update.factors]
-    if factors and all(map(_is_zero, factors)):
-        cause = "every B or A is zero, as before training"
-        if not any(factor.scale for factor in factors):
-            cause = "lora_alpha is 0"
-        does_more = any(
-            update.gain is not None
-            or update.rows
-            or (update.bias is not None and update.bias.any())
-            for update in adapter.updates.values()
-        )
-        effect = "its factors add nothing" if does_more else "it gives the base model's output"
-        yield f"{cause}, so {effect}"
-    if rotary and (differences := _rope_differences(model_config, rotary)):
-        yield (
-            f"the {MODEL_CONFIG} beside it has {differences}; that is ignored, as in PEFT, "
-            "so serve it on a base model with those rope settings if it was trained with them"
-        )
+def find_pitfalls(adapter: Adapter, model_config: dict[str, Any], spec: ModelSpec) -> Iterator[str]:
+    """Yield a warning for each pitfall. `model_config` is the config.json beside the adapter."""
+    updates = adapter.updates.values()
+    all_factors = [update.factors for update in updates if update.factors]
+    if all_factors and all(map(_is_zero, all_factors)):
+        has_scale = any(factors.scale for factors in all_factors)
+        cause = "every B or A is zero, as before training" if has_scale else "lora_alpha is 0"
+        if any(map(_acts_beyond_factors, updates)):
+            yield f"{cause}, so its factors add nothing"
+        else:
+            yield f"{cause}, so it gives the base model's output"
+
+    for rope in {layer.mixer.rope for layer in spec.layers}:
+        if rope and (differences := _rope_differences(model_config, rope)):
+            yield (
+                f"the {MODEL_CONFIG} beside it has {differences}; that is ignored, as in PEFT, "
+                "so serve it on a base model with those rope settings if it was trained with them"
+            )
 
 
 def _is_zero(factors: Factors) -> bool:
@@ -38,17 +34,25 @@ def _is_zero(factors: Factors) -> bool:
     return not factors.scale or is_b_zero or not factors.a.any()
 
 
-def _rope_differences(config: dict[str, Any], rotary: RopeSpec) -> str:
-    """Both transformers 4's spelling and 5's are read. A setting that is left out differs from nothing."""
+def _acts_beyond_factors(update: Update) -> bool:
+    has_bias = update.bias is not None and bool(update.bias.any())
+    return update.gain is not None or update.rows is not None or has_bias
+
+
+def _rope_differences(config: dict[str, Any], base: RopeSpec) -> str:
+    """List the rope settings of `config` that are given and differ from the base model's.
+
+    Both transformers 4's spelling and 5's are read.
+    """
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     rope = rope if isinstance(rope, dict) else {}
-    pairs = {
-        "rope_type": (rope.get("rope_type", rope.get("type")), rotary.kind),
-        "rope_theta": (rope.get("rope_theta", config.get("rope_theta")), rotary.theta),
-        "factor": (rope.get("factor"), rotary.factor),
+    settings = {
+        "rope_type": (rope.get("rope_type", rope.get("type")), base.kind),
+        "rope_theta": (rope.get("rope_theta", config.get("rope_theta")), base.theta),
+        "factor": (rope.get("factor"), base.factor),
     }
     return ", ".join(
-        f"{name} {own!r:.40} (base: {base!r})"
-        for name, (own, base) in pairs.items()
-        if own not in (None, base)
+        f"{name} {value!r:.40} (base: {base_value!r})"
+        for name, (value, base_value) in settings.items()
+        if value not in (None, base_value)
     )

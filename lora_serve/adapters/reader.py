@@ -1,138 +1,156 @@
-"""From a folder to a validated adapter."""
+"""Reads a trainer's folder into a validated adapter, or refuses it with the reason."""
 
 import hashlib
 import os
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from lora_serve.adapters.canonical import Adapter
 from lora_serve.adapters.convert.adapter import check_fit, convert, count_parameters, features
-from lora_serve.adapters.peft import resolve as lora
 from lora_serve.adapters.peft.config import parse_settings
 from lora_serve.adapters.peft.keys import MEDUSA, ModuleTensors, group_by_module
+from lora_serve.adapters.peft.resolve import resolve_lora
 from lora_serve.adapters.peft.tokenizer import OwnTokenizer, own_tokenizer
 from lora_serve.adapters.pitfalls import find_pitfalls
 from lora_serve.adapters.storage.files import (
     GENERATION_CONFIG,
     LORA_CONFIG,
     MODEL_CONFIG,
-    Files,
+    AdapterFiles,
     is_tokenizer_file,
     list_folder,
     no_weights_error,
-    read_whole,
+    read_consistently,
 )
 from lora_serve.adapters.storage.stored_adapter import StoredAdapter
-from lora_serve.adapters.storage.tensors import Raw
+from lora_serve.adapters.storage.tensors import RawTensor
 from lora_serve.adapters.storage.weight_files import read_weights
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.errors import AdapterError
 from lora_serve.identity import AdapterInfo, Digest
 
+_MAX_SUBFOLDERS_SEARCHED = 1000
+
 
 @dataclass(frozen=True, slots=True)
-class Validated:
+class ValidatedAdapter:
+    """An adapter that can be served, in each of its forms."""
+
     info: AdapterInfo
     adapter: Adapter
-    source: StoredAdapter
-    packed: bytearray
-    """The source's bytes, which the digest is taken of. Most tensors of `adapter` are views of them."""
+    stored: StoredAdapter
+    stored_bytes: bytearray
+    """The store's file, which the digest is taken of. Most tensors of `adapter` are views of it."""
     tokenizer_archive: bytes | None
     warnings: tuple[str, ...] = ()
     """What its author probably did not intend, though it is served as PEFT would run it."""
 
 
 @dataclass(frozen=True, slots=True)
-class _Contents:
+class _FolderContents:
     """All that is taken from the folder."""
 
-    source: StoredAdapter
-    packed: bytearray
+    stored: StoredAdapter
+    stored_bytes: bytearray
     tokenizer: OwnTokenizer | None
-    end_tokens: set[int]
+    eos_token_ids: set[int]
     model_config: dict[str, Any]
 
 
 def read_adapter(
     folder: Path, base: Weights, base_folder: Path, ignored_settings: Collection[str] = ()
-) -> Validated:
-    """Read and check an adapter. `ignored_settings` are unknown keys of its config that do no harm."""
-    read = partial(
-        _read_files, base=base, base_folder=base_folder, ignored_settings=ignored_settings
+) -> ValidatedAdapter:
+    """Read and check an adapter. `ignored_settings` are unknown config keys that do no harm."""
+    contents = read_consistently(
+        folder, lambda files: _read_files(files, base, base_folder, ignored_settings)
     )
-    contents = read_whole(folder, read)
-    source, tokenizer = contents.source, contents.tokenizer
-    adapter = convert(source, base)
-    end_tokens = tuple(
-        sorted({*source.eos_token_ids, *(contents.end_tokens - base.spec.eos_token_ids)})
-    )
-    _check_vocabulary(adapter.vocab_size, end_tokens, tokenizer)
+    stored = contents.stored
+    tokenizer = contents.tokenizer
+    adapter = convert(stored, base)
+
+    beyond_base = contents.eos_token_ids - base.spec.eos_token_ids
+    eos_token_ids = tuple(sorted(beyond_base.union(stored.eos_token_ids)))
+    _check_vocabulary(adapter.vocab_size, eos_token_ids, tokenizer)
+
+    unsummable_features = features(stored, adapter, base)
     info = AdapterInfo(
-        digest=Digest(hashlib.sha256(contents.packed).hexdigest()),
+        digest=Digest(hashlib.sha256(contents.stored_bytes).hexdigest()),
         num_parameters=count_parameters(adapter),
         vocab_size=adapter.vocab_size,
         has_tokenizer=tokenizer is not None,
-        eos_token_ids=end_tokens,
-        unsummable=next(iter(features(source, adapter, base)), None),
+        eos_token_ids=eos_token_ids,
+        unsummable=unsummable_features[0] if unsummable_features else None,
     )
-    warnings = tuple(find_pitfalls(adapter, contents.model_config, base.spec.layers[0].mixer.rope))
-    return Validated(
-        info, adapter, source, contents.packed, tokenizer.archive if tokenizer else None, warnings
+    return ValidatedAdapter(
+        info=info,
+        adapter=adapter,
+        stored=stored,
+        stored_bytes=contents.stored_bytes,
+        tokenizer_archive=tokenizer.archive if tokenizer else None,
+        warnings=tuple(find_pitfalls(adapter, contents.model_config, base.spec)),
     )
 
 
 def _read_files(
-    files: Files, base: Weights, base_folder: Path, ignored_settings: Collection[str]
-) -> _Contents:
+    files: AdapterFiles, base: Weights, base_folder: Path, ignored_settings: Collection[str]
+) -> _FolderContents:
     """Check all that the small files and the headers can show, and only then read the tensors."""
     files.check_links()
-    files.check_sizes(files.texts)
-    source = _resolve(files, base, ignored_settings)
-    check_fit(source, base.spec)
-    tokenizer_files = {name: files.read(name) for name in files.texts if is_tokenizer_file(name)}
-    tokenizer = own_tokenizer(tokenizer_files, base_folder)
-    end_tokens = _end_tokens(files.json(GENERATION_CONFIG), tokenizer)
-    source = replace(
-        source,
-        eos_token_ids=tuple(sorted(end_tokens - base.spec.configured_eos_token_ids)),
+    files.check_sizes(files.text_names)
+    stored = _resolve(files, base, ignored_settings)
+    check_fit(stored, base.spec)
+
+    tokenizer_names = filter(is_tokenizer_file, files.text_names)
+    tokenizer = own_tokenizer({name: files.read(name) for name in tokenizer_names}, base_folder)
+    eos_token_ids = _eos_token_ids(files.read_json(GENERATION_CONFIG), tokenizer)
+    stored = replace(
+        stored,
+        eos_token_ids=tuple(sorted(eos_token_ids - base.spec.configured_eos_token_ids)),
         tokenizer=tokenizer.behaviour.signature if tokenizer else None,
     )
-    packed, source = source.pack()
-    return _Contents(source, packed, tokenizer, end_tokens, files.json(MODEL_CONFIG))
+    stored_bytes, stored = stored.serialise()
+    model_config = files.read_json(MODEL_CONFIG)
+    return _FolderContents(stored, stored_bytes, tokenizer, eos_token_ids, model_config)
 
 
-def _resolve(files: Files, base: Weights, ignored_settings: Collection[str]) -> StoredAdapter:
-    settings = (
-        parse_settings(files.json(LORA_CONFIG), ignored_settings) if LORA_CONFIG in files else None
-    )
+def _resolve(
+    files: AdapterFiles, base: Weights, ignored_settings: Collection[str]
+) -> StoredAdapter:
+    """Match the configs with the tensors, which may be a LoRA's, Medusa heads, or both."""
+    settings = None
+    if LORA_CONFIG in files:
+        settings = parse_settings(files.read_json(LORA_CONFIG), ignored_settings)
     is_medusa = files.is_medusa()
     if not settings and not is_medusa:
-        raise AdapterError(_what_it_is(files))
+        raise AdapterError(_explain_missing_config(files))
+
     modules = _open_modules(files)
-    others = [path for path in modules if not path.startswith(MEDUSA)]
-    if is_medusa and len(others) == len(modules):
+    lora_paths = [path for path in modules if not path.startswith(MEDUSA)]
+    if is_medusa and len(lora_paths) == len(modules):
         raise AdapterError(f"{MODEL_CONFIG} has medusa_num_heads, but there are no Medusa tensors")
-    if settings and not others:
+    if settings and not lora_paths:
         raise AdapterError(f"there is an {LORA_CONFIG}, but no LoRA tensors")
-    if others and not settings:
+    if lora_paths and not settings:
         raise AdapterError(
-            f"{others[0]} is no Medusa tensor, and there is no {LORA_CONFIG}; is it a full model?"
+            f"{lora_paths[0]} is no Medusa tensor, and there is no {LORA_CONFIG}; "
+            "is it a full model?"
         )
-    source = lora.resolve(modules, settings, base) if settings else StoredAdapter(modules, {})
-    if not source.modules:
+
+    stored = resolve_lora(modules, settings, base) if settings else StoredAdapter(modules, {})
+    if not stored.modules:
         raise AdapterError("it holds no tensor that changes the base model")
-    return source
+    return stored
 
 
-def _open_modules(files: Files) -> dict[str, ModuleTensors]:
-    names = files.weights()
+def _open_modules(files: AdapterFiles) -> dict[str, ModuleTensors]:
+    """List the tensors of all the weight files, by module."""
+    names = files.weight_names()
     if not names:
         raise no_weights_error(list_folder(files.folder))
     files.check_sizes(names)
-    tensors: dict[str, Raw] = {}
+    tensors: dict[str, RawTensor] = {}
     for name in names:
         for key, raw in read_weights(files, name).items():
             if tensors.setdefault(key, raw) != raw:
@@ -140,39 +158,44 @@ def _open_modules(files: Files) -> dict[str, ModuleTensors]:
     return group_by_module(tensors)
 
 
-def _what_it_is(files: Files) -> str:
-    if "model_type" in files.json(MODEL_CONFIG):
+def _explain_missing_config(files: AdapterFiles) -> str:
+    """Say what a folder without an adapter's config probably is."""
+    if "model_type" in files.read_json(MODEL_CONFIG):
         return "this is a full model, not an adapter; serve it as the base model"
     names = list_folder(files.folder)
     if any(name.startswith("adapter_") and name.endswith(".pt") for name in names):
         return "this is torchtune's own format; use the folder that it saves for PEFT"
-    if inner := [
-        name for name in names[:1000] if os.path.isfile(files.folder / name / LORA_CONFIG)
-    ]:
-        return f"there is no {LORA_CONFIG} here, but its subfolder {inner[-1]!r} has one"
+    for name in reversed(names[:_MAX_SUBFOLDERS_SEARCHED]):
+        if os.path.isfile(files.folder / name / LORA_CONFIG):
+            return f"there is no {LORA_CONFIG} here, but its subfolder {name!r} has one"
     return f"there is no {LORA_CONFIG}, nor a {MODEL_CONFIG} with medusa_num_heads"
 
 
-def _end_tokens(generation: dict[str, Any], tokenizer: OwnTokenizer | None) -> set[int]:
-    listed = generation.get("eos_token_id")
-    tokens = [
-        *(listed if isinstance(listed, list) else [listed]),
-        tokenizer.end_token if tokenizer else None,
-    ]
-    if not all(token is None or (type(token) is int and token >= 0) for token in tokens):
+def _eos_token_ids(generation_config: dict[str, Any], tokenizer: OwnTokenizer | None) -> set[int]:
+    """Gather the EOS tokens of the adapter's generation config and of its own tokenizer."""
+    setting = generation_config.get("eos_token_id")
+    listed = setting if isinstance(setting, list) else [setting]
+    token_ids = [token_id for token_id in listed if token_id is not None]
+    if not all(type(token_id) is int and token_id >= 0 for token_id in token_ids):
         raise AdapterError(
             f"{GENERATION_CONFIG}: eos_token_id must be a token id or a list of them"
         )
-    return {token for token in tokens if token is not None}
+    if tokenizer and tokenizer.eos_token_id is not None:
+        token_ids.append(tokenizer.eos_token_id)
+    return set(token_ids)
 
 
 def _check_vocabulary(
-    size: int, end_tokens: tuple[int, ...], tokenizer: OwnTokenizer | None
+    vocab_size: int, eos_token_ids: tuple[int, ...], tokenizer: OwnTokenizer | None
 ) -> None:
-    """A token without a row is harmless, as an added padding token is, unless every chat would meet it."""
-    largest = max([*end_tokens, tokenizer.behaviour.needs - 1 if tokenizer else 0])
-    if largest >= size:
+    """Refuse an adapter that has no embedding for a token which every chat would meet.
+
+    Any other token without one, such as an added padding token, is harmless.
+    """
+    largest_in_prompts = tokenizer.behaviour.min_vocab_size - 1 if tokenizer else 0
+    largest = max([largest_in_prompts, *eos_token_ids])
+    if largest >= vocab_size:
         raise AdapterError(
-            f"its start or end tokens or its chat template use token {largest}, but it has embeddings for "
-            f"{size} tokens; save it with save_embedding_layers=True"
+            f"its start or end tokens or its chat template use token {largest}, but it has "
+            f"embeddings for {vocab_size} tokens; save it with save_embedding_layers=True"
         )

@@ -58,7 +58,7 @@ def bucket(s3_endpoint, monkeypatch):
 
 @pytest.fixture
 def gcs(monkeypatch):
-    """A local server with one bucket, `adapters`, which the real client asks without credentials."""
+    """A local server with one bucket, `adapters`, which the real client asks without a key."""
     import fsspec.config
     from gcsfs.core import GCSFileSystem
 

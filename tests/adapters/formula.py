@@ -1,4 +1,4 @@
-"""The canonical form's formulas, applied to a transformers model. It checks conversion without the engine."""
+"""The canonical form's formulas on a transformers model, to check conversion with no engine."""
 
 import torch
 

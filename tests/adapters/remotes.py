@@ -1,4 +1,4 @@
-"""Local stand-ins for the Hub and Google Cloud Storage, with the routes that their real clients use."""
+"""Local fakes of the Hub and Google Cloud Storage, with the routes that their clients use."""
 
 import hashlib
 import json
@@ -43,9 +43,10 @@ class Handler(BaseHTTPRequestHandler):
 
 
 class Hub(Handler):
-    """`server.commits` holds files by commit, and `server.refs` commits by repository and revision.
+    """`server.commits` holds files by commit, and `server.refs` commits by repo and revision.
 
-    Each of `server.failures` is a part of a path, a status and an error code, and fails one request.
+    Each of `server.failures` is a part of a path, a status and an error code, and fails one
+    request.
     """
 
     def answer(self, path, query):

@@ -64,10 +64,18 @@ def test_settings_mean_what_they_do_in_peft(llama, settings):
         {"vocab_size": 262},
         {"lora_bias": True, "bias": "all"},
         {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True, "vocab_size": 261},
-        {"modules_to_save": ["lm_head"], "ensure_weight_tying": True, "save_tables": True},
+        {
+            "modules_to_save": ["lm_head"],
+            "ensure_weight_tying": True,
+            "save_embedding_layers": True,
+        },
         {"target_modules": ["lm_head"], "trainable_token_indices": [3, 101]},
         {"target_modules": ["lm_head"], "trainable_token_indices": [260, 259], "vocab_size": 261},
-        {"trainable_token_indices": [3, 259, 260], "vocab_size": 261, "save_tables": False},
+        {
+            "trainable_token_indices": [3, 259, 260],
+            "vocab_size": 261,
+            "save_embedding_layers": False,
+        },
     ],
     ids=str,
 )
@@ -85,7 +93,9 @@ def test_trainable_tokens_under_dora_on_a_tied_head_are_refused(zoo):
 def test_new_tokens_without_a_saved_table_must_all_be_trainable(llama):
     def grown(head_tokens):
         tokens = {"embed_tokens": [259, 260], "lm_head": head_tokens}
-        return llama.make(trainable_token_indices=tokens, vocab_size=261, save_tables=False)
+        return llama.make(
+            trainable_token_indices=tokens, vocab_size=261, save_embedding_layers=False
+        )
 
     llama.assert_matches_peft(grown([260, 259]))
     llama.assert_refuses(grown([260]), "new rows of lm_head were not saved")
@@ -102,7 +112,7 @@ def test_a_tied_config_over_two_different_tables(zoo):
     copy = model.tensors("embedding")[EMBEDDING_COPY]
     copy[101] += 0.3
     model.assert_matches_peft(model.edited("embedding", tensors={EMBEDDING_COPY: copy}))
-    unsaved = model.make(trainable_token_indices=[259], vocab_size=260, save_tables=False)
+    unsaved = model.make(trainable_token_indices=[259], vocab_size=260, save_embedding_layers=False)
     model.assert_refuses(unsaved, "resizing the vocabulary tied lm_head")
 
 

@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants, file_download, hf_api, snapshot_download
 
 from lora_serve.adapters import limits
-from lora_serve.adapters.storage import fetch as sources
+from lora_serve.adapters.storage.fetch import fetch, hub_commit
 from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.errors import AdapterError, ConfigError, UnavailableError
@@ -58,7 +58,7 @@ def fail(hub, status, part="", code=None, times=100):
 
 
 def fetched(source):
-    with sources.fetch(source) as folder:
+    with fetch(source) as folder:
         return folder
 
 
@@ -112,7 +112,7 @@ def test_failures(hub, plain, ask, source, failure, kind, reason):
     if failure:
         fail(hub, **failure)
     with pytest.raises(kind, match=reason):
-        fetched(source) if ask == "fetch" else sources.hub_commit(source)
+        fetched(source) if ask == "fetch" else hub_commit(source)
 
 
 def test_a_huge_adapter_is_not_downloaded(hub, plain, monkeypatch, tmp_path):
@@ -154,18 +154,18 @@ def cut_off(request, hub, monkeypatch):
 
 
 def test_the_cache_stands_in_for_the_hub(llama, hub, plain, cut_off):
-    """Each folder keeps the commit that it was last fetched at, and what other programs cached counts."""
+    """Each folder keeps the commit of its last fetch, and what other programs cached counts."""
     files = plain | contents(llama.adapter("dora"), "dora/")
     old = push(hub, "org/a", files)
     before = {source: fetched(source) for source in ("org/a", "org/a/dora", f"org/a@{old}")}
     new = push(hub, "org/a", files | contents(llama.adapter("rslora")))
-    assert sources.hub_commit("org/a") == new
+    assert hub_commit("org/a") == new
     before["org/a"] = fetched("org/a")
     push(hub, "org/b", plain)
     before["org/b"] = Path(snapshot_download("org/b"))
     cut_off()
     assert {source: fetched(source) for source in before} == before
-    assert [sources.hub_commit(source) for source in ("org/a", "org/a/dora")] == [new, old]
+    assert [hub_commit(source) for source in ("org/a", "org/a/dora")] == [new, old]
     with pytest.raises(AdapterError if constants.HF_HUB_OFFLINE else UnavailableError):
         fetched("org/c")
 

@@ -114,7 +114,7 @@ def test_mutated_folders(zoo, family, seed):
             assert 10 < len(str(refusal)) < 500
             outcomes.add("refused")
             continue
-        # PEFT crashes on some settings that change nothing, and silently drops keys that it does not expect.
+        # PEFT crashes on some settings that change nothing, and drops unexpected keys in silence.
         if info != model.add(original):
             expected = model.peft(without_blanks(model, folder), *prompt(info.vocab_size))
             torch.testing.assert_close(

@@ -1,4 +1,4 @@
-"""Adapters as people really save them: each is the clean one's equal, or is refused with the cause."""
+"""Adapters as people really save them: each equals the clean one, or is refused with a cause."""
 
 import dataclasses
 import io
@@ -158,7 +158,7 @@ def test_every_setting_of_the_installed_peft_has_a_rule():
         ),
         (
             {"files": {WEIGHTS: pickled({A: torch.ones(1)})}},
-            "torch.save's; name it adapter_model.bin",
+            "torch.save's, name it adapter_model.bin",
         ),
         (
             {"files": {WEIGHTS: DROP, SHARD: b"x", "optimizer.pt": b"x"}},

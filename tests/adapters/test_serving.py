@@ -13,7 +13,8 @@ from tests.local import LocalLLM, error_against, greedy
 
 SETUPS = [(1, "cpu"), (2, "portable"), (2, "cpu"), (1, "portable")]
 PARAMS = greedy(4, prompt_logprobs=3)
-# Every variant runs on one of the first four with each shard count and backend. The rest take turns.
+# Every variant runs on one of the first four with each shard count and backend.
+# The rest take turns.
 IN_FULL = ("llama", "qwen2", "gpt2", "mixtral")
 
 

@@ -1,4 +1,4 @@
-"""What reading weights costs, and that our reader of headers accepts no more than the format's own."""
+"""What reading weights costs, and that our reader accepts no more than the format's own."""
 
 import json
 import random
@@ -9,7 +9,7 @@ import safetensors
 import torch
 from safetensors.torch import load, save
 
-from lora_serve.adapters.storage.files import read_whole
+from lora_serve.adapters.storage.files import read_consistently
 from lora_serve.adapters.storage.weight_files import read_weights
 from lora_serve.errors import AdapterError
 from tests.adapters.zoo import DROP, PREFIX, WEIGHTS, Q
@@ -64,7 +64,7 @@ def test_a_pickle_of_views_and_scalars(tmp_path):
         "scalar": whole[3, 3],
     }
     torch.save(tensors, tmp_path / "adapter_model.bin")
-    read = read_whole(tmp_path, lambda files: read_weights(files, "adapter_model.bin"))
+    read = read_consistently(tmp_path, lambda files: read_weights(files, "adapter_model.bin"))
     assert all(torch.equal(read[key].tensor(), tensor) for key, tensor in tensors.items())
 
 
@@ -111,10 +111,12 @@ def test_mutated_headers_are_read_as_safetensors_reads_them(tmp_path):
             expected = load(mutated)
         except safetensors.SafetensorError:
             with pytest.raises(AdapterError, match=WEIGHTS):
-                read_whole(tmp_path, read_tensors)
+                read_consistently(tmp_path, read_tensors)
             outcomes.add("refused")
         else:
-            torch.testing.assert_close(read_whole(tmp_path, read_tensors), expected, atol=0, rtol=0)
+            torch.testing.assert_close(
+                read_consistently(tmp_path, read_tensors), expected, atol=0, rtol=0
+            )
             outcomes.add("read")
     assert outcomes == {"read", "refused"}
 

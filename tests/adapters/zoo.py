@@ -1,4 +1,4 @@
-"""Tiny models and their adapters, each made once, and ways to save an adapter again with changes."""
+"""Tiny models and their adapters, each made once, and ways to save an adapter with changes."""
 
 import json
 import shutil
@@ -31,12 +31,12 @@ def update_json(path, **settings):
 
 
 def prompt(vocab_size=tiny.VOCAB_SIZE):
-    """It holds the trainable tokens and the last ones of the vocabulary, and outruns the sliding window."""
+    """It holds the trainable tokens and the vocabulary's last, and outruns the sliding window."""
     return [*b"Hello, e\x03\x07", vocab_size - 1, vocab_size - 2, *b" there"]
 
 
 def old_layout(tensors, experts=5):
-    """As PEFT up to 0.19.0 saved them: expert e's update is (B[:, e::E] @ A[e*r:(e+1)*r]) transposed."""
+    """As PEFT up to 0.19.0 saved them: expert e's update is (B[:, e::E] @ A[e*r:(e+1)*r])ᵀ."""
     old = {}
     for key, a in tensors.items():
         if "lora_A" in key:
@@ -72,7 +72,7 @@ class Model:
         return tiny.make_adapter(self.new_folder(), self.folder, **lora_config)
 
     def edited(self, original="plain", *, tensors=None, rename=None, files=None, **settings):
-        """A copy of a variant or folder. In `tensors`, `files` and `settings`, `DROP` removes an entry."""
+        """Copy a variant or folder. In `tensors`, `files` and `settings`, `DROP` removes a key."""
         folder = self.new_folder()
         shutil.copytree(self.adapter(original) if isinstance(original, str) else original, folder)
         if settings:

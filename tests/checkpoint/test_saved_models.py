@@ -1,4 +1,4 @@
-"""Model folders as trainers leave them: each gives transformers' result, or is refused with the cause."""
+"""Model folders as trainers leave them: each gives transformers' result, or a clear refusal."""
 
 import json
 

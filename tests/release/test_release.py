@@ -1,8 +1,8 @@
 """What the first release, commit bcc1f05, stored and offered. Nothing in `data/` may be edited.
 
-`data/state` is the state directory that its server left, after loading each folder of `data/adapters` on
-the random model in `data/model`. `results.json` has the digests and answers that it gave, and
-`surface.json` its public names.
+`data/state` is the state directory that its server left, after loading each folder of
+`data/adapters` on the random model in `data/model`. `results.json` has the digests and answers that
+it gave, and `surface.json` its public names.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""From a stored adapter to the canonical form. Any tensor that finds no place refuses the adapter."""
+"""Converts a stored adapter to the canonical form. A tensor that finds no place refuses it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -7,45 +7,84 @@ import torch
 from lora_serve.adapters.canonical import Adapter, Factors, Update
 from lora_serve.adapters.convert.embeddings import (
     EMBEDDING,
+    EMBEDDING_SITES,
     HEAD,
-    POSITIONS,
-    table_updates,
-    vocabulary_size,
+    embedding_updates,
+    find_vocab_size,
 )
 from lora_serve.adapters.convert.experts import split_stack
 from lora_serve.adapters.convert.linear import linear_updates, norm_update
 from lora_serve.adapters.convert.medusa import medusa_heads
-from lora_serve.adapters.peft.keys import MEDUSA, Part
-from lora_serve.adapters.storage.stored_adapter import StoredAdapter, check_shape
+from lora_serve.adapters.convert.saved_module import SavedModule
+from lora_serve.adapters.peft.keys import COPIES, MEDUSA, TensorKind
+from lora_serve.adapters.storage.stored_adapter import StoredAdapter
 from lora_serve.checkpoint.spec import ModelSpec, Site
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.errors import AdapterError
 
-_TABLES = frozenset((EMBEDDING, POSITIONS, HEAD))
+_TASK_HEADS = ("score", "classifier", "v_head", "qa_outputs")
 
 
-def check_fit(source: StoredAdapter, spec: ModelSpec) -> None:
+def check_fit(stored: StoredAdapter, spec: ModelSpec) -> None:
     """Refuse an adapter of another model from its names and shapes, before any tensor is read."""
-    vocab_size = vocabulary_size(source.modules, spec)
-    for path, parts in source.modules.items():
+    vocab_size = find_vocab_size(stored.modules, spec)
+    for path, tensors in stored.modules.items():
         module = spec.modules.get(path)
         if module is None:
             if not path.startswith(MEDUSA) and not spec.key_map.stack_at(path):
                 raise _no_such_module(path, spec)
-        elif Part.A in parts and not module.sites[0].role.is_norm:
-            rank = parts[Part.A].shape[0]
-            inputs = vocab_size if module.sites[0] == EMBEDDING else module.in_features
-            outputs = vocab_size if module.sites[0] == HEAD else module.out_features
-            check_shape(path, parts, Part.A, rank, inputs)
-            check_shape(path, parts, Part.B, outputs, rank)
+        elif TensorKind.A in tensors and not module.site.role.is_norm:
+            rank = tensors[TensorKind.A].shape[0]
+            in_features = vocab_size if module.site == EMBEDDING else module.in_features
+            out_features = vocab_size if module.site == HEAD else module.out_features
+            saved = SavedModule.of(stored, path)
+            saved.check_shape(TensorKind.A, rank, in_features)
+            saved.check_shape(TensorKind.B, out_features, rank)
+
+
+def convert(stored: StoredAdapter, base: Weights) -> Adapter:
+    """Hand each of the adapter's modules to the converter for its kind."""
+    spec = base.spec
+    updates: dict[Site, Update] = {}
+    medusa_modules = {}
+    adapts_embeddings = False
+    for path in stored.modules:
+        saved = SavedModule.of(stored, path)
+        module = spec.modules.get(path)
+        if module is None:
+            if path.startswith(MEDUSA):
+                medusa_modules[path] = saved
+            elif stack := spec.key_map.stack_at(path):
+                _add_once(updates, path, split_stack(saved, stack, spec))
+            else:
+                raise _no_such_module(path, spec)
+        elif module.site in EMBEDDING_SITES:
+            adapts_embeddings = True  # these are converted together, since they may be tied
+        elif module.site.role.is_norm:
+            updates[module.site] = norm_update(saved, module, base)
+        else:
+            _add_once(updates, path, linear_updates(saved, module, base))
+
+    vocab_size = spec.vocab_size
+    if adapts_embeddings:
+        more_updates, vocab_size = embedding_updates(stored, base)
+        updates |= more_updates
+    return Adapter(updates, vocab_size, medusa_heads(medusa_modules, spec, vocab_size))
+
+
+def _add_once(updates: dict[Site, Update], path: str, new: Iterable[tuple[Site, Update]]) -> None:
+    for site, update in new:
+        if updates.setdefault(site, update) is not update:
+            raise AdapterError(f"{path} is saved both fused and per expert")
 
 
 def _no_such_module(path: str, spec: ModelSpec) -> AdapterError:
-    if path.partition(".")[0] in ("score", "classifier", "v_head", "qa_outputs"):
+    """Make the refusal of a module that the model lacks, with its likely cause."""
+    if path.partition(".")[0] in _TASK_HEADS:
         advice = (
             "it is the head of a classifier or a reward model, and only text generation is served"
         )
-    elif any(known.partition(".")[2] == path for known in spec.modules):
+    elif f"{spec.key_map.trunk}.{path}" in spec.modules:
         advice = (
             "it was trained on the model without its head, as for embeddings; train it as CAUSAL_LM"
         )
@@ -55,88 +94,71 @@ def _no_such_module(path: str, spec: ModelSpec) -> AdapterError:
     return AdapterError(f"{path} is not a module of {model}; {advice}")
 
 
-def convert(source: StoredAdapter, base: Weights) -> Adapter:
-    spec = base.spec
-    updates: dict[Site, Update] = {}
-    medusa, has_tables = {}, False
-    for path, parts in source.modules.items():
-        module, scale = spec.modules.get(path), source.scales.get(path, 0.0)
-        if module is None and path.startswith(MEDUSA):
-            medusa[path] = parts
-        elif module is None and (stack := spec.key_map.stack_at(path)):
-            _place(updates, path, split_stack(path, parts, scale, stack, spec))
-        elif module is None:
-            raise _no_such_module(path, spec)
-        elif module.sites[0] in _TABLES:
-            has_tables = True
-        elif module.sites[0].role.is_norm:
-            updates[module.sites[0]] = norm_update(path, parts, module, base)
-        else:
-            _place(updates, path, linear_updates(path, parts, scale, module, base))
-    tables, vocab_size = table_updates(source, base) if has_tables else ({}, spec.vocab_size)
-    return Adapter(updates | tables, vocab_size, medusa_heads(medusa, spec, vocab_size))
-
-
-def _place(updates: dict[Site, Update], path: str, new: Iterable[tuple[Site, Update]]) -> None:
-    for site, update in new:
-        if updates.setdefault(site, update) is not update:
-            raise AdapterError(f"{path} is saved both fused and per expert")
-
-
 def count_parameters(adapter: Adapter) -> int:
     return sum(tensor.numel() for tensor in tensors_of(adapter))
 
 
 def tensors_of(adapter: Adapter) -> Iterator[torch.Tensor]:
+    """Yield every tensor of parameters in the adapter."""
     for update in adapter.updates.values():
         if update.factors:
-            yield from (update.factors.a, update.factors.b)
+            yield update.factors.a
+            yield update.factors.b
         if update.rows:
             yield update.rows.values
-        yield from (vector for vector in (update.gain, update.bias) if vector is not None)
+        if update.gain is not None:
+            yield update.gain
+        if update.bias is not None:
+            yield update.bias
     for head in adapter.medusa_heads:
-        yield from (tensor for block in head.blocks for tensor in block)
+        for block in head.blocks:
+            yield from block
         if head.output is not None:
             yield head.output
 
 
-def features(source: StoredAdapter, adapter: Adapter, base: Weights) -> list[str]:
-    """All that it does beyond adding to the outputs of modules, none of which has a weighted sum."""
-    parts = {
-        part for path, own in source.modules.items() if not path.startswith(MEDUSA) for part in own
-    }
-    found = {
-        "DoRA": Part.MAGNITUDE in parts,
+def features(stored: StoredAdapter, adapter: Adapter, base: Weights) -> list[str]:
+    """Name all that the adapter does beyond adding to outputs. None of it can be summed."""
+    kinds: set[str] = set()
+    for path, tensors in stored.modules.items():
+        if not path.startswith(MEDUSA):
+            kinds.update(tensors)
+    is_present = {
+        "DoRA": TensorKind.MAGNITUDE in kinds,
         "a resized vocabulary": adapter.vocab_size != base.spec.vocab_size,
-        "trainable tokens": Part.TOKENS in parts,
-        "replaced weights": Part.WEIGHT in parts or Part.BASE_WEIGHT in parts,
-        "replaced biases": Part.BIAS in parts,
+        "trainable tokens": TensorKind.TOKENS in kinds,
+        "replaced weights": not COPIES.isdisjoint(kinds),
+        "replaced biases": TensorKind.BIAS in kinds,
         "Medusa heads": bool(adapter.medusa_heads),
-        "its own tokenizer or chat template": source.tokenizer is not None,
+        "its own tokenizer or chat template": stored.tokenizer is not None,
     }
-    return [name for name, present in found.items() if present]
+    return [name for name in is_present if is_present[name]]
 
 
 def add_up(parts: Sequence[tuple[Adapter, float]]) -> Adapter:
-    """The weighted sum of adapters that have no `features`: their factors side by side, and their biases."""
+    """Compute the weighted sum of adapters that have no `features`, given each with its scale."""
     by_site: dict[Site, list[tuple[Update, float]]] = {}
-    for adapter, weight in parts:
+    for adapter, scale in parts:
         for site, update in adapter.updates.items():
-            by_site.setdefault(site, []).append((update, weight))
-    return Adapter(
-        {site: _add_updates(terms) for site, terms in by_site.items()}, parts[0][0].vocab_size
-    )
+            by_site.setdefault(site, []).append((update, scale))
+    updates = {site: _add_updates(site_parts) for site, site_parts in by_site.items()}
+    first_adapter, _ = parts[0]
+    return Adapter(updates, first_adapter.vocab_size)
 
 
-def _add_updates(terms: list[tuple[Update, float]]) -> Update:
-    factors = [
-        Factors(f.a, f.b, f.scale * weight) for update, weight in terms if (f := update.factors)
-    ]
-    biases = [update.bias * weight for update, weight in terms if update.bias is not None]
-    bias = sum(biases[1:], biases[0]) if biases else None
-    if len(factors) == 1:
-        return Update(factors[0], bias=bias)
-    # B carries each term's share of the largest scale, so that it stays within 16-bit range.
-    scale = max((f.scale for f in factors), key=abs) or 1.0
-    b = torch.cat([f.b.float() * (f.scale / scale) for f in factors], dim=1)
-    return Update(Factors(torch.cat([f.a for f in factors]), b, scale), bias=bias)
+def _add_updates(parts: list[tuple[Update, float]]) -> Update:
+    """Lay the factors side by side, so that their ranks add up, and add the biases."""
+    scaled = []
+    bias = None
+    for update, scale in parts:
+        if factors := update.factors:
+            scaled.append(Factors(factors.a, factors.b, factors.scale * scale))
+        if update.bias is not None:
+            bias = update.bias * scale if bias is None else bias + update.bias * scale
+    if len(scaled) == 1:
+        return Update(scaled[0], bias=bias)
+    # B carries each part's share of the largest scale, so that it stays within 16-bit range.
+    largest = max((factors.scale for factors in scaled), key=abs) or 1.0
+    a = torch.cat([factors.a for factors in scaled])
+    b = torch.cat([factors.b.float() * (factors.scale / largest) for factors in scaled], dim=1)
+    return Update(Factors(a, b, largest), bias=bias)

@@ -1,222 +1,243 @@
-"""The updates of the modules that have a row for each token or position: the embeddings and the head."""
+"""Converts the modules that have a row for each token or position: the embeddings and the head."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from lora_serve.adapters.canonical import Factors, ReplacedRows, Update
-from lora_serve.adapters.convert.linear import (
-    dora_gain,
-    merged,
-    row_blocks,
-    take_copy,
-    take_factors,
-)
-from lora_serve.adapters.peft.keys import ModuleTensors, Part
-from lora_serve.adapters.storage.stored_adapter import StoredAdapter, allow_only, take
+from lora_serve.adapters.convert.linear import dora_gain, merge_rows, row_blocks
+from lora_serve.adapters.convert.saved_module import SavedModule
+from lora_serve.adapters.peft.keys import COPIES, FACTORS, ModuleTensors, TensorKind
+from lora_serve.adapters.storage.stored_adapter import StoredAdapter
 from lora_serve.checkpoint.spec import ModelSpec, Role, Site
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.errors import AdapterError
 
-EMBEDDING, POSITIONS, HEAD = Site(Role.EMBEDDING), Site(Role.POSITIONS), Site(Role.HEAD)
-_LOOKUP = frozenset((Part.A, Part.B, Part.MAGNITUDE, Part.WEIGHT, Part.BASE_WEIGHT, Part.TOKENS))
+EMBEDDING = Site(Role.EMBEDDING)
+POSITIONS = Site(Role.POSITIONS)
+HEAD = Site(Role.HEAD)
+EMBEDDING_SITES = (EMBEDDING, POSITIONS, HEAD)
+
+_LOOKUP_KINDS = FACTORS | COPIES | {TensorKind.MAGNITUDE, TensorKind.TOKENS}
+# For each tensor that has an axis for the tokens, which axis that is.
+_TOKEN_AXES = {
+    EMBEDDING: {TensorKind.A: 1, TensorKind.WEIGHT: 0, TensorKind.BASE_WEIGHT: 0},
+    HEAD: {TensorKind.B: 0, TensorKind.WEIGHT: 0, TensorKind.BASE_WEIGHT: 0},
+}
 # Trimming drops padding rows. An adapter that lacks more was made for other tokens.
 _LEAST_VOCABULARY_KEPT = 0.9
 
 
-class _Side(NamedTuple):
-    path: str
-    parts: ModuleTensors
-    scale: float
-    token_ids: list[int]
+def embedding_paths(spec: ModelSpec) -> dict[Site, str]:
+    """Return the paths of those of `EMBEDDING_SITES` that the model has."""
+    return {site: spec.key_map.path(site) for site in EMBEDDING_SITES if site in spec.sites}
 
 
-def table_paths(spec: ModelSpec) -> dict[Site, str]:
-    tables = EMBEDDING, POSITIONS, HEAD
-    return {
-        module.sites[0]: path for path, module in spec.modules.items() if module.sites[0] in tables
-    }
-
-
-def table_updates(source: StoredAdapter, base: Weights) -> tuple[dict[Site, Update], int]:
-    """The updates, and the size of the adapter's vocabulary."""
-    sides = {
-        site: _Side(
-            path,
-            source.modules.get(path, {}),
-            source.scales.get(path, 0),
-            source.token_ids.get(path, []),
-        )
-        for site, path in table_paths(base.spec).items()
-    }
-    for side in sides.values():
-        if Part.A in side.parts and Part.TOKENS in side.parts:
+def embedding_updates(stored: StoredAdapter, base: Weights) -> tuple[dict[Site, Update], int]:
+    """Return the updates of the embeddings and the head, and the adapter's vocabulary size."""
+    spec = base.spec
+    saved = {site: SavedModule.of(stored, path) for site, path in embedding_paths(spec).items()}
+    for module in saved.values():
+        if module.has(TensorKind.A) and module.has(TensorKind.TOKENS):
             raise AdapterError(
-                f"{side.path} has both LoRA and trainable_token_indices; train it with one"
+                f"{module.path} has both LoRA and trainable_token_indices; train it with one"
             )
-    vocab_size = vocabulary_size(source.modules, base.spec)
-    if not any(_vocabulary_axes(source.modules, table_paths(base.spec))):
-        # Added tokens that are all trainable need no saved table, and then only their ids show them.
-        trained = [token for site in (EMBEDDING, HEAD) for token in sides[site].token_ids]
-        vocab_size = max(vocab_size, max(trained, default=0) + 1)
-    if base.spec.tie_word_embeddings:
-        sides[EMBEDDING], sides[HEAD] = _tie(sides[EMBEDDING], sides[HEAD], base.spec, vocab_size)
+
+    vocab_size = find_vocab_size(stored.modules, spec)
+    if not any(_token_counts(stored.modules, spec)):
+        # Added tokens that are all trainable need no saved weight. Only their ids show them then.
+        trained_ids = saved[EMBEDDING].token_ids + saved[HEAD].token_ids
+        vocab_size = max(vocab_size, max(trained_ids, default=0) + 1)
+    if spec.tie_word_embeddings:
+        saved[EMBEDDING], saved[HEAD] = _tie(saved[EMBEDDING], saved[HEAD], spec, vocab_size)
+
     updates = {}
-    for site, side in sides.items():
-        weight = base.dense(site)
-        length = len(weight) if site == POSITIONS else vocab_size
-        update = (_head_update if site == HEAD else _lookup_update)(side, weight, length)
-        if any(value is not None for value in (update.factors, update.rows)):
+    for site, module in saved.items():
+        base_weight = base.dense(site)
+        if site == HEAD:
+            update = _head_update(module, base_weight, vocab_size)
+        else:
+            num_rows = vocab_size if site == EMBEDDING else len(base_weight)
+            update = _lookup_update(module, base_weight, num_rows)
+        if update.factors or update.rows:
             updates[site] = update
     return updates, vocab_size
 
 
-def vocabulary_size(modules: Mapping[str, ModuleTensors], spec: ModelSpec) -> int:
-    """Resizing leaves no trace in the config, so the tensors decide."""
-    sizes = dict(_vocabulary_axes(modules, table_paths(spec)))
-    if len(set(sizes.values())) > 1:
-        listed = ", ".join(f"{key} has {size}" for key, size in sizes.items())
+def find_vocab_size(modules: Mapping[str, ModuleTensors], spec: ModelSpec) -> int:
+    """Read the adapter's vocabulary size from its shapes: resizing leaves no trace in a config."""
+    counts = dict(_token_counts(modules, spec))
+    if len(set(counts.values())) > 1:
+        listed = ", ".join(f"{key} has {count}" for key, count in counts.items())
         raise AdapterError(f"the tensors disagree on the number of tokens: {listed}")
-    size = next(iter(sizes.values()), spec.vocab_size)
-    if size < _LEAST_VOCABULARY_KEPT * spec.vocab_size:
+    vocab_size = next(iter(counts.values()), spec.vocab_size)
+    if vocab_size < _LEAST_VOCABULARY_KEPT * spec.vocab_size:
         raise AdapterError(
-            f"{min(sizes)} has {size} tokens and the base model {spec.vocab_size}; "
+            f"{min(counts)} has {vocab_size} tokens and the base model {spec.vocab_size}; "
             "was it trained on another model?"
         )
-    return size
+    return vocab_size
 
 
-def _vocabulary_axes(
-    modules: Mapping[str, ModuleTensors], paths: dict[Site, str]
+def _token_counts(
+    modules: Mapping[str, ModuleTensors], spec: ModelSpec
 ) -> Iterator[tuple[str, int]]:
-    for site, factor, axis in (EMBEDDING, Part.A, 1), (HEAD, Part.B, 0):
-        for part, along in (factor, axis), (Part.WEIGHT, 0), (Part.BASE_WEIGHT, 0):
-            if (raw := modules.get(paths[site], {}).get(part)) and len(raw.shape) == 2:
-                yield f"{paths[site]}.{part}", raw.shape[along]
+    """Yield the key of each tensor that has an axis for the tokens, and that axis's length."""
+    for site, axes in _TOKEN_AXES.items():
+        path = spec.key_map.path(site)
+        for kind, axis in axes.items():
+            raw = modules.get(path, {}).get(kind)
+            if raw and len(raw.shape) == 2:
+                yield f"{path}.{kind}", raw.shape[axis]
 
 
-def _tie(embedding: _Side, head: _Side, spec: ModelSpec, vocab_size: int) -> tuple[_Side, _Side]:
-    """The two sides are adapted separately, but for what is written into the weight that they share."""
-    # transformers keeps two different tables apart only until they are resized.
+def _tie(
+    embedding: SavedModule, head: SavedModule, spec: ModelSpec, vocab_size: int
+) -> tuple[SavedModule, SavedModule]:
+    """Give both sides of a tied weight what PEFT writes into that weight itself.
+
+    That is a copy of the base's weight, and trainable tokens. All else adapts one side only.
+    """
+    # transformers keeps two different weights apart only until they are resized.
     is_tied_by_resizing = spec.has_separate_head and vocab_size != spec.vocab_size
     if spec.is_head_tied or is_tied_by_resizing:
-        embedding, head = _share_copy(embedding, head)
-    if is_tied_by_resizing and head.parts.keys().isdisjoint((Part.WEIGHT, Part.BASE_WEIGHT)):
+        embedding, head = _share_base_weight(embedding, head)
+    if is_tied_by_resizing and COPIES.isdisjoint(head.tensors):
         raise AdapterError(
-            f"resizing the vocabulary tied {head.path} to the embedding, as the base model's config says "
-            "but its weights do not; save the adapter with save_embedding_layers=True"
+            f"resizing the vocabulary tied {head.path} to the embedding, as the base model's "
+            "config says but its weights do not; save the adapter with save_embedding_layers=True"
         )
     return embedding, _share_tokens(embedding, head)
 
 
-def _share_copy(embedding: _Side, head: _Side) -> tuple[_Side, _Side]:
-    copies = [
-        side.parts[Part.BASE_WEIGHT] for side in (embedding, head) if Part.BASE_WEIGHT in side.parts
-    ]
-    if len(copies) == 2 and copies[0] != copies[1]:
+def _share_base_weight(
+    embedding: SavedModule, head: SavedModule
+) -> tuple[SavedModule, SavedModule]:
+    embedding_copy = embedding.tensors.get(TensorKind.BASE_WEIGHT)
+    head_copy = head.tensors.get(TensorKind.BASE_WEIGHT)
+    if embedding_copy and head_copy and embedding_copy != head_copy:
         raise AdapterError(
-            f"{embedding.path} and {head.path} are saved with different weights, but the base model ties "
-            "them; list both in modules_to_save if they were trained apart"
+            f"{embedding.path} and {head.path} are saved with different weights, but the base "
+            "model ties them; list both in modules_to_save if they were trained apart"
         )
-    shared: ModuleTensors = {Part.BASE_WEIGHT: copies[0]} if copies else {}
-    return embedding._replace(parts=embedding.parts | shared), head._replace(
-        parts=head.parts | shared
-    )
+    if copy := embedding_copy or head_copy:
+        embedding = embedding._replace(tensors=embedding.tensors | {TensorKind.BASE_WEIGHT: copy})
+        head = head._replace(tensors=head.tensors | {TensorKind.BASE_WEIGHT: copy})
+    return embedding, head
 
 
-def _share_tokens(embedding: _Side, head: _Side) -> _Side:
-    """Give a tied head the embedding's trainable tokens, unless it has its own. PEFT saves them once."""
-    if Part.TOKENS not in embedding.parts or Part.TOKENS in head.parts:
+def _share_tokens(embedding: SavedModule, head: SavedModule) -> SavedModule:
+    """Give a tied head the embedding's trainable tokens, which PEFT saves once, if it has none."""
+    if not embedding.has(TensorKind.TOKENS) or head.has(TensorKind.TOKENS):
         return head
-    if Part.WEIGHT in head.parts or Part.MAGNITUDE in head.parts:
+    if head.has(TensorKind.WEIGHT) or head.has(TensorKind.MAGNITUDE):
         raise AdapterError(
-            f"trainable_token_indices reach the tied {head.path}, which has DoRA or is in modules_to_save; "
-            "PEFT cannot run that either"
+            f"trainable_token_indices reach the tied {head.path}, which has DoRA or is in "
+            "modules_to_save; PEFT cannot run that either"
         )
-    parts = head.parts | {Part.TOKENS: embedding.parts[Part.TOKENS]}
-    return head._replace(parts=parts, token_ids=embedding.token_ids)
+    tensors = head.tensors | {TensorKind.TOKENS: embedding.tensors[TensorKind.TOKENS]}
+    return head._replace(tensors=tensors, token_ids=embedding.token_ids)
 
 
-def _lookup_update(side: _Side, weight: Tensor, length: int) -> Update:
-    allow_only(side.path, side.parts, _LOOKUP)
-    table, rows = _replace_rows(side, weight, length)
-    factors = take_factors(side.path, side.parts, side.scale, length, weight.shape[1])
-    return Update(factors, _gain(side, table.t(), factors), rows=rows)
+def _lookup_update(saved: SavedModule, base_weight: Tensor, num_rows: int) -> Update:
+    """Convert a token or position embedding that has `num_rows` in the adapter."""
+    saved.allow_only(_LOOKUP_KINDS)
+    weight, rows = _replace_rows(saved, base_weight, num_rows)
+    factors = saved.factors(in_features=num_rows, out_features=base_weight.shape[1])
+    return Update(factors, _dora_gain(saved, weight.t(), factors), rows=rows)
 
 
-def _head_update(side: _Side, weight: Tensor, length: int) -> Update:
-    allow_only(side.path, side.parts, _LOOKUP | {Part.LORA_BIAS})
-    table, rows = _replace_rows(side, weight, length)
-    factors = take_factors(side.path, side.parts, side.scale, weight.shape[1], length)
+def _head_update(saved: SavedModule, base_weight: Tensor, vocab_size: int) -> Update:
+    """Convert the head. Its factors, gain and bias are fitted to the base's vocabulary."""
+    saved.allow_only(_LOOKUP_KINDS | {TensorKind.LORA_BIAS})
+    base_vocab_size, hidden_size = base_weight.shape
+    weight, rows = _replace_rows(saved, base_weight, vocab_size)
+    factors = saved.factors(in_features=hidden_size, out_features=vocab_size)
     if not factors:
         return Update(rows=rows)
-    gain, bias, added = _gain(side, table, factors), None, length - len(weight)
-    if Part.LORA_BIAS in side.parts:
-        if added > 0:
+    gain = _dora_gain(saved, weight, factors)
+    num_added = vocab_size - base_vocab_size  # negative for a trimmed vocabulary
+
+    bias = None
+    if saved.has(TensorKind.LORA_BIAS):
+        if num_added > 0:
             raise AdapterError(
-                f"lora_bias on {side.path} cannot be served together with added tokens"
+                f"lora_bias on {saved.path} cannot be served together with added tokens"
             )
-        bias = pad(
-            side.scale * take(side.path, side.parts, Part.LORA_BIAS, length).float(), (0, -added)
-        )
-    if rows and added > 0:
-        new = slice(len(weight), length)
-        new_factors = Factors(factors.a, factors.b[new], factors.scale)
-        final = merged(rows.values[-added:], new_factors, slice(None))
+        bias = saved.scale * saved.tensor(TensorKind.LORA_BIAS, vocab_size).float()
+        bias = pad(bias, (0, -num_added))
+
+    if rows and num_added > 0:
+        # The rows of added tokens are final, so the factors and the gain are merged into them.
+        added = slice(base_vocab_size, vocab_size)
+        final = merge_rows(rows.values[-num_added:], factors, added)
         if gain is not None:
-            final *= gain[new, None]
-        rows = ReplacedRows(rows.ids, torch.cat([rows.values[:-added].float(), final]))
-    if added:  # a negative width crops
-        factors = Factors(factors.a, pad(factors.b, (0, 0, 0, -added)), factors.scale)
-        gain = None if gain is None else pad(gain, (0, -added), value=1.0)
+            final *= gain[added, None]
+        rows = ReplacedRows(rows.ids, torch.cat([rows.values[:-num_added].float(), final]))
+
+    if num_added:  # padding by a negative width crops
+        factors = Factors(factors.a, pad(factors.b, (0, 0, 0, -num_added)), factors.scale)
+        if gain is not None:
+            gain = pad(gain, (0, -num_added), value=1.0)
     return Update(factors, gain, bias, rows)
 
 
-def _gain(side: _Side, weight: Tensor, factors: Factors | None) -> Tensor | None:
-    if not factors or Part.MAGNITUDE not in side.parts:
+def _dora_gain(saved: SavedModule, weight: Tensor, factors: Factors | None) -> Tensor | None:
+    if not factors or not saved.has(TensorKind.MAGNITUDE):
         return None
-    return dora_gain(
-        side.path, take(side.path, side.parts, Part.MAGNITUDE, len(weight)), weight, factors
-    )
+    magnitude = saved.tensor(TensorKind.MAGNITUDE, len(weight))
+    return dora_gain(saved.path, magnitude, lambda rows: weight[rows], factors)
 
 
-def _replace_rows(side: _Side, weight: Tensor, length: int) -> tuple[Tensor, ReplacedRows | None]:
-    """The table that any factors act on, and the rows in which the adapter differs from the base."""
-    table = take_copy(side.path, side.parts, length, weight.shape[1])
-    if table is not None:
-        kept = min(length, len(weight))
-        ids = torch.cat([_changed_rows(table[:kept], weight[:kept]), torch.arange(kept, length)])
-        rows = ReplacedRows(ids, table if len(ids) == length else table[ids])
-    elif len({token for token in side.token_ids if len(weight) <= token < length}) < length - len(
-        weight
-    ):
+def _replace_rows(
+    saved: SavedModule, base_weight: Tensor, num_rows: int
+) -> tuple[Tensor, ReplacedRows | None]:
+    """Return the weight that any factors act on, and the rows that differ from the base's."""
+    num_base_rows, hidden_size = base_weight.shape
+    weight = saved.weight_copy(num_rows, hidden_size)
+    if weight is not None:
+        num_shared = min(num_rows, num_base_rows)
+        changed_ids = _changed_rows(weight[:num_shared], base_weight[:num_shared])
+        ids = torch.cat([changed_ids, torch.arange(num_shared, num_rows)])
+        rows = ReplacedRows(ids, weight if len(ids) == num_rows else weight[ids])
+    else:
+        _require_added_rows_trained(saved, num_base_rows, num_rows)
+        weight = base_weight[:num_rows]
+        rows = ReplacedRows(torch.arange(0), base_weight[:0])
+    if saved.has(TensorKind.TOKENS):
+        rows = _with_trainable_tokens(saved, rows, num_rows)
+    return weight, (rows if len(rows.ids) else None)
+
+
+def _require_added_rows_trained(saved: SavedModule, num_base_rows: int, num_rows: int) -> None:
+    added_ids = range(num_base_rows, num_rows)
+    trained_ids = {token_id for token_id in saved.token_ids if token_id in added_ids}
+    if len(trained_ids) < num_rows - num_base_rows:
         raise AdapterError(
-            f"the adapter has {length} tokens and the base model {len(weight)}, but the new rows of "
-            f"{side.path} were not saved; save it with save_embedding_layers=True, "
+            f"the adapter has {num_rows} tokens and the base model {num_base_rows}, but the new "
+            f"rows of {saved.path} were not saved; save it with save_embedding_layers=True, "
             "or list every new token in trainable_token_indices"
         )
-    else:
-        table, rows = weight[:length], ReplacedRows(torch.arange(0), weight[:0])
-    if Part.TOKENS in side.parts:
-        rows = _with_trainable_tokens(side, rows, length)
-    return table, rows if len(rows.ids) else None
 
 
-def _with_trainable_tokens(side: _Side, rows: ReplacedRows, length: int) -> ReplacedRows:
-    if max(side.token_ids) >= length or len(set(side.token_ids)) < len(side.token_ids):
+def _with_trainable_tokens(saved: SavedModule, rows: ReplacedRows, num_rows: int) -> ReplacedRows:
+    """Add the trainable tokens to `rows`, in place of any with the same ids."""
+    if max(saved.token_ids) >= num_rows or len(set(saved.token_ids)) < len(saved.token_ids):
         raise AdapterError(
-            f"trainable_token_indices must be distinct and below the vocabulary's {length}"
+            f"trainable_token_indices must be distinct and below the vocabulary's {num_rows}"
         )
-    ids = torch.tensor(side.token_ids)
-    values = take(side.path, side.parts, Part.TOKENS, len(ids), rows.values.shape[1])
-    others = ~torch.isin(rows.ids, ids)
-    all_ids, order = torch.cat([rows.ids[others], ids]).sort()
-    return ReplacedRows(all_ids, torch.cat([rows.values[others], values])[order])
+    trained_ids = torch.tensor(saved.token_ids)
+    trained_values = saved.tensor(TensorKind.TOKENS, len(trained_ids), rows.values.shape[1])
+    is_kept = ~torch.isin(rows.ids, trained_ids)
+    ids, order = torch.cat([rows.ids[is_kept], trained_ids]).sort()
+    values = torch.cat([rows.values[is_kept], trained_values])
+    return ReplacedRows(ids, values[order])
 
 
-def _changed_rows(saved: Tensor, weight: Tensor) -> Tensor:
-    changed = torch.cat([(saved[rows] != weight[rows]).any(dim=1) for rows in row_blocks(weight)])
-    return changed.nonzero()[:, 0]
+def _changed_rows(weight: Tensor, base_weight: Tensor) -> Tensor:
+    """Return the indices of the rows in which two matrices of one shape differ."""
+    blocks = row_blocks(num_rows=len(weight), row_size=weight.shape[1])
+    is_changed = torch.cat([(weight[rows] != base_weight[rows]).any(dim=1) for rows in blocks])
+    return is_changed.nonzero()[:, 0]

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from packaging.version import Version
 
 from lora_serve.adapters.canonical import Factors, Update
-from lora_serve.adapters.peft.keys import ModuleTensors, Part
-from lora_serve.adapters.storage.stored_adapter import allow_only, take
-from lora_serve.adapters.storage.tensors import Raw
+from lora_serve.adapters.convert.saved_module import SavedModule
+from lora_serve.adapters.peft.keys import FACTORS, ModuleTensors, TensorKind
+from lora_serve.adapters.storage.tensors import RawTensor
 from lora_serve.checkpoint.key_map import ExpertStack
 from lora_serve.checkpoint.spec import ModelSpec, Role, Site
 from lora_serve.errors import AdapterError
@@ -45,20 +45,20 @@ def has_old_layout(modules: dict[str, ModuleTensors], spec: ModelSpec, peft_vers
 
 
 def split_stack(
-    path: str, tensors: ModuleTensors, scale: float, stack: ExpertStack, spec: ModelSpec
+    saved: SavedModule, stack: ExpertStack, spec: ModelSpec
 ) -> Iterator[tuple[Site, Update]]:
     """Cut a stack's factors into an update for each site of each expert."""
-    num_experts = count_experts(path, stack, spec)
+    num_experts = count_experts(saved.path, stack, spec)
     module = stack.module(spec)
-    allow_only(path, tensors, frozenset((Part.A, Part.B)))
-    rank = tensors[Part.A].shape[0] // num_experts
-    a = take(path, tensors, Part.A, num_experts * rank, module.in_features)
-    b = take(path, tensors, Part.B, module.out_features, rank * num_experts)
+    saved.allow_only(FACTORS)
+    rank = saved.tensors[TensorKind.A].shape[0] // num_experts
+    a = saved.tensor(TensorKind.A, num_experts * rank, module.in_features)
+    b = saved.tensor(TensorKind.B, module.out_features, rank * num_experts)
     a_by_expert = a.view(num_experts, rank, module.in_features).unbind()
     b_by_expert = b.view(module.out_features, rank, num_experts).permute(2, 0, 1).contiguous()
     for site, outputs in module.output_slices():
         for expert in range(num_experts):
-            factors = Factors(a_by_expert[expert], b_by_expert[expert, outputs], scale)
+            factors = Factors(a_by_expert[expert], b_by_expert[expert, outputs], saved.scale)
             yield site._replace(expert=expert), Update(factors)
 
 
@@ -77,8 +77,8 @@ def _identify(
     peft_version: str,
 ) -> tuple[str, ModuleTensors]:
     """Tell by shape which of `stacks` the factors adapt. Return its name, and the factors."""
-    a = tensors.get(Part.A)
-    b = tensors.get(Part.B)
+    a = tensors.get(TensorKind.A)
+    b = tensors.get(TensorKind.B)
     if a and b and len(a.shape) == len(b.shape) == 2 and a.shape[0] == b.shape[1]:
         saved_shape = (a.shape[1], b.shape[0])
         for name, stack in stacks.items():
@@ -111,8 +111,8 @@ def _saves_transposed(path: str, peft_version: str) -> bool:
     return version < _FIRST_UNTRANSPOSED_PEFT
 
 
-def _transpose(a: Raw, b: Raw, num_experts: int) -> ModuleTensors:
+def _transpose(a: RawTensor, b: RawTensor, num_experts: int) -> ModuleTensors:
     """Convert from the old layout. An expert's update was (B A)ᵀ there, so its factors swap."""
     new_a = b.tensor().unflatten(1, (-1, num_experts)).permute(2, 1, 0).flatten(0, 1)
     new_b = a.tensor().unflatten(0, (num_experts, -1)).permute(2, 1, 0).flatten(1)
-    return {Part.A: Raw.of(new_a), Part.B: Raw.of(new_b)}
+    return {TensorKind.A: RawTensor.of(new_a), TensorKind.B: RawTensor.of(new_b)}

@@ -1,123 +1,116 @@
-"""The updates of the decoder layers' modules: linears and norms."""
+"""Converts the modules of the decoder layers: linears and norms."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from lora_serve.adapters.canonical import Factors, Update
-from lora_serve.adapters.peft.keys import ModuleTensors, Part
-from lora_serve.adapters.storage.stored_adapter import allow_only, take
+from lora_serve.adapters.convert.saved_module import SavedModule
+from lora_serve.adapters.peft.keys import COPIES, FACTORS, TensorKind
 from lora_serve.checkpoint.spec import Module, Role, Site
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.errors import AdapterError
 
-_PLAIN = frozenset((Part.A, Part.B))
-_COPIES = frozenset((Part.WEIGHT, Part.BASE_WEIGHT))
-_LINEAR = _PLAIN | {Part.LORA_BIAS, Part.MAGNITUDE, Part.BIAS}
+_LINEAR_KINDS = FACTORS | {TensorKind.LORA_BIAS, TensorKind.MAGNITUDE}
 _BLOCK_ELEMENTS = 1 << 22
 
 
-def take_factors(
-    path: str, parts: ModuleTensors, scale: float, inputs: int, outputs: int
-) -> Factors | None:
-    if Part.A not in parts:
-        return None
-    rank = parts[Part.A].shape[0]
-    return Factors(
-        take(path, parts, Part.A, rank, inputs), take(path, parts, Part.B, outputs, rank), scale
-    )
+def linear_updates(
+    saved: SavedModule, module: Module, base: Weights
+) -> Iterator[tuple[Site, Update]]:
+    """Yield the update of each site of a linear. The sites of a fused one share its A."""
+    if not COPIES.isdisjoint(saved.tensors):
+        yield module.site, _replaced_router(saved, module, base)
+        return
+    factors = saved.factors(module.in_features, module.out_features)
+    if saved.tensors.keys() == FACTORS and len(module.sites) == 1:  # by far the most common
+        yield module.site, Update(factors)
+        return
+
+    saved.allow_only(_LINEAR_KINDS | {TensorKind.BIAS} if module.has_bias else _LINEAR_KINDS)
+    vectors = {
+        kind: saved.tensor(kind, module.out_features).float()
+        for kind in (TensorKind.LORA_BIAS, TensorKind.MAGNITUDE, TensorKind.BIAS)
+        if saved.has(kind)
+    }
+    for site, outputs in module.output_slices():
+        site_factors = Factors(factors.a, factors.b[outputs], factors.scale) if factors else None
+        site_vectors = {kind: vector[outputs] for kind, vector in vectors.items()}
+        yield site, _site_update(saved.path, site, site_factors, site_vectors, base)
 
 
-def take_copy(path: str, parts: ModuleTensors, *shape: int) -> Tensor | None:
-    """The saved weight that the module computes with."""
-    copies = [
-        take(path, parts, part, *shape) for part in (Part.WEIGHT, Part.BASE_WEIGHT) if part in parts
-    ]
-    return copies[0] if copies else None
+def norm_update(saved: SavedModule, module: Module, base: Weights) -> Update:
+    """Convert a replaced norm. Whichever of its weight and bias was not saved is the base's."""
+    saved.allow_only(COPIES | {TensorKind.BIAS} if module.has_bias else COPIES)
+    gain = saved.weight_copy(module.out_features)
+    if gain is None:
+        gain = base.dense(module.site)
+    if saved.has(TensorKind.BIAS):
+        return Update(gain=gain, bias=saved.tensor(TensorKind.BIAS, module.out_features))
+    return Update(gain=gain, bias=base.bias(module.site))
 
 
-def row_blocks(matrix: Tensor) -> Iterator[slice]:
-    """Runs of rows small enough to widen to float32, which a whole head is not."""
-    step = max(1, _BLOCK_ELEMENTS // matrix.shape[1])
-    return (slice(start, start + step) for start in range(0, len(matrix), step))
+def dora_gain(
+    path: str, magnitude: Tensor, read_rows: Callable[[slice], Tensor], factors: Factors
+) -> Tensor:
+    """Compute DoRA's gain: `magnitude` over the norm of each row of the updated weight.
 
-
-def merged(weight: Tensor, factors: Factors, rows: slice) -> Tensor:
-    return torch.addmm(
-        weight[rows].float(), factors.b[rows].float(), factors.a.float(), alpha=factors.scale
-    )
-
-
-def dora_gain(path: str, magnitude: Tensor, weight: Tensor, factors: Factors) -> Tensor:
-    """magnitude / the norm of each row of the updated weight, which is [outputs, inputs]."""
-    norms = torch.cat([merged(weight, factors, rows).norm(dim=1) for rows in row_blocks(weight)])
-    if not (gain := magnitude.float() / norms).isfinite().all() or not norms.isfinite().all():
+    `read_rows` gives some rows of the weight, which is [out_features, in_features].
+    """
+    blocks = row_blocks(num_rows=len(factors.b), row_size=factors.a.shape[1])
+    norms = torch.cat([merge_rows(read_rows(rows), factors, rows).norm(dim=1) for rows in blocks])
+    gain = magnitude.float() / norms
+    if not gain.isfinite().all() or not norms.isfinite().all():
         raise AdapterError(
             f"{path}: DoRA divides by the norm of a row, and one is zero or infinite"
         )
     return gain
 
 
-def linear_updates(
-    path: str, parts: ModuleTensors, scale: float, module: Module, base: Weights
-) -> Iterator[tuple[Site, Update]]:
-    if not _COPIES.isdisjoint(parts):
-        yield module.sites[0], _replaced_router(path, parts, module, base)
-        return
-    factors = take_factors(path, parts, scale, module.in_features, module.out_features)
-    if parts.keys() == _PLAIN and len(module.sites) == 1:
-        yield module.sites[0], Update(factors)
-        return
-    allow_only(path, parts, _LINEAR if module.has_bias else _LINEAR - {Part.BIAS})
-    vectors = {
-        part: take(path, parts, part, module.out_features).float() for part in parts.keys() - _PLAIN
-    }
-    for site, rows in module.output_slices():
-        own = factors and Factors(factors.a, factors.b[rows], scale)
-        yield (
-            site,
-            _site_update(path, own, {part: v[rows] for part, v in vectors.items()}, base, site),
-        )
+def merge_rows(values: Tensor, factors: Factors, rows: slice) -> Tensor:
+    """Add the low-rank update to `values`, which are these `rows` of a weight, in float32."""
+    b = factors.b[rows].float()
+    return torch.addmm(values.float(), b, factors.a.float(), alpha=factors.scale)
+
+
+def row_blocks(num_rows: int, row_size: int) -> Iterator[slice]:
+    """Cut a matrix into runs of rows small enough to widen to float32, as a whole head is not."""
+    step = max(1, _BLOCK_ELEMENTS // row_size)
+    return (slice(start, start + step) for start in range(0, num_rows, step))
 
 
 def _site_update(
-    path: str, factors: Factors | None, saved: dict[str, Tensor], base: Weights, site: Site
+    path: str, site: Site, factors: Factors | None, vectors: dict[TensorKind, Tensor], base: Weights
 ) -> Update:
-    gain = bias = None
-    if factors and Part.MAGNITUDE in saved:
-        gain = dora_gain(path, saved[Part.MAGNITUDE], base.dense(site), factors)
-    if (gain is not None or Part.BIAS in saved) and (base_bias := base.bias(site)) is not None:
-        # The canonical form scales the base's bias with the rest, so take that back out.
-        bias = saved.get(Part.BIAS, base_bias).float() - base_bias.float() * (
-            1 if gain is None else gain
-        )
-    if factors and Part.LORA_BIAS in saved:
-        bias = factors.scale * saved[Part.LORA_BIAS] + (0 if bias is None else bias)
+    """Fold DoRA's magnitude, a replaced bias and LoRA's own bias into one gain and one bias."""
+    gain = None
+    if factors and TensorKind.MAGNITUDE in vectors:
+        gain = dora_gain(path, vectors[TensorKind.MAGNITUDE], partial(base.dense, site), factors)
+
+    bias = None
+    base_bias = base.bias(site)
+    if base_bias is not None and (gain is not None or TensorKind.BIAS in vectors):
+        # The canonical form adds the base's bias and scales it with the rest, so take that out.
+        wanted = vectors.get(TensorKind.BIAS, base_bias).float()
+        already_added = base_bias.float() if gain is None else base_bias.float() * gain
+        bias = wanted - already_added
+    if factors and TensorKind.LORA_BIAS in vectors:
+        bias = factors.scale * vectors[TensorKind.LORA_BIAS] + (0 if bias is None else bias)
     return Update(factors, gain, bias)
 
 
-def _replaced_router(path: str, parts: ModuleTensors, module: Module, base: Weights) -> Update:
-    """A router has so few outputs that its whole change is a low-rank update."""
-    site = module.sites[0]
-    if site.role is not Role.ROUTER:
+def _replaced_router(saved: SavedModule, module: Module, base: Weights) -> Update:
+    """Convert a replaced router, which has so few outputs that its whole change is of low rank."""
+    if module.site.role is not Role.ROUTER:
         raise AdapterError(
-            f"{path}.weight replaces a whole linear layer, and only embeddings, the head, norms and routers "
-            "can be replaced; merge the adapter into the base and serve the result as a model"
+            f"{saved.path}.weight replaces a whole linear layer, and only embeddings, the head, "
+            "norms and routers can be replaced; merge the adapter into the base and serve the "
+            "result as a model"
         )
-    allow_only(path, parts, _COPIES)
-    weight = take_copy(path, parts, module.out_features, module.in_features)
+    saved.allow_only(COPIES)
+    weight = saved.weight_copy(module.out_features, module.in_features)
     assert weight is not None
-    return Update(
-        Factors(weight.float() - base.dense(site).float(), torch.eye(module.out_features), 1.0)
-    )
-
-
-def norm_update(path: str, parts: ModuleTensors, module: Module, base: Weights) -> Update:
-    site = module.sites[0]
-    allow_only(path, parts, _COPIES | {Part.BIAS} if module.has_bias else _COPIES)
-    gain = take_copy(path, parts, module.out_features)
-    bias = (
-        take(path, parts, Part.BIAS, module.out_features) if Part.BIAS in parts else base.bias(site)
-    )
-    return Update(gain=base.dense(site) if gain is None else gain, bias=bias)
+    change = weight.float() - base.dense(module.site).float()
+    return Update(Factors(a=change, b=torch.eye(module.out_features), scale=1.0))

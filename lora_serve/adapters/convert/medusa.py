@@ -1,50 +1,56 @@
-"""Medusa heads. They are counted from the tensors, since some published configs are wrong."""
+"""Converts Medusa heads. They are counted from the tensors: some published configs are wrong."""
 
 from collections.abc import Mapping
-from itertools import count
 
+from torch import Tensor
 from torch.nn.functional import pad
 
 from lora_serve.adapters.canonical import MedusaHead
-from lora_serve.adapters.peft.keys import MEDUSA, ModuleTensors, Part
-from lora_serve.adapters.storage.stored_adapter import allow_only, take
+from lora_serve.adapters.convert.saved_module import SavedModule
+from lora_serve.adapters.peft.keys import MEDUSA, TensorKind
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.errors import AdapterError
 
 
 def medusa_heads(
-    modules: Mapping[str, ModuleTensors], spec: ModelSpec, vocab_size: int
+    modules: Mapping[str, SavedModule], spec: ModelSpec, vocab_size: int
 ) -> tuple[MedusaHead, ...]:
-    """`modules` are all those under `MEDUSA`, and `vocab_size` is the adapter's."""
-    left = dict(modules)
+    """Gather the modules under `MEDUSA` into heads. `vocab_size` is the adapter's."""
+    remaining = dict(modules)
     heads: list[MedusaHead] = []
-    while f"{MEDUSA}.{len(heads)}.0.linear" in left or f"{MEDUSA}.{len(heads)}.0" in left:
-        heads.append(_take_head(f"{MEDUSA}.{len(heads)}", left, spec, vocab_size))
-    if left:
+    while head := _pop_head(f"{MEDUSA}.{len(heads)}", remaining, spec, vocab_size):
+        heads.append(head)
+    if remaining:
         raise AdapterError(
-            f"{min(left)} belongs to no Medusa head; heads and blocks count up from 0"
+            f"{min(remaining)} belongs to no Medusa head; heads and blocks count up from 0"
         )
     if len({(len(head.blocks), head.output is None) for head in heads}) > 1:
         raise AdapterError("the Medusa heads differ in their layers; some tensors are missing")
     return tuple(heads)
 
 
-def _take_head(
-    head: str, left: dict[str, ModuleTensors], spec: ModelSpec, vocab_size: int
-) -> MedusaHead:
-    hidden, blocks = spec.hidden_size, []
-    for index in count():
-        if (parts := left.pop(path := f"{head}.{index}.linear", None)) is None:
-            break
-        allow_only(path, parts, frozenset((Part.WEIGHT, Part.BIAS)))
-        blocks.append(
-            (take(path, parts, Part.WEIGHT, hidden, hidden), take(path, parts, Part.BIAS, hidden))
-        )
-    if (parts := left.pop(path := f"{head}.{len(blocks)}", None)) is None:
-        return MedusaHead(tuple(blocks), None)
-    allow_only(path, parts, frozenset((Part.WEIGHT,)))
-    rows = vocab_size if parts[Part.WEIGHT].shape == (vocab_size, hidden) else spec.vocab_size
-    output = take(path, parts, Part.WEIGHT, rows, hidden)
-    # Drafts are checked against the model, so never drafting an added token changes no result.
-    fitted = output if rows == spec.vocab_size else pad(output, (0, 0, 0, spec.vocab_size - rows))
-    return MedusaHead(tuple(blocks), fitted)
+def _pop_head(
+    path: str, remaining: dict[str, SavedModule], spec: ModelSpec, vocab_size: int
+) -> MedusaHead | None:
+    """Take the blocks and the output of the head at `path` out of `remaining`, if it is there."""
+    blocks: list[tuple[Tensor, Tensor]] = []
+    while block := remaining.pop(f"{path}.{len(blocks)}.linear", None):
+        block.allow_only(frozenset((TensorKind.WEIGHT, TensorKind.BIAS)))
+        weight = block.tensor(TensorKind.WEIGHT, spec.hidden_size, spec.hidden_size)
+        bias = block.tensor(TensorKind.BIAS, spec.hidden_size)
+        blocks.append((weight, bias))
+    if output := remaining.pop(f"{path}.{len(blocks)}", None):
+        return MedusaHead(tuple(blocks), _output_weight(output, spec, vocab_size))
+    return MedusaHead(tuple(blocks), None) if blocks else None
+
+
+def _output_weight(saved: SavedModule, spec: ModelSpec, vocab_size: int) -> Tensor:
+    """Return a head's output weight, cropped or padded to the base's vocabulary.
+
+    Drafts are checked against the model, so never drafting an added token changes no result.
+    """
+    saved.allow_only(frozenset((TensorKind.WEIGHT,)))
+    weight = saved.tensors[TensorKind.WEIGHT]
+    if vocab_size != spec.vocab_size and weight.shape == (vocab_size, spec.hidden_size):
+        return pad(weight.tensor(), (0, 0, 0, spec.vocab_size - vocab_size))
+    return saved.tensor(TensorKind.WEIGHT, spec.vocab_size, spec.hidden_size)

@@ -1,4 +1,4 @@
-"""`adapter_config.json`: each setting is used, is known to change nothing, or is refused by name."""
+"""Reads `adapter_config.json`. Each setting is used, known to be harmless, or refused by name."""
 
 import re
 from collections.abc import Collection
@@ -10,32 +10,37 @@ from lora_serve.adapters import limits
 from lora_serve.adapters.storage.files import LORA_CONFIG
 from lora_serve.errors import AdapterError
 
-_HARMLESS = frozenset(
-    (
-        # Metadata.
-        *(
-            "peft_type",
-            "peft_version",
-            "task_type",
-            "base_model_name_or_path",
-            "revision",
-            "auto_mapping",
-        ),
-        # Training only.
-        *("lora_dropout", "inference_mode", "runtime_config", "velora_config", "monteclora_config"),
-        *("megatron_config", "megatron_core", "merge_weights", "unsloth_training_method"),
-        # Options of `init_lora_weights`, which decides.
-        *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
-        # The tensors show their effect.
-        *("fan_in_fan_out", "layers_pattern", "use_qalora", "qalora_group_size"),
-    )
+_METADATA = (
+    "peft_type",
+    "peft_version",
+    "task_type",
+    "base_model_name_or_path",
+    "revision",
+    "auto_mapping",
 )
+_TRAINING_ONLY = (
+    "lora_dropout",
+    "inference_mode",
+    "runtime_config",
+    "velora_config",
+    "monteclora_config",
+    "megatron_config",
+    "megatron_core",
+    "merge_weights",
+    "unsloth_training_method",
+)
+# `init_lora_weights` decides whether these matter.
+_INIT_OPTIONS = ("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config")
+_SHOWN_BY_THE_TENSORS = ("fan_in_fan_out", "layers_pattern", "use_qalora", "qalora_group_size")
+_HARMLESS = frozenset(_METADATA + _TRAINING_ONLY + _INIT_OPTIONS + _SHOWN_BY_THE_TENSORS)
+
+USE_ITS_OWN_CONFIG = "use the config that was saved with these weights"
 _MERGE = "merge it into the base with PEFT and serve the result as a model"
 _REFUSED = {
     "layer_replication": f"it adds layers to the model; {_MERGE}",
     "kasa_config": f"KaSA changes the base weights; {_MERGE}",
     "alora_invocation_tokens": "activated LoRA acts on part of a prompt only; train a plain LoRA",
-    "arrow_config": "Arrow routes between adapters; serve those adapters singly or as a weighted sum",
+    "arrow_config": "Arrow routes between adapters; serve them singly or as a weighted sum",
     "enable_lora": "it is the fused format of PEFT 0.2; merge it into the base with that version",
 }
 _INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "orthogonal", "eva", "mica", "nora")
@@ -46,6 +51,8 @@ Alpha = Annotated[float, Field(ge=-1e9, le=1e9, allow_inf_nan=False)]
 
 
 class BlockDiagonal(BaseModel):
+    """The settings of BD-LoRA, in which one factor of a module is block-diagonal."""
+
     model_config = ConfigDict(strict=True, extra="forbid")
 
     target_modules_bd_a: list[str] | None = None
@@ -81,11 +88,13 @@ class LoraSettings(BaseModel):
 
 
 def parse_settings(config: dict[str, Any], ignored: Collection[str] = ()) -> LoraSettings:
-    """Check a config. `ignored` excuses unknown keys only: a setting with a known effect keeps it."""
+    """Check a config. `ignored` excuses only unknown keys, never a setting with a known effect."""
     config = {name: value for name, value in config.items() if value not in (None, [], {}, "")}
-    _check_kind(config)
+    _require_peft_lora(config)
     # A switch that is off is no setting, whatever its type when on.
-    config = {name: _whole(value) for name, value in config.items() if value is not False}
+    config = {
+        name: _with_whole_numbers(value) for name, value in config.items() if value is not False
+    }
     for name in config:
         if name in _REFUSED:
             raise AdapterError(f"{name} is not supported: {_REFUSED[name]}")
@@ -106,17 +115,19 @@ def parse_settings(config: dict[str, Any], ignored: Collection[str] = ()) -> Lor
     return settings
 
 
-def _whole(value: Any) -> Any:
-    """Some JSON writers spell 8 as 8.0."""
+def _with_whole_numbers(value: Any) -> Any:
+    """Turn 8.0 into 8, in a setting or in its dict of values, since some writers spell it so."""
     if isinstance(value, dict):
-        return {
-            key: int(v) if isinstance(v, float) and v.is_integer() else v
-            for key, v in value.items()
-        }
+        return {key: _int_if_whole(item) for key, item in value.items()}
+    return _int_if_whole(value)
+
+
+def _int_if_whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _check_kind(config: dict[str, Any]) -> None:
+def _require_peft_lora(config: dict[str, Any]) -> None:
+    """Refuse another library's config, a model's config, or another of PEFT's methods."""
     if "lora_parameters" in config or "fine_tune_type" in config:
         raise AdapterError("this is an mlx-lm adapter; convert it to PEFT's format")
     if "model_type" in config and not config.keys() & {"peft_type", "r", "lora_alpha"}:
@@ -134,10 +145,15 @@ def _check_kind(config: dict[str, Any]) -> None:
 
 
 def _check_init(init: bool | str) -> None:
-    if (name := str(init).lower()) in _INITS_THAT_KEEP_THE_BASE:
+    """Refuse an initialisation that changed the base weights, which the adapter then relies on."""
+    name = str(init).lower()
+    if name in _INITS_THAT_KEEP_THE_BASE:
         return
     if name.startswith(_CONVERTIBLE_INITS):
-        advice = "convert it to plain LoRA with save_pretrained(path_initial_model_for_weight_conversion=...)"
+        advice = (
+            "convert it to plain LoRA with "
+            "save_pretrained(path_initial_model_for_weight_conversion=...)"
+        )
     elif name == "loftq":
         advice = "if it was trained on the base that is served here, set init_lora_weights to true"
     else:

@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from enum import StrEnum
 from functools import lru_cache
 
-from lora_serve.adapters.storage.tensors import DTYPES, Raw
+from lora_serve.adapters.storage.tensors import DTYPES, RawTensor
 from lora_serve.errors import AdapterError
 
 
-class Part(StrEnum):
+class TensorKind(StrEnum):
+    """What one of a module's tensors is. The values are hashed into digests, so they stay."""
+
     A = "lora_A"
     B = "lora_B"
     LORA_BIAS = "lora_bias"
@@ -18,12 +20,15 @@ class Part(StrEnum):
     WEIGHT = "weight"
     """The adapter's own copy of the module's weight."""
     BASE_WEIGHT = "base_weight"
-    """A copy that PEFT loads into the base model, so that a module tied to this one gets it too."""
+    """A copy that PEFT loads into the base model, so that a tied module gets it too."""
     BIAS = "bias"
 
 
-ModuleTensors = dict[str, Raw]
-"""One module's tensors, by `Part`."""
+FACTORS = frozenset((TensorKind.A, TensorKind.B))
+COPIES = frozenset((TensorKind.WEIGHT, TensorKind.BASE_WEIGHT))
+
+ModuleTensors = dict[str, RawTensor]
+"""One module's tensors, by `TensorKind`."""
 
 MEDUSA = "medusa_head"
 """The path that Medusa's modules are under."""
@@ -35,54 +40,60 @@ _PREFIX = re.compile(r"^(module\.)*(base_model\.model\.)*")
 _UNUSED = re.compile(r"\.(lora_velora_embed|lora_monteclora_sampler|original_module\.bias)\b")
 _NAME = r"(\.(?!weight$|bias$)[^.]+)?"  # the adapter's name within PEFT, most often "default"
 _ENDINGS = {
-    Part.A: rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}",
-    Part.B: rf"lora_B{_NAME}\.weight|lora_embedding_B{_NAME}",
-    Part.LORA_BIAS: rf"lora_B{_NAME}\.bias",
-    Part.MAGNITUDE: rf"lora_magnitude_vector{_NAME}(\.weight)?",
-    Part.TOKENS: rf"token_adapter\.trainable_tokens_delta{_NAME}",
-    Part.BASE_WEIGHT: r"((token_adapter\.)?base_layer|original_module)\.weight",
-    Part.WEIGHT: rf"(modules_to_save{_NAME}\.)?weight",
-    Part.BIAS: rf"(base_layer\.|modules_to_save{_NAME}\.)?bias",
+    TensorKind.A: rf"lora_A{_NAME}\.weight|lora_embedding_A{_NAME}",
+    TensorKind.B: rf"lora_B{_NAME}\.weight|lora_embedding_B{_NAME}",
+    TensorKind.LORA_BIAS: rf"lora_B{_NAME}\.bias",
+    TensorKind.MAGNITUDE: rf"lora_magnitude_vector{_NAME}(\.weight)?",
+    TensorKind.TOKENS: rf"token_adapter\.trainable_tokens_delta{_NAME}",
+    TensorKind.BASE_WEIGHT: r"((token_adapter\.)?base_layer|original_module)\.weight",
+    TensorKind.WEIGHT: rf"(modules_to_save{_NAME}\.)?weight",
+    TensorKind.BIAS: rf"(base_layer\.|modules_to_save{_NAME}\.)?bias",
 }
-_KEY = re.compile(
-    r"(?P<path>.+?)\.(" + "|".join(f"(?P<{p.name}>{e})" for p, e in _ENDINGS.items()) + ")"
-)
+_ANY_ENDING = "|".join(f"(?P<{kind.name}>{ending})" for kind, ending in _ENDINGS.items())
+_KEY = re.compile(rf"(?P<path>.+?)\.({_ANY_ENDING})")
 
 
-def group_by_module(tensors: Mapping[str, Raw]) -> dict[str, ModuleTensors]:
+def group_by_module(tensors: Mapping[str, RawTensor]) -> dict[str, ModuleTensors]:
+    """Sort a file's tensors by module and kind. Refuse any that has no meaning or no values."""
     modules: dict[str, ModuleTensors] = {}
     for key in sorted(tensors):
-        if not (parsed := _parse(key)):
+        parsed = _parse_key(key)
+        if parsed is None:
             continue
-        (path, part), raw = parsed, tensors[key]
+        path, kind = parsed
+        raw = tensors[key]
         if raw.dtype not in DTYPES:
             raise AdapterError(f"{key} is {raw.dtype}; save it as float32, bfloat16 or float16")
         if not raw.data:
             raise AdapterError(
                 f"{key} has size 0; gather the DeepSpeed or FSDP shards before saving"
             )
-        if modules.setdefault(path, {}).setdefault(part, raw) != raw:
-            raise AdapterError(f"{path}.{part} is saved twice, with different values")
+        module_tensors = modules.setdefault(path, {})
+        if module_tensors.setdefault(kind, raw) != raw:
+            raise AdapterError(f"{path}.{kind} is saved twice, with different values")
     return modules
 
 
 def is_as_peft_saves_it(key: str) -> bool:
-    """Whether the key has PEFT's prefix once, and no wrapper's name."""
+    """Tell whether the key has PEFT's prefix once, and no wrapper's name."""
     prefix = _PREFIX.match(key)
     return prefix is not None and prefix[0] == "base_model.model." and not _WRAPPERS.search(key)
 
 
 @lru_cache(maxsize=1 << 16)  # adapters of one model share their keys
-def _parse(key: str) -> tuple[str, Part] | None:
-    """The module's path and the part, or None for a tensor that inference never reads."""
+def _parse_key(key: str) -> tuple[str, TensorKind] | None:
+    """Return the module's path and the tensor's kind, or None if inference never reads it."""
     if len(key) > _MAX_KEY_LENGTH or not (key.isascii() and key.isprintable()):
         raise AdapterError(f"{key[:80]!a} is not the name of a tensor")
     if _UNUSED.search(key):
         return None
     if key.endswith((".lora_a", ".lora_b", ".lora_a.weight", ".lora_b.weight")):
         raise AdapterError(f"{key} is mlx-lm's or torchtune's own format; convert it to PEFT's")
-    found = _KEY.fullmatch(_PREFIX.sub("", _WRAPPERS.sub("", key)))
-    if not found:
+    bare_key = _PREFIX.sub("", _WRAPPERS.sub("", key))
+    match = _KEY.fullmatch(bare_key)
+    if not match:
         raise AdapterError(f"{key} is no kind of tensor that can be served")
-    path = f"{MEDUSA}.{found['path']}" if found["path"][0].isdigit() else found["path"]
-    return path, next(part for part in Part if found[part.name])
+    path = match["path"]
+    if path[0].isdigit():  # a file of Medusa heads alone numbers them from its root
+        path = f"{MEDUSA}.{path}"
+    return path, next(kind for kind in TensorKind if match[kind.name])

@@ -5,21 +5,21 @@ from pathlib import Path
 
 from lora_serve.adapters.convert import experts
 from lora_serve.adapters.peft.keys import MEDUSA, group_by_module, is_as_peft_saves_it
-from lora_serve.adapters.storage.files import LORA_CONFIG, Files, read_whole
+from lora_serve.adapters.storage.files import LORA_CONFIG, AdapterFiles, read_consistently
 from lora_serve.adapters.storage.weight_files import read_weights
 from lora_serve.checkpoint.spec import ModelSpec
 
 
 def known_peft_fault(folder: Path, spec: ModelSpec) -> str | None:
-    """What PEFT does wrong with this adapter, which must be one that can be served."""
-    return read_whole(folder, partial(_find_fault, spec=spec))
+    """Say what PEFT does wrong with this adapter, which must be one that can be served."""
+    return read_consistently(folder, partial(_find_fault, spec=spec))
 
 
-def _find_fault(files: Files, spec: ModelSpec) -> str | None:
+def _find_fault(files: AdapterFiles, spec: ModelSpec) -> str | None:
     if LORA_CONFIG not in files:
         return None
-    config = files.json(LORA_CONFIG)
-    tensors = read_weights(files, files.weights()[0])
+    config = files.read_json(LORA_CONFIG)
+    tensors = read_weights(files, files.weight_names()[0])
     for key in sorted(tensors):
         if not is_as_peft_saves_it(key) and MEDUSA not in key:
             return f"it skips tensors whose names have a wrapper or lack its prefix, as {key} does"
@@ -27,10 +27,9 @@ def _find_fault(files: Files, spec: ModelSpec) -> str | None:
         return None
     modules = group_by_module(tensors)
     if experts.has_old_layout(modules, spec, config.get("peft_version") or ""):
-        return "it misreads the transposed layout that its versions up to 0.19.0 saved fused experts in"
-    if any(
-        path in spec.modules and spec.modules[path].sites[0].expert is not None for path in modules
-    ):
+        return "it misreads the transposed layout that it saved fused experts in up to 0.19.0"
+    sites = [spec.modules[path].site for path in modules if path in spec.modules]
+    if any(site.expert is not None for site in sites):
         if config.get("use_rslora"):
             return "it scales rsLoRA wrongly on experts that were saved one by one"
         if config.get("lora_dropout"):

@@ -1,4 +1,4 @@
-"""Checking a LoRA's tensors against its config, and resolving the config module by module."""
+"""Checks a LoRA's tensors against its config, and resolves the config module by module."""
 
 import math
 from collections.abc import Collection
@@ -7,126 +7,129 @@ import torch
 
 from lora_serve.adapters import limits
 from lora_serve.adapters.convert import experts
-from lora_serve.adapters.convert.embeddings import EMBEDDING, HEAD, table_paths, vocabulary_size
-from lora_serve.adapters.peft.config import BlockDiagonal, LoraSettings
-from lora_serve.adapters.peft.keys import ModuleTensors, Part
-from lora_serve.adapters.peft.patterns import Matcher, is_listed
+from lora_serve.adapters.convert.embeddings import EMBEDDING, HEAD, embedding_paths
+from lora_serve.adapters.peft.config import USE_ITS_OWN_CONFIG, BlockDiagonal, LoraSettings
+from lora_serve.adapters.peft.keys import FACTORS, ModuleTensors, TensorKind
+from lora_serve.adapters.peft.patterns import PatternMatcher, is_listed
+from lora_serve.adapters.peft.saved_weights import drop_unchanged_copies, resolve_copies
 from lora_serve.adapters.storage.files import LORA_CONFIG
 from lora_serve.adapters.storage.stored_adapter import StoredAdapter
-from lora_serve.adapters.storage.tensors import Raw
-from lora_serve.checkpoint.spec import ModelSpec, Role
+from lora_serve.adapters.storage.tensors import RawTensor
+from lora_serve.checkpoint.spec import ModelSpec, Role, Site
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.errors import AdapterError
 
-_LORA_PARTS = frozenset((Part.A, Part.B, Part.LORA_BIAS, Part.MAGNITUDE))
-_SAME_RUN = "use the config that was saved with these weights"
+_LORA_KINDS = FACTORS | {TensorKind.LORA_BIAS, TensorKind.MAGNITUDE}
 
 
-def resolve(
+def resolve_lora(
     modules: dict[str, ModuleTensors], settings: LoraSettings, base: Weights
 ) -> StoredAdapter:
+    """Fold the config into the tensors, so that the result needs none. This changes `modules`."""
     spec = base.spec
     if spec.has_experts:
         modules = experts.name_stacks(modules, spec, settings.peft_version)
-    adapted = {path: parts for path, parts in modules.items() if not _LORA_PARTS.isdisjoint(parts)}
-    for path, parts in adapted.items():
-        _check_parts(path, parts, settings, spec)
+
+    adapted = {
+        path: tensors for path, tensors in modules.items() if not _LORA_KINDS.isdisjoint(tensors)
+    }
+    for path, tensors in adapted.items():
+        _check_lora_tensors(path, tensors, settings, spec)
     if settings.use_bdlora:
         _expand_blocks(adapted, settings.use_bdlora)
-    matcher = Matcher()
+    matcher = PatternMatcher()
     _check_targets(adapted, settings, spec, matcher)
-    scales = _scales(adapted, settings, spec, matcher)
+    scales = _resolve_scales(adapted, settings, spec, matcher)
+
+    # Only now, since the config's patterns know a router by the name that it was saved under.
     if spec.has_experts:
-        names = {path: spec.key_map.normalise_router(path) for path in modules}
-        if len(set(names.values())) < len(names):
+        renamed = {path: spec.key_map.normalise_router(path) for path in modules}
+        if len(set(renamed.values())) < len(renamed):
             raise AdapterError("a router is saved twice, under its old name and its new one")
-        modules = {names[path]: parts for path, parts in modules.items()}
-        scales = {names[path]: scale for path, scale in scales.items()}
-    _check_saved_modules(modules, settings, spec)
-    if settings.ensure_weight_tying and spec.tie_word_embeddings:
-        _drop_replaced_originals(modules, settings, spec)
-    for path, parts in modules.items():
-        if (Part.WEIGHT in parts or Part.BASE_WEIGHT in parts) and path in spec.modules:
-            _classify_copy(path, parts, settings)
-    token_ids = _token_ids(modules, settings, spec)
-    _drop_unchanged_copies(modules, base)
-    return StoredAdapter(
-        {path: parts for path, parts in modules.items() if parts}, scales, token_ids
-    )
+        modules = {renamed[path]: tensors for path, tensors in modules.items()}
+        scales = {renamed[path]: scale for path, scale in scales.items()}
+
+    resolve_copies(modules, settings, spec)
+    token_ids = _resolve_trainable_tokens(modules, settings, spec)
+    drop_unchanged_copies(modules, base)
+    modules = {path: tensors for path, tensors in modules.items() if tensors}
+    return StoredAdapter(modules, scales, token_ids)
 
 
-def _check_parts(path: str, parts: ModuleTensors, settings: LoraSettings, spec: ModelSpec) -> None:
-    for part in Part.A, Part.B:
-        if part not in parts:
-            raise AdapterError(f"{path}.{part} is missing; save the adapter again")
-        if len(parts[part].shape) != 2:
-            raise AdapterError(
-                f"{path}.{part} has shape {list(parts[part].shape)}, which is not a matrix"
-            )
-    if settings.use_dora != (Part.MAGNITUDE in parts):
-        raise _mismatch("use_dora", settings.use_dora, f"{path}.{Part.MAGNITUDE}")
-    if settings.lora_bias != (Part.LORA_BIAS in parts):
-        is_lookup = path in spec.modules and spec.modules[path].sites[0].role.is_lookup
+def _check_lora_tensors(
+    path: str, tensors: ModuleTensors, settings: LoraSettings, spec: ModelSpec
+) -> None:
+    """Require both factors, and a magnitude or a bias exactly if the config asks for one."""
+    for kind in (TensorKind.A, TensorKind.B):
+        if kind not in tensors:
+            raise AdapterError(f"{path}.{kind} is missing; save the adapter again")
+        shape = tensors[kind].shape
+        if len(shape) != 2:
+            raise AdapterError(f"{path}.{kind} has shape {list(shape)}, which is not a matrix")
+    if settings.use_dora != (TensorKind.MAGNITUDE in tensors):
+        raise _mismatch("use_dora", settings.use_dora, f"{path}.{TensorKind.MAGNITUDE}")
+    if settings.lora_bias != (TensorKind.LORA_BIAS in tensors):
+        is_lookup = path in spec.modules and spec.modules[path].site.role.is_lookup
         if not is_lookup:
             raise _mismatch("lora_bias", settings.lora_bias, f"{path}.lora_B.bias")
 
 
 def _mismatch(setting: str, is_set: bool, key: str) -> AdapterError:
     if is_set:
-        return AdapterError(f"{setting} is set, but {key} is missing; {_SAME_RUN}")
-    return AdapterError(f"{key} is saved, but {setting} is not set; {_SAME_RUN}")
+        return AdapterError(f"{setting} is set, but {key} is missing; {USE_ITS_OWN_CONFIG}")
+    return AdapterError(f"{key} is saved, but {setting} is not set; {USE_ITS_OWN_CONFIG}")
 
 
-def _expand_blocks(adapted: dict[str, ModuleTensors], blocks: BlockDiagonal) -> None:
-    """BD-LoRA saves only the diagonal blocks of one factor."""
-    names = {Part.A: blocks.target_modules_bd_a or [], Part.B: blocks.target_modules_bd_b or []}
-    packed = [
-        (path, part)
+def _expand_blocks(adapted: dict[str, ModuleTensors], settings: BlockDiagonal) -> None:
+    """Make BD-LoRA's factors whole, in place. It saves only the diagonal blocks of one factor."""
+    num_blocks = settings.nblocks
+    targets = {
+        TensorKind.A: settings.target_modules_bd_a or [],
+        TensorKind.B: settings.target_modules_bd_b or [],
+    }
+    block_diagonal = [
+        (path, kind)
         for path in adapted
-        for part in names
-        if any(name in path for name in names[part])
+        for kind, names in targets.items()
+        if any(name in path for name in names)
     ]
-    size = blocks.nblocks * sum(len(adapted[path][part].data) for path, part in packed)
-    if size > limits.WEIGHT_BYTES:
+    num_bytes = num_blocks * sum(len(adapted[path][kind].data) for path, kind in block_diagonal)
+    if num_bytes > limits.WEIGHT_BYTES:
         raise AdapterError(
-            f"use_bdlora expands to {size:,} bytes, over the limit of {limits.WEIGHT_BYTES:,}"
+            f"use_bdlora expands to {num_bytes:,} bytes, over the limit of {limits.WEIGHT_BYTES:,}"
         )
-    for path, part in packed:
-        parts = adapted[path]
-        if parts[Part.A].shape[0] % blocks.nblocks or parts[part].shape[0] % blocks.nblocks:
-            raise AdapterError(f"use_bdlora: {path}.{part} is not made of {blocks.nblocks} blocks")
-        parts[part] = Raw.of(torch.block_diag(*parts[part].tensor().chunk(blocks.nblocks)))
+    for path, kind in block_diagonal:
+        tensors = adapted[path]
+        rank = tensors[TensorKind.A].shape[0]
+        if rank % num_blocks or tensors[kind].shape[0] % num_blocks:
+            raise AdapterError(f"use_bdlora: {path}.{kind} is not made of {num_blocks} blocks")
+        blocks = tensors[kind].tensor().chunk(num_blocks)
+        tensors[kind] = RawTensor.of(torch.block_diag(*blocks))
 
 
 def _check_targets(
-    paths: Collection[str], settings: LoraSettings, spec: ModelSpec, matcher: Matcher
+    paths: Collection[str], settings: LoraSettings, spec: ModelSpec, matcher: PatternMatcher
 ) -> None:
-    """PEFT would drop the factors of a module that the config leaves out, though they were trained."""
-    # PEFT renames the targets among experts, and adds a tied head without listing it.
-    unlisted = (Role.ROUTER, Role.HEAD) if settings.ensure_weight_tying else (Role.ROUTER,)
-    sites = {path: spec.modules[path].sites[0] for path in paths if path in spec.modules}
-    layers = {
-        path: s.layer for path, s in sites.items() if s.expert is None and s.role not in unlisted
-    }
-    if settings.target_parameters:
-        layers = {
-            p: n
-            for p, n in layers.items()
-            if not is_listed(f"{p}.weight", settings.target_parameters)
-        }
-    targets, chosen = settings.target_modules, settings.layers_to_transform
-    # A default, a shorthand or another family's names select nothing here, and then the tensors decide.
-    selected = matcher.select("target_modules", targets, layers) or layers.keys()
+    """Refuse factors on a module that the config leaves out.
+
+    PEFT would drop them in silence, though they were trained.
+    """
+    sites = _sites_that_need_listing(paths, settings, spec)
+    targets = settings.target_modules
+    # A default, a shorthand or another family's names select nothing. The tensors decide then.
+    selected = matcher.select("target_modules", targets, sites) or sites.keys()
     left_out = {
-        "target_modules": layers.keys() - selected,
-        "exclude_modules": matcher.select(
-            "exclude_modules", settings.exclude_modules or [], layers
-        ),
+        "target_modules": sites.keys() - selected,
+        "exclude_modules": matcher.select("exclude_modules", settings.exclude_modules or [], sites),
     }
-    if chosen != [] and isinstance(targets, list):
-        kept = {None, *(chosen if isinstance(chosen, list) else [chosen])}
+    layers = settings.layers_to_transform
+    if layers != [] and isinstance(targets, list):
+        layers = layers if isinstance(layers, list) else [layers]
+        kept_layers = {None, *layers}
         left_out["layers_to_transform"] = {
-            p for p, n in layers.items() if n not in kept and p not in targets
+            path
+            for path, site in sites.items()
+            if site.layer not in kept_layers and path not in targets
         }
     for setting, names in left_out.items():
         if names:
@@ -135,129 +138,88 @@ def _check_targets(
             )
 
 
-def _scales(
-    adapted: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec, matcher: Matcher
+def _sites_that_need_listing(
+    paths: Collection[str], settings: LoraSettings, spec: ModelSpec
+) -> dict[str, Site]:
+    """Pick the modules that PEFT adapts only if `target_modules` selects them."""
+    # PEFT renames the targets among experts, and adds a tied head without listing it.
+    exempt_roles = (Role.ROUTER, Role.HEAD) if settings.ensure_weight_tying else (Role.ROUTER,)
+    sites = {path: spec.modules[path].site for path in paths if path in spec.modules}
+    return {
+        path: site
+        for path, site in sites.items()
+        if site.expert is None
+        and site.role not in exempt_roles
+        and not _is_targeted_parameter(path, settings)
+    }
+
+
+def _is_targeted_parameter(path: str, settings: LoraSettings) -> bool:
+    targets = settings.target_parameters
+    return bool(targets) and is_listed(f"{path}.weight", targets)
+
+
+def _resolve_scales(
+    adapted: dict[str, ModuleTensors],
+    settings: LoraSettings,
+    spec: ModelSpec,
+    matcher: PatternMatcher,
 ) -> dict[str, float]:
+    """Compute each module's scale from its rank and alpha, and check the rank against its A."""
     # The patterns see a targeted parameter's name in place of its module's.
-    names = {path: path for path in adapted}
-    if settings.target_parameters:
-        names |= {
-            p: f"{p}.weight"
-            for p in adapted
-            if is_listed(f"{p}.weight", settings.target_parameters)
-        }
+    names = {
+        path: f"{path}.weight" if _is_targeted_parameter(path, settings) else path
+        for path in adapted
+    }
     ranks = matcher.look_up("rank_pattern", settings.rank_pattern, names.values())
     alphas = matcher.look_up("alpha_pattern", settings.alpha_pattern, names.values())
     scales = {}
     for path, name in names.items():
         rank = ranks.get(name, settings.r)
-        saved = adapted[path][Part.A].shape[0]
+        saved_rank = adapted[path][TensorKind.A].shape[0]
         if stack := spec.key_map.stack_at(path):
-            saved //= experts.count_experts(path, stack, spec)
-        if saved != rank:
+            saved_rank //= experts.count_experts(path, stack, spec)
+        if saved_rank != rank:
             if name not in ranks and "r" not in settings.model_fields_set:
                 raise AdapterError(
-                    f'{LORA_CONFIG} has no r, and {path} has rank {saved}; add "r": {saved}'
+                    f"{LORA_CONFIG} has no r, and {path} has rank {saved_rank}; "
+                    f'add "r": {saved_rank}'
                 )
             setting = "rank_pattern" if name in ranks else "r"
             raise AdapterError(
-                f"{setting} gives {path} rank {rank}, but its tensors have rank {saved}; {_SAME_RUN}"
+                f"{setting} gives {path} rank {rank}, but its tensors have rank {saved_rank}; "
+                f"{USE_ITS_OWN_CONFIG}"
             )
         alpha = alphas.get(name, settings.lora_alpha)
         scales[path] = alpha / (math.sqrt(rank) if settings.use_rslora else rank)
     return scales
 
 
-def _check_saved_modules(
-    modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec
-) -> None:
-    layers = [path for path in spec.modules if Part.WEIGHT in modules.get(path, ())]
-    if len(layers) >= len(spec.modules) - 1 and not settings.modules_to_save:
-        raise AdapterError(
-            "the weights are a full model's, not an adapter's; serve it as the base model"
-        )
-    for path in spec.modules if settings.modules_to_save else ():
-        if is_listed(path, settings.modules_to_save) and Part.WEIGHT not in modules.get(path, ()):
-            raise AdapterError(
-                f"modules_to_save names {path}, but {path}.weight is missing; {_SAME_RUN}"
-            )
-
-
-def _drop_replaced_originals(
-    modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec
-) -> None:
-    """PEFT replaces a tied head along with the embedding, unlisted, and may save the original of both too."""
-    paths = table_paths(spec)
-    if not is_listed(paths[EMBEDDING], settings.modules_to_save):
-        return
-    if is_listed(paths[HEAD], settings.modules_to_save):
-        return
-    embedding, head = modules[paths[EMBEDDING]], modules.get(paths[HEAD], {})
-    if Part.WEIGHT in head and head.get(Part.BASE_WEIGHT, head[Part.WEIGHT]) != head[Part.WEIGHT]:
-        del head[Part.BASE_WEIGHT]
-        embedding.pop(Part.BASE_WEIGHT, None)
-
-
-def _classify_copy(path: str, parts: ModuleTensors, settings: LoraSettings) -> None:
-    """The key of a module that PEFT saved only for its size looks the same as one of `modules_to_save`."""
-    if Part.WEIGHT in parts and not is_listed(path, settings.modules_to_save):
-        copy = parts.pop(Part.WEIGHT)
-        if parts.setdefault(Part.BASE_WEIGHT, copy) != copy:
-            raise AdapterError(f"{path}.weight is saved twice, with different values")
-
-
-def _token_ids(
+def _resolve_trainable_tokens(
     modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec
 ) -> dict[str, list[int]]:
+    """Return the ids of each module's trainable tokens, and check that just those were saved."""
     indices = settings.trainable_token_indices
-    saved = [path for path, parts in modules.items() if Part.TOKENS in parts]
+    saved = {path for path, tensors in modules.items() if TensorKind.TOKENS in tensors}
     if not indices and not saved:
         return {}
-    paths = table_paths(spec)
-    by_name = indices if isinstance(indices, dict) else {paths[EMBEDDING]: indices}
-    ids = {
-        p: own
-        for p in paths.values()
-        for name, own in by_name.items()
-        if own and is_listed(p, [name])
+    paths = embedding_paths(spec)
+    embedding = paths[EMBEDDING]
+    head = paths[HEAD]
+    ids_by_name = indices if isinstance(indices, dict) else {embedding: indices}
+    token_ids = {
+        path: ids
+        for path in paths.values()
+        for name, ids in ids_by_name.items()
+        if ids and is_listed(path, [name])
     }
-    follower = paths[HEAD] if spec.tie_word_embeddings and paths[EMBEDDING] in ids else None
-    if follower and follower in saved:
-        ids.setdefault(follower, ids[paths[EMBEDDING]])
-    elif follower and ids.get(follower) == ids[paths[EMBEDDING]]:
-        del ids[follower]  # the same tokens on both sides of a tied weight are one tensor
-    if differing := ids.keys() ^ set(saved):
+    if spec.tie_word_embeddings and embedding in token_ids:
+        if head in saved:
+            token_ids.setdefault(head, token_ids[embedding])
+        elif token_ids.get(head) == token_ids[embedding]:
+            del token_ids[head]  # the same tokens on both sides of a tied weight are one tensor
+    if differing := token_ids.keys() ^ saved:
         path = min(differing)
-        raise _mismatch("trainable_token_indices", path in ids, f"{path}.trainable_tokens_delta")
-    return ids
-
-
-def _drop_unchanged_copies(modules: dict[str, ModuleTensors], base: Weights) -> None:
-    """PEFT saves the whole embedding or head beside a LoRA on it, which is most of the file."""
-    copied = [
-        path
-        for path, parts in modules.items()
-        if Part.BASE_WEIGHT in parts and path in base.spec.modules
-    ]
-    if copied:
-        vocabulary_size(modules, base.spec)  # while the copies can still contradict the factors
-    unchanged = {
-        path for path in copied if _is_base_weight(path, modules[path][Part.BASE_WEIGHT], base)
-    }
-    if unchanged and base.spec.is_head_tied:
-        paths = table_paths(base.spec)
-        tied = {paths[EMBEDDING], paths[HEAD]}.intersection(copied)
-        if not tied <= unchanged:  # they contradict each other, which conversion reports
-            unchanged -= tied
-    for path in unchanged:
-        del modules[path][Part.BASE_WEIGHT]
-
-
-def _is_base_weight(path: str, copy: Raw, base: Weights) -> bool:
-    module, saved = base.spec.modules[path], copy.tensor()
-    if module.is_transposed and saved.dim() == 2:
-        saved = saved.t()
-    weights = [base.dense(site) for site in module.sites]
-    if saved.shape != (sum(map(len, weights)), *weights[0].shape[1:]):
-        return False
-    return all(map(torch.equal, saved.split([len(weight) for weight in weights]), weights))
+        key = f"{path}.trainable_tokens_delta"
+        raise _mismatch("trainable_token_indices", path in token_ids, key)
+    return token_ids

@@ -1,7 +1,7 @@
 """An adapter's own tokenizer, chat template and end tokens.
 
-Trainers save the tokenizer beside every adapter, in bytes that differ from the base's even when nothing
-changed. So both are loaded, and compared by what they do.
+Trainers save the tokenizer beside every adapter, in bytes that differ from the base's even when
+nothing changed. So both are loaded, and compared by what they do.
 """
 
 import hashlib
@@ -13,28 +13,32 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-from lora_serve.adapters.peft.tokenizer_behaviour import Behaviour, find_behaviour, hash_json
-from lora_serve.adapters.peft.tokenizer_overlay import Texts, overlay
+from cachetools import LRUCache, cached
+
+from lora_serve.adapters.peft.tokenizer_behaviour import (
+    TokenizerBehaviour,
+    find_behaviour,
+    hash_json,
+)
+from lora_serve.adapters.peft.tokenizer_overlay import FileContents, overlay
 from lora_serve.adapters.storage.files import MODEL_CONFIG, is_tokenizer_file, list_folder
 
-_REMEMBERED = 1024
+_NUM_CACHED_BEHAVIOURS = 1024
 
 
 @dataclass(frozen=True, slots=True)
 class OwnTokenizer:
-    behaviour: Behaviour
-    end_token: int | None
+    """An adapter's tokenizer that differs from the base model's in what it does."""
+
+    behaviour: TokenizerBehaviour
+    eos_token_id: int | None
     """None if it is the base tokenizer's."""
     archive: bytes
     """A zip of a whole tokenizer folder."""
 
 
-_behaviours: dict[bytes, Behaviour] = {}
-_lock = threading.Lock()
-
-
-def own_tokenizer(own: Texts, base_folder: Path) -> OwnTokenizer | None:
-    """None if the adapter's tokenizer files change nothing."""
+def own_tokenizer(own: FileContents, base_folder: Path) -> OwnTokenizer | None:
+    """Lay the adapter's tokenizer files over the base's. Return None if they change nothing."""
     if not own:
         return None
     base = _base_files(base_folder)
@@ -44,16 +48,16 @@ def own_tokenizer(own: Texts, base_folder: Path) -> OwnTokenizer | None:
     behaviour = _behaviour(archive)
     base_behaviour = _base_behaviour(base_folder)
     if behaviour.splits_special_tokens != base_behaviour.splits_special_tokens:
-        behaviour = replace(
-            behaviour, signature=hash_json([behaviour.signature, "split_special_tokens"])
-        )
+        signature = hash_json([behaviour.signature, "split_special_tokens"])
+        behaviour = replace(behaviour, signature=signature)
     if behaviour.signature == base_behaviour.signature:
         return None
-    end_token = None if behaviour.end_token == base_behaviour.end_token else behaviour.end_token
-    return OwnTokenizer(behaviour, end_token, archive)
+    has_own_eos = behaviour.eos_token_id != base_behaviour.eos_token_id
+    return OwnTokenizer(behaviour, behaviour.eos_token_id if has_own_eos else None, archive)
 
 
 def unzip(archive: bytes, folder: Path) -> None:
+    """Unpack a tokenizer's archive. A member with any other name is skipped."""
     with zipfile.ZipFile(io.BytesIO(archive)) as files:
         files.extractall(folder, [name for name in files.namelist() if _is_archived(name)])
 
@@ -63,36 +67,35 @@ def _is_archived(name: str) -> bool:
 
 
 @lru_cache(maxsize=4)
-def _base_files(folder: Path) -> Texts:
+def _base_files(folder: Path) -> FileContents:
     names = filter(_is_archived, list_folder(folder))
     return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
 
 
 @lru_cache(maxsize=4)
-def _base_behaviour(folder: Path) -> Behaviour:
+def _base_behaviour(folder: Path) -> TokenizerBehaviour:
     return _behaviour(_zip(overlay({}, _base_files(folder))))
 
 
-def _zip(files: Texts) -> bytes:
+def _zip(files: FileContents) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in sorted(files):
-            archive.writestr(
-                zipfile.ZipInfo(name), files[name]
-            )  # undated, so equal files give equal bytes
+            # A bare `ZipInfo` has no date, so equal files give equal bytes.
+            archive.writestr(zipfile.ZipInfo(name), files[name])
     return buffer.getvalue()
 
 
-def _behaviour(archive: bytes) -> Behaviour:
-    """Remembered, because loading takes about a second and one trainer's adapters share their files."""
-    key = hashlib.sha256(archive).digest()
-    if behaviour := _behaviours.get(key):
-        return behaviour
+@cached(
+    LRUCache(_NUM_CACHED_BEHAVIOURS),
+    key=lambda archive: hashlib.sha256(archive).digest(),
+    lock=threading.Lock(),
+)
+def _behaviour(archive: bytes) -> TokenizerBehaviour:
+    """Find what an archived tokenizer does.
+
+    The answer is cached, since loading takes a second and one trainer's adapters share their files.
+    """
     with tempfile.TemporaryDirectory() as folder:
         unzip(archive, Path(folder))
-        behaviour = find_behaviour(Path(folder))
-    with _lock:
-        if len(_behaviours) >= _REMEMBERED:
-            del _behaviours[next(iter(_behaviours))]
-        _behaviours[key] = behaviour
-    return behaviour
+        return find_behaviour(Path(folder))

@@ -1,6 +1,7 @@
 """What a tokenizer does, found by loading it in a sandbox.
 
-A stranger's tokenizer can take any time and memory to load, and even an honest one holds the GIL for seconds.
+A stranger's tokenizer can take any time and memory to load, and even an honest one holds the GIL
+for seconds.
 """
 
 import hashlib
@@ -28,19 +29,21 @@ _loaders = Sandbox(
 
 
 @dataclass(frozen=True, slots=True)
-class Behaviour:
+class TokenizerBehaviour:
+    """What a tokenizer does, whatever files it came in."""
+
     signature: str
     """A hash of its vocabulary, rules and templates. It is part of an adapter's digest."""
-    end_token: int | None
-    needs: int
+    eos_token_id: int | None
+    min_vocab_size: int
     """The smallest vocabulary that holds the tokens which it puts into prompts or waits for."""
     splits_special_tokens: bool
-    """Whether a special token's text is encoded as plain text. The signature does not show this."""
+    """Whether a special token's text is encoded as plain text. The signature omits this."""
 
 
-def find_behaviour(folder: Path) -> Behaviour:
-    """Load and try a tokenizer, and compile its templates. Blocks."""
-    job: Job[tuple[Behaviour, dict[str, str]]] = Job(
+def find_behaviour(folder: Path) -> TokenizerBehaviour:
+    """Load and try a tokenizer, and compile its templates. This blocks."""
+    job: Job[tuple[TokenizerBehaviour, dict[str, str]]] = Job(
         pack(_load, folder), owner=folder, subject="loading its tokenizer", param="model"
     )
     try:
@@ -51,7 +54,9 @@ def find_behaviour(folder: Path) -> Behaviour:
         try:
             check_template(template)
         except AdapterError as error:
-            raise error if name == "default" else AdapterError(f"{name!r:.80}: {error}") from None
+            if name == "default":
+                raise
+            raise AdapterError(f"{name!r:.80}: {error}") from None
     return behaviour
 
 
@@ -59,11 +64,11 @@ def hash_json(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-# The rest runs in a worker.
+# The rest runs in the sandbox.
 
 
-def _load(folder: Path) -> tuple[Behaviour, dict[str, str]]:
-    """The behaviour, and the chat templates by name."""
+def _load(folder: Path) -> tuple[TokenizerBehaviour, dict[str, str]]:
+    """Load the tokenizer. Return its behaviour, and its chat templates by name."""
     from transformers import AutoTokenizer
 
     try:
@@ -75,9 +80,7 @@ def _load(folder: Path) -> tuple[Behaviour, dict[str, str]]:
         behaviour = _describe(tokenizer, templates)
     except (AdapterError, MemoryError):
         raise
-    except (
-        BaseException
-    ) as error:  # tokenizers raises plain Exception, and its panics are not even that
+    except BaseException as error:  # a panic in tokenizers is not even an `Exception`
         reason = str(error).strip().partition("\n")[0][:200]
         raise AdapterError(
             f"its tokenizer files do not load: {type(error).__name__}: {reason}"
@@ -88,6 +91,7 @@ def _load(folder: Path) -> tuple[Behaviour, dict[str, str]]:
 
 
 def _check_added_tokens(folder: Path, tokenizer: Any) -> None:
+    """Refuse an added token that has another id here than it had in training."""
     path = folder / ADDED_TOKENS
     if not path.exists():
         return
@@ -95,12 +99,13 @@ def _check_added_tokens(folder: Path, tokenizer: Any) -> None:
         actual = tokenizer.backend_tokenizer.token_to_id(token)
         if actual != expected:
             raise AdapterError(
-                f"{ADDED_TOKENS} gives {token!r:.80} the id {expected!r:.20}, but the tokenizer {actual}; "
-                "save the whole tokenizer into the adapter's folder"
+                f"{ADDED_TOKENS} gives {token!r:.80} the id {expected!r:.20}, "
+                f"but the tokenizer {actual}; save the whole tokenizer into the adapter's folder"
             )
 
 
 def _templates(folder: Path, tokenizer: Any) -> str | dict[str, str] | None:
+    """Return the one chat template, or all of them by name, in an order that is stable."""
     templates = tokenizer.chat_template
     if isinstance(templates, dict) and len(templates) > limits.NAMED_TEMPLATES + 1:
         raise AdapterError(
@@ -111,24 +116,28 @@ def _templates(folder: Path, tokenizer: Any) -> str | dict[str, str] | None:
     return templates
 
 
-def _describe(tokenizer: Any, templates: str | dict[str, str] | None) -> Behaviour:
+def _describe(tokenizer: Any, templates: str | dict[str, str] | None) -> TokenizerBehaviour:
+    """Reduce a tokenizer to what changes a request's tokens, and try it on one line."""
     backend = tokenizer.backend_tokenizer
-    # Padding and truncation are left over from training, and a special token matters only where it is used.
+    # Padding and truncation are left over from training.
     backend.no_padding()
     backend.no_truncation()
     description = json.loads(backend.to_str())
     template = json.dumps(templates, ensure_ascii=False)
+    # A special token matters only where it is used.
     special = {
-        k: v for k, v in tokenizer.special_tokens_map.items() if k == "eos_token" or k in template
+        name: text
+        for name, text in tokenizer.special_tokens_map.items()
+        if name == "eos_token" or name in template
     }
 
     backend.decode(backend.encode(_TRIAL_TEXT).ids)
     written = template + "".join(special.values())
     used = [token["id"] for token in description["added_tokens"] if token["content"] in written]
     around_prompts = backend.encode("").ids
-    return Behaviour(
+    return TokenizerBehaviour(
         signature=hash_json([description, template, special]),
-        end_token=tokenizer.eos_token_id,
-        needs=max(used + around_prompts, default=-1) + 1,
+        eos_token_id=tokenizer.eos_token_id,
+        min_vocab_size=max(used + around_prompts, default=-1) + 1,
         splits_special_tokens=bool(tokenizer.split_special_tokens),
     )

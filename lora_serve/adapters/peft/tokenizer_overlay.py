@@ -1,4 +1,4 @@
-"""Laying an adapter's tokenizer files over the base model's, so that the adapter's choices win."""
+"""Lays an adapter's tokenizer files over the base model's, so that the adapter's choices win."""
 
 import json
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ from lora_serve.adapters.storage.files import (
 )
 from lora_serve.errors import AdapterError
 
-Texts = Mapping[str, bytes]
-"""Files by name."""
+FileContents = Mapping[str, bytes]
+"""Each file's bytes, by name."""
 
 ADDED_TOKENS = "added_tokens.json"
 _CONFIG = "tokenizer_config.json"
@@ -34,8 +34,11 @@ _SPLITTING = (
 _EXTRA_TOKENS = ("additional_special_tokens", "extra_special_tokens")
 
 
-def overlay(own: Texts, base: Texts) -> dict[str, bytes]:
-    """A whole tokenizer folder, without whatever of the base's transformers would prefer to the adapter's."""
+def overlay(own: FileContents, base: FileContents) -> dict[str, bytes]:
+    """Make a whole tokenizer folder from the adapter's files and the base model's.
+
+    Whatever of the base's transformers would prefer to the adapter's is left out.
+    """
     for name, data in own.items():
         if name.endswith(".jinja") and not data.strip():
             raise AdapterError(f"{name} is empty; remove it to use the base model's template")
@@ -52,10 +55,18 @@ def overlay(own: Texts, base: Texts) -> dict[str, bytes]:
     files[_CONFIG] = _without_pointers(config)
     for name in files.keys() & {_SPECIAL_TOKENS, MODEL_CONFIG}:
         files[name] = _without_pointers(parse_json(name, files[name]))
-    return {name: data.removeprefix(b"\xef\xbb\xbf") for name, data in files.items()}
+    return {name: _without_bom(data) for name, data in files.items()}
 
 
-def _inherited_config(own: Texts, own_config: dict[str, Any], base: Texts) -> dict[str, Any]:
+def _without_bom(data: bytes) -> bytes:
+    """Drop the byte order mark that some editors write. Bytes that are not UTF-8 are kept."""
+    return data.decode("utf-8-sig", "surrogateescape").encode("utf-8", "surrogateescape")
+
+
+def _inherited_config(
+    own: FileContents, own_config: dict[str, Any], base: FileContents
+) -> dict[str, Any]:
+    """Return the settings of the base's tokenizer config that still apply."""
     config = parse_json(_CONFIG, base.get(_CONFIG, b"{}"))
     is_whole = _CONFIG in own and any(name in own for name in VOCABULARY_FILES)
     dropped = set(_SPLITTING if is_whole else ())
@@ -66,7 +77,10 @@ def _inherited_config(own: Texts, own_config: dict[str, Any], base: Texts) -> di
     return {key: value for key, value in config.items() if key not in dropped}
 
 
-def _inherited_files(own: Texts, own_config: dict[str, Any], base: Texts) -> dict[str, bytes]:
+def _inherited_files(
+    own: FileContents, own_config: dict[str, Any], base: FileContents
+) -> dict[str, bytes]:
+    """Return the base's files that still apply."""
     dropped: set[str] = set()
     if any(name in own and own[name] != base.get(name) for name in VOCABULARY_FILES):
         dropped |= {*VOCABULARY_FILES, ADDED_TOKENS}
@@ -79,14 +93,18 @@ def _inherited_files(own: Texts, own_config: dict[str, Any], base: Texts) -> dic
     files = {name: data for name, data in base.items() if name not in dropped}
     if _SPECIAL_TOKENS in files and own_config:
         special = parse_json(_SPECIAL_TOKENS, files[_SPECIAL_TOKENS])
-        files[_SPECIAL_TOKENS] = json.dumps(
-            {k: v for k, v in special.items() if k not in own_config}
-        ).encode()
+        kept = {name: token for name, token in special.items() if name not in own_config}
+        files[_SPECIAL_TOKENS] = json.dumps(kept).encode()
     return files
 
 
-def _has_another_default_template(own: Texts, own_config: dict[str, Any], base: Texts) -> bool:
-    """The base's named templates go with its default, and would mix two chat formats with any other."""
+def _has_another_default_template(
+    own: FileContents, own_config: dict[str, Any], base: FileContents
+) -> bool:
+    """Tell whether the adapter replaces the base's default chat template.
+
+    The base's named templates go with its default. Beside another, they would mix two formats.
+    """
     if _TEMPLATE in own:
         return own[_TEMPLATE] != base.get(_TEMPLATE)
     if "chat_template" in own_config:
@@ -95,9 +113,10 @@ def _has_another_default_template(own: Texts, own_config: dict[str, Any], base: 
 
 
 def _without_pointers(settings: dict[str, Any]) -> bytes:
+    """Serialise a config, less the settings that point at code or at other files."""
     safe = {
-        k: v
-        for k, v in settings.items()
-        if k not in _POINTERS and not k.endswith(("_file", "_files"))
+        name: value
+        for name, value in settings.items()
+        if name not in _POINTERS and not name.endswith(("_file", "_files"))
     }
     return json.dumps(safe, sort_keys=True).encode()

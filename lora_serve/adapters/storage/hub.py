@@ -11,17 +11,19 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 from urllib.parse import quote
 
-from lora_serve.adapters.storage.files import Files, download, stamps
+from lora_serve.adapters.storage.files import AdapterFiles, download, stamp_files
 from lora_serve.errors import AdapterError, LoraServeError, UnavailableError
 
 T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
-# No part of the path starts with a dot, and the revision holds no "..", so neither leads out of the cache.
-_PART = r"\w[\w.-]*"
+# No name starts with a dot, and the revision holds no "..", so neither leads out of the cache.
+_NAME = r"\w[\w.-]*"
 _SOURCE = re.compile(
-    rf"(?P<repository>{_PART}/{_PART})(?P<folder>(/{_PART})*)(@(?P<revision>(?!.*\.\.)\w[\w./-]*))?",
+    rf"(?P<repository>{_NAME}/{_NAME})"
+    rf"(?P<folder>(/{_NAME})*)"
+    r"(@(?P<revision>(?!.*\.\.)\w[\w./-]*))?",
     re.ASCII,
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -40,6 +42,7 @@ class HubSource(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
+        """Take `text` apart, or return None if it has another form."""
         found = _SOURCE.fullmatch(text)
         if not found:
             return None
@@ -48,19 +51,24 @@ class HubSource(NamedTuple):
 
 
 class _Listing(NamedTuple):
+    """What a source's revision means now."""
+
     commit: str
     sizes: dict[str, int] | None
-    """The files under the source's folder. None if the Hub gave no answer and the cache stands in."""
+    """The files under the source's folder. None if the commit is taken from the cache."""
 
 
 def current_commit(source: HubSource) -> str:
-    return _list(source).commit
+    return _list_files(source).commit
 
 
 def fetch_snapshot(source: HubSource) -> Path:
-    """The adapter's folder in the cache. All its files are from one commit, whatever is pushed meanwhile."""
-    commit, sizes = _list(source)
-    folder = _snapshot(source, commit)
+    """Download the adapter into the Hub's cache, and return its folder there.
+
+    All the files are from one commit, whatever is pushed meanwhile.
+    """
+    commit, sizes = _list_files(source)
+    folder = _snapshot_folder(source, commit)
     if sizes is None:
         return folder
 
@@ -72,11 +80,12 @@ def fetch_snapshot(source: HubSource) -> Path:
 
     with _reporting(source):
         download(sizes, get, source.text)
-    _remember(source, commit)
+    _remember_commit(source, commit)
     return folder
 
 
-def _list(source: HubSource) -> _Listing:
+def _list_files(source: HubSource) -> _Listing:
+    """Ask the Hub for the source's commit and files. In an outage, use the cached commit."""
     from huggingface_hub import HfApi, constants
 
     if constants.HF_HUB_OFFLINE:
@@ -86,11 +95,15 @@ def _list(source: HubSource) -> _Listing:
             f"{source.text!r} is no folder, HF_HUB_OFFLINE is set, and it is not cached"
         )
     ask = partial(
-        HfApi().model_info, revision=source.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+        HfApi().model_info,
+        source.repository,
+        revision=source.revision,
+        files_metadata=True,
+        timeout=_TIMEOUT_SECONDS,
     )
     try:
         with _reporting(source):
-            info: Any = _retrying(partial(ask, source.repository))
+            info: Any = _retrying(ask)
     except UnavailableError as error:
         commit = _cached_commit(source)
         if commit is None:
@@ -163,21 +176,20 @@ def _cache_folder(source: HubSource) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{source.repository.replace('/', '--')}")
 
 
-def _snapshot(source: HubSource, commit: str) -> Path:
+def _snapshot_folder(source: HubSource, commit: str) -> Path:
     return _cache_folder(source) / "snapshots" / commit / source.prefix
 
 
 def _own_ref(source: HubSource) -> Path:
-    """A ref for this folder alone, since the folders of one repository are fetched at different commits."""
-    return (
-        _cache_folder(source)
-        / "refs"
-        / "lora-serve"
-        / quote(f"{source.prefix}@{source.revision}", safe="")
-    )
+    """Return the file that remembers this source's commit.
+
+    The Hub's own ref will not do: one repository's folders are fetched at different commits.
+    """
+    name = quote(f"{source.prefix}@{source.revision}", safe="")
+    return _cache_folder(source) / "refs" / "lora-serve" / name
 
 
-def _remember(source: HubSource, commit: str) -> None:
+def _remember_commit(source: HubSource, commit: str) -> None:
     """Record what the revision meant, which a download by commit does not."""
     if source.revision == commit:
         return
@@ -190,17 +202,16 @@ def _remember(source: HubSource, commit: str) -> None:
 
 
 def _cached_commit(source: HubSource) -> str | None:
-    """The commit that the source was last known to mean, of those whose weights are cached."""
+    """Find the commit that the source was last known to mean, of those with cached weights."""
     commits = [source.revision]
     with suppress(OSError):
         refs = [_own_ref(source), _cache_folder(source) / "refs" / source.revision]
-        refs = sorted(
-            filter(Path.is_file, refs), key=lambda ref: ref.stat().st_mtime_ns, reverse=True
-        )
+        refs = [ref for ref in refs if ref.is_file()]
+        refs.sort(key=lambda ref: ref.stat().st_mtime_ns, reverse=True)
         commits += [ref.read_text().strip() for ref in refs]
     for commit in filter(_COMMIT.fullmatch, commits):
-        folder = _snapshot(source, commit)
-        files = Files(folder, {name: stamp.size for name, stamp in stamps(folder).items()})
-        if files.weights():
+        folder = _snapshot_folder(source, commit)
+        sizes = {name: stamp.size for name, stamp in stamp_files(folder).items()}
+        if AdapterFiles(folder, sizes).weight_names():
             return commit
     return None

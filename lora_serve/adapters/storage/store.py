@@ -1,4 +1,4 @@
-"""Validated adapters by digest, so that a source that later changes or vanishes cannot change a result."""
+"""Keeps validated adapters by digest, so that a later change to a source changes no result."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 class AdapterStore(StoredFiles):
-    """The stored files, with the steps from a trainer's folder and to the canonical form."""
+    """Adds adapters to the store from trainers' folders, and loads them in canonical form."""
 
     def __init__(self, location: str) -> None:
         super().__init__(location)
@@ -30,7 +30,7 @@ class AdapterStore(StoredFiles):
         ignored_settings: Collection[str] = (),
         require_fit: Callable[[Adapter], None] | None = None,
     ) -> AdapterInfo:
-        """Validate the adapter in `folder` and keep a copy. Adding it again repairs and renews the copy.
+        """Validate the adapter in `folder` and keep a copy. Adding it again repairs the copy.
 
         `require_fit` raises for an adapter that the server has no room for. Nothing is stored then.
         """
@@ -38,7 +38,7 @@ class AdapterStore(StoredFiles):
         if require_fit:
             require_fit(validated.adapter)
         digest = validated.info.digest
-        self.write(digest, validated.packed, validated.tokenizer_archive)
+        self.write(digest, validated.stored_bytes, validated.tokenizer_archive)
         if validated.warnings and digest not in self._warned:
             self._warned.add(digest)
             for warning in validated.warnings:
@@ -46,11 +46,11 @@ class AdapterStore(StoredFiles):
         return validated.info
 
     def load(self, info: AdapterInfo, base: Weights) -> Adapter:
-        """Read an adapter or a sum. Some tensors may be the base's own, so none may be written to."""
+        """Read an adapter or a sum. Some tensors may be the base's own, so never write to one."""
         if info.parts:
             return add_up([(self._load(digest, base), scale) for digest, scale in info.parts])
         return self._load(info.digest, base)
 
     def _load(self, digest: Digest, base: Weights) -> Adapter:
-        source = StoredAdapter.from_bytes(f"the stored adapter {digest}", self.read_tensors(digest))
-        return convert(source, base)
+        stored = StoredAdapter.from_bytes(f"the stored adapter {digest}", self.read_tensors(digest))
+        return convert(stored, base)

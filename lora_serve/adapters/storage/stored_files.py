@@ -35,7 +35,7 @@ class DamagedCopyError(AdapterError):
 class StoredFiles:
     """Reads and writes adapters' files by digest.
 
-    A file's name fixes its meaning and writes are atomic, so threads and processes can share the store.
+    Threads and processes can share the store: a name fixes a file's meaning, and writes are atomic.
     """
 
     def __init__(self, location: str) -> None:
@@ -54,6 +54,7 @@ class StoredFiles:
         self._storage.renew(digest + _TENSORS, tensors)
 
     def read_tensors(self, digest: Digest) -> bytes:
+        """Read an adapter's safetensors file, and check it against the digest."""
         name = digest + _TENSORS
         data = self._read(name)
         if hashlib.sha256(data).hexdigest() != digest:
@@ -61,12 +62,11 @@ class StoredFiles:
         return data
 
     def tokenizer_folder(self, digest: Digest) -> Path:
-        """Unpack the tokenizer of an adapter that has its own. The folder lives as long as this object."""
+        """Unpack an adapter's own tokenizer into a folder that lives as long as this object."""
         archive = self._read_archive(digest)
         with self._lock:
-            self._unpacked = self._unpacked or tempfile.TemporaryDirectory(
-                prefix="lora-serve-tokenizers-"
-            )
+            if self._unpacked is None:
+                self._unpacked = tempfile.TemporaryDirectory(prefix="lora-serve-tokenizers-")
             # Adapters with the same tokenizer get the same folder.
             folder = Path(self._unpacked.name, hashlib.sha256(archive).hexdigest())
             if not folder.exists():
@@ -102,13 +102,15 @@ class StoredFiles:
         return data
 
     def _check_format(self) -> None:
+        """Mark a new store with this version's format, and refuse a store of another."""
         expected = json.dumps({"format": FORMAT}).encode()
         found = self._storage.read(_FORMAT_FILE)
         if found is None:
             self._storage.write(_FORMAT_FILE, expected)
         elif found.strip() != expected:
+            shown = found[:80].decode(errors="replace")
             raise ConfigError(
-                f"{self._storage.location}/{_FORMAT_FILE} says {found[:80].decode(errors='replace')!r}, "
+                f"{self._storage.location}/{_FORMAT_FILE} says {shown!r}, "
                 f"and this version reads format {FORMAT}; use another state directory"
             )
 
@@ -127,12 +129,13 @@ def _sealed(digest: Digest, archive: bytes) -> bytes:
 
 
 def _is_whole_and_unsealed(archive: bytes) -> bool:
-    """Check an archive that has no seal: its members pass their CRCs, and account for all of its bytes."""
+    """Check an archive that has no seal: its members pass their CRCs, and explain every byte."""
     try:
         with zipfile.ZipFile(io.BytesIO(archive)) as files:
-            sizes = (
-                _ZIP_BYTES_PER_MEMBER + 2 * len(m.filename) + m.file_size for m in files.infolist()
-            )
-            return _ZIP_BYTES_PER_ARCHIVE + sum(sizes) == len(archive) and files.testzip() is None
+            num_bytes = _ZIP_BYTES_PER_ARCHIVE
+            for member in files.infolist():
+                # The name is in the member's own header, and again in the directory.
+                num_bytes += _ZIP_BYTES_PER_MEMBER + 2 * len(member.filename) + member.file_size
+            return num_bytes == len(archive) and files.testzip() is None
     except Exception:  # a damaged header can raise nearly anything
         return False

@@ -13,7 +13,10 @@ from torch import Tensor
 
 from lora_serve.errors import AdapterError
 
-# Widest first, so that packing in this order keeps every tensor aligned.
+LENGTH_BYTES = 8
+"""A safetensors file starts with the length of its JSON header, in so many bytes."""
+
+# Widest first, so that writing in this order keeps every tensor aligned.
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _NUMPY_DTYPES = {"F32": np.float32, "F16": np.float16}
@@ -31,15 +34,18 @@ class Unread(Protocol):
 
 
 @dataclass(slots=True, eq=False)
-class Raw:
-    """A tensor that has not been handed to torch, whose calls cost more than a small tensor's bytes do."""
+class RawTensor:
+    """A tensor's dtype, shape and bytes, which may still be in their file.
+
+    Adapters have many small tensors, and a call into torch costs more than reading one.
+    """
 
     dtype: str
     shape: tuple[int, ...]
     data: Buffer | Unread
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Raw":
+    def of(cls, tensor: Tensor) -> "RawTensor":
         """Wrap a tensor, without a copy if it is contiguous."""
         flat = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,))
         dtype = _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
@@ -59,6 +65,7 @@ class Raw:
             self.data.read_into(buffer)
 
     def tensor(self) -> Tensor:
+        """Hand the bytes to torch, without a copy if they are in memory."""
         if self.dtype in _NUMPY_DTYPES:  # the quicker way
             return torch.from_numpy(np.ndarray(self.shape, _NUMPY_DTYPES[self.dtype], self.read()))
         return torch.frombuffer(self.read(), dtype=DTYPES[self.dtype]).view(self.shape)
@@ -66,35 +73,49 @@ class Raw:
     def __eq__(self, other: object) -> bool:
         if self is other:
             return True
-        if not isinstance(other, Raw) or (self.dtype, self.shape) != (other.dtype, other.shape):
+        if not isinstance(other, RawTensor) or (self.dtype, self.shape) != (
+            other.dtype,
+            other.shape,
+        ):
             return False
         return self.read() == other.read()
 
 
-def parse(name: str, data: bytes) -> dict[str, Raw]:
+def parse(name: str, data: bytes) -> dict[str, RawTensor]:
+    """Read the tensors of a safetensors file. `name` is for error messages."""
     try:
-        entries = safetensors.deserialize(data)
+        tensors = safetensors.deserialize(data)
     except safetensors.SafetensorError as error:
         raise AdapterError(f"{name} is not a valid safetensors file: {error}") from None
     return {
-        key: Raw(entry["dtype"], tuple(entry["shape"]), entry["data"]) for key, entry in entries
+        key: RawTensor(tensor["dtype"], tuple(tensor["shape"]), tensor["data"])
+        for key, tensor in tensors
     }
 
 
 def parse_settings(data: bytes) -> Any:
-    """What `pack` was given. Its place at the front spares parsing the whole header again."""
-    header = data[8 : 8 + int.from_bytes(data[:8], "little")].decode()
+    """Read back the settings that `serialise` was given.
+
+    They come first in the header, which spares parsing all of it a second time.
+    """
+    header_size = int.from_bytes(data[:LENGTH_BYTES], "little")
+    header = data[LENGTH_BYTES : LENGTH_BYTES + header_size].decode()
     metadata, _ = json.JSONDecoder().raw_decode(header, len('{"__metadata__":'))
     return json.loads(metadata["settings"])
 
 
-def pack(tensors: Mapping[str, Raw], settings: Any) -> tuple[bytearray, dict[str, Raw]]:
-    """Make a safetensors file whose bytes depend only on the arguments' contents. All values are finite.
+def serialise(
+    tensors: Mapping[str, RawTensor], settings: Any
+) -> tuple[bytearray, dict[str, RawTensor]]:
+    """Make a safetensors file, and return it with the tensors as views of it. Refuse NaN and inf.
 
-    Each tensor is read straight into its place, and comes back as a view of that, so it is in memory once.
+    The file's bytes are every adapter's identity, so they depend on nothing but the arguments'
+    contents, and no library's version. Each tensor is read straight into its place, so it is in
+    memory once.
     """
-    keys = sorted(tensors)
-    keys = [key for dtype in DTYPES for key in keys if tensors[key].dtype == dtype]
+    sorted_keys = sorted(tensors)
+    keys = [key for dtype in DTYPES for key in sorted_keys if tensors[key].dtype == dtype]
+
     header: dict[str, Any] = {"__metadata__": {"settings": json.dumps(settings, sort_keys=True)}}
     num_bytes = 0
     for key in keys:
@@ -103,37 +124,45 @@ def pack(tensors: Mapping[str, Raw], settings: Any) -> tuple[bytearray, dict[str
         header[key] = {"dtype": raw.dtype, "shape": raw.shape, "data_offsets": offsets}
         num_bytes += len(raw.data)
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    front = len(text).to_bytes(8, "little") + text
+    text += b" " * (-len(text) % 8)  # so that the widest dtype is aligned
+    front = len(text).to_bytes(LENGTH_BYTES, "little") + text
 
-    packed = bytearray(len(front) + num_bytes)
-    packed[: len(front)] = front
-    body = memoryview(packed)[len(front) :]
+    data = bytearray(len(front) + num_bytes)
+    data[: len(front)] = front
+    body = memoryview(data)[len(front) :]
     views = {}
     for key in keys:
         raw = tensors[key]
         start, end = header[key]["data_offsets"]
-        place = body[start:end]
-        raw.read_into(place)
-        views[key] = Raw(raw.dtype, raw.shape, place)
+        view = body[start:end]
+        raw.read_into(view)
+        views[key] = RawTensor(raw.dtype, raw.shape, view)
     _check_finite(views, body)
-    return packed, views
+    return data, views
 
 
-def _check_finite(ordered: Mapping[str, Raw], data: memoryview) -> None:
-    for dtype, group in groupby(ordered.items(), lambda item: item[1].dtype):
-        run = list(group)
-        size = sum(len(raw.data) for _, raw in run)
-        if not _is_finite(dtype, data[:size]):
-            key = next(key for key, raw in run if not _is_finite(dtype, raw.read()))
+def _check_finite(views: Mapping[str, RawTensor], body: memoryview) -> None:
+    """Refuse NaN and infinity, with one pass over `body` for each dtype. `views` are in order."""
+    for dtype, group in groupby(views, lambda key: views[key].dtype):
+        keys = list(group)
+        num_bytes = sum(len(views[key].data) for key in keys)
+        if not _is_finite(dtype, body[:num_bytes]):
+            culprit = next(key for key in keys if not _is_finite(dtype, views[key].read()))
             raise AdapterError(
-                f"{key} holds NaN or infinite values; the training run probably diverged"
+                f"{culprit} holds NaN or infinite values; the training run probably diverged"
             )
-        data = data[size:]
+        body = body[num_bytes:]
 
 
 def _is_finite(dtype: str, data: Buffer) -> bool:
-    """As integers, the largest signed is the largest positive value and the largest unsigned the lowest."""
-    width, infinity = DTYPES[dtype].itemsize, _INFINITY_BITS[dtype]
-    signed, unsigned = (int(np.frombuffer(data, f"<{kind}{width}").max()) for kind in "iu")
-    return signed < infinity and unsigned < (1 << 8 * width - 1) + infinity
+    """Tell whether all values are finite, by their bits, which needs no temporary array.
+
+    Read as signed integers, the largest is the positive value of most magnitude. Read as unsigned,
+    the largest is the negative one. The magnitudes of NaN and infinity are above all others.
+    """
+    itemsize = DTYPES[dtype].itemsize
+    infinity = _INFINITY_BITS[dtype]
+    sign_bit = 1 << (8 * itemsize - 1)
+    largest_signed = int(np.frombuffer(data, f"<i{itemsize}").max())
+    largest_unsigned = int(np.frombuffer(data, f"<u{itemsize}").max())
+    return largest_signed < infinity and largest_unsigned < sign_bit + infinity

@@ -1,31 +1,33 @@
-"""The files that trainers save tensors in.
+"""Reads the files that trainers save tensors in: safetensors, or torch.save's, by their suffix.
 
-Of a safetensors file only the header is read at first, so an adapter whose names or shapes are wrong costs no
-memory. The library could only do that by mapping the file, and then a trainer that overwrites it would kill
-this process with SIGBUS.
+Of a safetensors file only the header is read at first, so an adapter whose names or shapes are
+wrong costs no memory. The library could only do that by mapping the file, and then a trainer that
+overwrites it would kill this process with SIGBUS.
 """
 
 import json
 import math
 import zipfile
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any, BinaryIO
 
 import torch
 
 from lora_serve.adapters import limits
-from lora_serve.adapters.storage.files import Files
-from lora_serve.adapters.storage.tensors import DTYPES, Buffer, Raw
+from lora_serve.adapters.storage.files import AdapterFiles
+from lora_serve.adapters.storage.tensors import DTYPES, LENGTH_BYTES, Buffer, RawTensor
 from lora_serve.errors import AdapterError
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_DIMENSIONS = 16
+_MAX_DTYPE_LENGTH = 16
 _ZIP_MAGIC = b"PK\x03\x04"
-_LEGACY_PICKLE_MAGIC = b"\x80\x02\x8a\x0a"
 _SAVE_AGAIN = "save or copy it again"
 
 
 @dataclass(slots=True)
-class _Span:
+class _FileSpan:
     """A tensor's place in an open file."""
 
     name: str
@@ -42,32 +44,16 @@ class _Span:
             raise AdapterError(f"{self.name} is cut short; {_SAVE_AGAIN}")
 
 
-def read_weights(files: Files, name: str) -> dict[str, Raw]:
-    """The tensors of one file. They can be read until `files` is closed."""
+def read_weights(files: AdapterFiles, name: str) -> dict[str, RawTensor]:
+    """List the tensors of one file. Their bytes can be read until `files` is closed."""
     size = files.sizes[name]
     if size == 0:
         raise AdapterError(f"{name} is empty; {_SAVE_AGAIN}")
     file = files.open(name)
-    start = file.read(9)
-    file.seek(0)
-    is_safetensors = (
-        start[8:] == b"{" and 2 <= int.from_bytes(start[:8], "little") <= _MAX_HEADER_BYTES
-    )
-    stem, _, suffix = name.rpartition(".")
-    if suffix != "safetensors" and is_safetensors:
-        raise AdapterError(f"{name} is a safetensors file; rename it to {stem}.safetensors")
-    if suffix != "safetensors":
-        tensors = _unpickle(name, file, is_zip=start.startswith(_ZIP_MAGIC))
-    elif is_safetensors or size < len(start) + 1:
+    if name.endswith(".safetensors"):
         tensors = _read_header(name, file, size)
-    elif start.startswith((_ZIP_MAGIC, _LEGACY_PICKLE_MAGIC)):
-        raise AdapterError(
-            f"{name} is not a safetensors file, but torch.save's; name it adapter_model.bin"
-        )
     else:
-        raise AdapterError(
-            f"{name} is not a safetensors file: it starts with {start!r}; {_SAVE_AGAIN}"
-        )
+        tensors = _unpickle(name, file)
     if not tensors:
         raise AdapterError(
             f"{name} is empty: it holds no tensors; was the model wrapped when it was saved?"
@@ -75,26 +61,35 @@ def read_weights(files: Files, name: str) -> dict[str, Raw]:
     return tensors
 
 
-def _read_header(name: str, file: BinaryIO, size: int) -> dict[str, Raw]:
-    header_bytes = int.from_bytes(file.read(8), "little")
-    end = 8 + header_bytes
-    if end > size:
+def _read_header(name: str, file: BinaryIO, size: int) -> dict[str, RawTensor]:
+    """Parse a safetensors header, and check that its tensors fill the rest of the file."""
+    header_size = int.from_bytes(file.read(LENGTH_BYTES), "little")
+    if not 0 < header_size <= _MAX_HEADER_BYTES:
+        raise AdapterError(
+            f"{name} is not a safetensors file; {_SAVE_AGAIN}, "
+            "or if it is torch.save's, name it adapter_model.bin"
+        )
+    body_start = LENGTH_BYTES + header_size
+    if body_start > size:
         raise AdapterError(f"{name} is cut short: it ends inside its header; {_SAVE_AGAIN}")
-    header = file.read(header_bytes)
+
+    text = file.read(header_size)
     tensors = {}
+    offset = 0
     try:
-        entries = json.loads(header.decode())
-        entries.pop("__metadata__", None)
-        for key in sorted(entries, key=lambda key: entries[key]["data_offsets"]):
-            entry = entries[key]
-            num_bytes = _checked_length(entry, expected_offset=end - 8 - header_bytes)
-            tensors[key] = Raw(
-                entry["dtype"], tuple(entry["shape"]), _Span(name, file, end, num_bytes)
-            )
-            end += num_bytes
-    except (ValueError, LookupError, TypeError, RecursionError):
+        header = json.loads(text.decode())
+        header.pop("__metadata__", None)
+        for key in sorted(header, key=lambda key: header[key]["data_offsets"]):
+            description = header[key]
+            num_bytes = _checked_length(description, offset)
+            span = _FileSpan(name, file, body_start + offset, num_bytes)
+            tensors[key] = RawTensor(description["dtype"], tuple(description["shape"]), span)
+            offset += num_bytes
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         problem = "is not a valid safetensors file: its header is damaged"
         raise AdapterError(f"{name} {problem}; {_SAVE_AGAIN}") from None
+
+    end = body_start + offset
     if size != end:
         problem = "is cut short" if size < end else "is too long"
         raise AdapterError(
@@ -103,14 +98,18 @@ def _read_header(name: str, file: BinaryIO, size: int) -> dict[str, Raw]:
     return tensors
 
 
-def _checked_length(entry: dict[str, Any], expected_offset: int) -> int:
-    """A tensor's length in bytes. The format allows no gap or overlap between tensors."""
-    dtype, shape = entry["dtype"], entry["shape"]
-    start, end = entry["data_offsets"]
-    if type(dtype) is not str or len(dtype) > 16 or type(shape) is not list or len(shape) > 16:
+def _checked_length(description: dict[str, Any], expected_offset: int) -> int:
+    """Return a tensor's length in bytes, or raise `ValueError` if the header is wrong about it."""
+    dtype = description["dtype"]
+    shape = description["shape"]
+    start, end = description["data_offsets"]
+    if type(dtype) is not str or len(dtype) > _MAX_DTYPE_LENGTH:
+        raise ValueError
+    if type(shape) is not list or len(shape) > _MAX_DIMENSIONS:
         raise ValueError
     if not all(type(number) is int and 0 <= number < 1 << 63 for number in (start, end, *shape)):
         raise ValueError
+    # The format allows no gap or overlap between tensors.
     if start != expected_offset or end < start:
         raise ValueError
     # A tensor of any other dtype is never read.
@@ -119,27 +118,29 @@ def _checked_length(entry: dict[str, Any], expected_offset: int) -> int:
     return end - start
 
 
-def _unpickle(name: str, file: BinaryIO, is_zip: bool) -> dict[str, Raw]:
+def _unpickle(name: str, file: BinaryIO) -> dict[str, RawTensor]:
+    """Load torch.save's file without running any code of it, and within the limit on weights."""
     try:
-        if is_zip:
-            _check_expansion(
-                name, sum(member.file_size for member in zipfile.ZipFile(file).filelist)
-            )
-            file.seek(0)
+        # This is torch.load's own test. It would inflate an archive, however large.
+        if file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC:
+            members = zipfile.ZipFile(file).infolist()
+            _check_expansion(name, sum(member.file_size for member in members))
+        file.seek(0)
         state = torch.load(file, map_location="cpu", weights_only=True)
         _check_expansion(name, sum(tensor.nbytes for tensor in state.values()))
-        return {str(key): Raw.of(tensor) for key, tensor in state.items()}
+        return {str(key): RawTensor.of(tensor) for key, tensor in state.items()}
     except AdapterError:
         raise
     except Exception as error:  # a damaged pickle can raise anything
-        problem = "is cut short, damaged, or holds more than plain tensors"
         raise AdapterError(
-            f"{name} {problem}; save it again with PEFT's save_pretrained"
+            f"{name} is cut short, damaged, or holds more than plain tensors; save it again with "
+            "PEFT's save_pretrained, or if it is a safetensors file, "
+            f"rename it to {PurePath(name).stem}.safetensors"
         ) from error
 
 
-def _check_expansion(name: str, size: int) -> None:
-    if size > limits.WEIGHT_BYTES:
+def _check_expansion(name: str, num_bytes: int) -> None:
+    if num_bytes > limits.WEIGHT_BYTES:
         raise AdapterError(
-            f"{name} unpacks to {size:,} bytes, over the limit of {limits.WEIGHT_BYTES:,}"
+            f"{name} unpacks to {num_bytes:,} bytes, over the limit of {limits.WEIGHT_BYTES:,}"
         )

@@ -1,0 +1,105 @@
+"""Sorts out the copies of whole weights that PEFT saves beside a LoRA.
+
+A copy is either the adapter's own, from `modules_to_save`, or the base model's, which PEFT saves
+when it adapts or resizes an embedding. The functions here change the modules in place.
+"""
+
+import torch
+
+from lora_serve.adapters.convert.embeddings import EMBEDDING, HEAD, find_vocab_size
+from lora_serve.adapters.peft.config import USE_ITS_OWN_CONFIG, LoraSettings
+from lora_serve.adapters.peft.keys import ModuleTensors, TensorKind
+from lora_serve.adapters.peft.patterns import is_listed
+from lora_serve.adapters.storage.tensors import RawTensor
+from lora_serve.checkpoint.spec import ModelSpec
+from lora_serve.checkpoint.weights import Weights
+from lora_serve.errors import AdapterError
+
+
+def resolve_copies(
+    modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec
+) -> None:
+    """Check the copies against `modules_to_save`, and give each its true `TensorKind`."""
+    _check_modules_to_save(modules, settings, spec)
+    if settings.ensure_weight_tying and spec.tie_word_embeddings:
+        _drop_replaced_originals(modules, settings, spec)
+    for path, tensors in modules.items():
+        # The key of a module that PEFT saved only for its size looks like one of `modules_to_save`.
+        is_copied = TensorKind.WEIGHT in tensors and path in spec.modules
+        if is_copied and not is_listed(path, settings.modules_to_save):
+            copy = tensors.pop(TensorKind.WEIGHT)
+            if tensors.setdefault(TensorKind.BASE_WEIGHT, copy) != copy:
+                raise AdapterError(f"{path}.weight is saved twice, with different values")
+
+
+def drop_unchanged_copies(modules: dict[str, ModuleTensors], base: Weights) -> None:
+    """Drop the copies of base weights that equal the served ones.
+
+    PEFT saves the whole embedding or head beside a LoRA on it, and that is most of the file.
+    """
+    spec = base.spec
+    copies = {
+        path: tensors[TensorKind.BASE_WEIGHT]
+        for path, tensors in modules.items()
+        if TensorKind.BASE_WEIGHT in tensors and path in spec.modules
+    }
+    if not copies:
+        return
+    find_vocab_size(modules, spec)  # a check, made while the copies can contradict the factors
+    unchanged = {path for path, copy in copies.items() if _equals_base_weight(path, copy, base)}
+    if spec.is_head_tied:
+        tied = copies.keys() & {spec.key_map.path(EMBEDDING), spec.key_map.path(HEAD)}
+        if not tied <= unchanged:  # they contradict each other, which conversion reports
+            unchanged -= tied
+    for path in unchanged:
+        del modules[path][TensorKind.BASE_WEIGHT]
+
+
+def _check_modules_to_save(
+    modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec
+) -> None:
+    copied = {path for path, tensors in modules.items() if TensorKind.WEIGHT in tensors}
+    if not settings.modules_to_save:
+        # A full model with a tied head lacks one module.
+        if len(copied & spec.modules.keys()) >= len(spec.modules) - 1:
+            raise AdapterError(
+                "the weights are a full model's, not an adapter's; serve it as the base model"
+            )
+        return
+    for path in spec.modules:
+        if is_listed(path, settings.modules_to_save) and path not in copied:
+            raise AdapterError(
+                f"modules_to_save names {path}, but {path}.weight is missing; {USE_ITS_OWN_CONFIG}"
+            )
+
+
+def _drop_replaced_originals(
+    modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec
+) -> None:
+    """Drop the base's tied weight where the adapter has replaced both of its sides.
+
+    PEFT replaces a tied head along with the embedding, unlisted, and may save the original too.
+    """
+    embedding_path = spec.key_map.path(EMBEDDING)
+    head_path = spec.key_map.path(HEAD)
+    listed = settings.modules_to_save
+    if not is_listed(embedding_path, listed) or is_listed(head_path, listed):
+        return
+    head = modules.get(head_path, {})
+    replacement = head.get(TensorKind.WEIGHT)
+    original = head.get(TensorKind.BASE_WEIGHT)
+    if replacement and original and original != replacement:
+        del head[TensorKind.BASE_WEIGHT]
+        modules[embedding_path].pop(TensorKind.BASE_WEIGHT, None)
+
+
+def _equals_base_weight(path: str, copy: RawTensor, base: Weights) -> bool:
+    module = base.spec.modules[path]
+    saved = copy.tensor()
+    if module.is_transposed and saved.dim() == 2:
+        saved = saved.t()
+    weights = [base.dense(site) for site in module.sites]
+    lengths = [len(weight) for weight in weights]
+    if saved.shape != (sum(lengths), *weights[0].shape[1:]):
+        return False
+    return all(map(torch.equal, saved.split(lengths), weights))

@@ -1,0 +1,183 @@
+"""`lora-serve check --against-peft`: scores one text with the engine and with PEFT."""
+
+import tempfile
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from lora_serve.adapters.peft.known_faults import known_peft_fault
+from lora_serve.adapters.reader import ValidatedAdapter
+from lora_serve.adapters.storage.files import LORA_CONFIG
+from lora_serve.checkpoint.spec import ModelSpec
+from lora_serve.config import EngineConfig
+
+TOLERANCE = 1e-3
+_TEXT = (
+    "The lighthouse keeper counted 42 ships, then wrote:\n\n"
+    "def tally(ships):\n    return len(ships)"
+)
+_NUM_ALTERNATIVES = 5
+_NUM_OWN_TOKENS = 4
+_PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+_Logprobs = dict[tuple[int, int], float]
+"""By position and token id."""
+
+
+class Line(NamedTuple):
+    """One line of the report."""
+
+    label: str
+    value: str
+
+
+class Comparison(NamedTuple):
+    """The report's lines on PEFT, and why the check fails, if it does."""
+
+    lines: list[Line]
+    failure: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Subject:
+    """An adapter and the model that it is checked on."""
+
+    config: EngineConfig
+    spec: ModelSpec
+    model_folder: Path
+    adapter_folder: Path
+    validated: ValidatedAdapter
+
+
+def compare_with_peft(subject: Subject) -> Comparison:
+    """Score one text on both sides in float32, and then in the dtype that `serve` would use."""
+    token_ids = _sample_tokens(subject)
+    ours = _served_logprobs(subject, token_ids, "float32")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            peft_base, peft_adapted = _peft_logprobs(subject, token_ids)
+    except Exception as error:  # PEFT has no error class of its own
+        reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        lines = [Line("PEFT", f"cannot load it, so nothing was compared ({reason})")]
+        failure = "PEFT cannot load the adapter, so nothing was compared"
+        return _fail_unless_known(subject, lines, failure)
+
+    difference = _largest_difference(ours, peft_adapted)
+    effect = _largest_difference({index: peft_base[index].item() for index in ours}, peft_adapted)
+    agrees = difference <= TOLERANCE
+    verdict = f"{'within' if agrees else 'OVER'} {TOLERANCE:g}"
+    lines = [
+        Line("PEFT", f"log-probabilities differ by at most {difference:.1e}, {verdict}"),
+        Line("effect", f"in PEFT the adapter moves them by up to {effect:.2g}"),
+    ]
+    if not agrees:
+        failure = f"in float32 the adapter differs from PEFT by {difference:.1e}"
+        return _fail_unless_known(subject, lines, failure)
+
+    dtype = _served_dtype(subject)
+    if dtype != "float32":
+        rounding = _largest_difference(_served_logprobs(subject, token_ids, dtype), peft_adapted)
+        note = f"in {dtype} they differ from PEFT's float32 by at most {rounding:.1e}"
+        lines.append(Line("as served", note))
+    return Comparison(lines)
+
+
+def _fail_unless_known(subject: Subject, lines: list[Line], failure: str) -> Comparison:
+    """Report the failure, unless PEFT is known to get this adapter wrong."""
+    if fault := known_peft_fault(subject.adapter_folder, subject.spec):
+        return Comparison([*lines, Line("note", f"PEFT is known to be wrong here: {fault}")])
+    return Comparison(lines, failure)
+
+
+def _largest_difference(logprobs: _Logprobs, reference: torch.Tensor) -> float:
+    """Return the largest absolute difference, which is NaN if any is."""
+    differences = [logprob - reference[index].item() for index, logprob in logprobs.items()]
+    return torch.tensor(differences).abs().max().item()
+
+
+def _served_dtype(subject: Subject) -> str:
+    from lora_serve.worker.settings import choose_device, choose_dtype
+
+    dtype = choose_dtype(subject.config, subject.spec, choose_device(subject.config))
+    return str(dtype).removeprefix("torch.")
+
+
+def _sample_tokens(subject: Subject) -> list[int]:
+    """Choose what to score: some of the tokens that the adapter trains or adds, then a text."""
+    from lora_serve.text.tokenizer import Tokenizer
+
+    vocab_size = subject.validated.info.vocab_size
+    token_ids = []
+    for trained_ids in subject.validated.stored.token_ids.values():
+        token_ids += trained_ids[:_NUM_OWN_TOKENS]
+    token_ids += range(subject.spec.vocab_size, vocab_size)[:_NUM_OWN_TOKENS]
+    text_ids = Tokenizer(subject.model_folder).encode(_TEXT)
+    token_ids += [token_id for token_id in text_ids if token_id < vocab_size]
+    return token_ids[: subject.spec.max_position_embeddings - 1]
+
+
+def _served_logprobs(subject: Subject, token_ids: list[int], dtype: str) -> _Logprobs:
+    """Score each of the tokens, and its likeliest alternatives, with the engine."""
+    from lora_serve import LLM, SamplingParams
+
+    # Room to spare for this adapter and this text, leaving the rest of the memory to PEFT.
+    kv_bytes = 32 * (len(token_ids) + 256) * subject.spec.num_layers * subject.spec.hidden_size
+    adapter_bytes = 8 * subject.validated.info.num_parameters
+    options = subject.config.model_dump(exclude={"model"}, exclude_unset=True) | {
+        "dtype": dtype,
+        "pool_memory": 4 * (adapter_bytes + kv_bytes) + (64 << 20),
+        "max_model_len": len(token_ids) + 1,
+        "max_num_seqs": 1,
+        "max_num_batched_tokens": 128,
+    }
+    with LLM(subject.model_folder, **options) as llm:
+        params = SamplingParams(max_tokens=0, prompt_logprobs=_NUM_ALTERNATIVES)
+        (scored,) = llm.generate([token_ids], params, subject.adapter_folder)
+    return {
+        (position, token_id): logprob
+        for position, token in enumerate(scored.prompt_logprobs)
+        for token_id, logprob in ((token.id, token.logprob), *token.top)
+        if logprob is not None
+    }
+
+
+@torch.no_grad()
+def _peft_logprobs(subject: Subject, token_ids: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Score the tokens in PEFT, without the adapter and with it. Each is [num_tokens, vocab]."""
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    def score(model: torch.nn.Module) -> torch.Tensor:
+        return model.eval()(input_ids=torch.tensor([token_ids])).logits[0].log_softmax(dim=-1)
+
+    model = AutoModelForCausalLM.from_pretrained(
+        subject.model_folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+    )
+    vocab_size = subject.validated.info.vocab_size
+    if vocab_size != model.config.vocab_size:
+        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    base = score(model)
+    if not (subject.adapter_folder / LORA_CONFIG).exists():  # Medusa heads change no result
+        return base, base
+    with tempfile.TemporaryDirectory() as links:
+        _link_for_peft(subject.adapter_folder, Path(links))
+        return base, score(PeftModel.from_pretrained(model, links))
+
+
+def _link_for_peft(folder: Path, links: Path) -> None:
+    """Link to the adapter's files under the names that PEFT reads.
+
+    It would look on the Hub for weights that are saved as model.safetensors.
+    """
+    targets = {name: name for name in (LORA_CONFIG, *_PEFT_WEIGHTS)}
+    if not any((folder / name).exists() for name in _PEFT_WEIGHTS):
+        targets["adapter_model.safetensors"] = "model.safetensors"
+    for link, name in targets.items():
+        (links / link).symlink_to((folder / name).absolute())
