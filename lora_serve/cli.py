@@ -1,13 +1,13 @@
-"""The command line."""
+"""The `lora-serve` command line: its four commands, and a flag for each setting."""
 
 import argparse
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from typing import Any, Literal, get_args, get_origin
 
 from lora_serve.commands import admin_client
-from lora_serve.commands.bench import command as bench
+from lora_serve.commands.bench import command
 from lora_serve.config import ServerConfig
 from lora_serve.errors import LoraServeError
 
@@ -26,6 +26,7 @@ _CHECK_SETTINGS = ("dtype", "kernel_backend", "ignore_adapter_settings")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command, and return the exit status."""
     args = build_parser().parse_args(argv)
     try:
         return args.run(args)
@@ -42,31 +43,35 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("lora-serve"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary, add_arguments, run in (
-        ("serve", "serve a model and its adapters", _add_serve_arguments, _serve),
-        (
-            "check",
-            "say what an adapter is, or why it cannot be served",
-            _add_check_arguments,
-            _check,
-        ),
-        (
-            "adapters",
-            "list, load, unload or pin on a running server",
-            admin_client.add_arguments,
-            admin_client.run,
-        ),
-        ("bench", "measure any OpenAI-compatible server", bench.add_arguments, bench.run),
-    ):
-        command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(run=run)
-        add_arguments(command)
+
+    def add_command(
+        name: str, summary: str, run: Callable[[argparse.Namespace], int]
+    ) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    serve = add_command("serve", "serve a model and its adapters", _serve)
+    _add_serve_arguments(serve)
+    check = add_command("check", "say what an adapter is, or why it cannot be served", _check)
+    _add_check_arguments(check)
+    adapters = add_command(
+        "adapters", "list, load, unload or pin on a running server", admin_client.run
+    )
+    admin_client.add_arguments(adapters)
+    bench = add_command("bench", "measure any OpenAI-compatible server", command.run)
+    command.add_arguments(bench)
     return parser
 
 
 def server_config(args: argparse.Namespace) -> ServerConfig:
-    given = {name: getattr(args, name, None) for name in ServerConfig.model_fields}
-    return ServerConfig.parse({name: value for name, value in given.items() if value is not None})
+    """Validate the flags of `serve`."""
+    return ServerConfig.parse(_given_settings(args, ServerConfig.model_fields))
+
+
+def _given_settings(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    values = {name: getattr(args, name, None) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
@@ -86,20 +91,21 @@ def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    """Add a flag for each of these fields of `ServerConfig`, with its docstring as the help."""
     for name in names:
         field = ServerConfig.model_fields[name]
-        shape: dict[str, Any] = {"metavar": _METAVARS.get(name, "N")}
+        options: dict[str, Any] = {"metavar": _METAVARS.get(name, "N")}
         if get_origin(field.annotation) is Literal:
-            shape = {"choices": get_args(field.annotation)}
+            options = {"choices": get_args(field.annotation)}
         elif get_origin(field.annotation) in (list, dict):
-            shape |= {"nargs": "+", "action": "extend"}
+            options |= {"nargs": "+", "action": "extend"}
         default = f" (default: {field.default})" if isinstance(field.default, int | str) else ""
-        parser.add_argument(
-            f"--{name.replace('_', '-')}", help=f"{field.description}{default}", **shape
-        )
+        flag = "--" + name.replace("_", "-")
+        parser.add_argument(flag, help=f"{field.description}{default}", **options)
 
 
 def _serve(args: argparse.Namespace) -> int:
+    # Ray and torch take seconds to import, so only the command that needs one imports it.
     from lora_serve.cluster.launch.launcher import serve_forever
 
     serve_forever(server_config(args), args.host, args.port, args.ray_address)
@@ -122,9 +128,7 @@ def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
 def _check(args: argparse.Namespace) -> int:
     from lora_serve.commands.check import ComparisonError, check
 
-    options = {
-        name: getattr(args, name) for name in _CHECK_SETTINGS if getattr(args, name) is not None
-    }
+    options = _given_settings(args, _CHECK_SETTINGS)
     try:
         print(check(args.model, args.adapter, args.against_peft, **options))
     except ComparisonError as error:

@@ -1,4 +1,4 @@
-"""Flags, settings and their manual. The tests in cluster/ show what each flag does to a running server."""
+"""Flags, settings and their manual. The tests in cluster/ show each flag on a running server."""
 
 import dataclasses
 import re
@@ -18,8 +18,9 @@ ROOT = Path(__file__).parents[1]
 
 def test_every_setting_has_a_flag():
     line = """serve m --dtype float16 --kernel-backend portable --max-model-len 9 --max-num-seqs 8
-        --max-num-batched-tokens 7 --pool-memory 2GiB --max-loras 6 --served-model-name n --adapter-dir d
-        --lora-modules a=x b=y=z --lora-modules c=w --allow-hub o/* p/q --state-dir s3://s --replicas 5
+        --max-num-batched-tokens 7 --pool-memory 2GiB --max-loras 6 --served-model-name n
+        --adapter-dir d --lora-modules a=x b=y=z --lora-modules c=w --allow-hub o/* p/q
+        --state-dir s3://s --replicas 5
         --tensor-parallel-size 4 --max-queued-requests 3 --api-key secret-1 --admin-key secret-2
         --ignore-adapter-settings trainer_name run_id"""
     config = server_config(build_parser().parse_args(line.split()))

@@ -1,19 +1,21 @@
 """`lora-serve adapters`: list, load, unload and pin on a running server."""
 
 import argparse
-import json
 import os
 import sys
-import urllib.error
-import urllib.request
 from collections import Counter
-from http.client import HTTPException
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from lora_serve.errors import LoraServeError
 
+if TYPE_CHECKING:
+    import httpx
+
 # A load answers only when the adapter is downloaded and validated.
 _TIMEOUT_SECONDS = 600
+
+_Action = Callable[["_Server", argparse.Namespace], str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,35 +26,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     server.add_argument("--admin-key", metavar="KEY", help="the default is $LORA_SERVE_ADMIN_KEY")
     actions = parser.add_subparsers(dest="action", required=True)
 
-    def action(name: str, meaning: str, *positionals: str) -> argparse.ArgumentParser:
-        subparser = actions.add_parser(name, parents=[server], help=meaning, description=meaning)
-        for positional in positionals:
-            subparser.add_argument(positional, metavar=positional.upper())
+    def add_action(name: str, summary: str, act: _Action) -> argparse.ArgumentParser:
+        subparser = actions.add_parser(name, parents=[server], help=summary, description=summary)
+        subparser.set_defaults(act=act)
         return subparser
 
-    action("list", "show every adapter and where it sits")
-    load = action(
-        "load", "serve PATH, a folder, a Hub repository or a URL, as NAME", "name", "path"
-    )
+    add_action("list", "show every adapter and where it sits", _list)
+
+    load = add_action("load", "serve PATH, a folder, a Hub repository or a URL, as NAME", _load)
+    load.add_argument("name", metavar="NAME")
+    load.add_argument("path", metavar="PATH")
     load.add_argument("--replace", action="store_true", help="even if NAME is in use")
     load.add_argument(
         "--pin", action="store_true", default=None, help="keep it resident on every replica"
     )
-    action("unload", "stop serving NAME", "name")
-    pin = action("pin", "keep NAME resident on every replica", "name")
+
+    unload = add_action("unload", "stop serving NAME", _unload)
+    unload.add_argument("name", metavar="NAME")
+
+    pin = add_action("pin", "keep NAME resident on every replica", _pin)
+    pin.add_argument("name", metavar="NAME")
     pin.add_argument("--off", action="store_true", help="remove the pin")
 
 
 def run(args: argparse.Namespace) -> int:
+    """Carry out one action, print its outcome, and return the exit status."""
     url = args.url or os.environ.get("LORA_SERVE_URL") or "http://127.0.0.1:8000"
     key = (
         args.admin_key
         or os.environ.get("LORA_SERVE_ADMIN_KEY")
         or os.environ.get("LORA_SERVE_API_KEY")
     )
-    act = {"list": _list, "load": _load, "unload": _unload, "pin": _pin}[args.action]
     try:
-        print(act(_Server(url, key), args))
+        print(args.act(_Server(url, key), args))
     except LoraServeError as error:
         print(f"error: {_printable(str(error))}", file=sys.stderr)
         return 1
@@ -60,53 +66,62 @@ def run(args: argparse.Namespace) -> int:
 
 
 class _Server:
+    """Calls a running server's routes. Every failure is a `LoraServeError`."""
+
     def __init__(self, url: str, key: str | None) -> None:
         # The URL that an OpenAI client is given works too.
         self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        self._key = key
+        self._headers = {}
+        if key:
+            key = key.strip()  # as the server does, since a key read from a file ends in a newline
+            if not key.isprintable():  # httpx would refuse it too, and quote it
+                raise LoraServeError("the key holds a control character, such as a line break")
+            self._headers[b"Authorization"] = f"Bearer {key}".encode()
 
     def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
+        """GET a route under /v1, or POST `body` to it, and return the reply's JSON."""
+        import httpx  # only here, so that it does not slow the start of `serve`
+
         try:
-            request = urllib.request.Request(
-                f"{self._url}/v1/{route}", data, {"Content-Type": "application/json"}
+            response = httpx.request(
+                "GET" if body is None else "POST",
+                f"{self._url}/v1/{route}",
+                json=body,
+                headers=self._headers,
+                timeout=_TIMEOUT_SECONDS,
+                follow_redirects=True,
             )
-            if self._key:
-                key = "".join(self._key.strip().splitlines()).encode().decode("latin-1")
-                request.add_unredirected_header("Authorization", f"Bearer {key}")
-            with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-                return json.load(response)
-        except urllib.error.HTTPError as refusal:
-            raise LoraServeError(_reason(refusal)) from None
-        except (OSError, ValueError, HTTPException) as error:
-            raise LoraServeError(
-                f"no lora-serve answers at {self._url}: {getattr(error, 'reason', error)}"
-            ) from None
+            if response.is_success:
+                return response.json()
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            raise LoraServeError(f"no lora-serve answers at {self._url}: {error}") from None
+        raise LoraServeError(_reason(response))
 
 
-def _reason(refusal: urllib.error.HTTPError) -> str:
-    if refusal.code == 401:
+def _reason(refusal: "httpx.Response") -> str:
+    if refusal.status_code == 401:
         return "the key is missing or wrong; give --admin-key or set LORA_SERVE_ADMIN_KEY"
     try:
-        return json.load(refusal)["error"]["message"]
-    except (ValueError, KeyError, TypeError):
-        return f"{refusal.url} answered {refusal.code} {refusal.reason}"
+        return refusal.json()["error"]["message"]
+    except (ValueError, KeyError, TypeError):  # not ours, but a proxy's
+        return f"{refusal.url} answered {refusal.status_code} {refusal.reason_phrase}"
 
 
 def _list(server: _Server, args: argparse.Namespace) -> str:
+    """Tabulate on how many replicas each adapter is resident, and on how many it is pinned."""
     names = [model["id"] for model in server.call("models")["data"] if model["parent"]]
     replicas = server.call("placement")["replicas"]
     if not names:
         return "no adapters"
-    columns = [["NAME", *map(_printable, names)]]
-    for state in ("resident", "pinned"):
-        copies = Counter(name for replica in replicas for name in replica[state])
-        columns.append([state.upper(), *(f"{copies[name]}/{len(replicas)}" for name in names)])
-    width = max(map(len, columns[0]))
-    return "\n".join(
-        f"{name:{width}}  {resident:8}  {pinned}"
-        for name, resident, pinned in zip(*columns, strict=True)
-    )
+    num_resident = Counter(name for replica in replicas for name in replica["resident"])
+    num_pinned = Counter(name for replica in replicas for name in replica["pinned"])
+    width = max(len(_printable(name)) for name in ["NAME", *names])
+    lines = [f"{'NAME':{width}}  RESIDENT  PINNED"]
+    for name in names:
+        resident = f"{num_resident[name]}/{len(replicas)}"
+        pinned = f"{num_pinned[name]}/{len(replicas)}"
+        lines.append(f"{_printable(name):{width}}  {resident:8}  {pinned}")
+    return "\n".join(lines)
 
 
 def _load(server: _Server, args: argparse.Namespace) -> str:
@@ -118,7 +133,8 @@ def _load(server: _Server, args: argparse.Namespace) -> str:
         "load_inplace": args.replace,
         "pinned": args.pin,
     }
-    return f"loaded {args.name} ({server.call('load_lora_adapter', body)['digest'][:12]})"
+    digest = server.call("load_lora_adapter", body)["digest"]
+    return f"loaded {args.name} ({digest[:12]})"
 
 
 def _unload(server: _Server, args: argparse.Namespace) -> str:
@@ -132,7 +148,7 @@ def _pin(server: _Server, args: argparse.Namespace) -> str:
 
 
 def _printable(text: str) -> str:
-    """A name must not steer the terminal."""
+    """Escape control characters, so that an adapter's name cannot steer the terminal."""
     return "".join(
         character if character.isprintable() else ascii(character)[1:-1] for character in text
     )

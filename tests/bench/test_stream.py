@@ -1,7 +1,7 @@
 import pytest
 
 from lora_serve.commands.bench.stream import Recording, Reply
-from lora_serve.commands.bench.summary import Summary, table
+from lora_serve.commands.bench.summary import Summary, format_table
 from lora_serve.commands.bench.workloads import Call
 from tests.bench.mock_server import event
 
@@ -17,7 +17,7 @@ def parse(*reads):
 
 def test_tokens_are_counted_by_usage_and_timed_by_the_chunks_that_hold_output():
     reply = parse(b": ping\n\n", TEXT, TEXT, FINISH, USAGE, b"data: [DONE]\n\n")
-    assert (reply.error, reply.tokens, reply.arrivals) == (None, 3, [2, 3])
+    assert (reply.error, reply.num_tokens, reply.arrivals) == (None, 3, [2, 3])
 
 
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
@@ -48,9 +48,11 @@ def test_a_broken_stream_is_a_failure(reads, cause):
 def test_the_summary_matches_a_worked_example():
     summary = Summary.of(
         [
-            Reply(CALL, sent=10, ended=11, tokens=3, arrivals=[10.2, 10.3, 11.0]),
-            Reply(CALL, sent=11, ended=12, tokens=2, arrivals=[11.4, 11.6]),
-            Reply(Call("b", [1], 3), sent=11, ended=12.5, error="boom", tokens=1, arrivals=[12.4]),
+            Reply(CALL, sent=10, ended=11, num_tokens=3, arrivals=[10.2, 10.3, 11.0]),
+            Reply(CALL, sent=11, ended=12, num_tokens=2, arrivals=[11.4, 11.6]),
+            Reply(
+                Call("b", [1], 3), sent=11, ended=12.5, error="boom", num_tokens=1, arrivals=[12.4]
+            ),
         ]
     )
     assert (summary.requests, summary.adapters, summary.errors, summary.cut_short) == (
@@ -63,7 +65,7 @@ def test_the_summary_matches_a_worked_example():
     assert summary.first_token_ms == pytest.approx({"p50": 300, "p90": 380, "p99": 398})
     assert summary.per_token_ms["p50"] == pytest.approx(300)
     assert summary.chunk_gap_ms == pytest.approx({"p50": 200, "p90": 600, "p99": 690})
-    row = table({"mine": summary}).splitlines()[-1]
+    row = format_table({"mine": summary}).splitlines()[-1]
     assert row.split() == [
         "mine",
         "3",

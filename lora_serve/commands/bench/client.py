@@ -1,4 +1,8 @@
-"""Sends calls to an OpenAI-compatible server and times what comes back."""
+"""Sends calls to an OpenAI-compatible server and times what comes back.
+
+It uses aiohttp, where the admin client uses httpx: a load generator may share its cores with the
+server, and aiohttp takes a fraction of the CPU time for each streamed chunk.
+"""
 
 import asyncio
 import time
@@ -7,7 +11,7 @@ from typing import Self
 
 import aiohttp
 
-from lora_serve.commands.bench.stream import Read, Recording, Reply
+from lora_serve.commands.bench.stream import MALFORMED, Read, Recording, Reply
 from lora_serve.commands.bench.workloads import Call
 from lora_serve.errors import UnavailableError
 
@@ -15,7 +19,7 @@ TIMED_OUT = "timed out"
 
 
 class Client:
-    """An async context manager. `url` may end in /v1 or not."""
+    """Streams completions from one server, inside `async with`. `url` may end in /v1 or not."""
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float = 600) -> None:
         self._api = url.rstrip("/").removesuffix("/v1") + "/v1"
@@ -24,7 +28,7 @@ class Client:
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
-            # Servers close idle connections at their own pace, and a reused one could fail a request.
+            # Servers close idle connections at their own pace, so a reused one could fail.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             headers=self._headers,
             timeout=aiohttp.ClientTimeout(total=None),
@@ -35,7 +39,7 @@ class Client:
         await self._session.close()
 
     async def adapters(self) -> list[str]:
-        """The models that have a parent, or every model if none has."""
+        """List the models that have a parent, or every model if none has."""
         try:
             async with (
                 asyncio.timeout(self._timeout),
@@ -43,31 +47,24 @@ class Client:
             ):
                 response.raise_for_status()
                 models = (await response.json())["data"]
-            return [model["id"] for model in models if model.get("parent")] or [
-                m["id"] for m in models
-            ]
-        except (
-            aiohttp.ClientError,
-            TimeoutError,
-            ValueError,
-            KeyError,
-            TypeError,
-            AttributeError,
-        ) as error:
+            adapters = [model for model in models if model.get("parent")]
+            return [model["id"] for model in adapters or models]
+        except (aiohttp.ClientError, TimeoutError, *MALFORMED) as error:
             raise UnavailableError(
                 f"cannot list the models at {self._api}: {_describe(error)}"
             ) from error
 
     async def run(self, calls: Sequence[Call], concurrency: int | None = None) -> list[Reply]:
         """Send each call when it is due, with at most `concurrency` in flight."""
-        slots = asyncio.Semaphore(concurrency or len(calls))
+        in_flight = asyncio.Semaphore(concurrency or len(calls))
 
         async def send(call: Call) -> Recording:
             await asyncio.sleep(call.at)
-            async with slots:
+            async with in_flight:
                 return await self.record(call)
 
-        return [recording.parse() for recording in await asyncio.gather(*map(send, calls))]
+        recordings = await asyncio.gather(*map(send, calls))
+        return [recording.parse() for recording in recordings]
 
     async def record(self, call: Call, timeout: float | None = None) -> Recording:
         """Stream one completion. After `timeout` seconds, hang up and keep what has come."""
@@ -81,6 +78,7 @@ class Client:
         return Recording(call, sent, time.perf_counter(), reads, failure)
 
     async def _stream(self, call: Call, reads: list[Read]) -> str | None:
+        """Send the call and append what arrives to `reads`. Return the refusal, if it is one."""
         body = {
             "model": call.model,
             "prompt": call.prompt,
@@ -93,7 +91,8 @@ class Client:
         }
         async with self._session.post(f"{self._api}/completions", json=body) as response:
             if response.status != 200:
-                return f"HTTP {response.status}: {(await response.text(errors='replace'))[:300]}"
+                text = await response.text(errors="replace")
+                return f"HTTP {response.status}: {text[:300]}"
             async for data in response.content.iter_any():
                 reads.append((time.perf_counter(), data))
         return None

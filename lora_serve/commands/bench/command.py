@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from lora_serve.commands.bench.client import Client
-from lora_serve.commands.bench.summary import Summary, table
+from lora_serve.commands.bench.summary import Summary, format_table
 from lora_serve.commands.bench.workloads import FIRST_TOKEN, POPULARITY, Call, Traffic
 from lora_serve.errors import ConfigError
 
 WORKLOADS = [*POPULARITY, "trace"]
-RECORDED = (
+RECORDED_SETTINGS = (
     "requests",
     "concurrency",
     "prompt_tokens",
@@ -68,10 +68,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Returns 1 if any request failed."""
+    """Run the workloads and report on them. The exit status is 1 if any request failed."""
     _check_outputs(args)
     summaries = asyncio.run(_measure(args))
-    print(table(summaries))
+    print(format_table(summaries))
     for name, summary in summaries.items():
         for error, count in list(summary.errors.items())[:5]:
             print(f"{name}: {count} failed: {error!r}", file=sys.stderr)
@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
             )
     if args.json:
         results = {
-            "settings": {name: getattr(args, name) for name in RECORDED},
+            "settings": {name: getattr(args, name) for name in RECORDED_SETTINGS},
             "workloads": {name: asdict(summary) for name, summary in summaries.items()},
         }
         args.json.write_text(json.dumps(results, indent=2) + "\n")
@@ -94,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
-    """Before the run, so that its results are not lost."""
+    """Check the output paths before the run, so that its results are not lost."""
     for path in filter(None, (args.json, args.plot)):
         if path.is_dir() or not path.parent.is_dir():
             raise ConfigError(f"cannot write {path}: expected a file in a folder that exists")
@@ -105,44 +105,42 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 
 async def _measure(args: argparse.Namespace) -> dict[str, Summary]:
-    traffic = Traffic(
-        args.prompt_tokens, args.output_tokens, args.vocab_size, random.Random(args.seed)
-    )
+    """Run each workload in turn. Unless `--cold` is given, its adapters are called once first."""
+    rng = random.Random(args.seed)
+    traffic = Traffic(args.prompt_tokens, args.output_tokens, args.vocab_size, rng)
     warm_up = replace(traffic, prompt_tokens=1, output_tokens=1)
+    api_key = args.api_key or os.environ.get("LORA_SERVE_API_KEY")
+
+    def with_extra_body(calls: list[Call]) -> list[Call]:
+        return [replace(call, extra=args.extra_body or {}) for call in calls]
+
     summaries = {}
-    async with Client(
-        args.url, args.api_key or os.environ.get("LORA_SERVE_API_KEY"), args.timeout
-    ) as client:
+    async with Client(args.url, api_key, args.timeout) as client:
         adapters = args.models or await client.adapters()
         if not adapters:
             raise ConfigError(f"{args.url} lists no models; name some with --models")
-
-        def extended(calls: list[Call]) -> list[Call]:
-            return [replace(call, extra=args.extra_body or {}) for call in calls]
-
         for workload in dict.fromkeys(args.workloads):
             print(f"Running {workload}", file=sys.stderr)
             if workload == "trace":
-                calls, concurrency = (
-                    traffic.trace(adapters, args.requests, args.rate, args.zipf),
-                    None,
-                )
+                calls = traffic.trace(adapters, args.requests, args.rate, args.zipf)
+                concurrency = None
             else:
-                calls, concurrency = (
-                    traffic.punica(workload, adapters, args.requests),
-                    args.concurrency,
-                )
+                calls = traffic.punica(workload, adapters, args.requests)
+                concurrency = args.concurrency
             if not args.cold:
-                await client.run(
-                    extended(warm_up.burst(sorted({c.model for c in calls}))), args.concurrency
-                )
-            summaries[workload] = Summary.of(await client.run(extended(calls), concurrency))
+                models = sorted({call.model for call in calls})
+                await client.run(with_extra_body(warm_up.burst(models)), args.concurrency)
+            replies = await client.run(with_extra_body(calls), concurrency)
+            summaries[workload] = Summary.of(replies)
     return summaries
 
 
 def _above(floor: int, kind: type[int] | type[float]) -> Callable[[str], float]:
+    """Make an argparse type for finite numbers above `floor`."""
+
     def number(text: str) -> float:
-        if not floor < (value := kind(text)) < math.inf:
+        value = kind(text)
+        if not floor < value < math.inf:
             raise argparse.ArgumentTypeError(f"must be above {floor}, got {text}")
         return value
 

@@ -7,7 +7,11 @@ from typing import Any
 
 from lora_serve.commands.bench.workloads import Call
 
+MALFORMED = (ValueError, TypeError, AttributeError, KeyError)
+"""What reading a reply of another shape may raise."""
+
 Read = tuple[float, bytes]
+"""When some bytes arrived, and the bytes."""
 
 
 @dataclass(slots=True)
@@ -18,7 +22,7 @@ class Reply:
     sent: float
     ended: float
     error: str | None = None
-    tokens: int = 0
+    num_tokens: int = 0
     """The server's own count: a chunk may hold any number of tokens."""
     arrivals: list[float] = field(default_factory=list)
     """When each chunk that held output arrived."""
@@ -28,7 +32,7 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Recording:
-    """A response as it arrived. It is parsed after the run, since the server may need our cores."""
+    """A response as it arrived. It is parsed after the run: the server may need our cores."""
 
     call: Call
     sent: float
@@ -41,15 +45,15 @@ class Recording:
         try:
             for arrival, event in _events(self.reads):
                 _apply(event, arrival, reply)
-        except (ValueError, TypeError, AttributeError, KeyError) as error:
+        except MALFORMED as error:
             reply.error = reply.error or f"not an OpenAI completion stream: {error!r}"
-        if not reply.tokens:
+        if not reply.num_tokens:
             reply.error = reply.error or "the stream ended without a token count in `usage`"
         return reply
 
 
 def _events(reads: Iterable[Read]) -> Iterator[tuple[float, Any]]:
-    """Each server-sent event, with the time at which its last byte arrived."""
+    """Yield each server-sent event, with the time at which its last byte arrived."""
     unfinished = b""
     for arrival, data in reads:
         *lines, unfinished = (unfinished + data).split(b"\n")
@@ -60,13 +64,15 @@ def _events(reads: Iterable[Read]) -> Iterator[tuple[float, Any]]:
 
 
 def _apply(event: dict[str, Any], arrival: float, reply: Reply) -> None:
+    """Add one event's error, token count and output to `reply`."""
     if error := event.get("error"):
         reply.error = str(error.get("message", error) if isinstance(error, dict) else error)
     if usage := event.get("usage"):
-        reply.tokens = int(usage["completion_tokens"])
+        reply.num_tokens = int(usage["completion_tokens"])
     for choice in event.get("choices") or ():
         token_ids = choice.get("token_ids") or ()
         reply.token_ids += token_ids
         # Special tokens have no text, so a whole reply may show only as its closing chunk.
-        if token_ids or choice.get("text") or (choice.get("finish_reason") and not reply.arrivals):
+        is_only_chunk = choice.get("finish_reason") and not reply.arrivals
+        if token_ids or choice.get("text") or is_only_chunk:
             reply.arrivals.append(arrival)

@@ -25,25 +25,29 @@ class Call:
     """More fields for the request's body."""
 
 
-def _distinct(adapters: Sequence[str], count: int, rng: random.Random) -> list[str]:
-    return list(itertools.islice(itertools.cycle(adapters), count))
+def _distinct(adapters: Sequence[str], num_requests: int, rng: random.Random) -> list[str]:
+    return list(itertools.islice(itertools.cycle(adapters), num_requests))
 
 
-def _uniform(adapters: Sequence[str], count: int, rng: random.Random) -> list[str]:
-    models = _distinct(adapters[: math.ceil(math.sqrt(count))], count, rng)
-    return rng.sample(models, count)
+def _uniform(adapters: Sequence[str], num_requests: int, rng: random.Random) -> list[str]:
+    models = _distinct(adapters[: math.ceil(math.sqrt(num_requests))], num_requests, rng)
+    return rng.sample(models, num_requests)
 
 
-def _skewed(adapters: Sequence[str], count: int, rng: random.Random) -> list[str]:
-    return rng.choices(adapters, [PUNICA_SKEW**-place for place in range(len(adapters))], k=count)
+def _skewed(adapters: Sequence[str], num_requests: int, rng: random.Random) -> list[str]:
+    weights = [PUNICA_SKEW**-index for index in range(len(adapters))]
+    return rng.choices(adapters, weights, k=num_requests)
 
 
-def _identical(adapters: Sequence[str], count: int, rng: random.Random) -> list[str]:
-    return [adapters[0]] * count
+def _identical(adapters: Sequence[str], num_requests: int, rng: random.Random) -> list[str]:
+    return [adapters[0]] * num_requests
 
 
-# Punica's workloads. Of n requests: each has an adapter of its own (while they last); sqrt(n) adapters are
-# equally popular; each adapter is 1.5 times as popular as the next; all have the same adapter.
+# Punica's workloads. Of n requests:
+#   distinct   each has an adapter of its own, while they last
+#   uniform    sqrt(n) adapters are equally popular
+#   skewed     each adapter is 1.5 times as popular as the next
+#   identical  all have the same adapter
 POPULARITY: dict[str, Callable[[Sequence[str], int, random.Random], list[str]]] = {
     "distinct": _distinct,
     "uniform": _uniform,
@@ -62,33 +66,32 @@ class Traffic:
     rng: random.Random = field(default_factory=random.Random)
 
     def burst(self, models: Sequence[str]) -> list[Call]:
-        """One call for each of `models`, all due at once."""
+        """Make one call for each of `models`, all due at once."""
         return [
             Call(model, self._prompt(self.prompt_tokens), self.output_tokens) for model in models
         ]
 
-    def punica(self, workload: str, adapters: Sequence[str], count: int) -> list[Call]:
-        return self.burst(POPULARITY[workload](adapters, count, self.rng))
+    def punica(self, workload: str, adapters: Sequence[str], num_requests: int) -> list[Call]:
+        """Make a burst whose adapters are as popular as `POPULARITY[workload]` says."""
+        return self.burst(POPULARITY[workload](adapters, num_requests, self.rng))
 
-    def trace(self, adapters: Sequence[str], count: int, rate: float, zipf: float) -> list[Call]:
-        """In the manner of S-LoRA: Poisson arrivals, Zipf popularity and mixed lengths."""
-        models = self.rng.choices(
-            adapters, [(place + 1) ** -zipf for place in range(len(adapters))], k=count
-        )
-        arrivals = itertools.accumulate((self.rng.expovariate(rate) for _ in models), initial=0.0)
-        return [
-            Call(
-                model,
-                self._prompt(self._around(self.prompt_tokens)),
-                self._around(self.output_tokens),
-                at,
-            )
-            for model, at in zip(models, arrivals, strict=False)
-        ]
+    def trace(
+        self, adapters: Sequence[str], num_requests: int, rate: float, zipf: float
+    ) -> list[Call]:
+        """Make a trace as S-LoRA does: Poisson arrivals, Zipf popularity and mixed lengths."""
+        weights = [(index + 1) ** -zipf for index in range(len(adapters))]
+        calls: list[Call] = []
+        arrival = 0.0
+        for model in self.rng.choices(adapters, weights, k=num_requests):
+            if calls:
+                arrival += self.rng.expovariate(rate)
+            prompt = self._prompt(self._length_around(self.prompt_tokens))
+            calls.append(Call(model, prompt, self._length_around(self.output_tokens), arrival))
+        return calls
 
     def _prompt(self, length: int) -> list[int]:
         return self.rng.choices(range(FIRST_TOKEN, self.vocab_size), k=length)
 
-    def _around(self, mean: int) -> int:
+    def _length_around(self, mean: int) -> int:
         spread = mean * 3 // 4
         return self.rng.randint(mean - spread, mean + spread)
