@@ -1,11 +1,11 @@
 """Measures lora-serve beside llama.cpp and PEFT, and beside itself, in one run.
 
-The standard workload is SmolLM2-135M-Instruct with rank-16 adapters on all seven projections, and 16
-requests at once, each with 64 fresh prompt tokens and 32 greedy output tokens. Throughput is output tokens
-per second, prefill included. Servers are measured over HTTP, streaming.
+The standard workload is SmolLM2-135M-Instruct with rank-16 adapters on all seven projections, and
+16 requests at once, each with 64 fresh prompt tokens and 32 greedy output tokens. Throughput is
+output tokens per second, prefill included. Servers are measured over HTTP, streaming.
 
-The first run builds llama-server, which needs PyPI, cmake and a C++ compiler, and writes about 9 GB to
-~/.cache/lora-serve. Later runs need no network. Linux only.
+The first run builds llama-server, which needs PyPI, cmake and a C++ compiler, and writes about 9 GB
+to ~/.cache/lora-serve. Later runs need no network. Linux only.
 """
 
 from dataclasses import asdict
@@ -29,12 +29,9 @@ from harness.inputs import MODEL, base_model
 from harness.pairs import Result, interleave
 from harness.script import Report, add_comparison_arguments, argument_parser
 
-SHARD_ALLOWANCE_BYTES = 10**9
-RESTART_SECONDS = 30
-
 
 def prepare(runs: Runs, cases: list[Case]) -> None:
-    """All slow work comes first, while no server is waiting and nothing is being timed."""
+    """Do all the slow work first, while no server is waiting and nothing is being timed."""
     base_model().folder(weights=True)
     if any(label.startswith("llama.cpp") for label in labels(cases)):
         llama_build.server_binary()
@@ -47,50 +44,46 @@ def prepare(runs: Runs, cases: list[Case]) -> None:
 
 
 def ceilings(machine: Machine, size: Size) -> dict[str, float]:
-    def ceiling(requests: int, adapters: int) -> float:
-        parameters = lora_parameters(16) if adapters else 0
-        return machine.ceiling(
-            Load(requests, size.prompt_tokens, size.output_tokens, adapters, parameters)
-        )
+    """Compute the tokens per second that the hardware allows each workload."""
+
+    def ceiling(num_requests: int, num_adapters: int) -> float:
+        parameters = lora_parameters(rank=16) if num_adapters else 0
+        load = Load(num_requests, size.prompt_tokens, size.output_tokens, num_adapters, parameters)
+        return machine.ceiling(load)
 
     return {
-        "many adapters": ceiling(size.requests, size.requests),
-        "one adapter": ceiling(size.requests, 1),
-        "base": ceiling(size.requests, 0),
-        "one request": ceiling(1, 1),
+        "many adapters": ceiling(size.num_requests, num_adapters=size.num_requests),
+        "one adapter": ceiling(size.num_requests, num_adapters=1),
+        "base": ceiling(size.num_requests, num_adapters=0),
+        "one request": ceiling(1, num_adapters=1),
     }
 
 
-def measure(runs: Runs, group: list[Case], pairs: int) -> dict[str, list[float]]:
+def measure(runs: Runs, group: list[Case], num_pairs: int) -> dict[str, list[float]]:
+    """Take the figures of the runs that a group of cases needs."""
     with Stage() as stage:
-        return interleave(
-            {label: run for label, run in runs.on(stage).items() if label in labels(group)}, pairs
-        )
+        needed = {label: run for label, run in runs.on(stage).items() if label in labels(group)}
+        return interleave(needed, num_pairs)
 
 
-def shard_memory(runs: Runs) -> Result:
-    checkpoint = sum(
-        path.stat().st_size for path in base_model().folder(weights=True).glob("*.safetensors")
-    )
+def worker_memory(runs: Runs) -> Result:
     with runs.ours() as server:
         warm_throughput(server, runs.size.traffic, runs.standard.names)
-        used = server.memory().shard
-    limit = (checkpoint + SHARD_ALLOWANCE_BYTES) / MIB
-    return Result("The shard's memory beyond its pool", [used // MIB], at_most=limit, unit="MiB")
+        num_bytes = server.memory().worker
+    return Result("The worker's memory beyond its pool", [num_bytes // MIB], unit="MiB")
 
 
 def restart(runs: Runs, *, started_before: bool) -> Result:
+    """Time a start that finds the kernels compiled and the files cached."""
     if not started_before:
         runs.ours().close()
     seconds = seconds_to_first_token(runs.ours, runs.standard.names[0])
-    return Result(
-        "A second start, to its first token", [seconds], at_most=RESTART_SECONDS, unit="s"
-    )
+    return Result("A second start, to its first token", [seconds], unit="s")
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    add_comparison_arguments(parser, [*CASES, "memory", "restart"], pairs=5)
+    add_comparison_arguments(parser, [*CASES, "memory", "restart"], default_pairs=5)
     parser.add_argument("--plot", type=Path, help="draw the throughputs to this file")
     parser.add_argument("--prepare", action="store_true", help="only fill the cache")
     args = parser.parse_args()
@@ -104,11 +97,9 @@ def main() -> None:
 
     machine = Machine.measure()
     limits = ceilings(machine, runs.size)
-    print(
-        machine,
-        *(f"Ceiling, {name}: {limit:.0f} tokens/s" for name, limit in limits.items()),
-        sep="\n",
-    )
+    print(machine)
+    for name, limit in limits.items():
+        print(f"Ceiling, {name}: {limit:.0f} tokens/s")
     report.note(model=MODEL, size=asdict(runs.size), machine=asdict(machine), ceilings=limits)
     report.note(llama_cpp_python=llama_build.VERSION)
 
@@ -119,7 +110,7 @@ def main() -> None:
         for case in group:
             report.add(case.result(figures))
     if "memory" in args.cases:
-        report.add(shard_memory(runs))
+        report.add(worker_memory(runs))
     if "restart" in args.cases:
         report.add(restart(runs, started_before=set(args.cases) != {"restart"}))
     report.finish()

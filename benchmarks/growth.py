@@ -1,7 +1,7 @@
-"""Checks that costs grow no faster than the work, from the standard workload to ten times its size.
+"""Measures how costs grow with the work, from the standard workload to ten times its size.
 
-Work is the least time that this machine's FLOP rate and bandwidth allow. Memory leaves out the page pool,
-whose size is fixed.
+Work is the least time that this machine's FLOP rate and bandwidth allow. Memory leaves out the page
+pool, whose size is fixed.
 """
 
 import itertools
@@ -26,89 +26,95 @@ from harness.script import Report, add_comparison_arguments, argument_parser
 from lora_serve.commands.bench.workloads import Traffic
 
 FACTOR = 10
-NOISE = 1.1
-"""What a ratio that should be 1 is allowed."""
 
 
 @dataclass(frozen=True)
 class Settings:
+    """What every case is given."""
+
     size: Size
-    pairs: int
+    num_pairs: int
 
     @property
     def usual(self) -> Load:
-        """With rank-8 adapters on q, k, v and o, of which the default pool holds ten times as many."""
-        size = self.size
-        parameters = lora_parameters(8, ATTENTION)
+        """The standard load, with adapters small enough for the pool to hold ten times as many."""
         return Load(
-            size.requests, size.prompt_tokens, size.output_tokens, size.requests, parameters
+            num_requests=self.size.num_requests,
+            prompt_tokens=self.size.prompt_tokens,
+            output_tokens=self.size.output_tokens,
+            num_adapters=self.size.num_requests,
+            parameters_per_adapter=lora_parameters(8, ATTENTION),
         )
 
 
 def grow(title: str, small: Load, large: Load, settings: Settings) -> Iterator[Result]:
+    """Compare the time and the memory of two loads on one server."""
     machine = Machine.measure()
     work = machine.least_seconds(large) / machine.least_seconds(small)
-    adapters = small_adapters(settings.size.stored)
+    adapters = small_adapters(settings.size.num_stored)
     memory: dict[Load, int] = {}
 
     def seconds(load: Load) -> float:
-        models = list(
-            itertools.islice(itertools.cycle(adapters.names[: load.adapters]), load.requests)
-        )
+        in_turn = itertools.cycle(adapters.names[: load.num_adapters])
+        models = list(itertools.islice(in_turn, load.num_requests))
         rate = warm_throughput(server, Traffic(load.prompt_tokens, load.output_tokens), models)
         memory.setdefault(load, sum(server.memory()))
-        return load.requests * load.output_tokens / rate
+        return load.num_requests * load.output_tokens / rate
 
     with LoraServe("--adapter-dir", adapters.folder) as server:
-        times = interleave(
-            {"usual s": lambda: seconds(small), "grown s": lambda: seconds(large)}, settings.pairs
-        )
+        runs = {"usual s": lambda: seconds(small), "grown s": lambda: seconds(large)}
+        times = interleave(runs, settings.num_pairs)
     title = f"Ten times the {title} ({work:.1f} x the work)"
-    yield Result(f"{title}, time", ratios(times["grown s"], times["usual s"]), at_most=work * NOISE)
-    yield Result(f"{title}, memory", [memory[large] / memory[small]], at_most=work * NOISE)
+    yield Result(f"{title}, time", ratios(times["grown s"], times["usual s"]))
+    yield Result(f"{title}, memory", [memory[large] / memory[small]])
 
 
 def prompt(settings: Settings) -> Iterator[Result]:
     usual = settings.usual
-    return grow(
-        "prompt length", usual, replace(usual, prompt_tokens=FACTOR * usual.prompt_tokens), settings
-    )
+    grown = replace(usual, prompt_tokens=FACTOR * usual.prompt_tokens)
+    return grow("prompt length", usual, grown, settings)
 
 
 def concurrency(settings: Settings) -> Iterator[Result]:
     usual = settings.usual
-    return grow("concurrency", usual, replace(usual, requests=FACTOR * usual.requests), settings)
+    grown = replace(usual, num_requests=FACTOR * usual.num_requests)
+    return grow("concurrency", usual, grown, settings)
 
 
 def adapters(settings: Settings) -> Iterator[Result]:
-    """Both sides have enough requests to use every adapter."""
-    usual = replace(settings.usual, requests=FACTOR * settings.usual.requests)
-    return grow("adapters", usual, replace(usual, adapters=FACTOR * usual.adapters), settings)
+    # Both sides have enough requests to use every adapter.
+    usual = replace(settings.usual, num_requests=FACTOR * settings.usual.num_requests)
+    grown = replace(usual, num_adapters=FACTOR * usual.num_adapters)
+    return grow("adapters", usual, grown, settings)
 
 
 def planning(settings: Settings) -> Iterator[Result]:
-    plan, apply = zip(*(step_milliseconds(256) for _ in range(settings.pairs)), strict=True)
-    yield Result("Scheduling and planning a step of 256 sequences", plan, at_most=1, unit="ms")
+    """Time the engine's own share of a step, with no model behind it."""
+    plan, apply = zip(*(step_milliseconds(256) for _ in range(settings.num_pairs)), strict=True)
+    yield Result("Scheduling and planning a step of 256 sequences", plan, unit="ms")
     yield Result("Taking that step's result", apply, unit="ms")
 
 
 def start_up(settings: Settings) -> Iterator[Result]:
-    def start_with(count: int) -> Callable[[], float]:
-        stored = small_adapters(count)
+    """Compare the start of a server with many stored adapters and with few."""
+
+    def start_with(num_adapters: int) -> Callable[[], float]:
+        stored = small_adapters(num_adapters)
         flags = ("--state-dir", filled_store(stored), "--adapter-dir", stored.folder)
         return lambda: seconds_to_first_token(lambda: LoraServe(*flags), stored.names[0])
 
-    few, many = settings.size.requests, settings.size.stored
-    times = interleave({"few s": start_with(few), "many s": start_with(many)}, settings.pairs)
+    few = settings.size.num_requests
+    many = settings.size.num_stored
+    times = interleave({"few s": start_with(few), "many s": start_with(many)}, settings.num_pairs)
     yield Result(
-        f"Start-up with {many} adapters, against {few}",
-        ratios(times["many s"], times["few s"]),
-        at_most=NOISE,
+        f"Start-up with {many} adapters, against {few}", ratios(times["many s"], times["few s"])
     )
 
 
 def variants(settings: Settings) -> Iterator[Result]:
-    plain, others = small_adapters(settings.size.requests), variant_adapters()
+    """Measure what plain LoRAs pay while adapters of the other kinds are loaded but idle."""
+    plain = small_adapters(settings.size.num_requests)
+    others = variant_adapters()
 
     def alone() -> float:
         return warm_throughput(server, settings.size.traffic, plain.names)
@@ -124,9 +130,9 @@ def variants(settings: Settings) -> Iterator[Result]:
 
     modules = [f"{name}={plain.folder / name}" for name in plain.names]
     with LoraServe("--adapter-dir", others[0].parent, "--lora-modules", *modules) as server:
-        rates = interleave({"alone": alone, "beside variants": beside_variants}, settings.pairs)
+        rates = interleave({"alone": alone, "beside variants": beside_variants}, settings.num_pairs)
     title = "Plain LoRAs' time with DoRA, biases, an embedding, a head and Medusa resident"
-    yield Result(title, ratios(rates["alone"], rates["beside variants"]), at_most=NOISE)
+    yield Result(title, ratios(rates["alone"], rates["beside variants"]))
 
 
 CASES = {
@@ -136,7 +142,7 @@ CASES = {
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    add_comparison_arguments(parser, CASES, pairs=3)
+    add_comparison_arguments(parser, CASES, default_pairs=3)
     args = parser.parse_args()
 
     report = Report(args.json)

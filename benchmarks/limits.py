@@ -1,9 +1,10 @@
-"""Sends requests at the products of the stated limits, and watches the server's memory and /health.
+"""Sends requests at the products of the stated limits, and watches memory and /health.
 
-No request may grow a process by 1 GB, or stall /health for a second. Each goes to a fresh server, which is
-ended if it grows far past that. A request that is still running at the time limit is abandoned.
+No request may harm its neighbours: it must not grow a process by 1 GB, or stall /health for a
+second. Each goes to a fresh server, which is ended if it grows far past that. A request that is
+still running at the time limit is abandoned.
 
-By default the server is the API alone, with a long context and a stand-in engine that is never the
+By default the server is the API alone, with a long context and a fake engine that is never the
 bottleneck. With --real it is `lora-serve serve`.
 """
 
@@ -27,14 +28,17 @@ from harness.inputs import MODEL
 from harness.script import argument_parser, positive
 from harness.stress.limit_cases import CASES, CHAT, COMPLETIONS, HELLO, Case
 
+API_ALONE = Path(__file__).parent / "harness" / "contenders" / "api_alone.py"
 MAX_GROWTH_BYTES = 10**9
 MAX_STALL_SECONDS = 1.0
 FATAL_GROWTH_BYTES = 3 * 10**9
 POOL_MEMORY = "512MiB"
-"""Small, since the pages of the pool that a request touches count as the shard's growth."""
+"""Small, since the pages of the pool that a request touches count as the worker's growth."""
 
 
 class Outcome(NamedTuple):
+    """What one request did to the server."""
+
     case: str
     reply: str
     seconds: float
@@ -69,7 +73,8 @@ class Watch:
         self._stopped = threading.Event()
         self._threads = ThreadPoolExecutor(2)
         self._polls = [
-            self._threads.submit(self._repeat, poll) for poll in (self._memory, self._health)
+            self._threads.submit(self._repeat, poll)
+            for poll in (self._poll_memory, self._poll_health)
         ]
 
     def stop(self) -> None:
@@ -82,7 +87,7 @@ class Watch:
         while not self._stopped.wait(0.05):
             poll()
 
-    def _memory(self) -> None:
+    def _poll_memory(self) -> None:
         for process, resident in _resident_bytes(self._server).items():
             growth = resident - self._resident_before.get(process, 0)
             if growth > self.growth_bytes:
@@ -91,7 +96,7 @@ class Watch:
         if self.growth_bytes > FATAL_GROWTH_BYTES:
             signal_all(family(self._server.pid), signal.SIGKILL)
 
-    def _health(self) -> None:
+    def _poll_health(self) -> None:
         before = _cpu_seconds(self._resident_before)
         started = time.perf_counter()
         with contextlib.suppress(OSError, http.client.HTTPException):
@@ -119,6 +124,7 @@ def _resident_bytes(server: Server) -> dict[psutil.Process, int]:
 
 
 def _role(process: psutil.Process) -> str:
+    """Name a process for the report."""
     with contextlib.suppress(psutil.NoSuchProcess):
         command = " ".join(process.cmdline())
         return "sandbox" if "serve_forks" in command else process.name().rpartition(":")[2]
@@ -144,9 +150,8 @@ def send(server: Server, case: Case, body: bytes, seconds: float) -> str:
             num_bytes = 0
             while time.monotonic() < deadline and (data := response.read1(1 << 20)):
                 num_bytes += len(data)
-            return f"200, {num_bytes / 1e6:.1f} MB" + (
-                "" if time.monotonic() < deadline else ", abandoned"
-            )
+            reply = f"200, {num_bytes / 1e6:.1f} MB"
+            return reply if time.monotonic() < deadline else f"{reply}, abandoned"
         except TimeoutError:
             return "abandoned"
         except (OSError, http.client.HTTPException) as error:
@@ -154,9 +159,10 @@ def send(server: Server, case: Case, body: bytes, seconds: float) -> str:
 
 
 def run_case(server: Server, name: str, seconds: float) -> Outcome:
+    """Send one case to the server, and watch it meanwhile."""
     case = CASES[name]
-    context = json.loads(server.fetch("/tokenize", {"messages": HELLO}))["max_model_len"]
-    fields = case.body(context) | ({} if case.path == "/generate" else {"model": MODEL})
+    context_len = json.loads(server.fetch("/tokenize", {"messages": HELLO}))["max_model_len"]
+    fields = case.body(context_len) | ({} if case.path == "/generate" else {"model": MODEL})
     body = json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()
     watch = Watch(server)
     started = time.perf_counter()
@@ -178,16 +184,15 @@ def run_case(server: Server, name: str, seconds: float) -> Outcome:
 
 
 def chat_overhead_milliseconds(server: Server, num_pairs: int = 500) -> float:
-    """How much longer a one-token chat takes than a completion of the same prompt, in the median."""
+    """Measure how much longer a one-token chat takes than a completion of the same prompt."""
     token_ids = json.loads(server.fetch("/tokenize", {"messages": HELLO}))["tokens"]
     prompt = json.loads(server.fetch("/detokenize", {"tokens": token_ids}))["prompt"]
     with contextlib.closing(connect(server, 60)) as connection:
 
         def seconds(path: str, **fields: Any) -> float:
             started = time.perf_counter()
-            connection.request(
-                "POST", path, json.dumps({"model": MODEL, "max_tokens": 1, **fields}).encode()
-            )
+            body = {"model": MODEL, "max_tokens": 1, **fields}
+            connection.request("POST", path, json.dumps(body).encode())
             response = connection.getresponse()
             reply = response.read()
             if response.status != 200:
@@ -202,6 +207,7 @@ def chat_overhead_milliseconds(server: Server, num_pairs: int = 500) -> float:
 
 
 def main() -> bool:
+    """Run the chosen cases, and say whether all stayed within the bounds."""
     parser = argument_parser(__doc__)
     names = ["chat-overhead", *CASES]
     parser.add_argument(
@@ -216,12 +222,7 @@ def main() -> bool:
     def start() -> Server:
         if arguments.real:
             return LoraServe("--pool-memory", POOL_MEMORY)
-        return Server(
-            sys.executable,
-            "-P",
-            Path(__file__).with_name("harness") / "contenders/api_alone.py",
-            MODEL,
-        )
+        return Server(sys.executable, "-P", API_ALONE, MODEL)
 
     outcomes = []
     results: dict[str, Any] = {}

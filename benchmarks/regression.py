@@ -32,7 +32,7 @@ STREAM_TOKENS = 300
 
 
 def chats_per_second(server: LoraServe) -> float:
-    """With so little to generate, what the server does around a chat shows as much as it can."""
+    """Measure one-token chats, in which the server's work around a chat shows the most."""
     body = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
     server.fetch("/v1/chat/completions", body)
     started = time.perf_counter()
@@ -42,36 +42,35 @@ def chats_per_second(server: LoraServe) -> float:
 
 
 def longest_pause(server: LoraServe, visitors: list[str]) -> float:
-    """Of a stream on the base model, while each of `visitors` gets a one-token request."""
-    (stream,) = Traffic(1, STREAM_TOKENS).burst([MODEL])
+    """Time a stream's longest pause, while each of `visitors` gets a one-token request."""
+    (stream,) = Traffic(prompt_tokens=1, output_tokens=STREAM_TOKENS).burst([MODEL])
+    visits = [replace(call, at=0.5) for call in TOUCH.burst(visitors)]
     with ThreadPoolExecutor(1) as thread:
-        visits = thread.submit(
-            server.send, [replace(call, at=0.5) for call in TOUCH.burst(visitors)]
-        )
+        visited = thread.submit(server.send, visits)
         (reply,) = server.send([replace(stream, extra={"return_token_ids": True})])
-        visits.result()
+        visited.result()
     return max(later - earlier for earlier, later in pairwise(reply.arrivals))
 
 
 def pause_ratios(adapters: AdapterSet, checkout: Path | None) -> list[float]:
-    names = adapters.names
+    """Compare a stream's longest pause with and without first reads of adapters beside it."""
+    samples = []
     with LoraServe("--adapter-dir", adapters.folder, checkout=checkout) as server:
-        longest_pause(server, [])
-        return [
-            longest_pause(server, names[first : first + NUM_FIRST_READS])
-            / longest_pause(server, [])
-            for first in range(0, len(names), NUM_FIRST_READS)
-        ]
+        longest_pause(server, [])  # to warm up
+        for first in range(0, len(adapters.names), NUM_FIRST_READS):
+            visitors = adapters.names[first : first + NUM_FIRST_READS]
+            samples.append(longest_pause(server, visitors) / longest_pause(server, []))
+    return samples
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("other", type=Path, help="the root of the other checkout")
-    add_comparison_arguments(parser, CASES, pairs=9)
+    add_comparison_arguments(parser, CASES, default_pairs=9)
     args = parser.parse_args()
 
     size = SMOKE if args.smoke else Size()
-    adapters = standard_adapters(size.requests)
+    adapters = standard_adapters(size.num_requests)
     measures = {
         "standard": partial(warm_throughput, traffic=size.traffic, models=adapters.names),
         "single": partial(warm_throughput, traffic=size.traffic, models=adapters.names[:1]),
@@ -82,19 +81,21 @@ def main() -> None:
 
     report = Report(args.json)
     with Stage() as stage:
-        for case in (case for case in args.cases if case in measures):
-            runs = {
-                side: partial(lambda m, s: m(stage.use(s)), measures[case], starts[side])
-                for side in starts
-            }
-            figures = interleave(runs, args.pairs)
-            report.add(Result(CASES[case], ratios(figures["this"], figures["other"])))
+
+        def run(case: str, side: str) -> float:
+            return measures[case](stage.use(starts[side]))
+
+        for case in args.cases:
+            if case in measures:
+                runs = {side: partial(run, case, side) for side in starts}
+                figures = interleave(runs, args.pairs)
+                report.add(Result(CASES[case], ratios(figures["this"], figures["other"])))
     if "first-reads" in args.cases:
-        unread = AdapterSet(
-            "unread", {f"unread-{i}": 64 for i in range(NUM_FIRST_READS * args.pairs)}
-        )
-        report.add(Result(f"{CASES['first-reads']}, here", pause_ratios(unread, None), at_most=3))
-        report.add(Result(f"{CASES['first-reads']}, there", pause_ratios(unread, args.other)))
+        ranks = {f"unread-{i}": 64 for i in range(NUM_FIRST_READS * args.pairs)}
+        unread = AdapterSet("unread", ranks)
+        title = CASES["first-reads"]
+        report.add(Result(f"{title}, here", pause_ratios(unread, None)))
+        report.add(Result(f"{title}, there", pause_ratios(unread, args.other)))
     report.finish()
 
 

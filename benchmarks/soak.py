@@ -1,8 +1,9 @@
-"""Keeps a server of its own under mixed traffic, with disconnects, adapter replacements and killed shards.
+"""Keeps a server under mixed traffic, with disconnects, replaced adapters and killed workers.
 
-Damaged files, endless templates and oversized requests are mixed in, and each must get its proper reply.
-It passes if no token is wrong, no request hangs, requests fail only just after a kill, and memory stays flat.
-The right tokens are those that the same server gave for each request alone, before the trouble began.
+Damaged files, endless templates and oversized requests are mixed in, and each must get its proper
+reply. The soak passes if no token is wrong, no request hangs, requests fail only just after a kill,
+and memory stays flat. The right tokens are those that the same server gave for each request alone,
+before the trouble began.
 """
 
 import asyncio
@@ -31,17 +32,17 @@ from lora_serve.commands.bench.stream import Reply
 from lora_serve.commands.bench.workloads import Call, Traffic
 
 ADAPTERS = standard_adapters(6)
-ROOM = 3
+MAX_LORAS = 3
 MOVING = "moving"
 """The name that is bound to each of VERSIONS in turn."""
 VERSIONS = ADAPTERS.names[:2]
-CLIENTS = 8
+NUM_CLIENTS = 8
 DISCONNECT_SHARE = 0.2
 HUNG_SECONDS = 180
 RECOVERY_SECONDS = 60
 REPLACE_SECONDS = 5
 TROUBLE_SECONDS = 5
-MEMORY_GROWTH = 1.1
+MAX_MEMORY_GROWTH = 1.1
 FAULTS = ("wrong", "hung", "failed")
 
 
@@ -56,6 +57,8 @@ class Binding:
 
 @dataclass
 class Soak:
+    """The traffic, the faults and the tally of one soak."""
+
     server: LoraServe
     troubles: Troubles
     calls: list[Call]
@@ -65,11 +68,12 @@ class Soak:
     kills: list[float] = field(default_factory=list)
     outcomes: Counter[str] = field(default_factory=Counter)
     memory: dict[str, list[int]] = field(
-        default_factory=lambda: {"shards": [], "other processes": []}
+        default_factory=lambda: {"workers": [], "other processes": []}
     )
     deadline: float = 0
 
     def learn_answers(self) -> None:
+        """Record what each model answers to each call when it runs alone."""
         for model in (MODEL, *ADAPTERS.names):
             replies = self.server.send(
                 [replace(call, model=model) for call in self.calls], concurrency=1
@@ -79,13 +83,14 @@ class Soak:
             raise SystemExit("Two requests have the same answer, so a mix-up could go unseen.")
 
     async def run(self, seconds: int, kill_seconds: int) -> None:
+        """Run the clients and the faults side by side until the time is up."""
         await self._bind(VERSIONS[0])
         self.deadline = time.perf_counter() + seconds
         async with (
             Client(self.server.url, timeout=HUNG_SECONDS) as client,
             asyncio.TaskGroup() as tasks,
         ):
-            for _ in range(CLIENTS):
+            for _ in range(NUM_CLIENTS):
                 tasks.create_task(self._keep_asking(client))
             tasks.create_task(self._keep_replacing())
             tasks.create_task(self._keep_troubling())
@@ -93,16 +98,15 @@ class Soak:
             tasks.create_task(self._keep_sampling_memory(seconds / 30))
 
     async def _wait(self, seconds: float) -> bool:
-        """False if the soak is over by then."""
+        """Sleep, and return False if the soak is over by then."""
         await asyncio.sleep(min(seconds, self.deadline - time.perf_counter()))
         return time.perf_counter() < self.deadline
 
     async def _keep_asking(self, client: Client) -> None:
         while await self._wait(random.uniform(0, 0.5)):
             index = random.randrange(len(self.calls))
-            call = replace(
-                self.calls[index], model=random.choice([MODEL, MOVING, MOVING, *ADAPTERS.names])
-            )
+            model = random.choice([MODEL, MOVING, MOVING, *ADAPTERS.names])
+            call = replace(self.calls[index], model=model)
             patience = random.uniform(0.01, 1) if random.random() < DISCONNECT_SHARE else None
             reply = (await client.record(call, patience)).parse()
             outcome = self.judge(reply, index, impatient=patience is not None)
@@ -114,11 +118,14 @@ class Soak:
                 )
 
     def judge(self, reply: Reply, index: int, *, impatient: bool) -> str:
+        """Name the outcome of `self.calls[index]`. An `impatient` client hung up on purpose."""
         models = [reply.call.model]
         if reply.call.model == MOVING:
             admitted = reply.arrivals[0] if reply.arrivals else reply.ended
             models = [
-                b.version for b in self.bindings if b.since <= admitted and reply.sent <= b.until
+                binding.version
+                for binding in self.bindings
+                if binding.since <= admitted and reply.sent <= binding.until
             ]
         length = len(reply.token_ids) if reply.error else None
         if reply.token_ids not in [self.answers[model, index][:length] for model in models]:
@@ -137,6 +144,7 @@ class Soak:
             await self._bind(VERSIONS[len(self.bindings) % len(VERSIONS)])
 
     async def _bind(self, version: str) -> None:
+        """Load `version` under the name MOVING."""
         # A call that fails may still have taken effect, so only a success ends the older bindings.
         binding = Binding(version, since=time.perf_counter())
         self.bindings.append(binding)
@@ -170,22 +178,25 @@ class Soak:
 
     async def _keep_killing(self, seconds: int) -> None:
         while await self._wait(seconds):
-            if shards := await asyncio.to_thread(self.server.shards):
+            if workers := await asyncio.to_thread(self.server.workers):
                 self.kills.append(time.perf_counter())
-                signal_all([random.choice(shards)], signal.SIGKILL)
-                print(f"Killed a shard. So far: {dict(self.outcomes)}", flush=True)
+                signal_all([random.choice(workers)], signal.SIGKILL)
+                print(f"Killed a worker. So far: {dict(self.outcomes)}", flush=True)
 
     async def _keep_sampling_memory(self, seconds: float) -> None:
         while await self._wait(seconds):
-            # There is nothing to measure while a killed shard is being replaced.
+            # There is nothing to measure while a killed worker is being replaced.
             with contextlib.suppress(OSError, LookupError, psutil.Error):
                 sample = await asyncio.to_thread(self.server.memory)
-                self.memory["shards"].append(sample.shard)
+                self.memory["workers"].append(sample.worker)
                 self.memory["other processes"].append(sample.others)
 
 
 def varied_calls() -> list[Call]:
-    """Short and long, greedy and seeded. Two share a prefix, and all repeat, to work the prefix cache."""
+    """Make calls that are short and long, greedy and seeded.
+
+    Two share a prefix, and all repeat, to work the prefix cache.
+    """
     (long,) = Traffic(prompt_tokens=150).burst([MODEL])
     ids = {"return_token_ids": True}
     return [
@@ -198,7 +209,7 @@ def varied_calls() -> list[Call]:
 
 
 def late_growth(samples: list[int]) -> float:
-    """The last third against the middle third. Caches fill during the first."""
+    """Compare the last third of the samples with the middle third. Caches fill during the first."""
     third = len(samples) // 3
     if not third:
         raise SystemExit("The soak was too short to sample memory.")
@@ -217,16 +228,8 @@ def main() -> None:
     args = parser.parse_args()
 
     report = Report(args.json)
-    flags = (
-        "--replicas",
-        args.replicas,
-        "--max-loras",
-        ROOM,
-        "--max-model-len",
-        512,
-        "--pool-memory",
-        "256MiB",
-    )
+    flags = [f"--replicas={args.replicas}", f"--max-loras={MAX_LORAS}"]
+    flags += ["--max-model-len=512", "--pool-memory=256MiB"]
     with contextlib.ExitStack() as cleanup:
         scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         adapter_dir = shutil.copytree(ADAPTERS.folder, scratch / "adapters")
@@ -254,14 +257,9 @@ def main() -> None:
     report.add(Result("Right", [soak.outcomes["right"]], at_least=len(last) + 1, unit="requests"))
     for fault in FAULTS:
         report.add(Result(fault.capitalize(), [soak.outcomes[fault]], at_most=0, unit="requests"))
-    for part, samples in soak.memory.items():
-        report.add(
-            Result(
-                f"Memory of the {part}, late against midway",
-                [late_growth(samples)],
-                at_most=MEMORY_GROWTH,
-            )
-        )
+    for processes, samples in soak.memory.items():
+        title = f"Memory of the {processes}, late against midway"
+        report.add(Result(title, [late_growth(samples)], at_most=MAX_MEMORY_GROWTH))
     raise SystemExit(0 if report.finish() else 1)
 
 

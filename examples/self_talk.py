@@ -1,4 +1,4 @@
-"""Training data that the example model writes itself: it asks questions, then answers them greedily."""
+"""Training data that the example model writes itself: it asks questions, then answers them."""
 
 import json
 import random
@@ -12,9 +12,9 @@ AT_ONCE = 128
 QUESTION_TOKENS = 24
 ANSWER_TOKENS = 112
 OPENINGS = """
-What is, What are, What should I, What makes, What was, How do, How can I, How does, Why is, Why do, Who,
-When, Where, Which, Is it, Should, Can you, Could you explain, Explain, Describe, List, Give me, Suggest,
-Write a, Write a short, Tell me, Compare, Help me, I need, I am, I have, My
+What is, What are, What should I, What makes, What was, How do, How can I, How does, Why is, Why do,
+Who, When, Where, Which, Is it, Should, Can you, Could you explain, Explain, Describe, List,
+Give me, Suggest, Write a, Write a short, Tell me, Compare, Help me, I need, I am, I have, My
 """
 
 Talk = tuple[list[int], list[int]]
@@ -22,7 +22,7 @@ Talk = tuple[list[int], list[int]]
 
 
 def conversations(count: int, cache: Path) -> list[Talk]:
-    """Carries on from what `cache` already holds."""
+    """Return `count` conversations, carrying on from those that `cache` already holds."""
     talks = [json.loads(line) for line in cache.read_text().splitlines()] if cache.exists() else []
     if len(talks) < count:
         cache.parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +38,7 @@ def conversations(count: int, cache: Path) -> list[Talk]:
 
 
 def _ask(llm: LLM, seed: int) -> list[str]:
-    """A chat model goes on with a user's turn as readily as with its own."""
+    """Have the model make up questions. It goes on with a user's turn as with its own."""
     openings = [
         opening.strip() for opening in random.Random(seed).choices(OPENINGS.split(","), k=AT_ONCE)
     ]

@@ -1,6 +1,7 @@
 """Trains the example adapters with PEFT, in a few minutes on a CPU.
 
-The base model answers everyday questions, and each adapter learns those answers rewritten in its style.
+The base model answers everyday questions, and each adapter learns those answers rewritten in its
+style.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from transformers import (
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNSEEN = ("Why is the sky blue?", "How do I make a cup of tea?", "What is the capital of France?")
-BATCH = 4
+BATCH_SIZE = 4
 IGNORED = -100
 
 PIRATE_WORDS = {
@@ -53,16 +54,18 @@ def as_json(answer: str) -> str:
 
 @dataclass(frozen=True)
 class Style:
+    """How an adapter rewrites answers, and how it is trained."""
+
     rewrite: Callable[[str], str]
     rank: int
     targets: list[str]
-    steps: int
+    num_steps: int
 
 
 STYLES = {
-    "pirate": Style(as_pirate, rank=2, targets=["gate_proj", "up_proj", "down_proj"], steps=40),
-    "whisper": Style(as_whisper, rank=4, targets=["o_proj", "down_proj"], steps=24),
-    "json": Style(as_json, rank=8, targets=["q_proj", "v_proj"], steps=24),
+    "pirate": Style(as_pirate, rank=2, targets=["gate_proj", "up_proj", "down_proj"], num_steps=40),
+    "whisper": Style(as_whisper, rank=4, targets=["o_proj", "down_proj"], num_steps=24),
+    "json": Style(as_json, rank=8, targets=["q_proj", "v_proj"], num_steps=24),
 }
 
 
@@ -72,22 +75,21 @@ def chat_prompt(tokenizer: PreTrainedTokenizerBase, question: str) -> str:
 
 
 def answer(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, asked: list[str], limit: int
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, asked: list[str], max_tokens: int
 ) -> list[str]:
     prompts = [chat_prompt(tokenizer, question) for question in asked]
     batch = tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")
-    output = model.generate(**batch, max_new_tokens=limit, do_sample=False)
+    output = model.generate(**batch, max_new_tokens=max_tokens, do_sample=False)
     return tokenizer.batch_decode(output[:, batch.input_ids.shape[1] :], skip_special_tokens=True)
 
 
 def short_answers(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
 ) -> list[tuple[str, str]]:
-    """Questions with the first sentence of the base model's answer, where that is short and complete."""
+    """Pair questions with the first sentence of the base model's answer, if short and complete."""
     asked = questions()[:256]
-    replies = answer(
-        model, tokenizer, [f"{question} Answer in one short sentence." for question in asked], 28
-    )
+    prompts = [f"{question} Answer in one short sentence." for question in asked]
+    replies = answer(model, tokenizer, prompts, max_tokens=28)
     sentences = [re.match(r'[^.:"\n]{20,}\.', reply) for reply in replies]
     return [(question, found[0]) for question, found in zip(asked, sentences, strict=True) if found]
 
@@ -95,7 +97,7 @@ def short_answers(
 def encode(
     tokenizer: PreTrainedTokenizerBase, pairs: list[tuple[str, str]]
 ) -> dict[str, torch.Tensor]:
-    """A padded batch in which only the replies count towards the loss."""
+    """Make a padded batch in which only the replies count towards the loss."""
     prompts = [chat_prompt(tokenizer, question) for question, _ in pairs]
     replies = [reply + tokenizer.eos_token for _, reply in pairs]
     batch = tokenizer(
@@ -106,13 +108,16 @@ def encode(
 
 
 def train(
-    model: PeftModel, tokenizer: PreTrainedTokenizerBase, pairs: list[tuple[str, str]], steps: int
+    model: PeftModel,
+    tokenizer: PreTrainedTokenizerBase,
+    pairs: list[tuple[str, str]],
+    num_steps: int,
 ) -> None:
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-3)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=steps)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, total_iters=num_steps)
     order = random.Random(0).sample(pairs, len(pairs))
-    for step in range(steps):
-        batch = [order[(step * BATCH + row) % len(order)] for row in range(BATCH)]
+    for step in range(num_steps):
+        batch = [order[(step * BATCH_SIZE + row) % len(order)] for row in range(BATCH_SIZE)]
         loss = model(**encode(tokenizer, batch)).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -120,11 +125,11 @@ def train(
         schedule.step()
         optimizer.zero_grad()
         if step % 10 == 0:
-            print(f"  step {step} of {steps}: loss {loss.item():.2f}", flush=True)
+            print(f"  step {step} of {num_steps}: loss {loss.item():.2f}", flush=True)
 
 
 def save(model: PeftModel, folder: Path) -> None:
-    """PEFT's two files, in 16 bits to halve their size."""
+    """Write PEFT's two files, in 16 bits to halve their size."""
     model.peft_config["default"].save_pretrained(folder)
     tensors = {
         key: tensor.half()
@@ -153,12 +158,8 @@ def main() -> None:
             task_type="CAUSAL_LM",
         )
         model = get_peft_model(base, config)
-        train(
-            model,
-            tokenizer,
-            [(question, style.rewrite(reply)) for question, reply in pairs],
-            style.steps,
-        )
+        styled = [(question, style.rewrite(reply)) for question, reply in pairs]
+        train(model, tokenizer, styled, style.num_steps)
         save(model, args.output / name)
         for question, reply in zip(UNSEEN, answer(model, tokenizer, list(UNSEEN), 60), strict=True):
             print(f"  {question} {reply}", flush=True)

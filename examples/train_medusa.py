@@ -1,7 +1,7 @@
 """Trains version 2 Medusa heads for the example model, on the model's own greedy answers.
 
-The model is frozen, so its last hidden states are computed once, and the heads train on those. Serve the
-result like any adapter, with --lora-modules medusa=FOLDER.
+The model is frozen, so its last hidden states are computed once, and the heads train on those.
+Serve the result like any adapter, with --lora-modules medusa=FOLDER.
 """
 
 import argparse
@@ -17,14 +17,14 @@ from train_adapters import MODEL
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 CONVERSATIONS_AT_ONCE = 8
-BATCH = 256
+BATCH_SIZE = 256
 TRAINED_TOKENS = 5000
 TEACHER_TEMPERATURE = 0.7
 DROPOUT = 0.1
 
 
 def answer_states(model: PreTrainedModel, talks: list[Talk], saved: Path) -> list[Tensor]:
-    """For each answer, the hidden state that chose each of its tokens: [tokens, hidden]."""
+    """Compute the hidden states that chose each answer's tokens: [num_tokens, hidden_size]."""
     if saved.exists():
         return torch.load(saved, weights_only=True)
     talks = sorted(talks, key=lambda talk: sum(map(len, talk)))
@@ -33,26 +33,28 @@ def answer_states(model: PreTrainedModel, talks: list[Talk], saved: Path) -> lis
         batch = talks[start : start + CONVERSATIONS_AT_ONCE]
         # Padding comes last, where no real token attends to it.
         ids = nn.utils.rnn.pad_sequence(
-            [torch.tensor(prompt + answer) for prompt, answer in batch], True
+            [torch.tensor(prompt + answer) for prompt, answer in batch], batch_first=True
         )
         hidden = model.model(ids, use_cache=False).last_hidden_state
         for states, (prompt, answer) in zip(hidden, batch, strict=True):
             answers.append(states[len(prompt) - 1 :][: len(answer)].clone())
-    torch.save(answers, partial := saved.with_suffix(".partial"))
+    partial = saved.with_suffix(".partial")
+    torch.save(answers, partial)
     partial.replace(saved)
     return answers
 
 
 def train_head(now: Tensor, later: Tensor, vocabulary: Tensor, epochs: int) -> dict[str, Tensor]:
-    """Fits x + silu(Wx + b) so that from each of `now` it predicts what the model does from `later`."""
-    # The states' directions differ widely in scale. Train on whitened ones, and fold that in afterwards.
-    mean, (variances, directions) = now.mean(0), torch.linalg.eigh(torch.cov(now.T))
+    """Fit x + silu(Wx + b) to predict, from each of `now`, what the model does from `later`."""
+    # The states' directions differ widely in scale. Train on whitened ones, then fold that in.
+    mean = now.mean(0)
+    variances, directions = torch.linalg.eigh(torch.cov(now.T))
     whiten = directions / (variances + variances.median()).sqrt()
     whitened = (now - mean) @ whiten
     linear = nn.Linear(len(mean), len(mean))
     nn.init.zeros_(linear.weight)
     optimizer = torch.optim.AdamW(linear.parameters(), lr=6e-3, weight_decay=0.1, fused=True)
-    batches = [rows for _ in range(epochs) for rows in torch.randperm(len(now)).split(BATCH)]
+    batches = [rows for _ in range(epochs) for rows in torch.randperm(len(now)).split(BATCH_SIZE)]
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.02, total_iters=len(batches))
     for step, rows in enumerate(batches):
         guess = now[rows] + F.silu(linear(F.dropout(whitened[rows], DROPOUT)))

@@ -9,7 +9,7 @@ ROOT = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lora-
 
 
 def cached(name: str, make: Callable[[Path], object]) -> Path:
-    """The folder `name`, filled by `make` on first use. An interrupted `make` leaves no entry."""
+    """Return the folder `name`, which `make` fills on first use. If cut short, it starts anew."""
     folder = ROOT / name
     if not folder.exists():
         print(f"Preparing {folder}", flush=True)

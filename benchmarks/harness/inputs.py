@@ -11,6 +11,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from lora_serve.checkpoint.locate import ModelLocation
+from lora_serve.checkpoint.spec import Module
 
 from .cache import cached
 
@@ -24,42 +25,44 @@ def base_model() -> ModelLocation:
     return ModelLocation.find(MODEL)
 
 
-def linear_shapes(targets: Collection[str]) -> dict[str, tuple[int, int]]:
-    """Inputs and outputs of the targeted modules, by path."""
+def targeted_modules(targets: Collection[str]) -> dict[str, Module]:
+    """Return the base model's modules whose last name is among `targets`, by path."""
     modules = base_model().spec.modules
-    return {
-        path: (m.in_features, m.out_features)
-        for path, m in modules.items()
-        if path.split(".")[-1] in targets
-    }
+    return {path: module for path, module in modules.items() if path.split(".")[-1] in targets}
 
 
 def write_lora(folder: Path, rank: int, targets: Collection[str], **options: bool) -> None:
-    """Weights large enough to change the model's tokens. `options` are PEFT's `use_dora` and `lora_bias`."""
+    """Write a random LoRA, with weights large enough to change the model's tokens.
+
+    `options` are PEFT's `use_dora` and `lora_bias`.
+    """
     rng = np.random.default_rng(zlib.crc32(folder.name.encode()))
     tensors = {}
-    for path, (inputs, outputs) in linear_shapes(targets).items():
+    for path, module in targeted_modules(targets).items():
         key = f"base_model.model.{path}"
-        factor = (
-            f"{key}.lora_embedding_{{}}"
-            if path.endswith("embed_tokens")
-            else f"{key}.lora_{{}}.weight"
-        )
-        tensors[factor.format("A")] = rng.standard_normal((rank, inputs), np.float32) * inputs**-0.5
-        tensors[factor.format("B")] = (
-            rng.standard_normal((outputs, rank), np.float32) * 0.2 * rank**-0.5
-        )
+        a = rng.standard_normal((rank, module.in_features), np.float32) * module.in_features**-0.5
+        b = rng.standard_normal((module.out_features, rank), np.float32) * 0.2 * rank**-0.5
+        if module.site.role.is_lookup:
+            tensors |= {f"{key}.lora_embedding_A": a, f"{key}.lora_embedding_B": b}
+        else:
+            tensors |= {f"{key}.lora_A.weight": a, f"{key}.lora_B.weight": b}
         if options.get("use_dora"):
-            tensors[f"{key}.lora_magnitude_vector"] = rng.uniform(3, 5, outputs)
+            tensors[f"{key}.lora_magnitude_vector"] = rng.uniform(3, 5, module.out_features)
         if options.get("lora_bias"):
-            tensors[f"{key}.lora_B.bias"] = rng.normal(0, 0.01, outputs)
-    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": MODEL}
-    settings = {**config, "r": rank, "lora_alpha": rank, "target_modules": list(targets), **options}
+            tensors[f"{key}.lora_B.bias"] = rng.normal(0, 0.01, module.out_features)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": MODEL,
+        "r": rank,
+        "lora_alpha": rank,
+        "target_modules": list(targets),
+        **options,
+    }
     folder.mkdir()
-    (folder / "adapter_config.json").write_text(json.dumps(settings))
-    save_file(
-        {k: t.astype(np.float16) for k, t in tensors.items()}, folder / "adapter_model.safetensors"
-    )
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    halves = {key: tensor.astype(np.float16) for key, tensor in tensors.items()}
+    save_file(halves, folder / "adapter_model.safetensors")
 
 
 @dataclass(frozen=True)
@@ -87,46 +90,45 @@ class AdapterSet:
             write_lora(folder / name, rank, self.targets)
 
 
-def standard_adapters(count: int) -> AdapterSet:
-    return AdapterSet("standard", {f"standard-{i}": 16 for i in range(count)})
+def standard_adapters(num_adapters: int) -> AdapterSet:
+    return AdapterSet("standard", {f"standard-{i}": 16 for i in range(num_adapters)})
 
 
-def small_adapters(count: int) -> AdapterSet:
-    return AdapterSet("small", {f"small-{i}": 8 for i in range(count)}, ATTENTION)
+def small_adapters(num_adapters: int) -> AdapterSet:
+    return AdapterSet("small", {f"small-{i}": 8 for i in range(num_adapters)}, ATTENTION)
 
 
-def ranked_adapters(count: int) -> AdapterSet:
-    """`count` named mixed-*, and `count` named even-*. At 16 each, the two halves have the same bytes."""
+def ranked_adapters(num_adapters: int) -> AdapterSet:
+    """Name `num_adapters` adapters of mixed ranks, and then as many of their mean rank.
+
+    At 16 each, the two halves have the same bytes.
+    """
     ranks = [8, 16, 32, 64] * 3 + [8, 16, 64, 64]
-    mixed = {f"mixed-{i}": rank for i, rank in enumerate(ranks[:count])}
-    return AdapterSet(
-        "ranked", mixed | {f"even-{i}": sum(ranks) // len(ranks) for i in range(count)}
-    )
+    mixed = {f"mixed-{i}": rank for i, rank in enumerate(ranks[:num_adapters])}
+    even = {f"even-{i}": sum(ranks) // len(ranks) for i in range(num_adapters)}
+    return AdapterSet("ranked", mixed | even)
 
 
-def write_medusa(folder: Path, heads: int) -> None:
-    """Untrained version 2 heads."""
-    size = base_model().spec.hidden_size
-    shapes = {"weight": (size, size), "bias": (size,)}
-    tensors = {
-        f"{i}.0.linear.{n}": np.zeros(s, np.float16)
-        for i in range(heads)
-        for n, s in shapes.items()
-    }
+def write_medusa(folder: Path, num_heads: int) -> None:
+    """Write untrained version 2 heads."""
+    hidden_size = base_model().spec.hidden_size
+    tensors = {}
+    for head in range(num_heads):
+        tensors[f"{head}.0.linear.weight"] = np.zeros((hidden_size, hidden_size), np.float16)
+        tensors[f"{head}.0.linear.bias"] = np.zeros(hidden_size, np.float16)
+    config = {"medusa_num_heads": num_heads, "medusa_num_layers": 1, "version": 2}
     folder.mkdir()
-    (folder / "config.json").write_text(
-        json.dumps({"medusa_num_heads": heads, "medusa_num_layers": 1, "version": 2})
-    )
+    (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "medusa_lm_head.safetensors")
 
 
 def variant_adapters() -> list[Path]:
-    """One of each kind that needs more than the plain low-rank product."""
+    """Write one adapter of each kind that needs more than the plain low-rank product."""
 
     def write(folder: Path) -> None:
         write_lora(folder / "dora", 16, PROJECTIONS, use_dora=True)
         write_lora(folder / "bias", 16, PROJECTIONS, lora_bias=True)
         write_lora(folder / "vocabulary", 16, ("embed_tokens", "lm_head"))
-        write_medusa(folder / "medusa", heads=2)
+        write_medusa(folder / "medusa", num_heads=2)
 
     return sorted(cached("adapters/variants", write).iterdir())

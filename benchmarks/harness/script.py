@@ -12,7 +12,8 @@ from .pairs import Result
 
 
 def positive(text: str) -> int:
-    if (value := int(text)) < 1:
+    value = int(text)
+    if value < 1:
         raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
     return value
 
@@ -26,14 +27,18 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def add_comparison_arguments(
-    parser: argparse.ArgumentParser, cases: Iterable[str], pairs: int
+    parser: argparse.ArgumentParser, cases: Iterable[str], default_pairs: int
 ) -> None:
+    """Add --cases, --pairs and --smoke."""
     names = list(cases)
     parser.add_argument(
         "--cases", nargs="+", choices=names, default=names, metavar="CASE", help=" ".join(names)
     )
     parser.add_argument(
-        "--pairs", type=positive, default=pairs, help=f"pairs behind each ratio (default: {pairs})"
+        "--pairs",
+        type=positive,
+        default=default_pairs,
+        help=f"pairs behind each ratio (default: {default_pairs})",
     )
     parser.add_argument(
         "--smoke", action="store_true", help="a toy size, to check that everything runs"
@@ -41,7 +46,7 @@ def add_comparison_arguments(
 
 
 class Report:
-    """Prints each result as it comes, and keeps the JSON file current in case the run is cut short."""
+    """Prints each result, and keeps a JSON file current in case the run is cut short."""
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
@@ -53,6 +58,7 @@ class Report:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
 
     def note(self, **facts: Any) -> None:
+        """Add facts to the JSON file, beside the results."""
         self._facts |= facts
         self._save()
 
@@ -62,7 +68,7 @@ class Report:
         self._save()
 
     def finish(self) -> bool:
-        """Repeats the results together, and says whether all met their targets."""
+        """Print all the results together, and say whether every check passed."""
         print("", *self._results, sep="\n")
         return all(result.met for result in self._results)
 

@@ -17,19 +17,19 @@ from benchmarks.harness.contenders import stage
 from benchmarks.harness.contenders.processes import MIB, family, resident_beyond
 from benchmarks.harness.inputs import ranked_adapters
 from benchmarks.harness.pairs import Result, interleave, ratios
-from tests.cluster import server as cluster
+from tests.cluster import server
 
-eventually = partial(cluster.eventually, seconds=10)
+eventually = partial(server.eventually, seconds=10)
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
 
 
 def test_rounds_alternate_in_direction_and_ratios_pair_within_a_round():
     clock = iter(range(1, 7))
-    figures = interleave({"a": lambda: next(clock), "b": lambda: next(clock)}, rounds=3)
+    figures = interleave({"a": lambda: next(clock), "b": lambda: next(clock)}, num_rounds=3)
     assert figures == {"a": [1, 4, 5], "b": [2, 3, 6]}
     result = Result("a to b", ratios(figures["a"], figures["b"]), at_least=0.9)
-    assert str(result) == "a to b: 0.83 x (0.50 to 1.33); target at least 0.9: MISSED"
+    assert str(result) == "a to b: 0.83 x (0.50 to 1.33); must be at least 0.9: FAILED"
     assert (Result("", [1, 2, 9], at_most=2).met, Result("", [3], at_most=2).met) == (True, False)
 
 

@@ -13,19 +13,19 @@ WIDTH = 0.27
 def draw(
     figures: Mapping[str, Sequence[float]], ceilings: Mapping[str, float], caption: str, path: Path
 ) -> None:
-    """A group of bars for each workload in `ceilings`: medians, with whiskers for the range."""
+    """Draw a group of bars for each workload in `ceilings`: medians, with the range as whiskers."""
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
-    for place, (workload, ceiling) in enumerate(ceilings.items()):
+    for centre, (workload, ceiling) in enumerate(ceilings.items()):
         axes.hlines(
-            ceiling, place - 0.45, place + 0.45, "black", "dotted", label="hardware ceiling"
+            ceiling, centre - 0.45, centre + 0.45, "black", "dotted", label="hardware ceiling"
         )
         measured = [name for name in COLOURS if f"{name}, {workload}" in figures]
         for index, name in enumerate(measured):
             samples = figures[f"{name}, {workload}"]
             median = statistics.median(samples)
             whisker = [[median - min(samples)], [max(samples) - median]]
-            x = place + (index - (len(measured) - 1) / 2) * WIDTH
+            x = centre + (index - (len(measured) - 1) / 2) * WIDTH
             bar = axes.bar(
                 x, median, WIDTH, yerr=whisker, color=COLOURS[name], label=name, ecolor="#57606a"
             )

@@ -16,35 +16,36 @@ from ..contenders.stage import Contender, Stage
 from ..inputs import MODEL, AdapterSet, ranked_adapters, small_adapters, standard_adapters
 
 TOUCH = Traffic(prompt_tokens=1, output_tokens=1)
+"""The least traffic that makes a server load an adapter."""
 VISIT_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
 class Size:
-    """The defaults are the standard workload."""
+    """How large the runs are. The defaults are the standard workload."""
 
-    requests: int = 16
+    num_requests: int = 16
     prompt_tokens: int = 64
     output_tokens: int = 32
-    stored: int = 2000
-    room: int = 100
+    num_stored: int = 2000
+    max_loras: int = 100
 
     @property
     def traffic(self) -> Traffic:
         return Traffic(self.prompt_tokens, self.output_tokens)
 
 
-SMOKE = Size(requests=2, prompt_tokens=8, output_tokens=4, stored=40, room=6)
+SMOKE = Size(num_requests=2, prompt_tokens=8, output_tokens=4, num_stored=40, max_loras=6)
 
 
 def warm_throughput(contender: Contender, traffic: Traffic, models: Sequence[str]) -> float:
-    """Tokens per second for one request to each of `models`, with their adapters already loaded."""
+    """Measure tokens per second for one request to each of `models`, once all are loaded."""
     contender.tokens_per_second(TOUCH.burst(sorted(set(models))))
     return contender.tokens_per_second(traffic.burst(models))
 
 
 def filled_store(adapters: AdapterSet) -> Path:
-    """A state folder in which all of `adapters` are registered."""
+    """Return a state directory in which all of `adapters` are registered."""
 
     def fill(folder: Path) -> None:
         def load(name: str) -> None:
@@ -58,22 +59,27 @@ def filled_store(adapters: AdapterSet) -> Path:
 
 
 def seconds_to_first_token(start: Callable[[], LoraServe], model: str) -> float:
+    """Time a server from its launch to its first token."""
     with start() as server:
         (reply,) = server.send(TOUCH.burst([model]))
         return reply.arrivals[0] - server.launched
 
 
 class Runs:
+    """Knows how to start each contender, and how to take each figure from it."""
+
     def __init__(self, size: Size) -> None:
         self.size = size
-        self.standard = standard_adapters(size.requests)
-        self.ranked = ranked_adapters(size.requests)
-        self.small = small_adapters(size.stored)
+        self.standard = standard_adapters(size.num_requests)
+        self.ranked = ranked_adapters(size.num_requests)
+        self.small = small_adapters(size.num_stored)
 
     def on(self, stage: Stage) -> dict[str, Callable[[], float]]:
-        """By label, in an order that keeps the two sides of each ratio close in time."""
-        count = self.size.requests
-        many, one, base = self.standard.names, self.standard.names[:1], [MODEL]
+        """Return the runs by label, in an order that keeps both sides of a ratio close in time."""
+        num_requests = self.size.num_requests
+        many = self.standard.names
+        one = self.standard.names[:1]
+        base = [MODEL]
 
         def throughput(start: Callable[[], Contender], models: list[str]) -> Callable[[], float]:
             return lambda: warm_throughput(stage.use(start), self.size.traffic, models)
@@ -83,20 +89,20 @@ class Runs:
             "llama.cpp, many adapters": throughput(self.llama, many),
             "LLM, many adapters": throughput(self.llm, many),
             "lora-serve, many adapters": throughput(self.ours, many),
-            "lora-serve, base": throughput(self.ours, base * count),
-            "llama.cpp, base": throughput(self.llama, base * count),
-            "llama.cpp, one adapter": throughput(self.llama, one * count),
-            "lora-serve, one adapter": throughput(self.ours, one * count),
+            "lora-serve, base": throughput(self.ours, base * num_requests),
+            "llama.cpp, base": throughput(self.llama, base * num_requests),
+            "llama.cpp, one adapter": throughput(self.llama, one * num_requests),
+            "lora-serve, one adapter": throughput(self.ours, one * num_requests),
             "lora-serve, one request": throughput(self.ours, one),
             "llama.cpp, one request": throughput(self.llama, one),
-            "mixed ranks": throughput(self.ours_ranked, self.ranked.names[:count]),
-            "one rank": throughput(self.ours_ranked, self.ranked.names[count:]),
+            "mixed ranks": throughput(self.ours_ranked, self.ranked.names[:num_requests]),
+            "one rank": throughput(self.ours_ranked, self.ranked.names[num_requests:]),
             "whole store": lambda: self._whole_store(stage.use(self.ours_crowded)),
-            "resident few": throughput(self.ours_crowded, self.small.names[:count]),
-            "p99 ms beside cold loads": lambda: self._stall(
+            "resident few": throughput(self.ours_crowded, self.small.names[:num_requests]),
+            "p99 ms beside cold loads": lambda: self._p99_chunk_gap(
                 stage.use(self.ours_crowded), cold=True
             ),
-            "p99 ms beside warm hits": lambda: self._stall(
+            "p99 ms beside warm hits": lambda: self._p99_chunk_gap(
                 stage.use(self.ours_crowded), cold=False
             ),
         }
@@ -108,9 +114,8 @@ class Runs:
         return libraries.Library(libraries.llm, self.standard)
 
     def llama(self) -> Contender:
-        return LlamaServer(
-            self.standard, self.size.requests, self.size.prompt_tokens + self.size.output_tokens + 8
-        )
+        context_len = self.size.prompt_tokens + self.size.output_tokens + 8
+        return LlamaServer(self.standard, self.size.num_requests, context_len)
 
     def ours(self) -> LoraServe:
         return LoraServe("--adapter-dir", self.standard.folder)
@@ -119,41 +124,43 @@ class Runs:
         return LoraServe("--adapter-dir", self.ranked.folder)
 
     def ours_stored(self) -> LoraServe:
-        return LoraServe("--state-dir", filled_store(self.small), "--max-loras", self.size.room)
+        return LoraServe(
+            "--state-dir", filled_store(self.small), "--max-loras", self.size.max_loras
+        )
 
     def ours_crowded(self) -> LoraServe:
-        """With no room left, so that every load also evicts."""
+        """Start a server whose adapter cache is full, so that every load also evicts."""
         server = self.ours_stored()
+        models = random.sample(self.small.names, self.size.max_loras)
         try:
-            server.send(
-                TOUCH.burst(random.sample(self.small.names, self.size.room)), self.size.requests
-            )
+            server.send(TOUCH.burst(models), self.size.num_requests)
         except BaseException:
             server.close()
             raise
         return server
 
     def _whole_store(self, server: LoraServe) -> float:
-        """Loading the adapters is part of the time."""
-        models = random.sample(self.small.names, self.size.requests)
+        """Measure tokens per second for adapters drawn from the whole store, loads included."""
+        models = random.sample(self.small.names, self.size.num_requests)
         return server.tokens_per_second(self.size.traffic.burst(models))
 
-    def _stall(self, server: LoraServe, *, cold: bool) -> float:
-        """The p99 wait for a token in running streams, while a one-token request arrives every 100 ms.
+    def _p99_chunk_gap(self, server: LoraServe, *, cold: bool) -> float:
+        """Measure the p99 wait for a token in running streams, beside many one-token requests.
 
-        The two sides differ only in whether those requests' adapters have to be loaded.
+        One of those arrives every 100 ms. `cold` says whether their adapters have to be loaded.
         """
-        streaming = self.small.names[: self.size.requests]
+        streaming = self.small.names[: self.size.num_requests]
         server.send(TOUCH.burst(streaming))
-        tokens = 3 * self.size.output_tokens
+        long_replies = Traffic(prompt_tokens=1, output_tokens=3 * self.size.output_tokens)
         streams = [
             replace(call, extra={"return_token_ids": True})
-            for call in Traffic(1, tokens).burst(streaming)
+            for call in long_replies.burst(streaming)
         ]
-        count = self.size.output_tokens
-        models = random.choices(self.small.names[len(streaming) :] if cold else streaming, k=count)
+        candidates = self.small.names[len(streaming) :] if cold else streaming
+        models = random.choices(candidates, k=self.size.output_tokens)
         visits = [
-            replace(call, at=(i + 1) * VISIT_SECONDS) for i, call in enumerate(TOUCH.burst(models))
+            replace(call, at=number * VISIT_SECONDS)
+            for number, call in enumerate(TOUCH.burst(models), start=1)
         ]
         replies = server.send(streams + visits)[: len(streams)]
         return Summary.of(replies).chunk_gap_ms["p99"]

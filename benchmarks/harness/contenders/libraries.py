@@ -1,4 +1,4 @@
-"""The contenders that have no server. Each gets a process of its own, so that no thread pools are shared."""
+"""The contenders that have no server. Each gets its own process, to share no thread pools."""
 
 import multiprocessing
 import os
@@ -13,10 +13,13 @@ from ..inputs import MODEL, AdapterSet
 
 Generate = Callable[[Sequence[Call]], int]
 """Runs the calls as one batch and counts the tokens made."""
+_Load = Callable[[dict[str, str]], Generate]
+_Folders = tuple[tuple[str, str], ...]
+"""Each adapter's name and folder, in a form that can be a cache's key."""
 
 
 def peft(folders: dict[str, str]) -> Generate:
-    """PEFT's mixed batch, in float32."""
+    """Load the adapters into PEFT, to run as one mixed batch in float32."""
     import torch
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
@@ -43,48 +46,46 @@ def peft(folders: dict[str, str]) -> Generate:
 
 
 def llm(folders: dict[str, str]) -> Generate:
+    """Load `lora_serve.LLM`, which is the engine without Ray or HTTP."""
     from lora_serve import LLM, SamplingParams
 
     model = LLM(MODEL)
 
     def generate(calls: Sequence[Call]) -> int:
+        prompts = [call.prompt for call in calls]
         params = [
-            SamplingParams(max_tokens=c.max_tokens, temperature=0, ignore_eos=True) for c in calls
+            SamplingParams(max_tokens=call.max_tokens, temperature=0, ignore_eos=True)
+            for call in calls
         ]
-        completions = model.generate(
-            [c.prompt for c in calls], params, [folders[c.model] for c in calls]
-        )
+        adapters = [folders[call.model] for call in calls]
+        completions = model.generate(prompts, params, adapters)
         return sum(len(completion.tokens) for completion in completions)
 
     return generate
 
 
 class Library:
-    def __init__(self, load: Callable[[dict[str, str]], Generate], adapters: AdapterSet) -> None:
+    """Runs `peft` or `llm` in a child process, and times its batches there."""
+
+    def __init__(self, load: _Load, adapters: AdapterSet) -> None:
         self._load = load
         self._folders = tuple((name, str(adapters.folder / name)) for name in adapters.names)
-        self._worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self.pid = self._worker.submit(os.getpid).result()
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.pid = self._process.submit(os.getpid).result()
 
     def tokens_per_second(self, calls: Sequence[Call]) -> float:
-        return self._worker.submit(_timed, self._load, self._folders, calls).result()
+        return self._process.submit(_timed, self._load, self._folders, calls).result()
 
     def close(self) -> None:
-        self._worker.shutdown()
+        self._process.shutdown()
 
 
 @cache
-def _loaded(
-    load: Callable[[dict[str, str]], Generate], folders: tuple[tuple[str, str], ...]
-) -> Generate:
+def _loaded(load: _Load, folders: _Folders) -> Generate:
     return load(dict(folders))
 
 
-def _timed(
-    load: Callable[[dict[str, str]], Generate],
-    folders: tuple[tuple[str, str], ...],
-    calls: Sequence[Call],
-) -> float:
+def _timed(load: _Load, folders: _Folders, calls: Sequence[Call]) -> float:
     generate = _loaded(load, folders)
     start = time.perf_counter()
     return generate(calls) / (time.perf_counter() - start)

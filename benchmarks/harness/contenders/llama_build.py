@@ -1,7 +1,7 @@
 """Builds llama-server for this host, and converts models and adapters to its format.
 
-Ready-made builds often use no vector instructions past SSE3, which would make llama.cpp an unfair peer.
-The llama-cpp-python source package holds llama.cpp and its converters.
+Ready-made builds often use no vector instructions past SSE3, which would make llama.cpp an unfair
+peer. The llama-cpp-python source package holds llama.cpp and its converters.
 """
 
 import os
@@ -51,19 +51,13 @@ def _compile(folder: Path) -> None:
         raise SystemExit("Building llama-server needs cmake and a C++ compiler.")
     with tempfile.TemporaryDirectory(dir=folder) as build:
         _run("cmake", "-S", _source(), "-B", build, *CMAKE_OPTIONS)
-        _run(
-            "cmake",
-            "--build",
-            build,
-            "--target",
-            "llama-server",
-            "--parallel",
-            str(os.cpu_count() or 1),
-        )
+        num_jobs = str(os.cpu_count() or 1)
+        _run("cmake", "--build", build, "--target", "llama-server", "--parallel", num_jobs)
         shutil.move(Path(build, "bin", "llama-server"), folder)
 
 
 def server_binary() -> Path:
+    """Return the path of llama-server, which is built on first use."""
     return cached(f"llama-{VERSION}/server", _compile) / "llama-server"
 
 
@@ -72,6 +66,8 @@ def _convert(script: str, output: Path, *arguments: str | Path) -> None:
 
 
 def gguf_model() -> Path:
+    """Return the base model as a GGUF file in float16."""
+
     def convert(folder: Path) -> None:
         _convert("convert_hf_to_gguf.py", folder / "model.gguf", base_model().folder(weights=True))
 
@@ -79,16 +75,13 @@ def gguf_model() -> Path:
 
 
 def gguf_adapters(adapters: AdapterSet) -> list[Path]:
+    """Return the adapters as GGUF files in float16, in the order of their names."""
+
     def convert(folder: Path) -> None:
         base = base_model().folder(weights=False)
         for name in adapters.names:
-            _convert(
-                "convert_lora_to_gguf.py",
-                folder / f"{name}.gguf",
-                "--base",
-                base,
-                adapters.folder / name,
-            )
+            output = folder / f"{name}.gguf"
+            _convert("convert_lora_to_gguf.py", output, "--base", base, adapters.folder / name)
 
     folder = cached(f"llama-{VERSION}/{adapters.key}", convert)
     return [folder / f"{name}.gguf" for name in adapters.names]

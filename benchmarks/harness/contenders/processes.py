@@ -10,6 +10,7 @@ MIB = 2**20
 
 
 def family(pid: int) -> list[psutil.Process]:
+    """Return a process and all its descendants, or nothing if it has ended."""
     try:
         root = psutil.Process(pid)
         return [root, *root.children(recursive=True)]
@@ -24,12 +25,12 @@ def signal_all(processes: Iterable[psutil.Process], number: signal.Signals) -> N
 
 
 def resident_beyond(process: psutil.Process, pool_bytes: int) -> int:
-    """Resident bytes, less those in the page pool. Only the pool's touched pages are resident."""
+    """Count a worker's resident bytes outside its pool, whose untouched pages are not resident."""
     mappings = process.memory_maps(grouped=False)
     pools = [mapping for mapping in mappings if mapping.size >= pool_bytes and "w" in mapping.perms]
     if not pools:
         raise LookupError(f"process {process.pid} has no mapping large enough to be its pool")
     pool = min(pools, key=lambda mapping: mapping.size)
-    # The kernel merges neighbouring mappings. Assume the worst: that all of the neighbours are resident.
+    # The kernel merges neighbouring mappings. Assume the worst: that those are all resident.
     in_pool = max(0, pool.rss - (pool.size - pool_bytes))
     return sum(mapping.rss for mapping in mappings) - in_pool

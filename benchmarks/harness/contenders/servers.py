@@ -12,6 +12,7 @@ import time
 import urllib.request
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -34,17 +35,17 @@ _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Server:
-    """Runs from construction, which returns once it is healthy, until `close`."""
+    """A server in a subprocess. The constructor returns once it is healthy."""
 
     def __init__(self, *command: object) -> None:
         (port,) = free_ports(1)
         self.url = f"http://127.0.0.1:{port}"
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.launched = time.perf_counter()
-        keys = "_API_KEY", "_ADMIN_KEY"
+        secrets = ("_API_KEY", "_ADMIN_KEY")
         self._process = subprocess.Popen(
             [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
-            env={name: value for name, value in os.environ.items() if not name.endswith(keys)},
+            env={name: value for name, value in os.environ.items() if not name.endswith(secrets)},
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -64,6 +65,7 @@ class Server:
         self.close()
 
     def close(self) -> None:
+        """Ask the server to stop, and then kill whatever is left of it."""
         processes = family(self.pid)
         signal_all(processes, signal.SIGCONT)
         self._process.terminate()
@@ -83,6 +85,7 @@ class Server:
         raise self._failure("is not healthy")
 
     def fetch(self, path: str, body: dict[str, Any] | None = None, timeout: float = 120) -> str:
+        """GET `path`, or POST `body` to it. Any failure, a refusal too, is an `OSError`."""
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
             self.url + path, data, {"Content-Type": "application/json"}
@@ -91,7 +94,7 @@ class Server:
             return response.read().decode()
 
     def send(self, calls: Sequence[Call], concurrency: int | None = None) -> list[Reply]:
-        """Every call must get all of its tokens, or the figures would not compare."""
+        """Run the calls. Each must get all of its tokens, or the figures would not compare."""
 
         async def run() -> list[Reply]:
             async with Client(self.url) as client:
@@ -99,10 +102,9 @@ class Server:
 
         replies = asyncio.run(run())
         for reply in replies:
-            if reply.error or reply.tokens != reply.call.max_tokens:
-                raise self._failure(
-                    f"failed a request: {reply.error or f'it gave {reply.tokens} tokens'}"
-                )
+            if reply.error or reply.num_tokens != reply.call.max_tokens:
+                reason = reply.error or f"it gave {reply.num_tokens} tokens"
+                raise self._failure(f"failed a request: {reason}")
         return replies
 
     def tokens_per_second(self, calls: Sequence[Call]) -> float:
@@ -115,15 +117,19 @@ class Server:
 
 
 class Memory(NamedTuple):
-    shard: int
-    """The largest shard's resident bytes beyond its pool."""
+    """What a server holds in memory, apart from its pools."""
+
+    worker: int
+    """The largest worker's resident bytes beyond its pool."""
     others: int
     """The bytes of all other processes, with shared pages counted once."""
 
 
 class LoraServe(Server):
+    """`lora-serve serve` on the benchmark model, with some flags."""
+
     def __init__(self, *flags: object, checkout: Path | None = None) -> None:
-        """`checkout` holds another version of the source, to run in place of the one that is installed."""
+        """`checkout` holds another version of the code, to run in place of the installed one."""
         command = [Path(sysconfig.get_path("scripts"), "lora-serve"), "serve", MODEL, *flags]
         if checkout:
             # Ray's workers import from the working directory first.
@@ -140,46 +146,47 @@ class LoraServe(Server):
     def replicas(self) -> list[dict[str, Any]]:
         return json.loads(self.fetch("/v1/placement"))["replicas"]
 
-    def shards(self) -> list[psutil.Process]:
-        """Only live processes that descend from this server, whatever pids it reports."""
+    def workers(self) -> list[psutil.Process]:
+        """Return the workers' processes: only live descendants, whatever pids are reported."""
         reported = {shard["pid"] for replica in self.replicas() for shard in replica["shards"]}
         return [process for process in family(self.pid) if process.pid in reported]
 
     def pool_bytes(self) -> int:
-        metrics = {
-            metric.name: metric for metric in text_string_to_metric_families(self.fetch("/metrics"))
-        }
+        parsed = text_string_to_metric_families(self.fetch("/metrics"))
+        metrics = {metric.name: metric for metric in parsed}
         return int(metrics["lora_serve_pool_bytes"].samples[0].value)
 
     def memory(self) -> Memory:
-        if not (shards := self.shards()):
-            raise LookupError("no shard is running")
-        pool_bytes, others = self.pool_bytes(), 0
+        workers = self.workers()
+        if not workers:
+            raise LookupError("no worker is running")
+        pool_bytes = self.pool_bytes()
+        other_bytes = 0
         for process in family(self.pid):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                others += 0 if process in shards else process.memory_full_info().pss
-        return Memory(max(resident_beyond(shard, pool_bytes) for shard in shards), others)
+            if process not in workers:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    other_bytes += process.memory_full_info().pss
+        worker_bytes = max(resident_beyond(worker, pool_bytes) for worker in workers)
+        return Memory(worker_bytes, other_bytes)
 
 
 class LlamaServer(Server):
-    """Default settings, but for a slot for each request and a context that holds them."""
+    """llama-server with its defaults, but for a slot for each request and room for them all."""
 
-    def __init__(self, adapters: AdapterSet, slots: int, slot_tokens: int) -> None:
+    def __init__(self, adapters: AdapterSet, num_slots: int, context_len: int) -> None:
         self._names = adapters.names
-        super().__init__(
-            llama_build.server_binary(),
-            *("--model", llama_build.gguf_model()),
-            *("--lora", ",".join(map(str, llama_build.gguf_adapters(adapters)))),
-            *("--parallel", slots, "--ctx-size", slots * slot_tokens),
-        )
+        options = {
+            "--model": llama_build.gguf_model(),
+            "--lora": ",".join(map(str, llama_build.gguf_adapters(adapters))),
+            "--parallel": num_slots,
+            "--ctx-size": num_slots * context_len,
+        }
+        super().__init__(llama_build.server_binary(), *chain.from_iterable(options.items()))
 
     def send(self, calls: Sequence[Call], concurrency: int | None = None) -> list[Reply]:
-        return super().send(
-            [replace(call, extra=self._scales(call.model)) for call in calls], concurrency
-        )
+        scaled = [replace(call, extra={"lora": self._scales(call.model)}) for call in calls]
+        return super().send(scaled, concurrency)
 
-    def _scales(self, model: str) -> dict[str, Any]:
-        # With no list, it would apply every adapter at once.
-        return {
-            "lora": [{"id": i, "scale": float(name == model)} for i, name in enumerate(self._names)]
-        }
+    def _scales(self, model: str) -> list[dict[str, float]]:
+        """Turn one adapter on. Without such a list, llama-server would apply all at once."""
+        return [{"id": i, "scale": float(name == model)} for i, name in enumerate(self._names)]

@@ -13,6 +13,8 @@ SETTLE_SECONDS = 1.0
 
 
 class Contender(Protocol):
+    """A server or a library, in processes of its own."""
+
     pid: int
 
     def tokens_per_second(self, calls: Sequence[Call]) -> float: ...
@@ -24,14 +26,14 @@ C = TypeVar("C", bound=Contender)
 
 
 class Stage:
-    """Even an idle server polls. So all but the contender in use are stopped with SIGSTOP."""
+    """Starts contenders, and pauses all but the one in use, since even an idle server polls."""
 
     def __init__(self) -> None:
         self._started: dict[Callable[[], Any], Any] = {}
         self._active: Contender | None = None
 
     def use(self, start: Callable[[], C]) -> C:
-        """The contender that `start` makes, started on first use."""
+        """Switch to the contender that `start` makes, which is started on first use."""
         contender = self._started.get(start)
         if contender is not None and contender is self._active:
             return contender

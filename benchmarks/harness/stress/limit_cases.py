@@ -1,4 +1,4 @@
-"""Requests at the products of the limits in docs/operations.md. The token ids are the example model's."""
+"""Requests at the products of the limits in docs/operations.md, in the example model's tokens."""
 
 import random
 import string
@@ -8,18 +8,21 @@ from typing import Any, NamedTuple
 Fields = dict[str, Any]
 
 BODY_BYTES = (16 << 20) - 4096
-NODES = (1 << 19) - 64
+NUM_JSON_NODES = (1 << 19) - 64
 VOCAB_SIZE = 49_152
 LETTER_A = 81
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 _EVERY_TOKEN = {"ignore_eos": True, "max_tokens": 1600}
 
 
 class Case(NamedTuple):
+    """One request."""
+
     path: str
     body: Callable[[int], Fields]
-    """From the length of the context."""
+    """Makes the body from the length of the server's context."""
     reads: bool = True
     """Whether the client reads the reply."""
 
@@ -62,15 +65,16 @@ def _call(arguments: str) -> list[Fields]:
     ]
 
 
-def _scored_prompts(context: int, alternatives: int, n: int, **fields: Any) -> Fields:
-    num_tokens = (4 << 20) // (n * (alternatives + 1))
-    length = min(context - 1, num_tokens)
+def _scored_prompts(context_len: int, num_alternatives: int, n: int, **fields: Any) -> Fields:
+    """Ask for as many log-probabilities of prompts as one request may."""
+    num_tokens = (4 << 20) // (n * (num_alternatives + 1))
+    length = min(context_len - 1, num_tokens)
     prompts = [_ids(length)] * min(num_tokens // length, 1024 // n)
     return {
         "prompt": prompts,
         "n": n,
         "echo": True,
-        "logprobs": alternatives,
+        "logprobs": num_alternatives,
         "max_tokens": 1,
         **fields,
     }
@@ -111,15 +115,15 @@ CASES = {
             "stream_options": {"continuous_usage_stats": True},
         },
     ),
-    "echo-alternatives": Case(COMPLETIONS, lambda context: _scored_prompts(context, 20, 1)),
+    "echo-alternatives": Case(COMPLETIONS, lambda context_len: _scored_prompts(context_len, 20, 1)),
     "echo-alternatives-stream": Case(
-        COMPLETIONS, lambda context: _scored_prompts(context, 20, 1, stream=True)
+        COMPLETIONS, lambda context_len: _scored_prompts(context_len, 20, 1, stream=True)
     ),
-    "echo-n": Case(COMPLETIONS, lambda context: _scored_prompts(context, 0, 128)),
+    "echo-n": Case(COMPLETIONS, lambda context_len: _scored_prompts(context_len, 0, 128)),
     "echo-ids": Case(
         COMPLETIONS,
-        lambda context: {
-            "prompt": [_ids(context - 1)] * 8,
+        lambda context_len: {
+            "prompt": [_ids(context_len - 1)] * 8,
             "n": 128,
             "echo": True,
             "max_tokens": 1,
@@ -127,8 +131,8 @@ CASES = {
     ),
     "prompt-token-ids": Case(
         COMPLETIONS,
-        lambda context: {
-            "prompt": [_ids(context - 1)] * 8,
+        lambda context_len: {
+            "prompt": [_ids(context_len - 1)] * 8,
             "n": 128,
             "return_token_ids": True,
             "max_tokens": 1,
@@ -136,8 +140,8 @@ CASES = {
     ),
     "lorax-details": Case(
         "/generate",
-        lambda context: {
-            "inputs": "1" * (context // 8),
+        lambda context_len: {
+            "inputs": "1" * (context_len // 8),
             "parameters": {"decoder_input_details": True, "return_k_alternatives": 20},
         },
     ),
@@ -181,21 +185,21 @@ CASES = {
     # What a body holds.
     "text-prompts": Case(
         COMPLETIONS,
-        lambda context: {
-            "prompt": [" a" * (min(context - 1, BODY_BYTES // 2048) - 4)] * 1024,
+        lambda context_len: {
+            "prompt": [" a" * (min(context_len - 1, BODY_BYTES // 2048) - 4)] * 1024,
             "max_tokens": 1,
         },
     ),
     "id-prompts": Case(
         COMPLETIONS,
-        lambda context: {
-            "prompt": [[1] * (min(context - 1, BODY_BYTES // 2048) - 4)] * 1024,
+        lambda context_len: {
+            "prompt": [[1] * (min(context_len - 1, BODY_BYTES // 2048) - 4)] * 1024,
             "max_tokens": 1,
         },
     ),
     "one-id-prompt": Case(COMPLETIONS, lambda _: {"prompt": [1] * (BODY_BYTES // 2)}),
     "one-text-prompt": Case(
-        COMPLETIONS, lambda context: {"prompt": "1" * min(context * 80, BODY_BYTES)}
+        COMPLETIONS, lambda context_len: {"prompt": "1" * min(context_len * 80, BODY_BYTES)}
     ),
     "arrays": Case(COMPLETIONS, lambda _: {"prompt": "a", "user": [[]] * (BODY_BYTES // 3)}),
     "keys": Case(
@@ -203,7 +207,7 @@ CASES = {
         lambda _: {
             "messages": HELLO,
             "max_tokens": 1,
-            "chat_template_kwargs": dict.fromkeys(_words(NODES, 26), 0),
+            "chat_template_kwargs": dict.fromkeys(_words(NUM_JSON_NODES, 26), 0),
         },
     ),
     "strings": Case(
@@ -211,7 +215,7 @@ CASES = {
         lambda _: {
             "messages": HELLO,
             "max_tokens": 1,
-            "chat_template_kwargs": {"x": _words(NODES, 28)},
+            "chat_template_kwargs": {"x": _words(NUM_JSON_NODES, 28)},
         },
     ),
     "too-many-keys": Case(
@@ -241,7 +245,7 @@ CASES = {
         CHAT,
         lambda _: {
             "messages": [
-                {"role": "user", "content": [{"type": "text", "text": ""}] * (NODES // 5)}
+                {"role": "user", "content": [{"type": "text", "text": ""}] * (NUM_JSON_NODES // 5)}
             ],
             "max_tokens": 1,
         },
@@ -250,7 +254,10 @@ CASES = {
         CHAT,
         lambda _: {
             "messages": [
-                {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * (NODES // 5)}
+                {
+                    "role": "assistant",
+                    "tool_calls": [{"function": {"name": "f"}}] * (NUM_JSON_NODES // 5),
+                }
             ]
         },
     ),

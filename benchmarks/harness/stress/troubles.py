@@ -27,6 +27,7 @@ class WrongReplyError(Exception):
 
 
 def write_troubled_adapters(adapter_dir: Path) -> None:
+    """Write the adapters that `Troubles` works with."""
     for name in ("fragile", "rotting", *_TEMPLATES):
         write_lora(adapter_dir / name, 8, PROJECTIONS)
     for name, template in _TEMPLATES.items():
@@ -36,7 +37,7 @@ def write_troubled_adapters(adapter_dir: Path) -> None:
 
 
 class Troubles:
-    """Each method makes one kind of trouble for a server whose pool is at most 256 MiB, and blocks."""
+    """Makes trouble for a server whose pool is at most 256 MiB. Each method blocks."""
 
     def __init__(self, server: LoraServe, adapter_dir: Path, state_dir: Path) -> None:
         self._server = server
@@ -45,6 +46,7 @@ class Troubles:
         self._answers = {name: self._answer(name) for name in (MODEL, "fragile", "rotting")}
 
     def in_turn(self) -> Iterator[Callable[[], None]]:
+        """Yield each kind of trouble, round and round."""
         while True:
             yield from (
                 self.damaged_copy,
@@ -55,7 +57,7 @@ class Troubles:
             )
 
     def damaged_copy(self) -> None:
-        """A bit flips in a stored copy that no replica holds. The server must repair it from its source."""
+        """Flip a bit in a stored copy that no replica holds. The server must repair it."""
         self._server.unload("fragile")
         time.sleep(2)  # for the replicas to let it go
         body = {"lora_name": "fragile", "lora_path": "fragile"}
@@ -67,7 +69,7 @@ class Troubles:
         self._expect_same_answer("fragile")
 
     def cut_folder(self) -> None:
-        """A folder's weights are cut short. Its last good version must stay."""
+        """Cut a folder's weights short. Its last good version must stay."""
         path = self._adapter_dir / "rotting" / _WEIGHTS
         whole = path.read_bytes()
         os.truncate(path, 1000)
@@ -94,6 +96,7 @@ class Troubles:
         self._expect_status(200, route, request | {"n": 16, "logit_bias": biases, "logprobs": 20})
 
     def oversized_adapter(self) -> None:
+        """Replace an adapter by one that the pool cannot hold. The old one must stay."""
         body = {"lora_name": "rotting", "lora_path": "huge", "load_inplace": True}
         self._expect_status(400, "/v1/load_lora_adapter", body)
         self._expect_same_answer("rotting")
