@@ -1,1 +1,1 @@
-"""What the benchmark scripts share: the servers, their inputs and the arithmetic of a comparison."""
+"""What the benchmark scripts share: the servers, their inputs and the arithmetic of ratios."""

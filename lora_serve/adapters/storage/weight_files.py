@@ -50,10 +50,8 @@ def read_weights(files: AdapterFiles, name: str) -> dict[str, RawTensor]:
     if size == 0:
         raise AdapterError(f"{name} is empty; {_SAVE_AGAIN}")
     file = files.open(name)
-    if name.endswith(".safetensors"):
-        tensors = _read_header(name, file, size)
-    else:
-        tensors = _unpickle(name, file)
+    is_safetensors = name.endswith(".safetensors")
+    tensors = _read_header(name, file, size) if is_safetensors else _unpickle(name, file)
     if not tensors:
         raise AdapterError(
             f"{name} is empty: it holds no tensors; was the model wrapped when it was saved?"
