@@ -8,7 +8,7 @@ import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lora_serve.errors import ConfigError
 
@@ -162,7 +162,9 @@ def list_living_replicas(deployment: str) -> set[str]:
     from ray import serve
 
     prefix = actor_name_prefix(serve.get_replica_context().app_name, deployment)
-    names = ray.util.list_named_actors()
+    # Serve's actors have a namespace of their own, which need not be that of the caller's job.
+    actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+    names = [actor["name"] for actor in actors]
     return {name.removeprefix(prefix) for name in names if name.startswith(prefix)}
 
 

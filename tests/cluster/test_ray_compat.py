@@ -119,7 +119,11 @@ def actor_names(monkeypatch):
     runtime = SimpleNamespace(get_actor_name=lambda: names[0])
     monkeypatch.setattr(serve, "get_replica_context", lambda: context)
     monkeypatch.setattr(ray, "get_runtime_context", lambda: runtime)
-    monkeypatch.setattr(ray.util, "list_named_actors", lambda: names)
+
+    def list_named_actors(all_namespaces=False):
+        return [{"name": name, "namespace": "serve"} for name in names if all_namespaces]
+
+    monkeypatch.setattr(ray.util, "list_named_actors", list_named_actors)
     return names
 
 
