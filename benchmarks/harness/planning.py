@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from lora_serve.commands.bench.workloads import Traffic
@@ -43,11 +44,20 @@ class _InstantExecutor:
         pass
 
 
-class _InlineTasks:
+class _TasksBetweenSteps:
+    """Does the background work at once, and keeps its callbacks for `finish`."""
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callable[[], None]] = []
+
     def run_read(self, work: Callable[[], Any], then: Callable[[Any], None]) -> None:
-        then(work())
+        self._callbacks.append(partial(then, work()))
 
     run_copy = run_read
+
+    def finish(self) -> None:
+        while self._callbacks:
+            self._callbacks.pop(0)()
 
 
 def step_milliseconds(num_seqs: int) -> StepMilliseconds:
@@ -60,7 +70,8 @@ def step_milliseconds(num_seqs: int) -> StepMilliseconds:
         max_num_seqs=num_seqs,
         max_num_batched_tokens=4096,
     )
-    core = EngineCore(executor, capacity, _InlineTasks(), make_matcher=None)
+    tasks = _TasksBetweenSteps()
+    core = EngineCore(executor, capacity, tasks, make_matcher=None)
     for call in Traffic(PROMPT_TOKENS).burst([f"{i:064x}" for i in range(num_seqs)]):
         adapter = AdapterInfo(Digest(call.model), num_parameters=1, vocab_size=LIMITS.vocab_size)
         core.add_request(admit(call.prompt, SamplingParams(max_tokens=None), adapter, LIMITS))
@@ -68,9 +79,12 @@ def step_milliseconds(num_seqs: int) -> StepMilliseconds:
     planning: list[float] = []
     applying: list[float] = []
     while len(planning) < NUM_STEPS:
+        tasks.finish()
         start = time.perf_counter()
         outputs = core.step()
         end = time.perf_counter()
+        if any(output.is_last for output in outputs):
+            raise RuntimeError(f"a sequence ended before the measurement did: {outputs}")
         if len(outputs) == num_seqs and len(executor.plan.input_ids) == num_seqs:
             planning.append(executor.submitted_at - start)
             applying.append(end - executor.submitted_at)
