@@ -2,7 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.bench.mock_server import running
+from tests.commands.bench.mock_server import running
 
 ASK = Path(__file__).parents[2] / "examples" / "ask.py"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.bench.mock_server import running
+from tests.commands.bench.mock_server import running
 
 
 @pytest.fixture

@@ -318,3 +318,9 @@ def test_the_real_tokenizer_saved_again_in_old_and_new_files(real_model, tmp_pat
         name: (real_model / name).read_bytes() for name in ("merges.txt", "tokenizer_config.json")
     }
     assert own_tokenizer(slow | {"vocab.json": vocabulary}, real_model) is None
+
+
+def test_a_byte_order_mark_is_no_part_of_a_template(llama):
+    template = "é{{ messages[0].content }}"
+    marked = llama.edited(files={"chat_template.jinja": template.encode("utf-8-sig")})
+    assert llama.add(marked) == llama.add(llama.edited(files={"chat_template.jinja": template}))

@@ -3,7 +3,7 @@ import pytest
 from lora_serve.commands.bench.stream import Recording, Reply
 from lora_serve.commands.bench.summary import Summary, format_table
 from lora_serve.commands.bench.workloads import Call
-from tests.bench.mock_server import event
+from tests.commands.bench.mock_server import event
 
 CALL = Call("a", [1], max_tokens=3)
 TEXT = event({"choices": [{"text": "é"}]})
