@@ -1,4 +1,4 @@
-"""Simulate a cluster under the real policy, tables and router, and under two simpler ways to route.
+"""Simulates a cluster under the real policy, tables and router, and under two simpler routers.
 
     python benchmarks/placement.py [--replicas 4 16 64] [--shift 0.1 1]
 
@@ -31,11 +31,13 @@ MEAN_SECONDS = 2.0  # Of a request, so that a replica runs 32 at once.
 REPORT_SECONDS = 1
 ROUND_SECONDS = 5
 WINDOW_SECONDS = 60
-INGRESSES = 4
+NUM_INGRESSES = 4
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """The size of a simulation. Each field is also a flag."""
+
     replicas: int = 64
     adapters: int = 100_000
     room: int = 100
@@ -52,32 +54,32 @@ class Workload:
 
     def __init__(self, scenario: Scenario) -> None:
         self.scenario = scenario
-        ranks = random.Random(scenario.seed).choices(
-            list(RANKS), list(RANKS.values()), k=scenario.adapters
-        )
-        self.sizes = {
-            Digest(hashlib.sha256(f"{scenario.seed} {index}".encode()).hexdigest()): rank
-            * BYTES_PER_RANK
-            for index, rank in enumerate(ranks)
-        }
+        rng = random.Random(scenario.seed)
+        ranks = rng.choices(list(RANKS), list(RANKS.values()), k=scenario.adapters)
+        self.sizes: dict[Digest, int] = {}
+        for index, rank in enumerate(ranks):
+            digest = hashlib.sha256(f"{scenario.seed} {index}".encode()).hexdigest()
+            self.sizes[Digest(digest)] = rank * BYTES_PER_RANK
         self.budget = scenario.room * sum(self.sizes.values()) // scenario.adapters
 
     def seconds(self) -> Iterator[list[tuple[float, float, Digest]]]:
-        """Each second's requests as (start, end, adapter), the same on every call."""
-        scenario, rng = self.scenario, np.random.default_rng(self.scenario.seed)
+        """Yield each second's requests as (start, end, adapter), the same on every call."""
+        scenario = self.scenario
+        rng = np.random.default_rng(scenario.seed)
         by_popularity = np.array(list(self.sizes), dtype=object)
         cumulative = np.cumsum(1 / np.arange(1, scenario.adapters + 1))
         for second in range(scenario.seconds):
             if second and second % scenario.shift_seconds == 0:
                 movers = np.flatnonzero(rng.random(scenario.adapters) < scenario.shift)
-                movers = np.union1d(movers, [0] if scenario.shift else []).astype(
-                    int
-                )  # The hottest too.
+                if scenario.shift:
+                    movers = np.union1d(movers, [0])  # the hottest always moves
                 by_popularity[movers] = by_popularity[rng.permutation(movers)]
-            count = rng.poisson(REQUESTS_PER_SECOND * scenario.replicas)
-            starts = second + np.sort(rng.random(count))
-            ends = starts + rng.exponential(MEAN_SECONDS, count)
-            digests = by_popularity[np.searchsorted(cumulative, rng.random(count) * cumulative[-1])]
+            num_requests = rng.poisson(REQUESTS_PER_SECOND * scenario.replicas)
+            starts = second + np.sort(rng.random(num_requests))
+            ends = starts + rng.exponential(MEAN_SECONDS, num_requests)
+            digests = by_popularity[
+                np.searchsorted(cumulative, rng.random(num_requests) * cumulative[-1])
+            ]
             yield list(zip(starts.tolist(), ends.tolist(), digests, strict=True))
 
 
@@ -89,21 +91,24 @@ class Replica:
     """A byte budget that evicts the least recently used adapter that is not pinned."""
 
     def __init__(self, budget: int) -> None:
-        self.free = budget
+        self.free_bytes = budget
         self.resident: OrderedDict[Digest, int] = OrderedDict()
         self.pinned: set[Digest] = set()
         self.loads = 0
         self.loaded_bytes = 0
 
     def use(self, digest: Digest, size: int) -> None:
+        """Touch an adapter, and load it if it is not resident."""
         if digest in self.resident:
             self.resident.move_to_end(digest)
             return
-        while self.free < size:
-            self.free += self.resident.pop(next(d for d in self.resident if d not in self.pinned))
+        while self.free_bytes < size:
+            victim = next(other for other in self.resident if other not in self.pinned)
+            self.free_bytes += self.resident.pop(victim)
         self._load_into_free_room(digest, size)
 
     def follow(self, pins: list[AdapterInfo], prefetches: list[AdapterInfo]) -> None:
+        """Act on a new table: pins may evict, and prefetches only fill free room."""
         self.pinned = {info.digest for info in pins}
         for info in pins:
             if info.digest not in self.resident:
@@ -112,9 +117,9 @@ class Replica:
             self._load_into_free_room(info.digest, size_of(info))
 
     def _load_into_free_room(self, digest: Digest, size: int) -> None:
-        if digest not in self.resident and size <= self.free:
+        if digest not in self.resident and size <= self.free_bytes:
             self.resident[digest] = size
-            self.free -= size
+            self.free_bytes -= size
             self.loads += 1
             self.loaded_bytes += size
 
@@ -139,6 +144,8 @@ class Cluster:
 
 
 class RandomCluster(Cluster):
+    """Sends each request to any replica."""
+
     name = "random"
 
     def route(self, start: float, end: float, digest: Digest) -> ReplicaId:
@@ -146,6 +153,8 @@ class RandomCluster(Cluster):
 
 
 class AffinityCluster(Cluster):
+    """Sends all the requests for an adapter to the one replica that its digest picks."""
+
     name = "affinity"
 
     def route(self, start: float, end: float, digest: Digest) -> ReplicaId:
@@ -154,6 +163,8 @@ class AffinityCluster(Cluster):
 
 @dataclass
 class Ingress:
+    """One ingress's router, and its view of the replicas' load."""
+
     router: ReplicaRouter
     load: Counter[ReplicaId] = field(default_factory=Counter)
     """Its own requests as they are, and the other ingresses' as last reported."""
@@ -171,11 +182,10 @@ class PlacedCluster(Cluster):
         self.demand = Demand()
         self.log = TableLog(epoch=1)
         self.log.set_replicas(self.replicas)
-        self.log.bind(
-            {AdapterName(d[:16]): AdapterInfo(d, size, 0) for d, size in workload.sizes.items()}
-        )
+        infos = [AdapterInfo(digest, size, vocab_size=0) for digest, size in workload.sizes.items()]
+        self.log.bind({AdapterName(info.digest[:16]): info for info in infos})
         self.table = PlacementTable().apply(self.log.table.whole())
-        self.ingresses = [Ingress(ReplicaRouter(seed)) for seed in range(INGRESSES)]
+        self.ingresses = [Ingress(ReplicaRouter(seed)) for seed in range(NUM_INGRESSES)]
         self.running: list[tuple[float, int, ReplicaId]] = []
         self.resident: dict[ReplicaId, frozenset[Digest]] = {}
         self.in_transit = self._report()
@@ -187,7 +197,7 @@ class PlacedCluster(Cluster):
         while self.running and self.running[0][0] <= start:
             _, index, replica = heapq.heappop(self.running)
             self._count(index, replica, -1)
-        index = self.random.randrange(INGRESSES)
+        index = self.random.randrange(NUM_INGRESSES)
         ingress = self.ingresses[index]
         ingress.arrivals.append(digest)
         began = time.perf_counter()
@@ -214,7 +224,8 @@ class PlacedCluster(Cluster):
         return resident, [ingress.own.copy() for ingress in self.ingresses]
 
     def _deliver_reports(self) -> None:
-        (self.resident, loads), self.in_transit = self.in_transit, self._report()
+        self.resident, loads = self.in_transit
+        self.in_transit = self._report()
         total = sum(loads, Counter())
         for ingress, reported in zip(self.ingresses, loads, strict=True):
             ingress.load = total - reported + ingress.own
@@ -238,15 +249,18 @@ class PlacedCluster(Cluster):
 
 @dataclass(frozen=True)
 class Outcome:
+    """What one way of routing cost."""
+
     requests: int
     loads: int
     """Prefetches included."""
     loaded_bytes: int
     busiest: float
-    """The most requests that a replica got in a window, over that window's mean: the worst window's."""
+    """The most requests that a replica got in any window, over that window's mean."""
 
 
 def simulate(cluster: Cluster) -> Outcome:
+    """Run the cluster's workload through it."""
     windows: list[Counter[ReplicaId]] = []
     for second, requests in enumerate(cluster.workload.seconds()):
         if second % WINDOW_SECONDS == 0:
@@ -266,6 +280,7 @@ def simulate(cluster: Cluster) -> Outcome:
 
 
 def compare(scenario: Scenario) -> None:
+    """Simulate one scenario under each way of routing, and print the figures."""
     workload = Workload(scenario)
     placed = PlacedCluster(workload)
     print(f"\n{scenario}\n{'':12}{'loads':>10}{'per request':>13}{'GiB loaded':>12}{'busiest':>9}")
@@ -277,12 +292,13 @@ def compare(scenario: Scenario) -> None:
             flush=True,
         )
     print(f"choice: median {np.median(placed.choice_seconds) * 1e6:.0f} microseconds")
+    rounds = placed.round_seconds
+    print(f"round: median {np.median(rounds):.2f} CPU s, slowest {max(rounds):.2f}")
+    updates = placed.update_bytes
+    whole_table_bytes = len(pickle.dumps(placed.table.whole()))
     print(
-        f"round: median {np.median(placed.round_seconds):.2f} CPU s, slowest {max(placed.round_seconds):.2f}"
-    )
-    print(
-        f"update: median {np.median(placed.update_bytes):,.0f} bytes, largest {max(placed.update_bytes):,}; "
-        f"whole table {len(pickle.dumps(placed.table.whole())):,}"
+        f"update: median {np.median(updates):,.0f} bytes, largest {max(updates):,}; "
+        f"whole table {whole_table_bytes:,}"
     )
 
 

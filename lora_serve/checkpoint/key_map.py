@@ -114,6 +114,8 @@ class KeyMap:
 
     def stack_at(self, path: str) -> ExpertStack | None:
         """Return the stack that the parameter at `path` is, if it is one."""
+        if not self.experts:
+            return None
         module, _, name = path.rpartition(".")
         return self.stacks_in(module).get(name)
 

@@ -195,11 +195,11 @@ def test_a_square_fused_parameter_is_told_by_the_peft_version(zoo):
     current = model.adapter("experts_gate_up")
     model.assert_matches_peft(current)
     tensors = old_layout(model.tensors(current))
-    for version in "0.18.1", "0.19.0":
+    for version in "0.18.1", "0.19.0", "0.18.2.dev0@UNKNOWN":
         assert model.add(model.edited(current, tensors=tensors, peft_version=version)) == model.add(
             current
         )
-    for version in DROP, "0.19.1.dev0", "UNKNOWN":
+    for version in DROP, "0.19.1.dev0", "0.19.1.dev0@1f0a", "UNKNOWN":
         model.assert_refuses(
             model.edited(current, tensors=tensors, peft_version=version), "peft_version"
         )

@@ -1,7 +1,7 @@
-"""The HTTP API on uvicorn, in front of a stand-in for the cluster that makes tokens as fast as it can.
+"""The HTTP API on uvicorn, in front of a fake cluster that makes tokens as fast as it can.
 
-It reaches replies, and a context, that no engine on a CPU reaches in the time of a benchmark. Like the real
-cluster, it copies each request, and never waits for a client.
+It reaches replies, and a context, that no engine on a CPU reaches in the time of a benchmark. Like
+the real cluster, it copies each request, and never waits for a client.
 """
 
 import argparse
@@ -28,6 +28,8 @@ _FIRST_ORDINARY_TOKEN = 300
 
 
 class InstantService:
+    """A `Service` that gives each running request one made-up token at every step."""
+
     def __init__(self, vocab_size: int) -> None:
         self.limits = ModelLimits(CONTEXT_TOKENS, vocab_size, frozenset())
         self._running: dict[str, tuple[AsyncGenerator[Output, None], asyncio.Queue[Output]]] = {}
@@ -39,7 +41,8 @@ class InstantService:
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         queue: asyncio.Queue[Output] = asyncio.Queue()
-        self._running[request.id] = self._outputs(pickle.loads(pickle.dumps(request))), queue
+        copy = pickle.loads(pickle.dumps(request))
+        self._running[request.id] = (self._outputs(copy), queue)
         if not self._stepper or self._stepper.done():
             self._stepper = asyncio.create_task(self._step_while_busy())
         try:
@@ -79,9 +82,8 @@ def _token(token_id: int, num_alternatives: int | None) -> Token:
     if num_alternatives is None:
         return Token(token_id)
     logprob = -token_id / 7001
-    return Token(
-        token_id, logprob, tuple((token_id + i, logprob - i) for i in range(num_alternatives))
-    )
+    alternatives = tuple((token_id + i, logprob - i) for i in range(num_alternatives))
+    return Token(token_id, logprob, alternatives)
 
 
 def main() -> None:

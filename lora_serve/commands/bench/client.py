@@ -1,7 +1,7 @@
 """Sends calls to an OpenAI-compatible server and times what comes back.
 
 It uses aiohttp, where the admin client uses httpx: a load generator may share its cores with the
-server, and aiohttp takes a fraction of the CPU time for each streamed chunk.
+server, and aiohttp takes about a third of the CPU time for each streamed chunk.
 """
 
 import asyncio
