@@ -165,7 +165,7 @@ class _Reply:
         self._generation = generation
         self._choice: Choice = generation.choices[0]
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, self._choice.request.prompt_token_ids)
+        self._detokenizer = Detokenizer(tokenizer.vocabulary, self._choice.request.prompt_token_ids)
         self._pieces = [body.inputs] if self._given.return_full_text else []
 
     async def whole(self, *, in_array: bool = False) -> object:

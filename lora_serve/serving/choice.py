@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lora_serve.engine.request import FinishReason, Output, Request
 from lora_serve.serving.packed_tokens import PackedTokens, Tokens
-from lora_serve.text.detokenizer import Detokenizer
+from lora_serve.text import output_processor
 from lora_serve.text.tokenizer import Tokenizer
 
 
@@ -46,40 +46,28 @@ class Choice:
         self.num_generated = 0
         self.num_drafted = 0
         self.num_accepted = 0
-        self._options = options
-        self._text = Detokenizer(
-            tokenizer,
-            request.prompt_token_ids,
-            request.params.stop,
-            shown=options.shown_special_tokens,
+        self.met_stop_string = False
+        self._text_length = 0
+        text_options = output_processor.TextOptions(
+            stop_token_ids=options.stop_tokens, include_stop_string=options.include_stop_string
+        )
+        self._processor = output_processor.OutputProcessor(
+            tokenizer.vocabulary, request, text_options, options.shown_special_tokens
         )
 
-    @property
-    def met_stop_string(self) -> bool:
-        return self._text.stopped
-
     def advance(self, output: Output) -> Delta:
-        """Take in one step's output. Tokens after the one that completes a stop string are dropped."""
+        """Take in one step's output."""
         is_first = not self.has_begun
         if is_first:
             self.has_begun = True
             self.num_cached_tokens = output.num_cached_tokens
-        text = ""
-        tokens, offsets = [], []
-        reason = output.finish_reason
-        for token in output.tokens:
-            tokens.append(token)
-            offsets.append(self._text.length)
-            is_end = self._is_end(token.id)
-            if not is_end:
-                text += self._text.add(token.id)
-            if is_end or self._text.stopped:
-                reason = "stop"
-                break
-        if reason:
-            text += self._text.flush()
-            if self._options.include_stop_string:
-                text += self._text.stop_string or ""
+        tokens, token_texts, text, finish = self._processor.process(output)
+        reason = finish.reason if finish else None
+        self.met_stop_string = bool(finish and finish.stop_string)
+        offsets = []
+        for token_text in token_texts:
+            offsets.append(self._text_length)
+            self._text_length += len(token_text)
         num_accepted = min(output.num_accepted_tokens, len(tokens))
         self.num_generated += len(tokens)
         self.num_drafted += output.num_draft_tokens
@@ -87,8 +75,3 @@ class Choice:
         return Delta(
             self, text, tokens, offsets, is_first, reason, output.num_draft_tokens, num_accepted
         )
-
-    def _is_end(self, token_id: int) -> bool:
-        if token_id in self.request.eos_token_ids and not self.request.params.ignore_eos:
-            return True
-        return token_id in self._options.stop_tokens

@@ -146,6 +146,7 @@ class Tokenizer:
         return self.token_bytes(token_id).decode(errors="replace")
 
     def _adopt(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
         self.special_ids = vocabulary.special_ids
         self.max_token_length = vocabulary.max_token_length
         self.token_bytes = vocabulary.token_bytes

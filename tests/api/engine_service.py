@@ -23,11 +23,11 @@ class EngineService(LocalLLM):
         return NamedAdapter(name, self._adapters[name])
 
     async def tokenizer_folder(self, adapter):
-        return self._folder_of(adapter)
+        return self._tokenizer_folder(adapter)
 
     async def generate(self, request):
         loop, queue = asyncio.get_running_loop(), asyncio.Queue()
-        with self._mailboxes.listen(
+        with self._router.listen(
             [request.id], partial(loop.call_soon_threadsafe, queue.put_nowait)
         ):
             self._engine.add_requests(request)

@@ -16,17 +16,6 @@ fragments = st.sampled_from(
 texts = st.lists(fragments | st.text(max_size=3), max_size=12).map("".join)
 
 
-@pytest.fixture(scope="module", params=["byte-level", "sentencepiece", "real"])
-def pair(request, tmp_path_factory):
-    """Ours, and transformers' own from the same files."""
-    if request.param == "real":
-        folder = request.getfixturevalue("real_model")
-    else:
-        save = save_byte_level if request.param == "byte-level" else save_sentencepiece
-        folder = save(tmp_path_factory.mktemp("tokenizer"))
-    return Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
-
-
 def pieces_of(detokenizer, token_ids):
     return [*map(detokenizer.add, token_ids), detokenizer.flush()]
 
@@ -49,8 +38,8 @@ def test_reply_continues_the_prompt_wherever_it_is_cut(pair, text, cut):
     ours, theirs = pair
     token_ids = theirs.encode(text)
     prompt, reply = token_ids[:cut], token_ids[cut:]
-    shown = "".join(map(Detokenizer(ours).add, prompt))
-    added = "".join(pieces_of(Detokenizer(ours, prompt), reply))
+    shown = "".join(map(Detokenizer(ours.vocabulary).add, prompt))
+    added = "".join(pieces_of(Detokenizer(ours.vocabulary, prompt), reply))
     assert shown + added == theirs.decode(token_ids, skip_special_tokens=True)
 
 
@@ -65,7 +54,7 @@ def test_any_byte_level_ids_decode_as_in_transformers(pair, data):
     token_ids = data.draw(
         st.lists(st.integers(0, 330) | st.integers(0, len(theirs) + 5), max_size=20)
     )
-    assert "".join(pieces_of(Detokenizer(ours), token_ids)) == theirs.decode(
+    assert "".join(pieces_of(Detokenizer(ours.vocabulary), token_ids)) == theirs.decode(
         token_ids, skip_special_tokens=True
     )
 
@@ -73,7 +62,7 @@ def test_any_byte_level_ids_decode_as_in_transformers(pair, data):
 @pytest.mark.parametrize("save", [save_byte_level, save_sentencepiece])
 def test_every_byte_has_its_token(tmp_path, save):
     ours = Tokenizer(save(tmp_path))
-    pieces = {ours.token_bytes(token_id) for token_id in range(400)}
+    pieces = {ours.vocabulary.token_bytes(token_id) for token_id in range(400)}
     assert pieces >= {bytes([byte]) for byte in range(256)}
 
 
@@ -82,46 +71,27 @@ def test_decoders_without_bytes_give_the_text_of_transformers(tmp_path, decoder)
     ours = Tokenizer(save_words(tmp_path, decoder))
     token_ids = [2, 1, 3, 4, 2, 5]
     expected = AutoTokenizer.from_pretrained(tmp_path).decode(token_ids)
-    assert "".join(pieces_of(Detokenizer(ours), token_ids)) == expected
+    assert "".join(pieces_of(Detokenizer(ours.vocabulary), token_ids)) == expected
 
 
 def test_a_character_comes_whole_and_an_unfinished_one_is_replaced(pair):
     ours, _ = pair
     token_ids = ours.encode("a𓀀")
-    assert [piece for piece in pieces_of(Detokenizer(ours), token_ids) if piece] == ["a", "𓀀"]
-    assert "".join(pieces_of(Detokenizer(ours), token_ids[:-1])) == "a\ufffd"
-
-
-@quick
-@given(
-    text=st.text("the 日", max_size=20),
-    stop=st.lists(st.text("the 日", min_size=1, max_size=4), max_size=3),
-)
-def test_stop_strings_agree_with_a_search_of_every_prefix(pair, text, stop):
-    ours, _ = pair
-    token_ids = ours.encode(text)
-    whole = ours.decode([token_id for token_id in token_ids if token_id not in ours.special_ids])
-    hits = [
-        (end, end - len(s))
-        for end in range(len(whole) + 1)
-        for s in stop
-        if whole[:end].endswith(s)
+    assert [piece for piece in pieces_of(Detokenizer(ours.vocabulary), token_ids) if piece] == [
+        "a",
+        "𓀀",
     ]
-    detokenizer = Detokenizer(ours, (), stop)
-    assert "".join(pieces_of(detokenizer, token_ids)) == (whole[: min(hits)[1]] if hits else whole)
-    assert detokenizer.stopped == bool(hits)
-
-
-def test_only_what_may_begin_a_stop_string_is_held_back(pair):
-    ours, _ = pair
-    detokenizer = Detokenizer(ours, (), ["stop here"])
-    assert "".join(map(detokenizer.add, ours.encode("a stop then stop h"))) == "a stop then "
-    assert detokenizer.flush() == "stop h"
+    assert "".join(pieces_of(Detokenizer(ours.vocabulary), token_ids[:-1])) == "a\ufffd"
 
 
 def test_special_tokens_can_be_shown(pair):
     ours, theirs = pair
-    assert Detokenizer(ours, shown=ours.special_ids).add(theirs.eos_token_id) == theirs.eos_token
+    assert (
+        Detokenizer(ours.vocabulary, shown_special_ids=ours.vocabulary.special_ids).add(
+            theirs.eos_token_id
+        )
+        == theirs.eos_token
+    )
 
 
 def test_saved_truncation_and_padding_are_dropped(tmp_path):

@@ -33,13 +33,18 @@ def test_it_behaves_as_it_does_in_this_process(base, tmp_path, save):
     assert token_ids == AutoTokenizer.from_pretrained(tmp_path).encode(TEXT)
     assert own.decode(token_ids) == trusted.decode(token_ids)
     for token_id in range(400):
-        assert own.token_bytes(token_id) == trusted.token_bytes(token_id)
-        assert Detokenizer(own).add(token_id) == Detokenizer(trusted).add(token_id)
+        assert own.vocabulary.token_bytes(token_id) == trusted.vocabulary.token_bytes(token_id)
+        assert Detokenizer(own.vocabulary).add(token_id) == Detokenizer(trusted.vocabulary).add(
+            token_id
+        )
     assert own.token_id("<tool_call>") == trusted.token_id("<tool_call>")
-    assert (own.special_ids, own.named_tokens) == (trusted.special_ids, trusted.named_tokens)
-    assert (own.chat_template(), own.max_token_length) == (
+    assert (own.vocabulary.special_ids, own.named_tokens) == (
+        trusted.vocabulary.special_ids,
+        trusted.named_tokens,
+    )
+    assert (own.chat_template(), own.vocabulary.max_token_length) == (
         trusted.chat_template(),
-        trusted.max_token_length,
+        trusted.vocabulary.max_token_length,
     )
 
 

@@ -112,12 +112,14 @@ def _lay_out(
     tokenizer: Tokenizer, given: Prompt, token_ids: Sequence[int]
 ) -> tuple[str, list[int]]:
     """The prompt as text, and where each token begins in it."""
-    detokenizer = Detokenizer(tokenizer, shown=tokenizer.special_ids)
+    detokenizer = Detokenizer(tokenizer.vocabulary, shown_special_ids=tokenizer.special_ids)
+    length = 0
     offsets, pieces = [], []
     for token_id in token_ids:
-        offsets.append(detokenizer.length)
+        offsets.append(length)
         pieces.append(detokenizer.add(token_id))
+        length += len(pieces[-1])
     if not isinstance(given, str):
         return "".join(pieces), offsets
-    added_in_front = max(detokenizer.length - len(given), 0)
+    added_in_front = max(length - len(given), 0)
     return given, [max(offset - added_in_front, 0) for offset in offsets]

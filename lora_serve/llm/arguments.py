@@ -1,0 +1,71 @@
+"""Checks of what a caller hands to `LLM`, so that a mistake is a `RequestError` that names it."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
+
+from lora_serve.engine.coercion import as_integer, describe
+from lora_serve.engine.sampling_params import SamplingParams
+from lora_serve.errors import RequestError
+from lora_serve.sandbox.grammars import check_grammar
+
+
+def as_path(value: object, name: str) -> str:
+    """Return a path or a Hub name as text."""
+    if not isinstance(value, str | os.PathLike):
+        raise RequestError(f"{name} must be a path or a name, got {describe(value)}", name)
+    return os.fsdecode(value)
+
+
+def as_prompts(prompts: object) -> list[str | list[int]]:
+    """Return a list of prompts, each a text or a list of token ids."""
+    if isinstance(prompts, str):
+        return [prompts]
+    return [_as_prompt(prompt) for prompt in _as_list(prompts, "prompts", "a text or a list")]
+
+
+def as_conversations(conversations: object) -> list[list[Any]]:
+    """Return a list of conversations. Only the chat template judges their messages."""
+    items = _as_list(conversations, "conversations", "a list of messages")
+    if items and isinstance(items[0], Mapping):
+        return [items]
+    wanted = "a list of messages, or a list of such lists"
+    return [_as_list(item, "conversations", wanted) for item in items]
+
+
+def params_for_each(params: object, num_prompts: int) -> Sequence[SamplingParams]:
+    """Return each prompt's sampling parameters, after a trial compilation of their grammars."""
+    is_unset = params is None or (isinstance(params, list | tuple) and not params)
+    all_params = one_for_each(SamplingParams() if is_unset else params, num_prompts, "params")
+    for item in all_params:
+        if not isinstance(item, SamplingParams):
+            raise RequestError(f"params must be SamplingParams, got {describe(item)}", "params")
+    # A grammar that crashes the compiler would end the caller's process.
+    for grammar in {item.grammar for item in all_params if item.grammar}:
+        check_grammar(grammar, "grammar")
+    return all_params
+
+
+def one_for_each(values: object, num_prompts: int, name: str) -> Sequence[Any]:
+    """Repeat a single value for every prompt, or check that a list has one for each."""
+    if not isinstance(values, list | tuple):
+        return [values] * num_prompts
+    if len(values) != num_prompts:
+        raise RequestError(f"{name} has {len(values)} items for {num_prompts} prompts", name)
+    return values
+
+
+def _as_prompt(prompt: object) -> str | list[int]:
+    if isinstance(prompt, str):
+        return prompt
+    wanted = "texts, or token ids as a list for each prompt, as in [[1, 2, 3]]"
+    items = _as_list(prompt, "prompts", wanted)
+    return [item if type(item) is int else as_integer(item, "a token id") for item in items]
+
+
+def _as_list(values: Any, name: str, wanted: str) -> list[Any]:
+    """Convert any iterable that has an order, such as a numpy array or a tensor."""
+    items = values.tolist() if hasattr(values, "tolist") else values
+    if not isinstance(items, Iterable) or isinstance(items, str | bytes | Mapping | Set):
+        raise RequestError(f"{name} must be {wanted}, got {describe(items)}", name)
+    return list(items)
