@@ -236,7 +236,9 @@ class TableLog:
             base=old.version,
             version=old.version.next(),
             hash_slots=None if hash_slots == old.hash_slots else hash_slots,
-            placed={digest: now for digest, now in new.items() if old.placements.get(digest) != now},
+            placed={
+                digest: now for digest, now in new.items() if old.placements.get(digest) != now
+            },
             unplaced=tuple(digest for digest in old.placements if digest not in new),
         )
         if update.placed or update.unplaced or update.hash_slots is not None:

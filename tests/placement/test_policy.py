@@ -49,7 +49,9 @@ def test_an_adapter_too_large_to_pin_leaves_the_room_to_smaller_ones():
 
 
 @pytest.mark.parametrize(("budget_bytes", "expected"), [(10**9, False), (100, True)])
-def test_a_steady_adapter_is_pinned_at_home_only_where_others_could_evict_it(budget_bytes, expected):
+def test_a_steady_adapter_is_pinned_at_home_only_where_others_could_evict_it(
+    budget_bytes, expected
+):
     one_offs = [f"once {index}" for index in range(200)]
     controller = Controller(["steady", *one_offs], budget=AdapterBudget(budget_bytes))
     table = controller.round(one_offs + ["steady"] * 5)
@@ -158,9 +160,7 @@ def test_a_trace_of_many_generations_settles_alike_when_somewhat_shuffled(budget
     parallel.round(
         d for _, d in sorted((i + rng.uniform(0, 200), d) for i, d in enumerate(arrivals))
     )
-    assert (
-        sequential.pinned() == parallel.pinned() == [set("abc" if budget is ROOMY else "ab")] * 2
-    )
+    assert sequential.pinned() == parallel.pinned() == [set("abc" if budget is ROOMY else "ab")] * 2
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
@@ -170,7 +170,5 @@ def test_placements_fit_and_pins_leave_half_for_cold_adapters(cluster, counts, p
     table = Controller(ADAPTERS, **cluster).round(trace(**counts), pins)
     for replica in table.replicas:
         for adapters, part in ((table.prefetches(replica), 1), (table.pins(replica), 0.5)):
-            assert (
-                sum(adapter.num_parameters for adapter in adapters) <= budget.budget_bytes * part
-            )
+            assert sum(adapter.num_parameters for adapter in adapters) <= budget.budget_bytes * part
             assert len(adapters) <= (budget.max_loras or 99) * part

@@ -138,10 +138,14 @@ def test_homes_are_even_and_only_a_lost_replicas_adapters_move():
     before = homes(hash_slots)
     assert all(880 < count < 1120 for count in Counter(before).values())
 
-    moves = Counter(move for move in zip(before, homes(assign_hash_slots(hash_slots, "abdefgh")), strict=True))
+    moves = Counter(
+        move for move in zip(before, homes(assign_hash_slots(hash_slots, "abdefgh")), strict=True)
+    )
     assert {old for old, new in moves if old != new} == {"c"}
     assert all(100 < moves["c", new] < 190 for new in "abdefgh")
-    assert homes(assign_hash_slots(hash_slots, "abdefghz")) == [home.replace("c", "z") for home in before]
+    assert homes(assign_hash_slots(hash_slots, "abdefghz")) == [
+        home.replace("c", "z") for home in before
+    ]
 
 
 def test_another_process_finds_the_same_homes():
