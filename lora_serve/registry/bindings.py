@@ -1,4 +1,4 @@
-"""What each name means to a request: the registry's records, as far as their sources allow."""
+"""Derives what each name means to a request from the registry's records and their sources."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
@@ -19,16 +19,16 @@ class Bindings:
         self.folders: set[AdapterName] = set()
         """The subfolders that were last listed."""
         self.missing: set[AdapterName] = set()
-        """Names whose folders are not there. They are not served, but keep their records and pins."""
+        """Names whose folders are gone. They are not served, but keep their records and pins."""
         self.unchecked: set[AdapterName] = set()
-        """Names whose sources may have changed since they were read. The next request finds out."""
+        """Names whose sources may have changed since they were read. A request finds out."""
         self._registry = registry
         self._publish = publish
         self._published: dict[AdapterName, AdapterInfo | None] = {}
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def ready(self, name: AdapterName) -> AdapterInfo | None:
-        """The adapter that a name means, if nothing has to be read first."""
+        """Return the adapter that a name means, if nothing has to be read first."""
         record = self._registry.records.get(name)
         is_ready = name not in self.missing and name not in self.unchecked
         return record.info if record and is_ready else None
@@ -37,30 +37,32 @@ class Bindings:
         """Publish a name whose record is now up to date, or gone."""
         self.missing.discard(name)
         self.unchecked.discard(name)
-        self.publish([name])
+        self._publish_changes([name])
 
     def publish_all(self) -> None:
-        self.publish({*self._published, *self._registry.records, *self.folders})
+        self._publish_changes({*self._published, *self._registry.records, *self.folders})
 
-    def publish(self, names: Iterable[AdapterName]) -> None:
+    @asynccontextmanager
+    async def lock(self, name: str) -> AsyncIterator[None]:
+        """Hold a name, so that changes to it happen in the order that they were asked for."""
+        async with self._locks.setdefault(name, asyncio.Lock()):
+            yield
+
+    def _publish_changes(self, names: Iterable[AdapterName]) -> None:
+        """Publish those of `names` whose meaning differs from what was last published."""
         bound: dict[AdapterName, AdapterInfo | None] = {}
         unbound = []
         for name in names:
             if self._is_listed(name):
                 info = self.ready(name)
                 if name not in self._published or self._published[name] != info:
-                    bound[name] = self._published[name] = info
+                    self._published[name] = info
+                    bound[name] = info
             elif name in self._published:
                 del self._published[name]
                 unbound.append(name)
         if bound or unbound:
             self._publish(bound, unbound)
-
-    @asynccontextmanager
-    async def turn(self, name: str) -> AsyncIterator[None]:
-        """Hold a name, so that changes to it happen in the order that they were asked for."""
-        async with self._turns.setdefault(name, asyncio.Lock()):
-            yield
 
     def _is_listed(self, name: AdapterName) -> bool:
         if name in self._registry.records:

@@ -1,4 +1,4 @@
-"""What lies under --adapter-dir."""
+"""Lists and watches the adapters' folders under --adapter-dir."""
 
 import os
 from collections.abc import Collection
@@ -11,7 +11,10 @@ from lora_serve.identity import AdapterName
 
 
 class Scan(NamedTuple):
-    """One look at the folders. A watched name in neither `fingerprints` nor `removed` is merely missing."""
+    """What one look at the folders found.
+
+    A watched name that is in neither `fingerprints` nor `removed` is merely missing.
+    """
 
     names: set[AdapterName]
     fingerprints: dict[AdapterName, str]
@@ -32,13 +35,16 @@ class AdapterFolders:
         self._last_names: set[AdapterName] = set()
 
     def scan(self, watched: Collection[AdapterName]) -> Scan | None:
-        """Look at the root and the `watched` folders. None while it is unreadable, or unmounted."""
+        """Look at the root and the `watched` folders. None while it is unreadable or unmounted."""
         if self.root is None:
             return Scan(set(), {}, set(watched))
         try:
             identity = _identity(self.root)
             names = self.names()
-            fingerprints = {name: found for name in watched if (found := self.fingerprint(name))}
+            fingerprints = {}
+            for name in watched:
+                if found := self.fingerprint(name):
+                    fingerprints[name] = found
             missing = (name for name in watched if name not in fingerprints)
             removed = {name for name in missing if self._is_removed(self.root, name, names)}
             if _identity(self.root) != identity:
@@ -53,7 +59,7 @@ class AdapterFolders:
         return Scan(names, fingerprints, removed)
 
     def names(self) -> set[AdapterName]:
-        """Looks inside none of them, so that it stays quick however many there are."""
+        """List the subfolders. It looks inside none, to stay quick however many there are."""
         if self.root is None:
             return set()
         with os.scandir(self.root) as entries:
@@ -65,15 +71,12 @@ class AdapterFolders:
             }
 
     def name_of(self, path: str) -> AdapterName | None:
-        """The name of the folder that a request gave by its name or its path, if there is one."""
+        """Find the name of the folder that a request gave by its name or by its path."""
         if self.root is None or not path.isprintable():
             return None
         if "/" not in path:
-            return (
-                AdapterName(path)
-                if path[:1] not in "." and os.path.isdir(self.root / path)
-                else None
-            )
+            is_visible = bool(path) and not path.startswith(".")
+            return AdapterName(path) if is_visible and os.path.isdir(self.root / path) else None
         try:
             folder = confine(path, self.root)
         except ForbiddenError:
@@ -89,19 +92,22 @@ class AdapterFolders:
         return self.root is not None and Path(os.path.realpath(self.root / name)) == source
 
     def fingerprint(self, name: AdapterName) -> str | None:
-        """None if the folder is gone."""
-        if self.root and (
-            (stamps := fingerprint(self.root / name)) or os.path.isdir(self.root / name)
-        ):
-            return repr(stamps)
-        return None
+        """Return a text that changes whenever the folder's files do, or None if it is gone."""
+        if self.root is None:
+            return None
+        folder = self.root / name
+        stamps = fingerprint(folder)
+        return repr(stamps) if stamps or os.path.isdir(folder) else None
 
     def _is_removed(self, root: Path, name: AdapterName, names: set[AdapterName]) -> bool:
-        """A broken link, or a parent that has lost all it held, may be a mount that will come back."""
+        """Whether a missing folder was removed, as opposed to being on storage that is away.
+
+        A broken link, or a parent that has lost all it held, may be a mount that will come back.
+        """
         parent, _, own_name = name.rpartition("/")
         if not parent:
-            has_witness = bool(names) or self._last_names == {name}
-            return has_witness and not os.path.lexists(root / name)
+            is_storage_there = bool(names) or self._last_names == {name}
+            return is_storage_there and not os.path.lexists(root / name)
         if not os.path.isdir(root / parent):
             return self._is_removed(root, AdapterName(parent), names)
         siblings = os.listdir(root / parent)

@@ -1,12 +1,12 @@
-"""Which controller may write to a state directory.
+"""Decides which controller may write to a state directory.
 
     owner.json   the app that owns the directory, and its current controller
     epoch        how many controllers it has had
     heartbeat    rewritten every few seconds while the owner lives, and removed when it leaves
 
-Another controller of the same app takes over at once, since Serve starts it before the last has stopped.
-Another app must first see the heartbeat stand still. That needs neither locks nor clocks that agree, so it
-works on object stores too, and a server that was killed locks nobody out.
+Another controller of the same app takes over at once, since Serve starts it before the last has
+stopped. Another app must first see the heartbeat stand still. That needs neither locks nor clocks
+that agree, so it works on object stores too, and a server that was killed locks nobody out.
 """
 
 import os
@@ -28,6 +28,8 @@ _EPOCH_FILE = "epoch"
 
 
 class _Owner(BaseModel, frozen=True):
+    """The contents of `owner.json`."""
+
     format: int = 1
     app: str
     controller: str
@@ -53,13 +55,14 @@ class Ownership:
         return self._storage.read(_OWNER_FILE) is not None
 
     def claim(self) -> None:
-        """Become the owner, after which no earlier controller can write. Refuses if another app is live."""
+        """Become the owner, so that no earlier controller can write, unless another app is live."""
         owner = self._read_owner()
-        if (owner is None or owner.app != self._own.app) and self._has_heartbeat():
+        is_own_app = owner is not None and owner.app == self._own.app
+        if not is_own_app and self._has_heartbeat():
             where = f" ({owner.process})" if owner else ""
             raise ConfigError(
-                f"the state directory {self._storage.location} is in use by another server{where}; "
-                "stop that one, or give this one its own state_dir"
+                f"the state directory {self._storage.location} is in use by another server"
+                f"{where}; stop that one, or give this one its own state_dir"
             )
         self.epoch = self._read_epoch() + 1
         self._beat()
@@ -82,7 +85,7 @@ class Ownership:
         self._beat()
 
     def release(self) -> None:
-        """Let the next server start without waiting."""
+        """Give up the lease, so that the next server starts without waiting."""
         self.require()
         self._storage.remove(HEARTBEAT_FILE)
 
@@ -96,7 +99,8 @@ class Ownership:
 
     def _has_heartbeat(self) -> bool:
         """Watch the heartbeat until it changes, goes, or has stood still for a lease."""
-        first = latest = self._storage.read(HEARTBEAT_FILE)
+        first = self._storage.read(HEARTBEAT_FILE)
+        latest = first
         deadline = time.monotonic() + LEASE_SECONDS
         while latest is not None and latest == first and time.monotonic() < deadline:
             time.sleep(LEASE_SECONDS / 40)
