@@ -1,4 +1,4 @@
-"""What every actor of one deployment is started with."""
+"""What every actor of one application is started with."""
 
 import os
 import tempfile
@@ -18,33 +18,39 @@ from lora_serve.registry.records import store_location
 
 @dataclass(frozen=True)
 class Setup:
+    """The server's settings, with paths that mean the same in every process."""
+
     config: ServerConfig
     base: ModelLocation
     state_dir: str
     run: str
-    """New for each deployment, and the same across its actors' restarts."""
+    """New each time that the application is deployed, and the same across its actors' restarts."""
     is_state_temporary: bool = False
 
     @classmethod
     def of(cls, config: ServerConfig) -> "Setup":
-        """Check what can be checked without an actor, and make paths mean the same in every process."""
+        """Find the base model, and check all that can be checked without an actor."""
         base = ModelLocation.find(config.model)
-        config.context_length(base.spec)
-        if (shards := config.tensor_parallel_size) > base.spec.num_heads:
-            raise ConfigError(
-                f"tensor_parallel_size is {shards}, but the model has {base.spec.num_heads} heads"
-            )
-        paths = {
+        _check_settings(config, base)
+        absolute_paths = {
             "adapter_dir": config.adapter_dir and _absolute(config.adapter_dir),
             "lora_modules": {
                 name: _absolute_if_folder(path) for name, path in config.lora_modules.items()
             },
         }
         state_dir = config.state_dir or tempfile.mkdtemp(prefix="lora-serve-state-")
-        state_dir = state_dir if "://" in state_dir else _absolute(state_dir)
         return cls(
-            config.model_copy(update=paths), base, state_dir, uuid.uuid4().hex, not config.state_dir
+            config=config.model_copy(update=absolute_paths),
+            base=base,
+            state_dir=state_dir if "://" in state_dir else _absolute(state_dir),
+            run=uuid.uuid4().hex,
+            is_state_temporary=not config.state_dir,
         )
+
+    @property
+    def model_id(self) -> str:
+        """The base model's folder, or its repository and commit. Peers must agree on it."""
+        return f"{self.base.source}@{self.base.commit}"
 
     @property
     def limits(self) -> ModelLimits:
@@ -52,7 +58,7 @@ class Setup:
 
 
 class TokenizerFolders:
-    """Where this node has an adapter's own tokenizer, or for None the base model's."""
+    """Finds an adapter's own tokenizer on this node, or for None the base model's."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -67,6 +73,20 @@ class TokenizerFolders:
     @cached_property
     def _store(self) -> StoredFiles:
         return StoredFiles(store_location(self._setup.state_dir))
+
+
+def _check_settings(config: ServerConfig, base: ModelLocation) -> None:
+    config.context_length(base.spec)  # refuses a length beyond the model's
+    tp_size = config.tensor_parallel_size
+    num_heads = base.spec.num_heads
+    if tp_size > num_heads:
+        raise ConfigError(f"tensor_parallel_size is {tp_size}, but the model has {num_heads} heads")
+    try:
+        config.base_name.encode()  # it labels the traffic in every report of an ingress
+    except UnicodeEncodeError:
+        raise ConfigError(
+            f"the name {config.base_name!r} is not valid Unicode text; set served_model_name"
+        ) from None
 
 
 def _absolute(path: str) -> str:

@@ -1,1 +1,4 @@
-"""Which name means which adapter: the controller's records, and the rules for changing them. No Ray."""
+"""Decides which name means which adapter, and keeps that in the state directory. It needs no Ray.
+
+`registry.py` is the way in. Only `validator.py` reads tensors, and it runs in another process.
+"""

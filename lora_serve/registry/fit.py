@@ -1,44 +1,35 @@
-"""Whether the replicas can hold an adapter, decided before it gets a name."""
-
-from dataclasses import dataclass
+"""Decides whether the replicas can hold an adapter, before it gets a name."""
 
 import torch
 
 from lora_serve.adapters.canonical import Adapter
 from lora_serve.adapters.convert.adapter import tensors_of
 from lora_serve.checkpoint.spec import ModelSpec
-from lora_serve.engine.capacity import PoolFormat
 from lora_serve.errors import AdapterError
 from lora_serve.model.lora.packing import layout_of, num_pages_needed
+from lora_serve.registry.ingest import PoolRoom
 
 
-@dataclass(frozen=True, slots=True)
-class PoolRoom:
-    """The smallest pool among the replicas."""
-
-    spec: ModelSpec
-    tp_size: int
-    pool_format: PoolFormat
-    pool_bytes: int
-
-    def require_fit(self, adapter: Adapter) -> None:
-        """Raise for an adapter that every request would fail on."""
-        layout = layout_of(self.pool_format)
-        # A request needs a page of KV beside it.
-        num_pages = num_pages_needed(adapter, self.spec, self.tp_size, layout) + 1
-        if num_pages * layout.page_bytes > self.pool_bytes:
-            raise AdapterError(
-                f"it needs {num_pages * layout.page_bytes / 2**20:.1f} MiB on each shard, and the pool has "
-                f"{self.pool_bytes / 2**20:.1f} MiB; raise --pool-memory"
-            )
-        if layout.adapter_dtype == torch.float16 and any(
-            map(_overflows_float16, tensors_of(adapter))
-        ):
-            raise AdapterError(
-                "it holds values beyond the range of float16; serve with --dtype bfloat16 or float32"
-            )
+def require_fit(adapter: Adapter, spec: ModelSpec, room: PoolRoom) -> None:
+    """Refuse an adapter that every request would fail on."""
+    layout = layout_of(room.pool_format)
+    # A request needs a page of KV beside its adapter.
+    num_pages = num_pages_needed(adapter, spec, room.tp_size, layout) + 1
+    num_bytes = num_pages * layout.page_bytes
+    if num_bytes > room.pool_bytes:
+        raise AdapterError(
+            f"it needs {num_bytes / 2**20:.1f} MiB on each shard, and the pool has "
+            f"{room.pool_bytes / 2**20:.1f} MiB; raise --pool-memory"
+        )
+    is_float16 = layout.adapter_dtype == torch.float16
+    if is_float16 and any(map(_overflows_float16, tensors_of(adapter))):
+        raise AdapterError(
+            "it holds values beyond the range of float16; serve with --dtype bfloat16 or float32"
+        )
 
 
 def _overflows_float16(tensor: torch.Tensor) -> bool:
-    """Gains and biases, the only vectors, stay in float32."""
-    return tensor.dim() > 1 and bool(torch.stack(tensor.aminmax()).half().isinf().any())
+    if tensor.dim() <= 1:  # gains and biases, the only vectors, stay in float32
+        return False
+    extremes = torch.stack(tensor.aminmax())
+    return bool(extremes.half().isinf().any())

@@ -7,33 +7,38 @@ from collections import Counter
 from collections.abc import Set
 from typing import NamedTuple
 
+from cachetools import FIFOCache
+
 from lora_serve.errors import AdapterError, LoraServeError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.registry.bindings import Bindings
 from lora_serve.registry.folders import AdapterFolders, Scan
-from lora_serve.registry.ingest import AdapterIngest
+from lora_serve.registry.ingest import AdapterIngest, UnreadableSourceError
 from lora_serve.registry.records import Record
 from lora_serve.registry.state import RegistryState
 
 logger = logging.getLogger(__name__)
 
 REFUSAL_SECONDS = 30
-"""How long requests for a source that was refused get the same answer, without another read."""
+"""How long requests for a refused source get the same answer, without another read."""
 _MAX_REFUSALS = 4096
 _SCANS_TO_FORGET = 2
 """More than one, so that a folder that is being replaced by two renames keeps its pin."""
 
 
 class _Refusal(NamedTuple):
+    """Why a source was refused, while it had this fingerprint."""
+
     fingerprint: str
     reason: str
     expires: float
 
 
 class Follower:
-    """Reads a source on its first use and when it changes. A version stays until the next one reads whole.
+    """Reads a source on its first use, and again when it changes.
 
-    `read` and `refresh` need the name's turn. The other methods take it themselves.
+    A version stays in service until the next one has been read whole. The caller of `read` and
+    `refresh` must hold the name's lock. The other methods take it themselves.
     """
 
     def __init__(
@@ -41,21 +46,21 @@ class Follower:
         state: RegistryState,
         bindings: Bindings,
         folders: AdapterFolders,
-        shelf: AdapterIngest,
+        ingest: AdapterIngest,
         base_name: str,
     ) -> None:
         self._state = state
         self._records = state.registry.records
         self._bindings = bindings
         self._folders = folders
-        self._shelf = shelf
+        self._ingest = ingest
         self._base_name = base_name
-        self._refusals: dict[AdapterName, _Refusal] = {}
+        self._refusals: FIFOCache[AdapterName, _Refusal] = FIFOCache(_MAX_REFUSALS)
         self._num_scans_removed: Counter[AdapterName] = Counter()
         self._is_away = False
 
     async def start(self) -> None:
-        """Publish every name. What may have changed meanwhile is read on first use, and pins at once."""
+        """Publish every name. A source that may have changed is read at first use, a pin's now."""
         unchecked = self._bindings.unchecked
         unchecked.update(name for name, record in self._records.items() if record.origin == "hub")
         unchecked.update(await self._scan_for_changes())
@@ -64,36 +69,32 @@ class Follower:
         self._bindings.publish_all()
 
     async def follow_folders(self) -> None:
+        """Publish the folders that have come and gone, and read again those that have changed."""
         changed = await self._scan_for_changes()
         self._bindings.publish_all()
         for name, record in changed.items():
             if record.pinned or name not in self._bindings.unchecked:
-                await self._refresh_in_turn(name, record)
+                await self._lock_and_refresh(name, record)
 
     async def follow_hub(self, used: Set[Digest]) -> None:
         """Move the repositories that are in use to their latest commits."""
         for name, record in list(self._records.items()):
             if record.origin == "hub" and record.info.digest in used:
-                await self._refresh_in_turn(name, record)
+                await self._lock_and_refresh(name, record)
 
     async def read(self, name: AdapterName, *, is_folder: bool) -> AdapterInfo:
         """Read a source on its first use."""
-        fingerprint = (
-            await asyncio.to_thread(self._folders.fingerprint, name) if is_folder else None
-        )
+        found = await asyncio.to_thread(self._folders.fingerprint, name) if is_folder else None
+        fingerprint = found or ""
         refusal = self._refusals.get(name)
-        if (
-            refusal
-            and refusal.fingerprint == (fingerprint or "")
-            and time.monotonic() < refusal.expires
-        ):
+        if refusal and refusal.fingerprint == fingerprint and time.monotonic() < refusal.expires:
             raise AdapterError(refusal.reason)
         if is_folder:
-            return await self._read_folder(name, fingerprint or "")
+            return await self._read_folder(name, fingerprint)
         return await self._read_repository(name)
 
     async def refresh(self, name: AdapterName) -> None:
-        """Read a name's source again if it has changed. If that fails, the stored version is served."""
+        """Read a name's source again if it has changed. If that fails, the old version stays."""
         record = self._records[name]
         try:
             if record.origin == "hub":
@@ -102,8 +103,8 @@ class Follower:
                 fingerprint = await asyncio.to_thread(self._folders.fingerprint, name)
                 if fingerprint is None and name in self._bindings.missing:
                     return
-                if fingerprint not in (None, record.fingerprint):
-                    await self._read_folder(name, fingerprint or "")
+                if fingerprint is not None and fingerprint != record.fingerprint:
+                    await self._read_folder(name, fingerprint)
         except LoraServeError as error:
             what = "cannot be checked" if record.origin == "hub" else "changed"
             logger.warning(
@@ -111,13 +112,13 @@ class Follower:
             )
         self._bindings.settle(name)
 
-    async def _refresh_in_turn(self, name: AdapterName, record: Record) -> None:
-        async with self._bindings.turn(name):
+    async def _lock_and_refresh(self, name: AdapterName, record: Record) -> None:
+        async with self._bindings.lock(name):
             if self._records.get(name) is record:
                 await self.refresh(name)
 
     async def _scan_for_changes(self) -> dict[AdapterName, Record]:
-        """Note which folders have come and gone, and return the records of those that need a refresh."""
+        """Note which folders have come and gone, and return the records that need a refresh."""
         followed = {name: record for name, record in self._records.items() if record.follows_folder}
         tombstones = set(self._state.registry.tombstones)
         scan = await asyncio.to_thread(self._folders.scan, {*followed, *tombstones})
@@ -130,6 +131,7 @@ class Follower:
             return {}
 
         self._bindings.folders = scan.names - {self._base_name}
+        # A record that was replaced during the scan is newer than what the scan saw.
         followed = {
             name: record for name, record in followed.items() if self._records.get(name) is record
         }
@@ -158,16 +160,15 @@ class Follower:
 
     def _needs_refresh(self, name: AdapterName, record: Record, fingerprint: str) -> bool:
         refusal = self._refusals.get(name)
-        is_known = fingerprint == record.fingerprint or (
-            refusal and refusal.fingerprint == fingerprint
-        )
-        return name in self._bindings.missing or not is_known
+        was_refused = refusal is not None and refusal.fingerprint == fingerprint
+        has_changed = fingerprint != record.fingerprint
+        return name in self._bindings.missing or (has_changed and not was_refused)
 
     async def _read_folder(self, name: AdapterName, fingerprint: str) -> AdapterInfo:
         old = self._records.get(name)
         try:
             path = await asyncio.to_thread(self._folders.path, name)
-            async with self._shelf.add(path) as info:
+            async with self._ingest.add(path) as info:
                 record = Record(
                     info=info,
                     source=str(path),
@@ -176,19 +177,19 @@ class Follower:
                     fingerprint=fingerprint,
                 )
                 return self._bind(name, record)
+        except UnreadableSourceError:
+            raise  # the same files may be readable in a moment
         except AdapterError as error:
-            # A file that could not be read may be readable in a moment, unchanged.
-            if not isinstance(error.__cause__, OSError):
-                self._remember_refusal(name, fingerprint, error)
+            self._remember_refusal(name, fingerprint, error)
             raise
 
     async def _read_repository(self, name: AdapterName) -> AdapterInfo:
         old = self._records.get(name)
         try:
-            commit = await self._shelf.hub_commit(name)
+            commit = await self._ingest.hub_commit(name)
             if old and old.fingerprint == commit:
                 return old.info
-            async with self._shelf.add(name) as info:
+            async with self._ingest.add(name) as info:
                 pinned = bool(old and old.pinned)
                 record = Record(
                     info=info, source=name, origin="hub", pinned=pinned, fingerprint=commit
@@ -205,7 +206,4 @@ class Follower:
         return record.info
 
     def _remember_refusal(self, name: AdapterName, fingerprint: str, error: AdapterError) -> None:
-        self._refusals.pop(name, None)
         self._refusals[name] = _Refusal(fingerprint, str(error), time.monotonic() + REFUSAL_SECONDS)
-        if len(self._refusals) > _MAX_REFUSALS:
-            del self._refusals[next(iter(self._refusals))]

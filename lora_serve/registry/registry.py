@@ -24,7 +24,7 @@ from lora_serve.registry.bindings import Bindings, Publish
 from lora_serve.registry.folders import AdapterFolders
 from lora_serve.registry.follower import REFUSAL_SECONDS, Follower
 from lora_serve.registry.ingest import AdapterIngest
-from lora_serve.registry.records import Record, RegistryFile
+from lora_serve.registry.records import Record
 from lora_serve.registry.state import RegistryState
 
 logger = logging.getLogger(__name__)
@@ -36,21 +36,21 @@ class AdapterRegistry:
     def __init__(
         self,
         config: ServerConfig,
-        file: RegistryFile,
-        shelf: AdapterIngest,
+        state: RegistryState,
+        ingest: AdapterIngest,
         publish: Publish,
         pins_fit: Callable[[list[AdapterInfo]], bool],
     ) -> None:
-        self.state = RegistryState(file)
+        self.state = state
         self._config = config
-        self._shelf = shelf
+        self._ingest = ingest
         self._pins_fit = pins_fit
         self._registry = self.state.registry
         self._records = self._registry.records
         self._folders = AdapterFolders(config.adapter_dir)
         self._bindings = Bindings(self._registry, publish)
-        self.follower = Follower(self.state, self._bindings, self._folders, shelf, config.base_name)
-        self._unsized_flags: dict[AdapterName, AdapterInfo] = {}
+        self.follower = Follower(state, self._bindings, self._folders, ingest, config.base_name)
+        self._flags_to_check: dict[AdapterName, AdapterInfo] = {}
         self._next_repairs: dict[Digest, float] = {}
 
     @property
@@ -59,11 +59,14 @@ class AdapterRegistry:
 
     @property
     def digests(self) -> set[Digest]:
-        """The stored copies that some name needs, served at the moment or not."""
+        """The stored copies that some name needs, whether or not it is served at the moment."""
         return {record.info.digest for record in self._records.values()}
 
     async def start(self, run: str) -> None:
-        """`run` stays the same when the controller restarts, and then the settings are not applied again."""
+        """Apply the server's settings, and publish every name.
+
+        `run` stays the same when the controller restarts, and then the settings are not applied.
+        """
         if self._registry.run != run:
             await self._apply_settings()
             self._registry.run = run
@@ -74,24 +77,24 @@ class AdapterRegistry:
         await self.state.save()
 
     async def require_flags_fit(self) -> None:
-        """Check the adapters of `lora_modules`, which were read before any replica knew its pool."""
-        for name, info in self._unsized_flags.items():
+        """Check the adapters of `lora_modules`, which were read before the pool was known."""
+        for name, info in self._flags_to_check.items():
             try:
-                await self._shelf.require_fit(info)
+                await self._ingest.require_fit(info)
             except LoraServeError as error:
                 raise ConfigError(f"lora_modules: {name}: {error}") from None
-        self._unsized_flags = {}
+        self._flags_to_check = {}
 
     async def resolve(self, asked: str) -> NamedAdapter:
         """Find what a request means by `asked`, and read it if this is its first use."""
         name = AdapterName(asked)
         if info := self._bindings.ready(name):
             return NamedAdapter(name, info)
-        folder = (
-            None if name in self._records else await asyncio.to_thread(self._folders.name_of, asked)
-        )
+        folder = None
+        if name not in self._records:
+            folder = await asyncio.to_thread(self._folders.name_of, asked)
         name = folder or name
-        async with self._bindings.turn(name):
+        async with self._bindings.lock(name):
             if name in self._records:
                 await self._bring_up_to_date(name)
             elif folder and name not in self._registry.tombstones:
@@ -100,7 +103,7 @@ class AdapterRegistry:
                 await self.follower.read(name, is_folder=False)
             if info := self._bindings.ready(name):
                 return NamedAdapter(name, info)
-        if "://" in asked:
+        if "://" in asked:  # a URL means the adapter that was last loaded from it
             for name, record in reversed(self._records.items()):
                 if record.source == asked:
                     return NamedAdapter(name, record.info)
@@ -109,14 +112,14 @@ class AdapterRegistry:
     async def load(
         self, name: AdapterName, path: str, *, replace: bool, pinned: bool | None
     ) -> AdapterInfo:
+        """Validate an adapter and bind `name` to it. `pinned=None` keeps the name's pin."""
         self._require_usable(name)
         source = await asyncio.to_thread(self._locate, path)
-        async with self._bindings.turn(name):
+        async with self._bindings.lock(name):
             fingerprint = await asyncio.to_thread(self._fingerprint_if_own_folder, name, source)
-            async with self._shelf.add(source) as info:
-                if not replace and await self._would_replace(
-                    name, info, is_own_folder=bool(fingerprint)
-                ):
+            is_own_folder = bool(fingerprint)
+            async with self._ingest.add(source) as info:
+                if not replace and await self._would_replace(name, info, is_own_folder):
                     raise ConflictError(
                         f"{name!r} is another adapter; set load_inplace to replace it", "lora_name"
                     )
@@ -134,7 +137,8 @@ class AdapterRegistry:
         return info
 
     async def unload(self, name: AdapterName) -> None:
-        async with self._bindings.turn(name):
+        """Unbind a name. A folder's name gets a tombstone, so that no rescan brings it back."""
+        async with self._bindings.lock(name):
             record = self._records.get(name)
             # The last listing counts too, for a folder whose storage is away.
             was_listed = name in self._bindings.folders and name not in self._registry.tombstones
@@ -146,7 +150,8 @@ class AdapterRegistry:
             self._bindings.settle(name)
 
     async def pin(self, name: AdapterName, pinned: bool) -> None:
-        async with self._bindings.turn(name):
+        """Set or clear a name's pin. A folder that has not been read yet is read first."""
+        async with self._bindings.lock(name):
             if name in self._records:
                 await self._bring_up_to_date(name)
             elif await self._is_served_folder(name):
@@ -156,19 +161,19 @@ class AdapterRegistry:
             await self._commit(name, self._records[name].model_copy(update={"pinned": pinned}))
 
     async def repair(self, digest: Digest) -> None:
-        """Store an adapter whose copy is damaged again, if one of its sources still holds it."""
-        async with self._bindings.turn(digest):
+        """Replace an adapter's damaged copy, if one of its sources still holds that adapter."""
+        async with self._bindings.lock(digest):
             now = time.monotonic()
             self._next_repairs = {
                 other: due for other, due in self._next_repairs.items() if due > now
             }
             if digest in self._next_repairs:
                 return
+            records = self._records.values()
+            sources = {record.source for record in records if record.info.digest == digest}
             is_repaired = False
-            for source in {
-                record.source for record in self._records.values() if record.info.digest == digest
-            }:
-                is_repaired = is_repaired or await self._stores(source, digest)
+            for source in sources:
+                is_repaired = is_repaired or await self._store_again(source, digest)
             if is_repaired:
                 logger.warning(
                     "the stored copy of %.12s was damaged, and was read from its source", digest
@@ -180,9 +185,10 @@ class AdapterRegistry:
             # The requests that failed together share one repair.
             self._next_repairs[digest] = time.monotonic() + (1 if is_repaired else REFUSAL_SECONDS)
 
-    async def _stores(self, source: str, digest: Digest) -> bool:
+    async def _store_again(self, source: str, digest: Digest) -> bool:
+        """Store what `source` holds now, and return whether that is the adapter `digest`."""
         try:
-            async with self._shelf.add(source) as info:
+            async with self._ingest.add(source) as info:
                 return info.digest == digest
         except LoraServeError:
             return False
@@ -204,14 +210,17 @@ class AdapterRegistry:
         self._registry.flags = digests
 
     async def _apply_flag(self, name: AdapterName, path: str) -> Digest:
+        """Bind one name of `lora_modules`, and return the digest of what its path holds."""
         self._require_usable(name)
         old = self._records.get(name)
         applied = self._registry.flags.get(name)
         try:
-            async with self._shelf.add(path) as info:
-                self._unsized_flags[name] = info
+            async with self._ingest.add(path) as info:
+                self._flags_to_check[name] = info
         except UnavailableError as error:
-            if not (old and applied) or (old.origin == "flag" and old.source != path):
+            if old is None or applied is None:
+                raise
+            if old.origin == "flag" and old.source != path:
                 raise
             logger.warning(
                 "%r cannot be checked, but its stored version is served: %r", name, str(error)
@@ -229,12 +238,12 @@ class AdapterRegistry:
             await self.follower.refresh(name)
 
     async def _commit(self, name: AdapterName, record: Record) -> None:
+        """Store an operator's change and publish it, unless its pin has no room."""
         if record.pinned:
             records = self.state.records_with_staged() | {name: record}
-            is_there = records.keys() - self._bindings.missing | {name}
-            if not self._pins_fit(
-                [records[other].info for other in is_there if records[other].pinned]
-            ):
+            served = (records.keys() - self._bindings.missing) | {name}
+            pins = [records[other].info for other in served if records[other].pinned]
+            if not self._pins_fit(pins):
                 raise RequestError(
                     "pinned adapters may take only half of a replica's adapter budget", "pinned"
                 )
@@ -244,14 +253,17 @@ class AdapterRegistry:
     def _require_usable(self, name: AdapterName) -> None:
         if name == self._config.base_name:
             raise ConflictError(f"{name!r} is the base model's name", "lora_name")
-        if any(unicodedata.category(character) == "Cc" for character in name):
+        categories = set(map(unicodedata.category, name))
+        if "Cc" in categories:
             raise RequestError(f"the name {name!r} holds a control character", "lora_name")
+        if "Cs" in categories:  # a lone surrogate, which no table could carry
+            raise RequestError(f"the name {name!r} is not valid Unicode text", "lora_name")
 
     def _locate(self, path: str) -> str | Path:
         return self._folders.path(path) if kind_of(path, self._folders.root) == "folder" else path
 
     def _fingerprint_if_own_folder(self, name: AdapterName, source: str | Path) -> str:
-        """A load from the folder of the same name goes on following that folder."""
+        """Fingerprint `source` if it is the folder of this name, which is then still followed."""
         if self._folders.name_of(name) == name and self._folders.is_at(name, source):
             return self._folders.fingerprint(name) or ""
         return ""
@@ -260,14 +272,16 @@ class AdapterRegistry:
         record = self._records.get(name)
         if record and name in self._bindings.folders and not record.follows_folder:
             logger.warning(
-                "%r was loaded from %r and does not follow the folder of its name; load that folder to do so",
+                "%r was loaded from %r and does not follow the folder of its name; "
+                "load that folder to do so",
                 name,
                 record.source,
             )
 
     async def _would_replace(
-        self, name: AdapterName, info: AdapterInfo, *, is_own_folder: bool
+        self, name: AdapterName, info: AdapterInfo, is_own_folder: bool
     ) -> bool:
+        """Whether binding `name` to `info` would change what the name means."""
         if ready := self._bindings.ready(name):
             return ready.digest != info.digest
         if name in self._bindings.unchecked and not is_own_folder:
@@ -279,7 +293,7 @@ class AdapterRegistry:
         return not is_unloaded and await asyncio.to_thread(self._folders.name_of, name) == name
 
     def _is_allowed_repository(self, name: str) -> bool:
-        """A pattern may match a repository, or one of its folders."""
+        """Whether a pattern of `allow_hub` matches the repository, or that folder of it."""
         source = HubSource.parse(name)
         if source is None or kind_of(name) != "hub":
             return False

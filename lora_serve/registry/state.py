@@ -1,4 +1,4 @@
-"""The registry in the controller's memory, and when it is written."""
+"""Holds the registry in the controller's memory, and decides when it is written."""
 
 import asyncio
 import logging
@@ -12,16 +12,22 @@ logger = logging.getLogger(__name__)
 
 
 class _Change(NamedTuple):
+    """An operator's change to one name, on its way to the file."""
+
     record: Record | None
     is_tombstoned: bool
     stored: asyncio.Future[None]
 
 
 class RegistryState:
-    """An operator's change takes effect only once it is stored. What can be redone is stored later."""
+    """Keeps the registry in memory and its file in step.
 
-    def __init__(self, file: RegistryFile) -> None:
-        self.registry = file.found
+    An operator's change takes effect only once it is stored (`commit`). What can be redone, such as
+    reading a folder, takes effect at once and is stored later (`remember`, `forget` and `save`).
+    """
+
+    def __init__(self, file: RegistryFile, registry: Registry) -> None:
+        self.registry = registry
         """Whoever changes it in place sets `is_saved` to False."""
         self.is_saved = True
         self._file = file
@@ -29,8 +35,8 @@ class RegistryState:
         self._writing = asyncio.Lock()
 
     def records_with_staged(self) -> dict[AdapterName, Record]:
-        """The records as they will be once the changes on their way are stored."""
-        return self._with(self._staged).records
+        """Return the records as they will be once the changes on their way are stored."""
+        return self._copy_with(self._staged).records
 
     def remember(self, name: AdapterName, record: Record) -> None:
         self.registry.records[name] = record
@@ -58,21 +64,22 @@ class RegistryState:
     async def save(self) -> None:
         async with self._writing:
             if not self.is_saved:
-                await self._write(self._with({}))
+                await self._write(self._copy_with({}))
 
     async def repair(self) -> None:
-        """Write the file again if it was damaged, or overwritten by a controller on its way out."""
+        """Write the file again if it was damaged, or overwritten by an outgoing controller."""
         async with self._writing:
             if not await asyncio.to_thread(self._file.is_intact):
-                await self._write(self._with({}))
+                await self._write(self._copy_with({}))
                 logger.warning(
                     "registry.json had changed under the controller, which wrote it again"
                 )
 
     async def _write_staged(self) -> None:
+        """Store all staged changes in one write, and tell each one's caller how that went."""
         changes = dict(self._staged)
         try:
-            await self._write(self._with(changes))
+            await self._write(self._copy_with(changes))
         except Exception as error:
             for change in changes.values():
                 change.stored.set_exception(error)
@@ -83,8 +90,8 @@ class RegistryState:
         for name in changes:
             del self._staged[name]
 
-    def _with(self, changes: Mapping[AdapterName, _Change]) -> Registry:
-        """A copy of the registry, with some changes."""
+    def _copy_with(self, changes: Mapping[AdapterName, _Change]) -> Registry:
+        """Copy the registry, and apply `changes` to the copy."""
         copies = {
             "records": dict(self.registry.records),
             "tombstones": set(self.registry.tombstones),

@@ -143,7 +143,7 @@ def test_traffic_and_metrics_go_on_while_the_controller_is_down(server, sources,
     assert server.bits("unread") == expected(sources[3], shards=2)
 
 
-def test_a_request_that_keeps_killing_replicas_fails_after_two_retries(server):
+def test_a_request_that_was_in_two_crashed_steps_is_not_run_again(server):
     killed = set()
     done = threading.Event()
 
@@ -152,12 +152,15 @@ def test_a_request_that_keeps_killing_replicas_fails_after_two_retries(server):
             for replica in server.replicas():
                 if replica["running"] and replica["id"] not in killed:
                     killed.add(replica["id"])
-                    psutil.Process(replica["shards"][0]["pid"]).kill()
+                    worker = psutil.Process(replica["shards"][0]["pid"])
+                    worker.suspend()  # so that it dies in a step, and not between two
+                    time.sleep(1)
+                    worker.kill()
 
     killer = threading.Thread(target=kill_whoever_runs_it, daemon=True)
     killer.start()
     reply = server.post("completions", **request("b", [1], 4000))
     done.set()
     killer.join()
-    assert (reply.status_code, len(killed)) == (500, 3)
-    assert "3 replicas died" in reply.text
+    assert (reply.status_code, len(killed)) == (500, 2)
+    assert "2 replicas crashed in a step that held this request" in reply.text

@@ -215,6 +215,25 @@ def test_a_damaged_copy_is_repaired_from_its_source_or_else_refused(
     assert server.bits("lost") == expected(moved)
 
 
+def has_torch(process):
+    return any("libtorch" in region.path for region in process.memory_maps())
+
+
+def test_adapters_are_validated_outside_the_controller_which_outlives_the_validator(
+    server, model, folder, expected
+):
+    (controller,) = server.actors("Controller")
+    (validator,) = server.actors("ValidatorActor")
+    assert has_torch(validator) and not has_torch(controller)
+    assert not any(str(model) in region.path for region in controller.memory_maps())
+
+    validator.kill()
+    source = make_adapter(folder / ".after", model, seed=30)
+    assert server.load("after", source).is_success
+    assert server.bits("after") == expected(source)
+    assert server.actors("Controller") == [controller]
+
+
 def test_a_full_queue_gives_429_and_disconnects_free_it(server):
     client = httpx.Client(base_url=server.url, trust_env=False, timeout=1.5)
 

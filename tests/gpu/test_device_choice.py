@@ -90,12 +90,12 @@ def test_the_cpu_build_of_torch_runs_on_the_cpu_and_says_so(caplog):
 def test_a_shard_does_not_sit_on_a_gpu_that_it_cannot_use(model, tmp_path, set_nvidia_smi):
     pytest.importorskip("ray")
     from lora_serve.cluster.setup import Setup
-    from lora_serve.cluster.workers.worker_actor import _build_shard
+    from lora_serve.cluster.workers.worker_actor import build_worker
     from lora_serve.config import ServerConfig
 
     setup = Setup.of(ServerConfig(model=str(model), state_dir=str(tmp_path)))
     with pytest.raises(ConfigError, match=r"built for the CPU.*570\.133\.20.*--kernel-backend cpu"):
-        _build_shard(setup, 0, True, "")
+        build_worker(setup, 0, True, "")
 
     set_nvidia_smi("exit 9")  # A cluster may declare GPUs that it does not have.
     with pytest.raises(ConfigError, match="no NVIDIA driver"):

@@ -7,10 +7,12 @@ from lora_serve.config import ServerConfig
 from lora_serve.registry.ingest import AdapterIngest
 from lora_serve.registry.records import RegistryFile
 from lora_serve.registry.registry import AdapterRegistry
+from lora_serve.registry.state import RegistryState
+from lora_serve.registry.validator import AdapterValidator
 
 
 async def start_names(base, state_dir, run="first", app="app", **settings):
-    """`published` is what the ingresses would see."""
+    """Start a registry with a validator in this process. `published` is what ingresses see."""
     published = {}
 
     def publish(bound, unbound):
@@ -19,13 +21,15 @@ async def start_names(base, state_dir, run="first", app="app", **settings):
             del published[name]
 
     config = ServerConfig(model=base.source, **settings)
-    file = RegistryFile(str(state_dir), base, app)
-    shelf = AdapterIngest(str(state_dir), base)
-    names = AdapterRegistry(config, file, shelf, publish, lambda _: True)
+    validator = AdapterValidator(str(state_dir), base)
+    file = RegistryFile(str(state_dir), base.spec, app)
+    state = RegistryState(file, await file.open(validator.fingerprint_base))
+    ingest = AdapterIngest(str(state_dir), validator)
+    names = AdapterRegistry(config, state, ingest, publish, lambda _: True)
     await names.start(run)
     names.published = published
     names.file = file
-    names.shelf = shelf
+    names.ingest = ingest
     return names
 
 
@@ -34,7 +38,7 @@ async def rescan(names, times=3):
     for _ in range(times):
         await names.follower.follow_folders()
         await names.state.save()
-        await names.shelf.collect(lambda: names.digests)
+        await names.ingest.collect(lambda: names.digests)
 
 
 def in_loop(test):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from lora_serve.errors import AdapterError, UnavailableError, UnknownModelError
-from lora_serve.registry import ingest
+from lora_serve.registry import validator
 from tests.registry.controller import in_loop, rescan
 
 
@@ -67,7 +67,7 @@ async def test_a_change_that_could_not_be_stored_is_read_again(start, root, sour
     before = (await names.resolve("a")).info
     overwrite(root / "a", sources[1])
     with monkeypatch.context() as outage:
-        outage.setattr(ingest, "fetch", full_disk)
+        outage.setattr(validator, "fetch", full_disk)
         await rescan(names)
         assert names.published["a"] == before
     await rescan(names)
@@ -79,8 +79,8 @@ async def test_a_broken_folder_is_not_read_again_for_every_request(
     start, root, sources, monkeypatch
 ):
     reads = []
-    fetch = ingest.fetch
-    monkeypatch.setattr(ingest, "fetch", lambda source: reads.append(source) or fetch(source))
+    fetch = validator.fetch
+    monkeypatch.setattr(validator, "fetch", lambda source: reads.append(source) or fetch(source))
     os.truncate(root / "a/adapter_model.safetensors", 1000)
     names = await start()
     for _ in range(5):
@@ -88,6 +88,19 @@ async def test_a_broken_folder_is_not_read_again_for_every_request(
             await names.resolve("a")
     assert len(reads) == 1
     overwrite(root / "a", sources[0])
+    assert await names.resolve("a")
+
+
+@in_loop
+async def test_a_folder_that_could_not_be_read_is_tried_again_at_once(start, monkeypatch):
+    def failing_disk(source):
+        raise AdapterError("cannot read it") from OSError("Input/output error")
+
+    names = await start()
+    with monkeypatch.context() as outage:
+        outage.setattr(validator, "fetch", failing_disk)
+        with pytest.raises(AdapterError, match="cannot read it"):
+            await names.resolve("a")
     assert await names.resolve("a")
 
 

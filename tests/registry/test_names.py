@@ -18,8 +18,8 @@ from lora_serve.errors import (
     UnknownModelError,
 )
 from lora_serve.model.sharding import ShardMap
-from lora_serve.registry import follower, ingest
-from lora_serve.registry.fit import PoolRoom
+from lora_serve.registry import follower, ingest, validator
+from lora_serve.registry.ingest import PoolRoom
 from tests.registry.controller import in_loop
 from tests.tiny import make_adapter
 
@@ -47,7 +47,7 @@ class Hub:
 @pytest.fixture
 def hub(sources, monkeypatch):
     hub = Hub(sources)
-    monkeypatch.setattr(ingest, "fetch", hub.fetch)
+    monkeypatch.setattr(validator, "fetch", hub.fetch)
     monkeypatch.setattr(ingest, "hub_commit", hub.hub_commit)
     return hub
 
@@ -135,6 +135,13 @@ async def test_a_name_with_a_control_character_is_refused(start, sources, name):
 
 
 @in_loop
+async def test_a_name_that_no_table_could_carry_is_refused(start, sources):
+    names = await start(adapter_dir=str(sources[0].parent))
+    with pytest.raises(RequestError, match="not valid Unicode"):
+        await names.load("a\ud800", str(sources[0]), replace=False, pinned=None)
+
+
+@in_loop
 async def test_all_spellings_of_a_path_have_one_name(start, sources):
     names = await start(adapter_dir=str(sources[0].parent))
     name = sources[0].name
@@ -157,7 +164,7 @@ async def test_changes_that_arrive_together_share_a_write(start, sources, monkey
 
 def room_of(base, pool_bytes, dtype="float32"):
     num_sites = len(ShardMap(base.spec, 0, 1).site_indices)
-    return PoolRoom(base.spec, 1, PoolFormat(num_sites, 8192, dtype, "float32"), pool_bytes)
+    return PoolRoom(1, PoolFormat(num_sites, 8192, dtype, "float32"), pool_bytes)
 
 
 @in_loop
@@ -172,7 +179,7 @@ async def test_an_adapter_that_no_request_could_use_replaces_nothing(
         {key: torch.full_like(value, 7e4) for key, value in load_file(weights).items()}, weights
     )
     names = await start(adapter_dir=str(folder))
-    names.shelf.room = room_of(base, 2**18, "float16")
+    names.ingest.room = room_of(base, 2**18, "float16")
 
     working = (await names.resolve("a")).info
     for path, reason in ("huge", "raise --pool-memory"), ("loud", "range of float16"):
@@ -187,7 +194,7 @@ async def test_an_adapter_that_no_request_could_use_replaces_nothing(
 @in_loop
 async def test_a_flag_that_does_not_fit_is_refused_once_the_pool_is_known(start, base, sources):
     names = await start(lora_modules={"a": str(sources[0])})
-    names.shelf.room = room_of(base, 2**15)
+    names.ingest.room = room_of(base, 2**15)
     with pytest.raises(ConfigError, match=r"lora_modules: a: .* raise --pool-memory"):
         await names.require_flags_fit()
 

@@ -1,1 +1,4 @@
-"""The Serve deployments: ingress, replica and controller."""
+"""The actors: the three Serve deployments, and the controller's validator.
+
+Each is a thin shell that connects code without Ray to its peers.
+"""

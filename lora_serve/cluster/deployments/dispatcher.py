@@ -5,14 +5,11 @@ import random
 import time
 from array import array
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import replace
 
-from ray.serve.handle import DeploymentHandle
-
 from lora_serve.adapters.storage.stored_files import DamagedCopyError
-from lora_serve.cluster.ray_compat import by_reference
 from lora_serve.cluster.transport.controller_client import ControllerClient
 from lora_serve.cluster.transport.messages import Refusal, SyncResponse
 from lora_serve.cluster.transport.replica_client import (
@@ -26,116 +23,144 @@ from lora_serve.identity import Digest
 from lora_serve.placement.hash_slots import ReplicaId
 from lora_serve.placement.routing import ReplicaRouter
 
-MAX_RETRIES = 2
+MAX_CRASHED_STEPS = 2
+"""A request that was in this many failed steps is probably their cause, and is not run again."""
+MAX_LOST_REPLICAS = 3
+"""The limit for losses of any kind. A replica that is killed or hangs cannot say which requests
+were in its step, and a request can also end one outside a step, as its adapter is read."""
 NO_REPLICA_SECONDS = 300
 """How long a request waits for a replacement, which must load the model."""
-_SHUN_STARTING_SECONDS, _SHUN_LOST_SECONDS = 0.25, 5
+REFUSED_BACKOFF_SECONDS = 0.25
+LOST_BACKOFF_SECONDS = 5
+_REROUTE_SECONDS = 0.1
 
 
 class Dispatcher:
-    def __init__(self, replicas: DeploymentHandle, link: ControllerClient, max_queued: int) -> None:
-        self._replicas = by_reference(replicas)
-        self._link = link
-        self._max_queued = max_queued
+    """Chooses a replica for each request of one ingress, and moves the request if that one is lost.
+
+    `connect` makes the client of a replica.
+    """
+
+    def __init__(
+        self,
+        controller: ControllerClient,
+        connect: Callable[[ReplicaId], ReplicaClient],
+        max_num_unrouted: int,
+    ) -> None:
+        self._controller = controller
+        self._connect = connect
+        self._max_num_unrouted = max_num_unrouted
+        self._num_unrouted = 0
         self._router = ReplicaRouter(random.getrandbits(32))
-        self._channels: dict[ReplicaId, ReplicaClient] = {}
-        self._shunned_until: dict[ReplicaId, float] = {}
-        self._homeless = 0
-        self._news = SyncResponse([], {}, {})
+        self._clients: dict[ReplicaId, ReplicaClient] = {}
+        self._backoff_until: dict[ReplicaId, float] = {}
+        self._last_sync = SyncResponse(updates=[])
 
     @property
+    def load(self) -> Counter[ReplicaId]:
+        """How many requests this ingress has open on each replica."""
+        return Counter({replica: client.num_requests for replica, client in self._clients.items()})
+
     def has_replica(self) -> bool:
-        usable = set(self._link.table.replicas) - self._unusable()
-        return any([self._channels[replica].is_reachable() for replica in usable])  # noqa: C419 (probe all)
+        """Whether a request would reach a replica now. Asking probes each of them."""
+        usable = set(self._controller.table.replicas) - self._unusable_replicas()
+        reachable = [replica for replica in usable if self._clients[replica].is_reachable()]
+        return bool(reachable)
 
-    @property
-    def sent(self) -> Counter[ReplicaId]:
-        return Counter(
-            {replica: len(channel.queues) for replica, channel in self._channels.items()}
-        )
-
-    def follow(self, news: SyncResponse) -> None:
-        """Take in the controller's news, and keep a channel open to each replica in the table."""
-        self._news = news
-        replicas = self._link.table.replicas
-        for replica, channel in list(self._channels.items()):
-            if replica not in replicas and not channel.queues:
-                self._channels.pop(replica).close()
+    def follow(self, response: SyncResponse) -> None:
+        """Take in the controller's answer, and keep a client open to each replica in the table."""
+        self._last_sync = response
+        replicas = self._controller.table.replicas
+        for replica, client in list(self._clients.items()):
+            if replica not in replicas and not client.num_requests:
+                client.close()
+                del self._clients[replica]
         for replica in replicas:
-            if replica not in self._channels or not self._channels[replica].is_open:
-                self._channels[replica] = ReplicaClient(self._replicas, replica)
+            if replica not in self._clients or not self._clients[replica].is_open:
+                self._clients[replica] = self._connect(replica)
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
-        """When a replica is lost, the request goes on elsewhere from the last token that was yielded."""
-        tokens = array("i", request.output_token_ids)
-        losses = 0
-        full: set[ReplicaId] = set()
-        may_repair = True
+        """Run a request. If its replica is lost, it goes on elsewhere after its last token."""
         digest = request.adapter.digest if request.adapter else None
+        output_token_ids = array("i", request.output_token_ids)
+        full_replicas: set[ReplicaId] = set()
+        losses: list[ReplicaLostError] = []
+        has_repaired = False
         deadline = time.monotonic() + NO_REPLICA_SECONDS
         while True:
-            replica = await self._choose(digest, full, deadline)
+            replica = await self._choose_replica(digest, full_replicas, deadline)
+            attempt = replace(request, output_token_ids=tuple(output_token_ids))
             try:
-                attempt = self._channels[replica].generate(
-                    replace(request, output_token_ids=tuple(tokens))
-                )
-                async with aclosing(attempt) as outputs:
+                async with aclosing(self._clients[replica].generate(attempt)) as outputs:
                     async for output in outputs:
                         if output.error:
                             raise output.error
-                        tokens.extend(token.id for token in output.tokens)
-                        yield output._replace(request_id=request.id)
+                        output_token_ids.extend(token.id for token in output.tokens)
+                        yield output
                 return
             except RefusedError as error:
-                if error.refusal is Refusal.FULL and not tokens:
-                    full.add(replica)
+                if error.refusal is Refusal.FULL and not output_token_ids:
+                    full_replicas.add(replica)
                 else:  # a stream that has begun cannot be told 429, so it waits for room
-                    self._shun(replica, _SHUN_STARTING_SECONDS)
+                    self._back_off(replica, REFUSED_BACKOFF_SECONDS)
             except DamagedCopyError:
-                if not (may_repair and request.adapter):
+                if has_repaired or request.adapter is None:
                     raise
-                may_repair = False
-                await self._link.call("repair", request.adapter.stored_digests)
-            except ReplicaLostError:
-                self._shun(replica, _SHUN_LOST_SECONDS)
+                has_repaired = True
+                await self._controller.call("repair", request.adapter.stored_digests)
+            except ReplicaLostError as loss:
+                self._back_off(replica, LOST_BACKOFF_SECONDS)
+                losses.append(loss)
+                _require_another_attempt(losses)
                 deadline = time.monotonic() + NO_REPLICA_SECONDS
-                if (losses := losses + 1) > MAX_RETRIES:
-                    raise GenerationError(
-                        f"{losses} replicas died while they ran this request"
-                    ) from None
 
-    async def _choose(
-        self, digest: Digest | None, full: set[ReplicaId], deadline: float
+    async def _choose_replica(
+        self, digest: Digest | None, full_replicas: set[ReplicaId], deadline: float
     ) -> ReplicaId:
+        """Ask the router for a replica, and wait for one if none is usable."""
         while True:
-            load = self.sent + Counter(self._news.others_load)
-            exclude = self._unusable() | full
-            if replica := self._router.choose(
-                self._link.table, digest, self._news.resident, load, exclude
-            ):
+            replica = self._router.choose(
+                self._controller.table,
+                digest,
+                resident=self._last_sync.resident,
+                load=self.load + Counter(self._last_sync.others_load),
+                exclude=self._unusable_replicas() | full_replicas,
+            )
+            if replica:
                 return replica
-            if full or self._homeless >= self._max_queued:
+            if full_replicas or self._num_unrouted >= self._max_num_unrouted:
                 raise OverloadedError("the queue is full; try again shortly")
             if time.monotonic() > deadline:
                 raise UnavailableError("no replica is running, or none can be reached")
-            self._homeless += 1
+            self._num_unrouted += 1
             try:
-                await asyncio.sleep(0.1)
+                await asyncio.sleep(_REROUTE_SECONDS)
             finally:
-                self._homeless -= 1
+                self._num_unrouted -= 1
 
-    def _unusable(self) -> set[ReplicaId]:
-        responsive = {
-            replica for replica, channel in self._channels.items() if channel.is_responsive
-        }
-        return set(self._link.table.replicas) - responsive | self._shunned()
+    def _unusable_replicas(self) -> set[ReplicaId]:
+        responsive = {replica for replica, client in self._clients.items() if client.is_responsive}
+        unresponsive = set(self._controller.table.replicas) - responsive
+        return unresponsive | self._current_backoffs().keys()
 
-    def _shun(self, replica: ReplicaId, seconds: float) -> None:
-        until = {other: self._shunned_until[other] for other in self._shunned()}
-        self._shunned_until = until | {
-            replica: max(until.get(replica, 0), time.monotonic() + seconds)
-        }
+    def _back_off(self, replica: ReplicaId, seconds: float) -> None:
+        """Send a replica no request for a while. A longer back-off that is under way stays."""
+        self._backoff_until = self._current_backoffs()
+        until = time.monotonic() + seconds
+        self._backoff_until[replica] = max(self._backoff_until.get(replica, 0), until)
 
-    def _shunned(self) -> set[ReplicaId]:
+    def _current_backoffs(self) -> dict[ReplicaId, float]:
         now = time.monotonic()
-        return {replica for replica, until in self._shunned_until.items() if until > now}
+        return {replica: until for replica, until in self._backoff_until.items() if until > now}
+
+
+def _require_another_attempt(losses: list[ReplicaLostError]) -> None:
+    """Fail a request that has lost too many replicas, before it can end any more of them."""
+    num_crashed_steps = sum(loss.was_in_step for loss in losses)
+    if num_crashed_steps >= MAX_CRASHED_STEPS:
+        raise GenerationError(
+            f"{num_crashed_steps} replicas crashed in a step that held this request, "
+            "so it is not run again"
+        ) from None
+    if len(losses) >= MAX_LOST_REPLICAS:
+        raise GenerationError(f"{len(losses)} replicas died while they ran this request") from None

@@ -1,180 +1,177 @@
-"""One copy of the model: an engine, its shards, and an outlet to each ingress."""
+"""The Replica deployment: one copy of the model, as an engine and the workers that it drives."""
 
 import asyncio
 import logging
 import os
+import sys
 import threading
-from collections import defaultdict
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
 import ray
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from lora_serve.cluster.background import in_background, repeat
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.setup import Setup, TokenizerFolders
-from lora_serve.cluster.transport import connection as wire
-from lora_serve.cluster.transport.controller_client import ControllerClient, in_background, repeat
-from lora_serve.cluster.transport.messages import HEARTBEAT_SECONDS, Refusal, ReplicaReport
+from lora_serve.cluster.transport.connection import Address
+from lora_serve.cluster.transport.controller_client import ControllerClient
+from lora_serve.cluster.transport.messages import Refusal, ReplicaReport, WorkerProcess
+from lora_serve.cluster.transport.peer import Peer
+from lora_serve.cluster.transport.ray_peers import DeploymentPeer
+from lora_serve.cluster.transport.replica_server import ReplicaServer
 from lora_serve.cluster.workers.ray_executor import RayExecutor
+from lora_serve.cluster.workers.worker_actor import SWITCH_INTERVAL_SECONDS
 from lora_serve.engine.engine import Engine
 from lora_serve.engine.request import Output, Request
-from lora_serve.engine.stats import EngineSnapshot, EngineStats
+from lora_serve.engine.stats import EngineSnapshot
 from lora_serve.engine.structured_output.matcher import GrammarMatcher
-from lora_serve.errors import ConfigError, LoraServeError
+from lora_serve.errors import ConfigError
 from lora_serve.identity import AdapterInfo
 from lora_serve.placement.hash_slots import ReplicaId
-from lora_serve.placement.table import PlacementTable
+from lora_serve.placement.table import PlacementTable, TableUpdate
 from lora_serve.registry.ownership import has_had_controller
 
 logger = logging.getLogger(__name__)
 
+_SNAPSHOT_SECONDS = 0.3
+"""How long a poll waits for the engine to come out of its step."""
+_CRASH_REPORT_SECONDS = 1
+
 
 class Replica:
-    """A request is one Serve call, which Serve counts for autoscaling and draining.
+    """Runs requests, and keeps the adapters that the placement table gives it.
 
-    Its tokens go back on a connection shared by an ingress's requests, as one message a step.
+    Serve's event loop takes the requests and sends their outputs. The engine's own thread runs the
+    steps, and a third one watches the workers. If either of those fails, the process exits.
     """
 
-    async def __init__(self, setup: Setup, controller: DeploymentHandle) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]  # Serve awaits it
+        self, setup: Setup, controller: DeploymentHandle
+    ) -> None:
         log_to_stderr()
+        self._id = serve.get_replica_context().replica_id.unique_id
         self._loop = asyncio.get_running_loop()
-        self._link = ControllerClient(controller)
-        self._outlets: dict[str, wire.Connection] = {}
-        self._listener, self._address = await wire.listen(
-            ray.util.get_node_ip_address(), self._hold_outlet
-        )
-        self._open: dict[str, tuple[str, asyncio.Event]] = {}
-        self._shards = await RayExecutor.start(setup)
-        self._limit = self._shards.capacity.max_num_seqs + setup.config.max_queued_requests
-        guide = partial(
+        self._exiting = threading.Lock()
+
+        self._executor = await RayExecutor.start(setup)
+        sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
+        capacity = self._executor.capacity
+        make_matcher = partial(
             GrammarMatcher, vocab_size=setup.base.spec.vocab_size, folders=TokenizerFolders(setup)
         )
-        self._engine = Engine(self._shards, self._shards.capacity, guide, self._emit, self._exit)
-        threading.Thread(target=self._watch_shards, daemon=True).start()
+        self._engine = Engine(self._executor, capacity, make_matcher, self._emit, self._exit)
+        max_num_requests = capacity.max_num_seqs + setup.config.max_queued_requests
+        self._server = ReplicaServer(self._engine, max_num_requests)
+        threading.Thread(target=self._watch_workers, name="worker-watch", daemon=True).start()
 
-        self._next_snapshot = self._ask()
+        self._next_snapshot = self._ask_for_snapshot()
         self._last_snapshot = await self._next_snapshot
-        pins = await controller.welcome.remote(
-            self._link.id, self._report(self._last_snapshot.stats)
-        )
-        if isinstance(pins, LoraServeError):
-            raise pins
-        if not has_had_controller(setup.state_dir):
-            raise ConfigError(
-                f"this node cannot see {setup.state_dir}; give state_dir a place that all nodes share"
-            )
-        self._engine.place([info.digest for info in pins], pins)
-        while (await self._ask()).is_loading:
-            await asyncio.sleep(0.02)
+        peer = DeploymentPeer(controller)
+        await self._load_initial_pins(peer, setup.state_dir)
+
+        self._address = await self._server.start(ray.util.get_node_ip_address(), setup.model_id)
+        self._controller = ControllerClient(peer, self._id, setup.model_id)
         in_background(repeat(self._follow_table))
-        in_background(repeat(self._send_heartbeats, HEARTBEAT_SECONDS))
 
-    async def address(self, target: ReplicaId) -> wire.Address | None:
-        return self._address if target == self._link.id else None
+    async def address(self, target: ReplicaId) -> Address | None:
+        """Return where an ingress can open its stream, unless it meant another replica."""
+        return self._address if target == self._id else None
 
-    async def generate(self, target: ReplicaId, outlet: str, request: Request) -> Refusal | None:
-        """Returns when the request has ended."""
-        if target != self._link.id or outlet not in self._outlets:
+    async def generate(
+        self, target: ReplicaId, stream_id: str, call_number: int, request: Request
+    ) -> Refusal | None:
+        """Run a request, and return when it has ended. Its outputs go to the stream."""
+        if target != self._id:
             return Refusal.WRONG_REPLICA
-        if len(self._open) >= self._limit:
-            return Refusal.FULL
-        self._open[request.id] = outlet, (ended := asyncio.Event())
-        self._engine.add_requests(request)
-        try:
-            await ended.wait()
-        finally:
-            del self._open[request.id]
-            if not ended.is_set() or outlet not in self._outlets:
-                self._engine.abort_request(request.id)
-        return None
-
-    async def _hold_outlet(self, connection: wire.Connection) -> None:
-        """An ingress names its outlet, and is told when it may send requests for it."""
-        self._outlets[name := await connection.receive()] = connection
-        try:
-            connection.send([])
-            await connection.receive()  # fails when the ingress leaves
-        finally:
-            del self._outlets[name]
-
-    async def _send_heartbeats(self) -> None:
-        for connection in self._outlets.values():
-            connection.send([])
+        return await self._server.generate(stream_id, call_number, request)
 
     def _emit(self, outputs: list[Output]) -> None:
-        self._loop.call_soon_threadsafe(self._deliver, outputs)
+        self._loop.call_soon_threadsafe(self._server.deliver, outputs)
 
-    def _deliver(self, outputs: list[Output]) -> None:
-        by_outlet: defaultdict[str, list[Output]] = defaultdict(list)
-        for output in outputs:
-            if found := self._open.get(output.request_id):
-                outlet, ended = found
-                by_outlet[outlet].append(output)
-                if output.is_last or outlet not in self._outlets:  # its ingress has died
-                    ended.set()
-        for outlet, own in by_outlet.items():
-            if outlet in self._outlets:
-                self._outlets[outlet].send(own)
+    async def _load_initial_pins(self, controller: Peer, state_dir: str) -> None:
+        """Load the adapters that this replica will be told to pin, before it takes traffic."""
+        pins = await controller.call("initial_pins", self._id, self._report(self._last_snapshot))
+        # The controller has just answered, so it has written to the state directory.
+        if not has_had_controller(state_dir):
+            raise ConfigError(
+                f"this node cannot see {state_dir}; give state_dir a place that all nodes share"
+            )
+        self._engine.place([info.digest for info in pins], pins)
+        while (await self._ask_for_snapshot()).is_loading:
+            await asyncio.sleep(0.02)
 
     async def _follow_table(self) -> None:
-        # Taken before the poll, so that the table that answers it has every name that these came in under.
-        snapshot = await self._snapshot()
-        before = self._link.table
-        news = await self._link.sync(self._report(snapshot.stats))
-        table, own = self._link.table, ReplicaId(self._link.id)
-        if any(
-            update.base is None or update.placed or update.unplaced or update.unbound
-            for update in news.updates
-        ):
-            pins = [info.digest for info in table.pins(own)]
-            self._engine.place(pins, table.prefetches(own), table.operator_pins())
-        changed = (name for update in news.updates for name in (*update.bound, *update.unbound))
-        for info in (*snapshot.cached_adapters, *filter(None, map(before.names.get, changed))):
-            if not _is_named(info, table):
+        """Poll the controller once, and have the engine load and free what the answer implies."""
+        # This is taken first, so the table that answers the poll is at least as new as any request
+        # that brought one of these adapters in.
+        snapshot = await self._recent_snapshot()
+        old_table = self._controller.table
+        response = await self._controller.sync(self._report(snapshot))
+        table = self._controller.table
+
+        if any(update.may_change_placements for update in response.updates):
+            pins = [info.digest for info in table.pins(self._id)]
+            self._engine.place(pins, table.prefetches(self._id), table.operator_pins())
+        displaced = _displaced_adapters(old_table, response.updates)
+        for info in (*snapshot.cached_adapters, *displaced):
+            has_name = all(map(table.info, info.stored_digests))
+            if not has_name:
                 self._engine.retire(info.digest)
 
-    async def _snapshot(self) -> EngineSnapshot:
-        """The engine answers between steps. During a long one, the last answer keeps the replica heard."""
+    async def _recent_snapshot(self) -> EngineSnapshot:
+        """Return a new snapshot of the engine, or during a long step the last one.
+
+        The engine answers only between steps, and a replica that stops polling counts as lost.
+        """
         if self._next_snapshot.done():
-            self._last_snapshot, self._next_snapshot = (
-                self._next_snapshot.result(),
-                self._ask(),
-            )
-        await asyncio.wait([self._next_snapshot], timeout=0.3)
+            self._last_snapshot = self._next_snapshot.result()
+            self._next_snapshot = self._ask_for_snapshot()
+        await asyncio.wait([self._next_snapshot], timeout=_SNAPSHOT_SECONDS)
         if self._next_snapshot.done():
             self._last_snapshot = self._next_snapshot.result()
         return self._last_snapshot
 
-    def _report(self, stats: EngineStats) -> ReplicaReport:
-        shards = self._shards
-        seats = tuple((seat.node, seat.pid) for seat in shards.seats)
-        return ReplicaReport(
-            shards=seats,
-            stats=stats,
-            page_bytes=shards.capacity.page_bytes,
-            bytes_per_parameter=shards.bytes_per_parameter,
-            pool_format=shards.pool_format,
-            max_model_len=shards.capacity.max_model_len,
-        )
-
-    def _ask(
-        self,
-    ) -> asyncio.Future[EngineSnapshot]:
+    def _ask_for_snapshot(self) -> asyncio.Future[EngineSnapshot]:
         return asyncio.wrap_future(self._engine.snapshot())
 
-    def _watch_shards(self) -> None:
+    def _report(self, snapshot: EngineSnapshot) -> ReplicaReport:
+        executor = self._executor
+        return ReplicaReport(
+            workers=tuple(WorkerProcess(place.node, place.pid) for place in executor.locations),
+            stats=snapshot.stats,
+            page_bytes=executor.capacity.page_bytes,
+            bytes_per_parameter=executor.bytes_per_parameter,
+            pool_format=executor.pool_format,
+            max_model_len=executor.capacity.max_model_len,
+        )
+
+    def _watch_workers(self) -> None:
         try:
-            self._shards.watch()
+            self._executor.watch()
         except Exception as error:
             self._exit(error)
 
     def _exit(self, error: BaseException) -> NoReturn:
-        """Dying is the quickest way to tell the ingresses and Serve. A failed health check takes seconds."""
-        logger.error("this replica stops: %s", error)
-        self._shards.kill()
-        os._exit(1)
+        """End the workers and this process, and tell the ingresses what was in the step.
+
+        Dying is the quickest way to have Serve start a replacement: health checks take seconds.
+        """
+        self._exiting.acquire()  # a second thread that sees the failure waits here for the end
+        try:
+            in_step = self._engine.request_ids_in_flight()
+            logger.error("this replica stops: %s (requests in its step: %s)", error, in_step)
+            self._executor.kill()
+            report = self._server.report_crash(in_step)
+            with suppress(TimeoutError):
+                asyncio.run_coroutine_threadsafe(report, self._loop).result(_CRASH_REPORT_SECONDS)
+        finally:
+            os._exit(1)
 
 
-def _is_named(info: AdapterInfo, table: PlacementTable) -> bool:
-    return all(table.info(digest) for digest in info.stored_digests)
+def _displaced_adapters(old_table: PlacementTable, updates: list[TableUpdate]) -> list[AdapterInfo]:
+    """List what the names that `updates` change used to mean."""
+    names = [name for update in updates for name in (*update.bound, *update.unbound)]
+    return list(filter(None, map(old_table.names.get, names)))

@@ -21,6 +21,7 @@ from lora_serve.cluster.launch import embedded, preflight, reaper, watchdog
 from lora_serve.cluster.launch.announce import announce, say
 from lora_serve.cluster.launch.imports import import_transformers_without_torch, without_collection
 from lora_serve.cluster.setup import Setup
+from lora_serve.cluster.transport.peer import PeerLostError
 from lora_serve.config import ServerConfig
 from lora_serve.errors import ConfigError
 from lora_serve.registry.folders import AdapterFolders
@@ -175,8 +176,8 @@ def _drain() -> None:
     """
     from ray import serve
 
-    from lora_serve.cluster.deployments.controller import DRAIN_SECONDS
-    from lora_serve.cluster.transport.controller_client import PEER_FAILURES
+    from lora_serve.cluster.control.coordinator import DRAIN_SECONDS
+    from lora_serve.cluster.transport.ray_peers import DeploymentPeer
 
     application = serve.status().applications.get(APPLICATION)
     ingress = application and application.deployments.get("Ingress")
@@ -185,13 +186,13 @@ def _drain() -> None:
     controller = serve.get_deployment_handle("Controller", APPLICATION)
 
     async def call(method: str) -> None:
-        await getattr(controller, method).remote()
+        await DeploymentPeer(controller).call(method)
 
     # With the embedded cluster's settings a handle needs an event loop, and keeps calling into it.
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     for method, timeout in ("drain", DRAIN_SECONDS + _CLOSE_SECONDS), ("close", _CLOSE_SECONDS):
-        with suppress(KeyboardInterrupt, TimeoutError, *PEER_FAILURES):
+        with suppress(KeyboardInterrupt, TimeoutError, PeerLostError):
             asyncio.run_coroutine_threadsafe(call(method), loop).result(timeout)
 
 

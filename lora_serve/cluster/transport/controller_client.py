@@ -1,121 +1,91 @@
 """An ingress's or a replica's line to the controller."""
 
 import asyncio
-import contextvars
 import logging
 import time
-from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
-from ray import serve
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
-from ray.serve.handle import DeploymentHandle
-
-from lora_serve.cluster.ray_compat import by_reference
-from lora_serve.cluster.transport import connection as wire
-from lora_serve.cluster.transport.messages import IngressReport, ReplicaReport, SyncResponse
-from lora_serve.errors import LoraServeError, UnavailableError
+from lora_serve.cluster.transport.connection import (
+    CONNECTION_ERRORS,
+    Connection,
+    ProtocolError,
+    connect,
+)
+from lora_serve.cluster.transport.messages import IngressReport, Poll, ReplicaReport, SyncResponse
+from lora_serve.cluster.transport.peer import Peer, PeerLostError
+from lora_serve.errors import UnavailableError
 from lora_serve.placement.table import PlacementTable
 
 logger = logging.getLogger(__name__)
 
-PEER_FAILURES = (RayError, RayServeException)
 PATIENCE_SECONDS = 5
 """How long a call waits for a controller that has fallen silent."""
 POLL_TIMEOUT_SECONDS = 20
-"""A node that is lost closes no connection."""
-
-_tasks: set[asyncio.Task[None]] = set()
-
-
-def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """With a context of its own, or Serve would cancel its calls along with the request that started it."""
-    task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
-    _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
-    return task
-
-
-def stop_background() -> None:
-    for task in _tasks:
-        task.cancel()
+"""When a poll is given up. A node that is lost closes no connection."""
+_RECONNECT_SECONDS = 0.2
 
 
 class ControllerClient:
-    def __init__(self, controller: DeploymentHandle) -> None:
-        self.id = serve.get_replica_context().replica_id.unique_id
+    """Keeps a copy of the placement table by long polls, and makes calls to the controller."""
+
+    def __init__(self, controller: Peer, member_id: str, model_id: str) -> None:
+        self.member_id = member_id
         self.table = PlacementTable()
-        self._controller = by_reference(controller)
-        self._wire: wire.Connection | None = None
-        self._heard = time.monotonic()
+        self._controller = controller
+        self._model_id = model_id
+        self._connection: Connection | None = None
+        self._last_answered = time.monotonic()
 
     @property
     def is_connected(self) -> bool:
         """Whether the controller has answered a poll lately."""
-        return time.monotonic() - self._heard < PATIENCE_SECONDS
+        return time.monotonic() - self._last_answered < PATIENCE_SECONDS
 
     async def sync(self, report: IngressReport | ReplicaReport) -> SyncResponse:
-        """Acknowledge the table, and wait a moment for the next. Tries until a controller answers."""
+        """Acknowledge the table and wait a moment for the next, once some controller answers."""
         while True:
             try:
-                news = await self._poll(report)
+                response = await self._poll(report)
                 break
-            except (*PEER_FAILURES, *wire.BROKEN) as error:
+            except ProtocolError as error:
+                raise UnavailableError(f"cannot follow the controller: {error}") from None
+            except (PeerLostError, *CONNECTION_ERRORS) as error:
                 logger.debug("the controller did not answer: %s", error)
-                await asyncio.sleep(0.2)
-        self._heard = time.monotonic()
-        for update in news.updates:
+                await asyncio.sleep(_RECONNECT_SECONDS)
+        self._last_answered = time.monotonic()
+        for update in response.updates:
             self.table = self.table.apply(update)
-        return news
+        return response
 
     async def call(self, method: str, *args: object) -> Any:
-        """May take as long as a download does, but only while the controller shows that it lives."""
-        started, response = time.monotonic(), getattr(self._controller, method).remote(*args)
-        answer = asyncio.ensure_future(response)
+        """Call the controller, and wait for as long as its answers to polls show that it lives.
+
+        A fixed timeout would not do, since a call may take as long as a download.
+        """
+        started = time.monotonic()
+        answer = asyncio.ensure_future(self._controller.call(method, *args))
         try:
-            while not (await asyncio.wait([answer], timeout=0.5))[0]:
-                if time.monotonic() - max(self._heard, started) > PATIENCE_SECONDS:
-                    response.cancel()
+            while not answer.done():
+                if time.monotonic() - max(self._last_answered, started) > PATIENCE_SECONDS:
                     raise UnavailableError("the controller is restarting; try again shortly")
-            result = answer.result()
-        except PEER_FAILURES as error:
+                await asyncio.wait([answer], timeout=PATIENCE_SECONDS / 10)
+            return answer.result()
+        except PeerLostError as error:
             raise UnavailableError(
                 "the controller stopped before it answered; try again shortly"
             ) from error
         finally:
             answer.cancel()
-        if isinstance(result, LoraServeError):
-            raise result
-        return result
 
     async def _poll(self, report: IngressReport | ReplicaReport) -> SyncResponse:
-        connection = self._wire or await wire.connect(await self._controller.address.remote())
-        self._wire = None
+        if self._connection is None:
+            address = await self._controller.call("address")
+            self._connection = await connect(address, self._model_id, receives=SyncResponse)
         try:
-            connection.send((self.id, self.table.version, report))
+            self._connection.send(Poll(self.member_id, self.table.version, report))
             async with asyncio.timeout(POLL_TIMEOUT_SECONDS):
-                news: SyncResponse = await connection.receive()
+                return await self._connection.receive()
         except BaseException:
-            connection.close()  # or the next poll would get this one's answer
+            self._connection.close()  # or the next poll would get this one's answer
+            self._connection = None
             raise
-        self._wire = connection
-        return news
-
-
-async def repeat(work: Callable[[], Awaitable[object]], seconds: float = 0) -> None:
-    """Run `work` again and again, whatever it raises."""
-    last_failure = ""
-    while True:
-        try:
-            await work()
-            last_failure = ""
-        except LoraServeError as error:  # an outage, which is expected to pass
-            if str(error) != last_failure:
-                logger.warning("%s failed, and will be tried again: %s", work.__name__, error)
-            last_failure = str(error)
-            await asyncio.sleep(1)
-        except Exception:
-            logger.exception("%s failed, and will be tried again", work.__name__)
-            await asyncio.sleep(1)
-        await asyncio.sleep(seconds)

@@ -1,10 +1,13 @@
-"""Makes Serve send a call to the replica that the ingress chose. The only user of its alpha router API."""
+"""Makes Serve send a call to the replica that the ingress chose.
+
+This is the only user of Serve's request router API, which is in alpha.
+"""
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 
 class TargetRouter(RequestRouter):
-    """The first argument of every call is the id of its replica."""
+    """Routes a call by its first argument, which is the id of a replica."""
 
     async def choose_replicas(
         self,
@@ -15,8 +18,8 @@ class TargetRouter(RequestRouter):
         if pending_request:
             pending_request.routing_context.should_backoff = True
             target = next(iter(pending_request.args), None)
-        # If the target is gone, another replica says so at once. Choosing none would hang the call.
-        return [
-            [r for r in candidate_replicas if r.replica_id.unique_id == target]
-            or candidate_replicas
+        chosen = [
+            replica for replica in candidate_replicas if replica.replica_id.unique_id == target
         ]
+        # If the target is gone, another replica says so at once. Choosing none would hang the call.
+        return [chosen or candidate_replicas]

@@ -1,139 +1,77 @@
-"""A replica's shards, as one `Executor`."""
+"""Starts a replica's workers as Ray actors, and ends them."""
 
 import asyncio
 import os
-import pickle
 import signal
 import tempfile
-import threading
-import time
 from contextlib import suppress
-from multiprocessing.connection import Client, Connection, wait
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from lora_serve.cluster.setup import Setup
-from lora_serve.cluster.workers.worker_actor import Started, WorkerActor, WorkerLocation
-from lora_serve.engine.cache.adapter_cache import AdapterHandle, AdapterSize
-from lora_serve.engine.executor import ExecutorLostError
-from lora_serve.engine.plan import StepPlan, StepResult
+from lora_serve.cluster.transport.peer import raise_if_refusal
+from lora_serve.cluster.workers.worker_actor import StartedWorker, WorkerActor, WorkerLocation
+from lora_serve.cluster.workers.worker_group import WorkerGroup
 from lora_serve.errors import ConfigError
-from lora_serve.identity import AdapterInfo, Digest
-
-HEARTBEAT_SECONDS = 10
-"""A shard's process must answer within this, even in the middle of a step."""
-STEP_SECONDS = 300
-"""A step that takes longer is stuck, say in a collective."""
 
 
-class RayExecutor:
+class RayExecutor(WorkerGroup):
+    """Is the `WorkerGroup` of one replica, and owns its actors. All are on the replica's node."""
+
     def __init__(
-        self, actors: list[Any], seats: list[WorkerLocation], started: list[Started], key: bytes
+        self,
+        actors: list[Any],
+        locations: list[WorkerLocation],
+        workers: list[StartedWorker],
+        key: bytes,
     ) -> None:
-        self.seats = seats
-        self.capacity = started[0].capacity
-        self.bytes_per_parameter = started[0].bytes_per_parameter
-        self.pool_format = started[0].pool_format
+        super().__init__([worker.address for worker in workers], key)
+        self.locations = locations
+        self.capacity = workers[0].capacity
+        self.bytes_per_parameter = workers[0].bytes_per_parameter
+        self.pool_format = workers[0].pool_format
         self._actors = actors  # Ray ends an actor when its last handle goes
-        self._addresses = [shard.address for shard in started]
-        self._key = key
-        self._threads = threading.local()
 
     @classmethod
     async def start(cls, setup: Setup) -> "RayExecutor":
-        """One actor in each bundle of the replica's placement group, after the replica's own."""
-        group, size = ray.util.get_current_placement_group(), setup.config.tensor_parallel_size
-        if group is None or len(bundles := group.bundle_specs[1:]) != size:
-            raise ConfigError(
-                f"Replica needs {size + 1} placement group bundles: its own, and one for each shard"
-            )
-        actors: list[Any] = [
-            ray.remote(WorkerActor)
-            .options(
-                num_cpus=0,
-                num_gpus=bundle.get("GPU", 0),
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-            )
-            .remote()
-            for index, bundle in enumerate(bundles, 1)
-        ]
-        seats = await asyncio.gather(*(actor.seat.remote() for actor in actors))
-        gpus, key = [gpu for seat in seats for gpu in seat.gpus], os.urandom(32)
+        """Start the workers, and wait until all have loaded their shards and warmed up."""
+        actors = _create_actors(setup.config.tensor_parallel_size)
+        locations = await asyncio.gather(*(actor.locate.remote() for actor in actors))
+        gpus = [gpu for location in locations for gpu in location.gpus]
+        key = os.urandom(32)
         with tempfile.TemporaryDirectory(prefix="lora-serve-") as scratch:
+            rendezvous = f"{scratch}/ranks"
             starts = [
-                a.start.remote(setup, rank, gpus, f"{scratch}/ranks", key)
-                for rank, a in enumerate(actors)
+                actor.start.remote(setup, rank, gpus, rendezvous, key)
+                for rank, actor in enumerate(actors)
             ]
-            for start in asyncio.as_completed(
-                starts
-            ):  # one shard's failure leaves the others waiting for it
-                if isinstance(outcome := await start, Exception):
-                    raise outcome
-        return cls(actors, seats, await asyncio.gather(*starts), key)
-
-    def submit(self, plan: StepPlan) -> None:
-        self._plan = plan
-
-    def result(self) -> StepResult:
-        return self._call("step", self._plan, timeout=STEP_SECONDS)[0]
-
-    def read_adapter(self, info: AdapterInfo) -> AdapterSize:
-        return max(self._call("read_adapter", info))
-
-    def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: AdapterHandle) -> None:
-        self._call("copy_adapter", info, pages, entry)
-
-    def drop_adapter(self, entry: AdapterHandle | None, host_copy: Digest | None) -> None:
-        self._call("drop_adapter", entry, host_copy)
-
-    def watch(self) -> None:
-        """Raises as soon as a shard dies or stops answering. It never returns."""
-        while True:
-            self._call("", timeout=HEARTBEAT_SECONDS)
-            wait(self._connections(), 1)  # readable only once it is closed
+            # Take them as they end, since one worker's failure leaves the others waiting for it.
+            for start in asyncio.as_completed(starts):
+                raise_if_refusal(await start)
+        return cls(actors, locations, await asyncio.gather(*starts), key)
 
     def kill(self) -> None:
-        """Ray asks an actor to exit, which a hung one never does."""
-        for seat in self.seats:
+        """Kill the workers' processes. Ray would only ask them to exit, which a hung one won't."""
+        for location in self.locations:
             with suppress(ProcessLookupError):
-                os.kill(seat.pid, signal.SIGKILL)
+                os.kill(location.pid, signal.SIGKILL)
 
-    def _call(self, method: str, *args: object, timeout: float | None = None) -> list[Any]:
-        """The same message goes to every shard."""
-        message, results = (
-            pickle.dumps((method, args), pickle.HIGHEST_PROTOCOL),
-            dict[Connection, Any](),
+
+def _create_actors(tp_size: int) -> list[Any]:
+    """Put one actor in each bundle of the replica's placement group, after the replica's own."""
+    group = ray.util.get_current_placement_group()
+    if group is None or len(group.bundle_specs) != tp_size + 1:
+        raise ConfigError(
+            f"Replica needs {tp_size + 1} placement group bundles: its own, and one for each shard"
         )
-        deadline = None if timeout is None else time.monotonic() + timeout
-        try:
-            connections = self._connections()
-            for connection in connections:
-                connection.send_bytes(message)
-            while pending := [
-                connection for connection in connections if connection not in results
-            ]:
-                if not (ready := wait(pending, deadline and max(0, deadline - time.monotonic()))):
-                    raise ExecutorLostError(f"a shard did not answer within {timeout} s")
-                results |= {
-                    connection: connection.recv() for connection in pending if connection in ready
-                }
-                # Shards that wait for a failed one in a collective would never answer.
-                if method == "step" and any(
-                    isinstance(result, Exception) for result in results.values()
-                ):
-                    break
-        except (EOFError, OSError) as error:
-            raise ExecutorLostError("a shard died") from error
-        for result in results.values():
-            if isinstance(result, Exception):
-                raise result
-        return [results[connection] for connection in connections]
-
-    def _connections(self) -> list[Connection]:
-        if not hasattr(self._threads, "connections"):
-            self._threads.connections = [
-                Client(address, "AF_UNIX", self._key) for address in self._addresses
-            ]
-        return self._threads.connections
+    actors = []
+    for index, bundle in enumerate(group.bundle_specs[1:], start=1):
+        actor_class = ray.remote(WorkerActor).options(
+            num_cpus=0,
+            num_gpus=bundle.get("GPU", 0),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+        )
+        actors.append(actor_class.remote())
+    return actors

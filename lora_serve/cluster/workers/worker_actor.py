@@ -1,41 +1,46 @@
-"""The Ray actor around one shard. Ray starts it; after that its replica calls it over a Unix socket."""
+"""The Ray actor around one `Worker`, which holds one shard of the model."""
 
 import gc
 import logging
 import os
-import socket
 import sys
-import threading
-from contextlib import suppress
 from functools import partial
-from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, Listener, answer_challenge, deliver_challenge
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import ray
 
 from lora_serve.cluster.launch.imports import without_collection
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.setup import Setup
+from lora_serve.cluster.workers.worker_server import WorkerServer
 from lora_serve.engine.capacity import Capacity, PoolFormat
 from lora_serve.errors import LoraServeError
 from lora_serve.registry.records import store_location
 
+if TYPE_CHECKING:
+    from lora_serve.worker.worker import Worker
+
 logger = logging.getLogger(__name__)
 
-HANDSHAKE_SECONDS = 30
-"""A caller that has not shown the key by then is hung up on."""
+SWITCH_INTERVAL_SECONDS = 0.0002
+"""How long a step waits to get the GIL back from another thread. Python's default is 5 ms.
+
+A worker's step gives up the GIL at every kernel, and competes with adapter loads. A replica's gives
+it up at every socket call, and competes with Serve's event loop.
+"""
 
 
 class WorkerLocation(NamedTuple):
-    """Where Ray put a shard."""
+    """Where Ray put a worker."""
 
     node: str
     pid: int
     gpus: list[str]
 
 
-class Started(NamedTuple):
+class StartedWorker(NamedTuple):
+    """Where a worker listens, and what it has found that it can hold."""
+
     address: str
     capacity: Capacity
     bytes_per_parameter: int
@@ -43,101 +48,40 @@ class Started(NamedTuple):
 
 
 class WorkerActor:
-    def seat(self) -> WorkerLocation:
+    """Builds a worker, and serves it on a socket. Ray makes no calls to it after `start`."""
+
+    def locate(self) -> WorkerLocation:
         context = ray.get_runtime_context()
-        return WorkerLocation(
-            context.get_node_id(), os.getpid(), context.get_accelerator_ids().get("GPU", [])
-        )
+        gpus = context.get_accelerator_ids().get("GPU", [])
+        return WorkerLocation(context.get_node_id(), os.getpid(), gpus)
 
     def start(
         self, setup: Setup, rank: int, gpus: list[str], rendezvous: str, key: bytes
-    ) -> Started | LoraServeError:
-        """Load the weights and warm up, together with the replica's other shards."""
+    ) -> StartedWorker | LoraServeError:
+        """Load the weights and warm up, together with the other ranks. `gpus` has all of theirs."""
         log_to_stderr()
         if gpus:
-            own, size = self.seat().gpus[0], len(gpus)
-            logger.info("shard %d of %d has GPU %s among %s", rank, size, own, ",".join(gpus))
+            own_gpu = self.locate().gpus[0]
+            logger.info(
+                "shard %d of %d has GPU %s among %s", rank, len(gpus), own_gpu, ",".join(gpus)
+            )
         _prepare_process(setup, gpus)
         try:
-            self._shard = _build_shard(setup, rank, bool(gpus), rendezvous)
+            worker = build_worker(setup, rank, bool(gpus), rendezvous)
         except LoraServeError as error:
             return error
         gc.freeze()
-        # On Linux the name is abstract, so that a killed shard leaves no file.
-        folder = "\0" if sys.platform == "linux" else "/tmp/"
-        address = f"{folder}lora-serve-{os.urandom(8).hex()}"
-        listener = Listener(address, "AF_UNIX", backlog=16)
-        threading.Thread(target=self._accept, args=(listener, key), daemon=True).start()
-        shard = self._shard
-        return Started(
-            address, shard.capacity, shard.pool.layout.adapter_dtype.itemsize, shard.pool_format
+        self._server = WorkerServer(worker, key)
+        return StartedWorker(
+            address=self._server.address,
+            capacity=worker.capacity,
+            bytes_per_parameter=worker.pool.layout.adapter_dtype.itemsize,
+            pool_format=worker.pool_format,
         )
 
-    def _accept(self, listener: Listener, key: bytes) -> None:
-        """The handshake is left to each connection's own thread, so that a silent caller blocks no other."""
-        while True:
-            with suppress(
-                OSError, RuntimeError
-            ):  # out of descriptors or threads, until callers leave
-                connection = listener.accept()
-                threading.Thread(target=self._answer, args=(connection, key), daemon=True).start()
 
-    def _answer(self, connection: Connection, key: bytes) -> None:
-        """Each of the replica's threads has a connection, so a slow load never delays a step."""
-        with connection, suppress(EOFError, OSError, AuthenticationError):
-            _authenticate(connection, key)
-            while True:
-                method, args = connection.recv()
-                try:
-                    result = getattr(self._shard, method)(*args) if method else None
-                except LoraServeError as error:
-                    result = error
-                except Exception as error:
-                    logger.exception("%s failed", method)
-                    result = RuntimeError(f"{type(error).__name__}: {error}")
-                connection.send(result)
-
-
-def _authenticate(connection: Connection, key: bytes) -> None:
-    """Do the handshake that a `Listener` with a key does, but within a time limit."""
-    with socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as duplicate:
-        hang_up = threading.Timer(HANDSHAKE_SECONDS, duplicate.shutdown, [socket.SHUT_RDWR])
-        hang_up.start()
-        try:
-            deliver_challenge(connection, key)
-            answer_challenge(connection, key)
-        finally:
-            hang_up.cancel()
-
-
-def _prepare_process(setup: Setup, gpus: list[str]) -> None:
-    """Before torch and numba are imported, since they read these once."""
-    config = setup.config
-    cores = _usable_cores()
-    os.environ.setdefault(
-        "NUMBA_NUM_THREADS", str(max(1, cores // (config.replicas * config.tensor_parallel_size)))
-    )
-    # Between steps the replica and the ingress need the cores that idle threads would spin on.
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    # Ray shows an actor only its own GPU, and NCCL needs to see its peers' to reach them directly.
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    # A step gives up the interpreter at every kernel, and must get it back quickly from a loading thread.
-    sys.setswitchinterval(0.0002)
-
-
-def _usable_cores() -> int:
-    """Ray's count for this node respects a container's limit."""
-    node = ray.get_runtime_context().get_node_id()
-    declared = next(
-        entry["Resources"].get("CPU", 1) for entry in ray.nodes() if entry["NodeID"] == node
-    )
-    present = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
-    return int(min(declared, present))
-
-
-def _build_shard(setup: Setup, rank: int, on_gpu: bool, rendezvous: str) -> Any:
+def build_worker(setup: Setup, rank: int, on_gpu: bool, rendezvous: str) -> "Worker":
+    """Join the other ranks through the file `rendezvous`, load this rank's shard, and warm up."""
     with without_collection():
         import torch
 
@@ -148,9 +92,31 @@ def _build_shard(setup: Setup, rank: int, on_gpu: bool, rendezvous: str) -> Any:
         from lora_serve.worker.worker import Worker
 
     device = choose_device(setup.config, reserved_gpu=rank) if on_gpu else torch.device("cpu")
-    collective = init_tp_group(rendezvous, rank, setup.config.tensor_parallel_size, device)
+    tp_group = init_tp_group(rendezvous, rank, setup.config.tensor_parallel_size, device)
     open_weights = partial(Checkpoint, setup.base.folder(weights=True), setup.base.spec)
     adapters = AdapterStore(store_location(setup.state_dir))
-    shard = Worker(setup.config, open_weights, adapters, collective, device)
-    shard.warm_up()
-    return shard
+    worker = Worker(setup.config, open_weights, adapters, tp_group, device)
+    worker.warm_up()
+    return worker
+
+
+def _prepare_process(setup: Setup, gpus: list[str]) -> None:
+    """Set the process's threads and GPUs, before torch and numba read them on import."""
+    num_workers = setup.config.replicas * setup.config.tensor_parallel_size
+    num_threads = max(1, _num_usable_cores() // num_workers)
+    os.environ.setdefault("NUMBA_NUM_THREADS", str(num_threads))
+    # Between steps the replica and the ingress need the cores that idle threads would spin on.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    # Ray shows an actor only its own GPU, and NCCL needs to see its peers' to reach them directly.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
+
+
+def _num_usable_cores() -> int:
+    """Count this node's cores. Ray's own count is a bound too, as it knows a container's limit."""
+    node_id = ray.get_runtime_context().get_node_id()
+    node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
+    num_declared = node["Resources"].get("CPU", 1)
+    if hasattr(os, "sched_getaffinity"):
+        return int(min(num_declared, len(os.sched_getaffinity(0))))
+    return int(min(num_declared, os.cpu_count() or 1))

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 class LeaseKeeper:
-    """Renews the lease from a thread of its own, so that no busy event loop or thread pool lets it lapse."""
+    """Renews the lease from its own thread, so that no busy loop or thread pool lets it lapse."""
 
     def __init__(self, ownership: Ownership) -> None:
         self._ownership = ownership
@@ -21,6 +21,7 @@ class LeaseKeeper:
         self._thread.start()
 
     def release(self) -> None:
+        """Stop renewing the lease, and give it up."""
         self._stopped.set()
         self._thread.join(HEARTBEAT_SECONDS)
         with suppress(LoraServeError):  # it has a new owner, or will lapse by itself

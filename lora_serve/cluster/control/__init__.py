@@ -1,0 +1,1 @@
+"""What the controller does, without Ray. `coordinator.py` is the way in."""
