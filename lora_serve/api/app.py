@@ -9,19 +9,19 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
 
-from lora_serve.api.admin import add_admin
-from lora_serve.api.auth import Access
 from lora_serve.api.context import Context
 from lora_serve.api.draining import Drain, DrainMiddleware
-from lora_serve.api.errors import NoRouteError, WrongMethodError, error_response
-from lora_serve.api.health import add_public
-from lora_serve.api.lorax import add_lorax
-from lora_serve.api.middleware import RequestMiddleware
+from lora_serve.api.http.auth import Access
+from lora_serve.api.http.errors import NoRouteError, WrongMethodError, error_response
+from lora_serve.api.http.middleware import RequestMiddleware
+from lora_serve.api.http.routes import Routes, body_schemas
+from lora_serve.api.lorax.generate import add_lorax
 from lora_serve.api.openai.chat import add_chat
 from lora_serve.api.openai.completions import add_completions
 from lora_serve.api.openai.models import add_models
 from lora_serve.api.openai.tokenize import add_tokens
-from lora_serve.api.routes import Routes, body_schemas
+from lora_serve.api.ops.admin import add_admin
+from lora_serve.api.ops.health import add_public
 from lora_serve.config import ServerConfig
 from lora_serve.sandbox import templates
 from lora_serve.serving.model_resolver import ModelResolver

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from lora_serve.api.body import off_loop_if_body_is_large
+from lora_serve.api.http.body import off_loop_if_body_is_large
 from lora_serve.sandbox.grammars import check_grammar_async
 from lora_serve.text.grammar import json_grammar
 from lora_serve.text.tokenizer import Json

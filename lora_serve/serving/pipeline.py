@@ -8,12 +8,12 @@ from contextlib import aclosing
 from dataclasses import replace
 from itertools import chain
 
-from lora_serve.api import limits
-from lora_serve.api.body import off_loop_if_large
+from lora_serve.api.http.body import off_loop_if_large
 from lora_serve.engine.admission import admit
 from lora_serve.engine.request import Output, Request
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import GenerationError, OverloadedError, RequestError
+from lora_serve.serving import limits
 from lora_serve.serving.choice import Choice, Delta, TextOptions
 from lora_serve.serving.model_resolver import ResolvedModel
 from lora_serve.serving.request_metrics import RequestMetrics

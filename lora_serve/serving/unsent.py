@@ -10,9 +10,9 @@ from array import array
 from collections import deque
 from collections.abc import Sequence
 
-from lora_serve.api import limits
 from lora_serve.engine.request import FinishReason
 from lora_serve.errors import RequestError
+from lora_serve.serving import limits
 from lora_serve.serving.choice import Choice, Delta
 from lora_serve.serving.packed_tokens import PackedTokens
 

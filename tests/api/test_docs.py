@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lora_serve.api.lorax import Parameters
+from lora_serve.api.lorax.generate import Parameters
 from lora_serve.api.openai.chat import ChatBody
 from lora_serve.api.openai.completions import CompletionBody
 

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lora_serve.api import json_pieces, limits
-from lora_serve.api.body import count_nodes
+from lora_serve.api.http import json_pieces
+from lora_serve.api.http.body import count_nodes
 from lora_serve.engine.request import Output, Token
 from lora_serve.errors import OverloadedError
+from lora_serve.serving import limits
 from tests.api.serving import events_of, wait_until
 
 HELLO = [{"role": "user", "content": "hi"}]

@@ -5,7 +5,7 @@ import pytest
 from openai.resources.chat.completions import Completions as ChatCompletions
 from openai.resources.completions import Completions
 
-from lora_serve.api import limits
+from lora_serve.serving import limits
 from tests.api.serving import wait_until
 
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}

@@ -7,12 +7,12 @@ from typing import Annotated, Any, Literal
 from fastapi import Response
 from pydantic import Field
 
-from lora_serve.api.body import Body, only
 from lora_serve.api.context import Context
+from lora_serve.api.http.body import Body, only
+from lora_serve.api.http.routes import Routes
 from lora_serve.api.openai.conversation import Conversation, FunctionName, Tool
 from lora_serve.api.openai.logprobs import chat_logprobs
 from lora_serve.api.openai.protocol import Fields, GenerationBody, reply
-from lora_serve.api.routes import Routes
 from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS
 from lora_serve.errors import RequestError
 from lora_serve.serving.choice import Delta

@@ -8,14 +8,14 @@ from typing import Annotated
 from fastapi import Response
 from pydantic import Field
 
-from lora_serve.api import limits
-from lora_serve.api.body import TokenIds, only
 from lora_serve.api.context import Context
+from lora_serve.api.http.body import TokenIds, only
+from lora_serve.api.http.routes import Routes
 from lora_serve.api.openai.logprobs import completion_logprobs
 from lora_serve.api.openai.protocol import Fields, GenerationBody, reply
-from lora_serve.api.routes import Routes
 from lora_serve.engine.request import Token
 from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS
+from lora_serve.serving import limits
 from lora_serve.serving.choice import Delta
 from lora_serve.serving.grammars import schema_grammar
 from lora_serve.text.detokenizer import Detokenizer

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from lora_serve.api import limits
-from lora_serve.api.body import Body, count_nodes, off_loop_if_body_is_large, only
+from lora_serve.api.http.body import Body, count_nodes, off_loop_if_body_is_large, only
 from lora_serve.errors import RequestError
+from lora_serve.serving import limits
 from lora_serve.serving.model_resolver import ResolvedModel
 from lora_serve.text.call_ids import needs_short_ids, shorten
 from lora_serve.text.tokenizer import ChatOptions, Json

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from lora_serve.api.json_pieces import LazyArray
+from lora_serve.api.http.json_pieces import LazyArray
 from lora_serve.engine.request import Token
 from lora_serve.text.tokenizer import Tokenizer
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from fastapi import Response
 
-from lora_serve.api.body import off_loop_if_large
 from lora_serve.api.context import Context
-from lora_serve.api.routes import Routes, json_reply
+from lora_serve.api.http.body import off_loop_if_large
+from lora_serve.api.http.routes import Routes, json_reply
 from lora_serve.errors import UnknownModelError
 
 

@@ -10,12 +10,12 @@ from fastapi import Response
 from pydantic import Field, model_validator
 
 from lora_serve.adapters.limits import SUM_PARTS
-from lora_serve.api import limits
-from lora_serve.api.body import Body, Name, Seed, Stop, Stops, TokenIds, only
-from lora_serve.api.json_pieces import LazyArray, built_if_small
-from lora_serve.api.routes import EventStream, json_reply
+from lora_serve.api.http.body import Body, Name, Seed, Stop, Stops, TokenIds, only
+from lora_serve.api.http.json_pieces import LazyArray, built_if_small
+from lora_serve.api.http.routes import EventStream, json_reply
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import RequestError
+from lora_serve.serving import limits
 from lora_serve.serving.choice import Choice, Delta, TextOptions
 from lora_serve.serving.model_resolver import ModelResolver, ResolvedModel
 from lora_serve.serving.pipeline import Generation

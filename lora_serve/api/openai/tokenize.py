@@ -3,13 +3,13 @@
 from fastapi import Response
 from pydantic import Field
 
-from lora_serve.api import limits
-from lora_serve.api.body import Body, Name, TokenIds
 from lora_serve.api.context import Context
-from lora_serve.api.json_pieces import LazyArray, built_if_small
+from lora_serve.api.http.body import Body, Name, TokenIds
+from lora_serve.api.http.json_pieces import LazyArray, built_if_small
+from lora_serve.api.http.routes import Routes, json_reply
 from lora_serve.api.openai.conversation import Conversation, Message
-from lora_serve.api.routes import Routes, json_reply
 from lora_serve.errors import RequestError
+from lora_serve.serving import limits
 
 
 class TokenizeBody(Conversation):

@@ -10,9 +10,9 @@ from pydantic.json_schema import models_json_schema
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from lora_serve.api.body import B, Body, read_body
-from lora_serve.api.errors import report
-from lora_serve.api.json_pieces import LargeJson, encode_whole
+from lora_serve.api.http.body import B, Body, read_body
+from lora_serve.api.http.errors import report
+from lora_serve.api.http.json_pieces import LargeJson, encode_whole
 
 
 def json_reply(content: object) -> Response:

@@ -2,10 +2,10 @@
 
 from fastapi import Response
 
-from lora_serve.api.body import Body, Name
 from lora_serve.api.context import Context
-from lora_serve.api.placement import describe_placement
-from lora_serve.api.routes import Routes, json_reply
+from lora_serve.api.http.body import Body, Name
+from lora_serve.api.http.routes import Routes, json_reply
+from lora_serve.api.ops.placement import describe_placement
 from lora_serve.errors import ConflictError
 
 

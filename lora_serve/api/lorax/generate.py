@@ -9,15 +9,15 @@ from fastapi import Response
 from pydantic import Field, field_validator, model_validator
 
 from lora_serve.adapters.limits import SUM_PARTS
-from lora_serve.api import limits
-from lora_serve.api.body import Body, Name, Seed, Stops, only
 from lora_serve.api.context import Context
-from lora_serve.api.json_pieces import LazyArray, built_if_small
+from lora_serve.api.http.body import Body, Name, Seed, Stops, only
+from lora_serve.api.http.json_pieces import LazyArray, built_if_small
+from lora_serve.api.http.routes import EventStream, Routes, json_reply
 from lora_serve.api.openai.logprobs import TOKENS_PER_BATCH, finite
-from lora_serve.api.routes import EventStream, Routes, json_reply
 from lora_serve.engine.request import Token
 from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS, SamplingParams
 from lora_serve.errors import RequestError
+from lora_serve.serving import limits
 from lora_serve.serving.choice import Choice, Delta, TextOptions
 from lora_serve.serving.grammars import schema_grammar
 from lora_serve.serving.model_resolver import ModelResolver, ResolvedModel

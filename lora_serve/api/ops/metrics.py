@@ -14,7 +14,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from lora_serve.api.placement import names_of
+from lora_serve.api.ops.placement import names_of
 from lora_serve.engine.stats import EngineStats
 from lora_serve.serving.request_metrics import (
     BUCKET_SECONDS,

@@ -10,9 +10,9 @@ from fastapi import Request
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from lora_serve.api import limits
-from lora_serve.api.errors import TooLargeError
+from lora_serve.api.http.errors import TooLargeError
 from lora_serve.errors import RequestError
+from lora_serve.serving import limits
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lora_serve.api.errors import error_response, logger
+from lora_serve.api.http.errors import error_response, logger
 from lora_serve.serving.request_metrics import RequestMetrics
 
 _MAX_ID_LENGTH = 128

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from fastapi import Request
 from pydantic import SecretStr
 
-from lora_serve.api.errors import UnauthorizedError
+from lora_serve.api.http.errors import UnauthorizedError
 from lora_serve.config import ServerConfig
 from lora_serve.errors import ForbiddenError
 

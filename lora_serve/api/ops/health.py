@@ -8,8 +8,8 @@ from importlib.resources import files
 from fastapi import Response
 
 from lora_serve.api.context import Context
-from lora_serve.api.metrics import render_metrics
-from lora_serve.api.routes import Routes, json_reply
+from lora_serve.api.http.routes import Routes, json_reply
+from lora_serve.api.ops.metrics import render_metrics
 from lora_serve.errors import UnavailableError
 from lora_serve.serving.request_metrics import RequestMetrics
 
@@ -55,7 +55,7 @@ def add_public(routes: Routes, context: Context) -> None:
 
 
 def _page_file(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
-    content = (files("lora_serve.api") / "page" / name).read_bytes()
+    content = (files("lora_serve.api.ops") / "page" / name).read_bytes()
 
     async def serve() -> Response:
         return Response(content, headers=_PAGE_HEADERS, media_type=media_type)

@@ -1,0 +1,1 @@
+"""The routes for operators: administration, health, metrics and the status page."""
