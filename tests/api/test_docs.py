@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from lora_serve.api.lorax.generate import Parameters
-from lora_serve.api.openai.chat import ChatBody
-from lora_serve.api.openai.completions import CompletionBody
+from lora_serve.api.openai.chat import ChatCompletionRequest
+from lora_serve.api.openai.completions import CompletionRequest
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -15,7 +15,9 @@ def missing(page, names):
 
 
 def test_parameters():
-    assert missing("api.md", ChatBody.model_fields | CompletionBody.model_fields) == []
+    assert (
+        missing("api.md", ChatCompletionRequest.model_fields | CompletionRequest.model_fields) == []
+    )
     assert missing("migrating.md", Parameters.model_fields) == []
 
 

@@ -30,7 +30,7 @@ Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Field(max_length=limits.MAX_STOPS, fail_fast=True)]
 
 
-class Body(BaseModel):
+class RequestModel(BaseModel):
     """An unknown field may be meant to change the result, so it is refused. Null means the default."""
 
     model_config = ConfigDict(
@@ -52,7 +52,7 @@ class Body(BaseModel):
         }
 
 
-B = TypeVar("B", bound=Body)
+B = TypeVar("B", bound=RequestModel)
 
 
 def only(*neutral: object) -> AfterValidator:

@@ -10,7 +10,7 @@ from pydantic.json_schema import models_json_schema
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from lora_serve.api.http.body import B, Body, read_body
+from lora_serve.api.http.body import B, RequestModel, read_body
 from lora_serve.api.http.errors import report
 from lora_serve.api.http.json_pieces import LargeJson, encode_whole
 
@@ -112,7 +112,7 @@ class Routes(APIRouter):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.bodies: list[type[Body]] = []
+        self.bodies: list[type[RequestModel]] = []
 
     def accept(
         self, path: str, model: type[B], handler: Callable[[B, str], Awaitable[Response]]

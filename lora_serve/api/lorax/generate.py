@@ -10,7 +10,7 @@ from pydantic import Field, field_validator, model_validator
 
 from lora_serve.adapters.limits import SUM_PARTS
 from lora_serve.api.context import Context
-from lora_serve.api.http.body import Body, Name, Seed, Stops, only
+from lora_serve.api.http.body import Name, RequestModel, Seed, Stops, only
 from lora_serve.api.http.json_pieces import LazyArray, built_if_small
 from lora_serve.api.http.routes import EventStream, Routes, json_reply
 from lora_serve.api.openai.logprobs import TOKENS_PER_BATCH, finite
@@ -26,7 +26,7 @@ from lora_serve.text.detokenizer import Detokenizer
 from lora_serve.text.tokenizer import Tokenizer
 
 
-class MergedAdapters(Body):
+class MergedAdapters(RequestModel):
     ids: list[Name] = Field(min_length=1, max_length=SUM_PARTS, fail_fast=True)
     weights: list[float] = Field(fail_fast=True)
     merge_strategy: Name = "linear"
@@ -48,12 +48,12 @@ class MergedAdapters(Body):
         return self
 
 
-class LoraxFormat(Body):
+class LoraxFormat(RequestModel):
     type: Literal["json_object"]
     definition: dict[str, Any] = Field({"type": "object"}, alias="schema")
 
 
-class Parameters(Body):
+class Parameters(RequestModel):
     adapter_id: str = Field("", max_length=limits.MAX_NAME_LENGTH)
     adapter_source: Literal["local", "hub", "s3"] = "hub"
     """The id alone says where the adapter is."""
@@ -110,7 +110,7 @@ class Parameters(Body):
         )
 
 
-class LoraxBody(Body):
+class GenerateRequest(RequestModel):
     inputs: str = Field(min_length=1)
     parameters: Parameters = Parameters()
     stream: bool = False
@@ -118,7 +118,7 @@ class LoraxBody(Body):
 
 
 def add_lorax(routes: Routes, context: Context) -> None:
-    async def start(body: LoraxBody, request_id: str, *, stream: bool) -> "_Reply":
+    async def start(body: GenerateRequest, request_id: str, *, stream: bool) -> "_Reply":
         given = body.parameters
         if stream and given.decoder_input_details:
             raise RequestError("decoder_input_details cannot be streamed", "decoder_input_details")
@@ -133,17 +133,17 @@ def add_lorax(routes: Routes, context: Context) -> None:
         )
         return _Reply(body, generation, target.tokenizer)
 
-    async def generate(body: LoraxBody, request_id: str) -> Response:
+    async def generate(body: GenerateRequest, request_id: str) -> Response:
         """LoRAX's whole reply."""
         reply = await start(body, request_id, stream=False)
         return json_reply(await reply.whole())
 
-    async def generate_stream(body: LoraxBody, request_id: str) -> Response:
+    async def generate_stream(body: GenerateRequest, request_id: str) -> Response:
         """LoRAX's stream, with an event for each token."""
         reply = await start(body, request_id, stream=True)
         return EventStream(reply.events())
 
-    async def generate_either(body: LoraxBody, request_id: str) -> Response:
+    async def generate_either(body: GenerateRequest, request_id: str) -> Response:
         """What lorax-client calls. A whole reply comes in an array."""
         reply = await start(body, request_id, stream=body.stream)
         return (
@@ -152,15 +152,15 @@ def add_lorax(routes: Routes, context: Context) -> None:
             else json_reply(await reply.whole(in_array=True))
         )
 
-    routes.accept("/", LoraxBody, generate_either)
-    routes.accept("/generate", LoraxBody, generate)
-    routes.accept("/generate_stream", LoraxBody, generate_stream)
+    routes.accept("/", GenerateRequest, generate_either)
+    routes.accept("/generate", GenerateRequest, generate)
+    routes.accept("/generate_stream", GenerateRequest, generate_stream)
 
 
 class _Reply:
     """LoRAX's text runs to the end of the token that completes a stop sequence, so it is decoded here."""
 
-    def __init__(self, body: LoraxBody, generation: Generation, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: GenerateRequest, generation: Generation, tokenizer: Tokenizer) -> None:
         self._given = body.parameters
         self._generation = generation
         self._choice: Choice = generation.choices[0]

@@ -8,11 +8,11 @@ from fastapi import Response
 from pydantic import Field
 
 from lora_serve.api.context import Context
-from lora_serve.api.http.body import Body, only
+from lora_serve.api.http.body import RequestModel, only
 from lora_serve.api.http.routes import Routes
 from lora_serve.api.openai.conversation import Conversation, FunctionName, Tool
 from lora_serve.api.openai.logprobs import chat_logprobs
-from lora_serve.api.openai.protocol import Fields, GenerationBody, reply
+from lora_serve.api.openai.protocol import Fields, GenerationRequest, reply
 from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS
 from lora_serve.errors import RequestError
 from lora_serve.serving.choice import Delta
@@ -23,16 +23,16 @@ from lora_serve.text.tool_calls import PLAIN, CallFormat, call_format, calls_gra
 from lora_serve.text.tool_parser import CallPiece, ToolParser
 
 
-class ChosenFunction(Body):
+class ChosenFunction(RequestModel):
     name: FunctionName
 
 
-class ChosenTool(Body):
+class ChosenTool(RequestModel):
     type: Literal["function"]
     function: ChosenFunction
 
 
-class ChatBody(GenerationBody, Conversation):
+class ChatCompletionRequest(GenerationRequest, Conversation):
     max_tokens: int | None = None
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
@@ -70,7 +70,7 @@ class ChatBody(GenerationBody, Conversation):
 
 
 def add_chat(routes: Routes, context: Context) -> None:
-    async def create_chat_completion(body: ChatBody, request_id: str) -> Response:
+    async def create_chat_completion(body: ChatCompletionRequest, request_id: str) -> Response:
         """Reply to a conversation, in text, in JSON or with tool calls."""
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
@@ -90,14 +90,14 @@ def add_chat(routes: Routes, context: Context) -> None:
         generation = context.generation(target, request_id)
         await generation.add_prompt(prompt, params, options, body.n, body.cache_salt)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        describe = _Describer(body, tokenizer, style, tools)
+        describe = _ChoiceFormatter(body, tokenizer, style, tools)
         return await reply(body, generation, f"chatcmpl-{request_id}", kind, describe)
 
-    routes.accept("/v1/chat/completions", ChatBody, create_chat_completion)
+    routes.accept("/v1/chat/completions", ChatCompletionRequest, create_chat_completion)
 
 
 async def _grammar(
-    body: ChatBody, tokenizer: Tokenizer, style: CallFormat, tools: list[Tool]
+    body: ChatCompletionRequest, tokenizer: Tokenizer, style: CallFormat, tools: list[Tool]
 ) -> str | None:
     schema, optional = body.answer_schema(), body.tool_choice == "auto"
     if not tools:
@@ -124,9 +124,13 @@ async def _grammar(
     return await checked_grammar(build, "tools")
 
 
-class _Describer:
+class _ChoiceFormatter:
     def __init__(
-        self, body: ChatBody, tokenizer: Tokenizer, style: CallFormat, tools: list[Tool]
+        self,
+        body: ChatCompletionRequest,
+        tokenizer: Tokenizer,
+        style: CallFormat,
+        tools: list[Tool],
     ) -> None:
         self._body = body
         self._tokenizer = tokenizer

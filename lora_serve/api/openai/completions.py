@@ -12,7 +12,7 @@ from lora_serve.api.context import Context
 from lora_serve.api.http.body import TokenIds, only
 from lora_serve.api.http.routes import Routes
 from lora_serve.api.openai.logprobs import completion_logprobs
-from lora_serve.api.openai.protocol import Fields, GenerationBody, reply
+from lora_serve.api.openai.protocol import Fields, GenerationRequest, reply
 from lora_serve.engine.request import Token
 from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS
 from lora_serve.serving import limits
@@ -25,7 +25,7 @@ Prompt = str | TokenIds
 _Prompts = Annotated[list[Prompt], Field(max_length=limits.MAX_SEQUENCES, fail_fast=True)]
 
 
-class CompletionBody(GenerationBody):
+class CompletionRequest(GenerationRequest):
     prompt: str | TokenIds | _Prompts
     max_tokens: int | None = 16
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
@@ -39,7 +39,7 @@ class CompletionBody(GenerationBody):
 
 
 def add_completions(routes: Routes, context: Context) -> None:
-    async def create_completion(body: CompletionBody, request_id: str) -> Response:
+    async def create_completion(body: CompletionRequest, request_id: str) -> Response:
         """Continue one prompt or several, given as text or as token ids."""
         target = await body.target(context.catalog)
         params = body.sampling(
@@ -61,17 +61,17 @@ def add_completions(routes: Routes, context: Context) -> None:
             else:
                 token_ids = prompt
             await generation.add_prompt(token_ids, params, options, body.n, body.cache_salt)
-        describe = _Describer(body, target.tokenizer)
+        describe = _ChoiceFormatter(body, target.tokenizer)
         reply_id = f"cmpl-{request_id}"
         return await reply(
             body, generation, reply_id, "text_completion", describe, echoes=body.echo
         )
 
-    routes.accept("/v1/completions", CompletionBody, create_completion)
+    routes.accept("/v1/completions", CompletionRequest, create_completion)
 
 
-class _Describer:
-    def __init__(self, body: CompletionBody, tokenizer: Tokenizer) -> None:
+class _ChoiceFormatter:
+    def __init__(self, body: CompletionRequest, tokenizer: Tokenizer) -> None:
         self._body = body
         self._tokenizer = tokenizer
         self._echo_lengths: dict[int, int] = {}

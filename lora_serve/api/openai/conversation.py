@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from lora_serve.api.http.body import Body, count_nodes, off_loop_if_body_is_large, only
+from lora_serve.api.http.body import RequestModel, count_nodes, off_loop_if_body_is_large, only
 from lora_serve.errors import RequestError
 from lora_serve.serving import limits
 from lora_serve.serving.model_resolver import ResolvedModel
@@ -24,7 +24,7 @@ _decode_json = json.JSONDecoder(
 ).decode
 
 
-class _Echoed(Body):
+class _Echoed(RequestModel):
     """Clients send replies back with fields of their own, which no template reads."""
 
     model_config = ConfigDict(extra="ignore")
@@ -57,19 +57,19 @@ class Message(_Echoed):
     audio: Annotated[Any, only(None)] = None
 
 
-class Function(Body):
+class Function(RequestModel):
     name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
 
-class Tool(Body):
+class Tool(RequestModel):
     type: Literal["function"]
     function: Function
 
 
-class Conversation(Body):
+class Conversation(RequestModel):
     messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
     add_generation_prompt: bool | None = None

@@ -10,7 +10,7 @@ from fastapi import Response
 from pydantic import Field, model_validator
 
 from lora_serve.adapters.limits import SUM_PARTS
-from lora_serve.api.http.body import Body, Name, Seed, Stop, Stops, TokenIds, only
+from lora_serve.api.http.body import Name, RequestModel, Seed, Stop, Stops, TokenIds, only
 from lora_serve.api.http.json_pieces import LazyArray, built_if_small
 from lora_serve.api.http.routes import EventStream, json_reply
 from lora_serve.engine.sampling_params import SamplingParams
@@ -29,18 +29,18 @@ _PASSED_ON = (
 )
 
 
-class ScaledAdapter(Body):
+class ScaledAdapter(RequestModel):
     name: Name
     scale: float = 1.0
 
 
-class StreamOptions(Body):
+class StreamOptions(RequestModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: Any = None
 
 
-class JsonSchema(Body):
+class JsonSchema(RequestModel):
     definition: Fields = Field({}, alias="schema")
     name: str = ""
     description: str = ""
@@ -48,7 +48,7 @@ class JsonSchema(Body):
     """The schema is enforced either way."""
 
 
-class ResponseFormat(Body):
+class ResponseFormat(RequestModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
@@ -59,7 +59,7 @@ class ResponseFormat(Body):
         return self
 
 
-class GenerationBody(Body):
+class GenerationRequest(RequestModel):
     """The ranges of the sampling parameters are checked by `SamplingParams`."""
 
     model: Name
@@ -130,7 +130,7 @@ class GenerationBody(Body):
 
 
 async def reply(
-    body: GenerationBody,
+    body: GenerationRequest,
     generation: Generation,
     reply_id: str,
     kind: str,

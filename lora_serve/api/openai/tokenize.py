@@ -4,7 +4,7 @@ from fastapi import Response
 from pydantic import Field
 
 from lora_serve.api.context import Context
-from lora_serve.api.http.body import Body, Name, TokenIds
+from lora_serve.api.http.body import Name, RequestModel, TokenIds
 from lora_serve.api.http.json_pieces import LazyArray, built_if_small
 from lora_serve.api.http.routes import Routes, json_reply
 from lora_serve.api.openai.conversation import Conversation, Message
@@ -12,7 +12,7 @@ from lora_serve.errors import RequestError
 from lora_serve.serving import limits
 
 
-class TokenizeBody(Conversation):
+class TokenizeRequest(Conversation):
     model: Name | None = None
     prompt: str | None = None
     messages: list[Message] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
@@ -20,13 +20,13 @@ class TokenizeBody(Conversation):
     """The default is true for a prompt and false for messages, as in the completion routes."""
 
 
-class DetokenizeBody(Body):
+class DetokenizeRequest(RequestModel):
     model: Name | None = None
     tokens: TokenIds = Field(max_length=limits.MAX_TOKENIZE_LENGTH)
 
 
 def add_tokens(routes: Routes, context: Context) -> None:
-    async def tokenize(body: TokenizeBody, request_id: str) -> Response:
+    async def tokenize(body: TokenizeRequest, request_id: str) -> Response:
         """The token ids of a prompt or of a conversation."""
         if (body.prompt is None) == (not body.messages):
             raise RequestError("give either prompt or messages", "prompt")
@@ -49,7 +49,7 @@ def add_tokens(routes: Routes, context: Context) -> None:
         }
         return json_reply(built_if_small(len(tokens), lambda: reply))
 
-    async def detokenize(body: DetokenizeBody, request_id: str) -> Response:
+    async def detokenize(body: DetokenizeRequest, request_id: str) -> Response:
         """The text of token ids, special tokens included."""
         target = await context.catalog.find(body.model)
         vocab_size = (target.adapter or context.service.limits).vocab_size
@@ -60,8 +60,8 @@ def add_tokens(routes: Routes, context: Context) -> None:
         text = await target.tokenizer.decode_async(body.tokens)
         return json_reply({"prompt": text})
 
-    routes.accept("/tokenize", TokenizeBody, tokenize)
-    routes.accept("/detokenize", DetokenizeBody, detokenize)
+    routes.accept("/tokenize", TokenizeRequest, tokenize)
+    routes.accept("/detokenize", DetokenizeRequest, detokenize)
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info(model: str = "") -> Response:

@@ -3,31 +3,31 @@
 from fastapi import Response
 
 from lora_serve.api.context import Context
-from lora_serve.api.http.body import Body, Name
+from lora_serve.api.http.body import Name, RequestModel
 from lora_serve.api.http.routes import Routes, json_reply
 from lora_serve.api.ops.placement import describe_placement
 from lora_serve.errors import ConflictError
 
 
-class UnloadBody(Body):
+class UnloadRequest(RequestModel):
     lora_name: Name
 
 
-class LoadBody(UnloadBody):
+class LoadRequest(UnloadRequest):
     lora_path: Name
     load_inplace: bool = False
     pinned: bool | None = None
     """The default keeps the pin of the adapter that it replaces."""
 
 
-class PinBody(UnloadBody):
+class PinRequest(UnloadRequest):
     pinned: bool = True
 
 
 def add_admin(routes: Routes, context: Context) -> None:
     service = context.service
 
-    async def load_adapter(body: LoadBody, request_id: str) -> Response:
+    async def load_adapter(body: LoadRequest, request_id: str) -> Response:
         """Validate an adapter and serve it under a name."""
         if body.lora_name == context.config.base_name:
             raise ConflictError(f"{body.lora_name!r} is the base model's name", "lora_name")
@@ -36,19 +36,19 @@ def add_admin(routes: Routes, context: Context) -> None:
         )
         return json_reply({"lora_name": body.lora_name, "digest": adapter.digest})
 
-    async def unload_adapter(body: UnloadBody, request_id: str) -> Response:
+    async def unload_adapter(body: UnloadRequest, request_id: str) -> Response:
         """Stop serving a name. Running requests finish."""
         await service.unload(body.lora_name)
         return json_reply({"lora_name": body.lora_name})
 
-    async def pin_adapter(body: PinBody, request_id: str) -> Response:
+    async def pin_adapter(body: PinRequest, request_id: str) -> Response:
         """Keep an adapter resident on every replica, or stop doing so."""
         await service.pin(body.lora_name, body.pinned)
         return json_reply({"lora_name": body.lora_name, "pinned": body.pinned})
 
-    routes.accept("/v1/load_lora_adapter", LoadBody, load_adapter)
-    routes.accept("/v1/unload_lora_adapter", UnloadBody, unload_adapter)
-    routes.accept("/v1/pin_lora_adapter", PinBody, pin_adapter)
+    routes.accept("/v1/load_lora_adapter", LoadRequest, load_adapter)
+    routes.accept("/v1/unload_lora_adapter", UnloadRequest, unload_adapter)
+    routes.accept("/v1/pin_lora_adapter", PinRequest, pin_adapter)
 
     @routes.get("/v1/placement")
     async def placement() -> Response:
