@@ -1,0 +1,42 @@
+"""What `remote_method` promises to the callers of an actor."""
+
+import asyncio
+
+import pytest
+
+from lora_serve.cluster.transport.peer import raise_if_refusal, remote_method
+from lora_serve.errors import ConflictError
+from tests.asyncio_helpers import in_loop
+
+
+@in_loop
+async def test_a_refusal_travels_as_a_result_but_a_bug_is_raised():
+    @remote_method
+    async def fail(error):
+        raise error
+
+    result = await fail(ConflictError("taken"))
+    with pytest.raises(ConflictError, match="taken"):
+        raise_if_refusal(result)
+    with pytest.raises(KeyError):
+        await fail(KeyError())
+
+
+@in_loop
+async def test_a_method_runs_to_its_end_after_its_caller_has_left():
+    has_started = asyncio.Event()
+    may_end = asyncio.Event()
+    has_ended = asyncio.Event()
+
+    @remote_method
+    async def change():
+        has_started.set()
+        await may_end.wait()
+        has_ended.set()
+
+    caller = asyncio.create_task(change())
+    await has_started.wait()
+    caller.cancel()
+    await asyncio.wait([caller])
+    may_end.set()
+    assert await has_ended.wait()
