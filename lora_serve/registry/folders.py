@@ -81,8 +81,10 @@ class AdapterFolders:
             folder = confine(path, self.root)
         except ForbiddenError:
             return None
+        # A link may have led to a folder whose own name is no text.
+        name = AdapterName(str(folder.relative_to(self.root)))
         holds_adapter = folder != self.root and fingerprint(folder)
-        return AdapterName(str(folder.relative_to(self.root))) if holds_adapter else None
+        return name if holds_adapter and name.isprintable() else None
 
     def path(self, name: str) -> Path:
         return confine(name, self.root)

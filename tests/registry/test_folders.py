@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from contextlib import contextmanager
 
 import pytest
@@ -102,6 +103,16 @@ async def test_a_folder_that_could_not_be_read_is_tried_again_at_once(start, mon
         with pytest.raises(AdapterError, match="cannot read it"):
             await names.resolve("a")
     assert await names.resolve("a")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+@in_loop
+async def test_a_link_gives_no_name_that_a_table_could_not_carry(start, root):
+    (root / "link").symlink_to((root / "a").rename(root / os.fsdecode(b"\xff")))
+    names = await start()
+    with pytest.raises(UnknownModelError):
+        await names.resolve("./link")
+    assert names.published.keys() == {"b", "link", "run"}
 
 
 @contextmanager
