@@ -14,6 +14,7 @@ length. They are not encrypted.
 import asyncio
 import hashlib
 import hmac
+import logging
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
@@ -22,6 +23,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from lora_serve.cluster.transport import codec
+
+logger = logging.getLogger(__name__)
 
 CONNECTION_ERRORS = (OSError, EOFError)
 """How a connection ends. A timeout is an `OSError`, and so is a `ProtocolError`."""
@@ -59,11 +62,13 @@ class Connection:
         self._writer.write(len(data).to_bytes(_LENGTH_BYTES) + data)
 
     async def receive(self) -> Any:
+        """Wait for the next message. Raises one of `CONNECTION_ERRORS` if there will be none."""
         length = int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES))
         data = await self._reader.readexactly(length)
         try:
             return self._decoder.decode(data)
         except msgspec.DecodeError as error:
+            logger.warning("a peer sent an unexpected message, and is hung up on: %s", error)
             raise ProtocolError(f"the other end sent an unexpected message: {error}") from None
 
     def close(self) -> None:

@@ -132,9 +132,10 @@ async def test_a_silent_listener_is_given_up_on(monkeypatch):
 
 @pytest.mark.parametrize("encode", [connection.codec.encode, pickle.dumps])
 @in_loop
-async def test_a_message_of_another_type_or_format_ends_the_connection(encode, monkeypatch):
+async def test_a_message_of_another_type_or_format_ends_the_connection(encode, monkeypatch, caplog):
     monkeypatch.setattr(connection.codec, "encode", encode)
     async with echo_server() as (address, heard):
         with pytest.raises(CONNECTION_ERRORS):
             await call(address, Heartbeat())
     assert heard == []
+    assert "unexpected message" in caplog.text
