@@ -14,6 +14,7 @@ from lora_serve.errors import ConfigError
 
 if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle
+    from ray.serve.request_router import PendingRequest
 
 START_DASHBOARD = "ray._private.node:Node.start_api_server"
 START_AUTOSCALER = "ray._private.node:Node.start_monitor"
@@ -146,6 +147,14 @@ def by_reference(handle: "DeploymentHandle") -> "DeploymentHandle":
     Serve's gRPC transport caps a message at 4 MiB, and a request or a status can be larger.
     """
     return handle.options(_by_reference=True)
+
+
+def pause_between_routing_attempts(request: "PendingRequest") -> None:
+    """Make Serve wait before it asks a request router about `request` again.
+
+    It would otherwise ask in a tight loop for as long as the chosen replica does not answer.
+    """
+    request.routing_context.should_backoff = True
 
 
 def actor_name_prefix(app: str, deployment: str) -> str:

@@ -15,15 +15,18 @@ from ray.serve._private import api as serve_api
 from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.common import DeploymentID, ReplicaID
 from ray.serve.handle import DeploymentHandle
+from ray.serve.request_router import PendingRequest, RequestRouter
 
 import lora_serve
 from lora_serve.cluster import ray_compat
+from lora_serve.cluster.transport.request_router import TargetRouter
 from lora_serve.errors import ConfigError
+from tests.asyncio_helpers import in_loop
 
 RAY = Path(ray.__file__).parent
 PRIVATE_NAME = re.compile(
     r"\bray(\.\w+)*\._[a-z]|from ray\S* import .*\b_[a-z]|ray\.serve\.context"
-    r"|\b_by_reference|SERVE_REPLICA::|RAY_[a-z]"
+    r"|\b_by_reference|routing_context|SERVE_REPLICA::|RAY_[a-z]"
 )
 
 
@@ -108,6 +111,20 @@ def test_serves_address_is_read_from_its_client(monkeypatch):
 
 def test_a_handle_can_be_told_to_call_by_reference():
     assert "_by_reference" in inspect.signature(DeploymentHandle.options).parameters
+
+
+@pytest.mark.parametrize(("target", "chosen"), [("r2", ["r2"]), ("gone", ["r1", "r2"])])
+@in_loop
+async def test_the_router_picks_the_target_or_else_any_replica_and_has_serve_pause(target, chosen):
+    deployment = DeploymentID("Replica", "app")
+    replicas = [SimpleNamespace(replica_id=ReplicaID(name, deployment)) for name in ("r1", "r2")]
+    request = PendingRequest(args=[target], kwargs={}, metadata=None)
+    assert request.routing_context.should_backoff is False
+
+    (choice,) = await TargetRouter.choose_replicas(None, replicas, request)
+    assert [replica.replica_id.unique_id for replica in choice] == chosen
+    assert request.routing_context.should_backoff
+    assert "routing_context.should_backoff" in inspect.getsource(RequestRouter)
 
 
 @pytest.fixture

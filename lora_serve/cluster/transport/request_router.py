@@ -5,6 +5,8 @@ This is the only user of Serve's request router API, which is in alpha.
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
+from lora_serve.cluster.ray_compat import pause_between_routing_attempts
+
 
 class TargetRouter(RequestRouter):
     """Routes a call by its first argument, which is the id of a replica."""
@@ -16,7 +18,7 @@ class TargetRouter(RequestRouter):
     ) -> list[list[RunningReplica]]:
         target = None
         if pending_request:
-            pending_request.routing_context.should_backoff = True
+            pause_between_routing_attempts(pending_request)
             target = next(iter(pending_request.args), None)
         chosen = [
             replica for replica in candidate_replicas if replica.replica_id.unique_id == target
