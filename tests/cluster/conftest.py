@@ -24,8 +24,10 @@ def expected(model):
     engines = {}
 
     def bits(adapter, prompt=(1, 2, 3), max_tokens=4, shards=1, **params):
-        llm = engines[shards] = engines.get(shards) or LocalLLM(model, shards)
-        (completion,) = llm.generate([list(prompt)], greedy(max_tokens, **params), adapter)
+        if shards not in engines:
+            engines[shards] = LocalLLM(model, shards)
+        sampling = greedy(max_tokens, **params)
+        (completion,) = engines[shards].generate([list(prompt)], sampling, adapter)
         return [(token.id, token.logprob) for token in completion.tokens]
 
     yield bits

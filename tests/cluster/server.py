@@ -26,6 +26,7 @@ def free_port():
 
 
 def eventually(condition, seconds=60):
+    """Wait for `condition` to give something true, and return that."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
@@ -34,9 +35,10 @@ def eventually(condition, seconds=60):
 
 
 def loopback_environment(home):
-    """For Ray's own commands, which do not go through our launcher.
+    """Keep Ray's own commands, which do not go through our launcher, on loopback.
 
-    A head node asks the cloud metadata addresses which cloud it is on, unless its home has this file.
+    A head node asks the cloud metadata addresses which cloud it is on, unless its home folder has
+    this file.
     """
     (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     return {
@@ -51,8 +53,12 @@ def loopback_environment(home):
 
 
 class Server:
+    """A client of a server's API, with a view of its processes and its log."""
+
     def __init__(self, process, log, port, key=None):
-        self.process, self.port, self._log = process, port, log
+        self.process = process
+        self.port = port
+        self._log = log
         self.url = f"http://127.0.0.1:{port}"
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
@@ -77,13 +83,19 @@ class Server:
         self.processes()
 
     def processes(self):
-        """Every process that it has started and that still runs, orphans included."""
+        """List every process that it has started and that still runs, orphans included."""
         with suppress(psutil.NoSuchProcess):
             self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
         return [process for process in self._seen if is_alive(process)]
 
     def actors(self, name):
-        return [p for p in self.processes() if re.match(rf"ray::(\S+:)?{name}\b", _title(p))]
+        """List the processes of the Ray actors, or the Serve deployment, of this name."""
+        pattern = re.compile(rf"ray::(\S+:)?{name}\b")
+        return [process for process in self.processes() if pattern.match(_title(process))]
+
+    def process_named(self, name):
+        (process,) = (process for process in self.processes() if process.name() == name)
+        return process
 
     def replicas(self):
         reply = self.http.get("/v1/placement")
@@ -102,7 +114,7 @@ class Server:
         return {model["id"] for model in self.http.get("/v1/models").json()["data"]}
 
     def bits(self, model, prompt=(1, 2, 3), max_tokens=4, **options):
-        """The reply's tokens, each with its log-probability."""
+        """Complete a prompt, and return the reply's tokens, each with its log-probability."""
         reply = self.post("completions", **request(model, prompt, max_tokens, **options))
         assert reply.is_success, reply.text
         return _bits(reply.json())
@@ -123,6 +135,7 @@ class Server:
 
 
 def request(model, prompt, max_tokens, **options):
+    """Make the body of a greedy completion that reports its token ids and log-probabilities."""
     settings = {"temperature": 0, "ignore_eos": True, "logprobs": 0, "return_token_ids": True}
     return {"model": model, "prompt": list(prompt), "max_tokens": max_tokens} | settings | options
 
@@ -153,17 +166,19 @@ def _bits(reply):
 
 @contextmanager
 def running(command, port, *, env=None, key=None, own_ray=False):
+    """Run a command that serves on `port`. With `own_ray`, it starts Ray without our launcher."""
     with tempfile.TemporaryDirectory(prefix="t", ignore_cleanup_errors=True) as scratch:
-        quiet = {
+        variables = os.environ | {
             "HF_HUB_OFFLINE": "1",
             "GOMP_SPINCOUNT": "0",
             "RAY_TMPDIR": scratch,
             "TMPDIR": scratch,
         }
-        variables = (
-            os.environ | quiet | (loopback_environment(scratch) if own_ray else {}) | (env or {})
-        )
-        with (log := Path(scratch, "log")).open("w") as output:
+        if own_ray:
+            variables |= loopback_environment(scratch)
+        variables |= env or {}
+        log = Path(scratch, "log")
+        with log.open("w") as output:
             process = subprocess.Popen(
                 list(map(str, command)),
                 stdout=output,
@@ -182,35 +197,25 @@ def running(command, port, *, env=None, key=None, own_ray=False):
 
 @contextmanager
 def serving(model, *flags, replicas=1, port=None, **options):
-    """`lora-serve serve` for a tiny model, whose name is then "base"."""
+    """Run `lora-serve serve` for a tiny model, whose name is then "base"."""
     port = port or free_port()
-    defaults = "--served-model-name", "base", "--dtype", "float32", "--pool-memory", "32MiB"
-    command = [
-        BIN / "lora-serve",
-        "serve",
-        model,
-        "--port",
-        port,
-        "--replicas",
-        replicas,
-        *defaults,
-        *flags,
-    ]
+    command = [BIN / "lora-serve", "serve", model, "--port", port, "--replicas", replicas]
+    command += ["--served-model-name", "base", "--dtype", "float32", "--pool-memory", "32MiB"]
+    command += flags
     with running(command, port, **options) as server:
         server.wait_until_ready(replicas)
         yield server
 
 
 def refused_start(model, *flags, **options):
-    """The log of a `lora-serve serve` that exits with 1 by itself."""
+    """Return the log of a `lora-serve serve` that exits with 1 by itself."""
     port = free_port()
-    with running(
-        [BIN / "lora-serve", "serve", model, "--port", port, *flags], port, **options
-    ) as server:
+    command = [BIN / "lora-serve", "serve", model, "--port", port, *flags]
+    with running(command, port, **options) as server:
         assert server.process.wait(300) == 1
         return server.log
 
 
 def press_ctrl_c(server):
-    """A terminal signals the whole process group."""
+    """Signal the whole process group, as a terminal does."""
     os.killpg(server.process.pid, signal.SIGINT)

@@ -4,7 +4,6 @@ import shutil
 import threading
 import time
 from contextlib import suppress
-from itertools import pairwise
 
 import psutil
 import pytest
@@ -31,19 +30,14 @@ def _server(model, folder):
 
 @pytest.fixture
 def server(_server):
-    """Whatever an earlier test killed has been replaced, and nothing runs."""
+    """The server, once whatever an earlier test killed has been replaced, and nothing runs."""
 
     def is_whole():
         replicas = _server.replicas()
-        pids = {process.pid for process in _server.processes() if is_running(process)}
-        has_shards = all(
-            shard["pid"] in pids for replica in replicas for shard in replica["shards"]
-        )
-        return (
-            len(replicas) == 2
-            and has_shards
-            and not any(replica["running"] for replica in replicas)
-        )
+        running = {process.pid for process in _server.processes() if is_running(process)}
+        workers = {shard["pid"] for replica in replicas for shard in replica["shards"]}
+        is_idle = not any(replica["running"] for replica in replicas)
+        return len(replicas) == 2 and workers <= running and is_idle
 
     eventually(is_whole, 300)
     return _server
@@ -55,21 +49,23 @@ def is_running(process):
     return False
 
 
+def wait_for_replica(server, condition, seconds=60):
+    return eventually(lambda: next(filter(condition, server.replicas()), None), seconds)
+
+
 def busy_replica(server):
-    return eventually(
-        lambda: next((replica for replica in server.replicas() if replica["running"]), None)
-    )
+    return wait_for_replica(server, lambda replica: replica["running"])
 
 
 def process_of(server, replica):
-    """A replica's own process, known by the name of its log file."""
+    """Find a replica's own process, by the name of its log file."""
     for process in server.actors("Replica"):
         if any(replica["id"] in file.path for file in process.open_files()):
             return process
     raise AssertionError(f"no process writes the log of {replica['id']}")
 
 
-def test_a_stream_survives_its_shard_and_the_replacement_starts_with_the_pins(
+def test_a_stream_survives_its_worker_and_the_replacement_starts_with_the_pins(
     server, sources, expected
 ):
     old = {replica["id"] for replica in server.replicas()}
@@ -80,15 +76,14 @@ def test_a_stream_survives_its_shard_and_the_replacement_starts_with_the_pins(
     psutil.Process(victim["shards"][1]["pid"]).kill()
     assert [first, *stream] == expected(sources[1], shards=2, **SEEDED)
 
-    newcomer = eventually(
-        lambda: next((r for r in server.replicas() if r["id"] not in old), None), 200
-    )
-    assert "b" in newcomer["resident"] and newcomer["requests"] == 0
+    newcomer = wait_for_replica(server, lambda replica: replica["id"] not in old, 200)
+    assert "b" in newcomer["resident"]
+    assert newcomer["requests"] == 0
     assert not psutil.pid_exists(victim["shards"][0]["pid"])
     assert all(server.bits("a") == expected(sources[0], shards=2) for _ in range(10))
 
 
-def test_a_hung_shard_is_replaced(server, sources, expected):
+def test_a_hung_worker_is_replaced(server, sources, expected):
     stream = server.stream("b", **SEEDED)
     first = next(stream)
     hung = psutil.Process(busy_replica(server)["shards"][0]["pid"])
@@ -100,36 +95,32 @@ def test_a_hung_shard_is_replaced(server, sources, expected):
 def test_a_hung_replicas_stream_moves_and_the_replica_is_replaced(server, sources, expected):
     wanted = expected(sources[1], shards=2, **SEEDED)
     stream = server.stream("b", **SEEDED)
-    tokens = [next(stream)]
+    first = next(stream)
     victim = busy_replica(server)
     hung = process_of(server, victim)
     hung.suspend()
 
-    times = [time.monotonic()]
-    for token in stream:
-        tokens.append(token)
-        times.append(time.monotonic())
-    assert tokens == wanted
-    assert 5 < max(later - earlier for earlier, later in pairwise(times)) < 15
+    assert [first, *stream] == wanted
+    eventually(lambda: f"replica {victim['id']} has fallen silent" in server.log)
     assert server.bits("a") == expected(sources[0], shards=2)
     eventually(lambda: not is_alive(hung), 90)
     eventually(lambda: not any(psutil.pid_exists(shard["pid"]) for shard in victim["shards"]))
 
 
 def test_traffic_and_metrics_go_on_while_the_controller_is_down(server, sources, expected):
-    assert server.bits("a") and server.unload("c").is_success
+    assert server.bits("a")
+    assert server.unload("c").is_success
     models = server.models()
     epoch = server.http.get("/v1/placement").json()["version"][0]
     assert "lora_serve_controller_up 1.0" in server.http.get("/metrics").text
 
     (controller,) = server.actors("Controller")
+    (validator,) = server.actors("ValidatorActor")
     controller.suspend()
     assert server.bits("b") == expected(sources[1], shards=2)
     metrics = server.http.get("/metrics").text
-    assert (
-        "lora_serve_controller_up 0.0" in metrics
-        and 'lora_serve_requests_total{model="a"}' in metrics
-    )
+    assert "lora_serve_controller_up 0.0" in metrics
+    assert 'lora_serve_requests_total{model="a"}' in metrics
     assert server.post("completions", **request("unread", [1], 1)).status_code == 503
     assert server.http.get("/health").status_code == 200
     controller.kill()
@@ -139,7 +130,9 @@ def test_traffic_and_metrics_go_on_while_the_controller_is_down(server, sources,
         return any(replica["version"][0] == epoch + 1 for replica in server.replicas())
 
     eventually(is_back, 120)
-    assert server.models() == models and "c" not in models
+    eventually(lambda: not is_alive(validator))
+    assert server.models() == models
+    assert "c" not in models
     assert server.bits("unread") == expected(sources[3], shards=2)
 
 

@@ -15,16 +15,7 @@ import pytest
 from tests.cluster.server import BIN, all_at_once, eventually, request, serving
 from tests.tiny import make_adapter
 
-LIMITS = (
-    "--max-num-seqs",
-    3,
-    "--max-queued-requests",
-    5,
-    "--max-num-batched-tokens",
-    16,
-    "--max-loras",
-    4,
-)
+LIMITS = "--max-num-seqs 3 --max-queued-requests 5 --max-num-batched-tokens 16 --max-loras 4"
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +23,8 @@ def folder(tmp_path_factory, sources):
     folder = tmp_path_factory.mktemp("adapters")
     for name, source in zip(["a", "b", "spare", ".flag"], sources, strict=False):
         shutil.copytree(source, folder / name)
-    (shutil.copytree(sources[0], folder / "broken") / "adapter_model.safetensors").write_bytes(b"")
+    broken = shutil.copytree(sources[0], folder / "broken")
+    (broken / "adapter_model.safetensors").write_bytes(b"")
     return folder
 
 
@@ -43,31 +35,16 @@ def state_dir(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def _server(model, folder, state_dir):
-    flags = (
-        "--adapter-dir",
-        folder,
-        "--lora-modules",
-        f"flag={folder / '.flag'}",
-        "--max-model-len",
-        4000,
-    )
-    flags += (
-        "--state-dir",
-        state_dir,
-        "--kernel-backend",
-        "cpu",
-        "--host",
-        "127.0.0.1",
-        "--pool-memory",
-        "8MiB",
-    )
-    with serving(model, *flags, *LIMITS) as server:
+    flags = ["--adapter-dir", folder, "--lora-modules", f"flag={folder / '.flag'}"]
+    flags += ["--state-dir", state_dir, "--kernel-backend", "cpu", "--host", "127.0.0.1"]
+    flags += ["--max-model-len", 4000, "--pool-memory", "8MiB", *LIMITS.split()]
+    with serving(model, *flags) as server:
         yield server
 
 
 @pytest.fixture
 def server(_server):
-    """Each test leaves the names as it found them."""
+    """The server, whose names are put back after each test."""
     yield _server
     paths = {"a": "a", "b": "b", "spare": "spare", "flag": ".flag"}
     for name in _server.models() - {"base", "broken", *paths}:
@@ -104,7 +81,7 @@ def test_the_openai_client_gets_each_adapters_own_answer(server, sources, expect
     assert len(set(map(tuple, answers))) == 4
 
 
-def test_a_weighted_sum_and_a_grammar_reach_the_shard(server, sources, expected):
+def test_a_weighted_sum_and_a_grammar_reach_the_worker(server, sources, expected):
     scales = [{"name": "a", "scale": 0.5}, {"name": "b", "scale": -1}]
     assert server.bits("base", adapters=scales) == expected({sources[0]: 0.5, sources[1]: -1})
     schema = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": ["yes"]}}}
@@ -115,6 +92,16 @@ def test_a_weighted_sum_and_a_grammar_reach_the_shard(server, sources, expected)
         response_format=schema,
     )
     assert reply.json()["choices"][0]["message"]["content"] == '"yes"'
+
+
+def test_alternatives_echoed_prompts_and_cache_hits_cross_the_transport(server):
+    prompt = range(1, 41)
+    echoed = server.post("completions", **request("a", prompt, 2, echo=True, logprobs=3)).json()
+    alternatives = echoed["choices"][0]["logprobs"]["top_logprobs"]
+    assert len(alternatives) == 42
+    assert all(alternatives[1:])
+    again = server.post("completions", **request("a", prompt, 2, seed=2**62)).json()
+    assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
 
 
 def test_errors_name_their_cause_and_fail_nobody_else(server, sources, expected):
@@ -128,7 +115,8 @@ def test_errors_name_their_cause_and_fail_nobody_else(server, sources, expected)
         lambda body: server.post("completions", **body), bodies
     )
     assert unknown.status_code == 404
-    assert 400 <= broken.status_code < 500 and "empty" in broken.text
+    assert broken.status_code == 400
+    assert "empty" in broken.text
     assert (long.status_code, long.json()["error"]["param"]) == (400, "max_tokens")
     assert fine.is_success
 
@@ -146,9 +134,8 @@ def test_the_spellings_of_a_path_share_a_label_and_a_request_id_comes_back_once(
             "/v1/completions", json=request(spelling, [1], 1), headers={"X-Request-Id": "a b"}
         )
         assert reply.headers.get_list("x-request-id") == ["a b"]
-    assert [
-        label for label in server.http.get("/v1/traffic").json()["requests"] if "spare" in label
-    ] == ["spare"]
+    labels = server.http.get("/v1/traffic").json()["requests"]
+    assert [label for label in labels if "spare" in label] == ["spare"]
 
 
 def test_load_replace_pin_and_unload(server, folder, sources, expected):
@@ -194,7 +181,8 @@ def test_a_replacement_that_cannot_fit_the_pool_is_refused(
 ):
     make_adapter(folder / ".huge", model, r=1024, modules_to_save=["embed_tokens", "lm_head"])
     reply = server.load("a", ".huge", load_inplace=True)
-    assert reply.status_code == 400 and "raise --pool-memory" in reply.text
+    assert reply.status_code == 400
+    assert "raise --pool-memory" in reply.text
     assert server.bits("a") == expected(sources[0])
 
 
@@ -203,14 +191,16 @@ def test_a_damaged_copy_is_repaired_from_its_source_or_else_refused(
 ):
     for seed, name in enumerate(["mended", "lost"], 20):
         source = make_adapter(folder / f".{name}", model, seed)
-        copy = state_dir / f"adapters/{server.load(name, source).json()['digest']}.safetensors"
+        digest = server.load(name, source).json()["digest"]
+        copy = state_dir / f"adapters/{digest}.safetensors"
         data = copy.read_bytes()
         copy.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     assert server.bits("mended") == expected(folder / ".mended")
 
     moved = (folder / ".lost").rename(folder / ".moved")
     reply = server.post("completions", **request("lost", [1], 1))
-    assert reply.status_code == 400 and "is damaged" in reply.text
+    assert reply.status_code == 400
+    assert "is damaged" in reply.text
     assert server.load("lost", moved, load_inplace=True).is_success
     assert server.bits("lost") == expected(moved)
 
@@ -224,7 +214,8 @@ def test_adapters_are_validated_outside_the_controller_which_outlives_the_valida
 ):
     (controller,) = server.actors("Controller")
     (validator,) = server.actors("ValidatorActor")
-    assert has_torch(validator) and not has_torch(controller)
+    assert has_torch(validator)
+    assert not has_torch(controller)
     assert not any(str(model) in region.path for region in controller.memory_maps())
 
     validator.kill()
@@ -236,27 +227,25 @@ def test_adapters_are_validated_outside_the_controller_which_outlives_the_valida
 
 def test_a_full_queue_gives_429_and_disconnects_free_it(server):
     client = httpx.Client(base_url=server.url, trust_env=False, timeout=1.5)
+    body = request("a", [1], 3999, stream=True)
 
-    def ask(_):
+    def ask_and_hang_up(_):
         try:
-            with client.stream(
-                "POST", "/v1/completions", json=request("a", [1], 3999, stream=True)
-            ) as reply:
-                time.sleep(1.5 * reply.is_success)
-                return (
-                    reply.status_code,
-                    reply.headers.get("retry-after"),
-                    reply.headers["content-type"],
-                )
+            with client.stream("POST", "/v1/completions", json=body) as reply:
+                if reply.is_success:
+                    time.sleep(1.5)
+                headers = reply.headers
+                return reply.status_code, headers.get("retry-after"), headers["content-type"]
         except httpx.TimeoutException:
             return "queued"
 
-    outcomes = all_at_once(ask, range(12))
-    assert outcomes.count((429, "1", "application/json")) == 4
+    def is_empty():
+        status = replica(server)
+        return status["running"] == status["waiting"] == status["pool"]["kv_bytes"] == 0
 
-    eventually(
-        lambda: (r := replica(server))["running"] == r["waiting"] == r["pool"]["kv_bytes"] == 0, 5
-    )
+    outcomes = all_at_once(ask_and_hang_up, range(12))
+    assert outcomes.count((429, "1", "application/json")) == 4
+    eventually(is_empty, 5)
     assert server.bits("a")
 
 
@@ -291,7 +280,7 @@ def test_every_port_that_listens_beyond_loopback_asks_for_rays_token(server):
 
 def test_neither_the_dashboard_nor_the_autoscaler_was_started(server):
     """The dashboard's process would ask the cloud metadata addresses which cloud this is."""
-    (raylet,) = (process for process in server.processes() if process.name() == "raylet")
+    raylet = server.process_named("raylet")
     (flag,) = (flag for flag in raylet.cmdline() if flag.startswith("--log_dir="))
     # Ray opens a process's log before it starts the process, so even one that has ended shows.
     logs = {path.stem for path in Path(flag.removeprefix("--log_dir=")).iterdir()}
@@ -302,4 +291,5 @@ def test_neither_the_dashboard_nor_the_autoscaler_was_started(server):
 def test_a_second_server_on_the_same_port_is_refused(server, model):
     command = [BIN / "lora-serve", "serve", model, "--port", str(server.port)]
     refused = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert refused.returncode == 1 and "cannot listen" in refused.stderr
+    assert refused.returncode == 1
+    assert "cannot listen" in refused.stderr

@@ -1,20 +1,20 @@
-"""Two replicas, and where their adapters go. Demand has a memory, so this is one story on a new server."""
+"""Two replicas, and where their adapters go. Demand has a memory, so one test has the server."""
 
 import random
 import shutil
+from operator import itemgetter
 
 from tests.cluster.server import all_at_once, eventually, serving
 
 
 def settled(server, num_requests):
-    """The replicas, once they have reported so many requests and the table has stopped changing."""
+    """Return the replicas, once they have reported so many requests and the table stands still."""
     eventually(lambda: sum(replica["requests"] for replica in server.replicas()) == num_requests)
+    placement_of = itemgetter("id", "version", "pinned", "loads")
     history = []
 
     def is_steady():
-        history.append(
-            [(r["id"], r["version"], r["pinned"], r["loads"]) for r in server.replicas()]
-        )
+        history.append(list(map(placement_of, server.replicas())))
         return len(history) > 15 and history[-15] == history[-1]
 
     eventually(is_steady)
@@ -41,6 +41,5 @@ def test_placement_is_blind_to_order_and_a_hot_adapter_spreads(model, sources, e
         assert server.load("a", "d", load_inplace=True).is_success
         assert all(server.bits("a") == wanted["d"] for _ in range(30))
         after = settled(server, 2 * len(trace) + 30)
-        assert all(
-            new["requests"] > old["requests"] for new, old in zip(after, sequence, strict=True)
-        )
+        for old, new in zip(sequence, after, strict=True):
+            assert new["requests"] > old["requests"]

@@ -3,6 +3,7 @@
 import signal
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -30,78 +31,85 @@ def test_the_local_config_serves_the_examples_on_two_replicas(real_model):
 
 
 def write_config(folder, port, application):
+    config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
     path = folder / "serve.yaml"
-    path.write_text(
-        yaml.dump(
-            {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
-        )
-    )
+    path.write_text(yaml.dump(config))
     return path
+
+
+def ingress_ports(port):
+    """Return the ports among which Serve finds each ingress one of its own."""
+    return range(port + 1, port + 52)
 
 
 @pytest.fixture(scope="module")
 def server(model, sources, tmp_path_factory):
     """Two ingresses that can be addressed one by one, and one or two replicas."""
-    port, folder = free_port(), sources[0].parent
     scaling = {
         "min_replicas": 1,
         "max_replicas": 2,
         "target_ongoing_requests": 4,
         "upscale_delay_s": 0,
+        "downscale_delay_s": 3,
+        "look_back_period_s": 2,
+        "metrics_interval_s": 0.5,
     }
-    scaling |= {"downscale_delay_s": 3, "look_back_period_s": 2, "metrics_interval_s": 0.5}
     args = {
         "model": str(model),
         "served_model_name": "base",
         "dtype": "float32",
         "pool_memory": "64MiB",
+        "adapter_dir": str(sources[0].parent),
+        "keyless_admin": True,
+        "max_num_seqs": 2,
     }
     application = {
         "name": "test",
         "import_path": "lora_serve.cluster:build_app",
-        "args": args | {"adapter_dir": str(folder), "keyless_admin": True, "max_num_seqs": 2},
+        "args": args,
         "deployments": [
             {"name": "Ingress", "num_replicas": 2},
             {"name": "Replica", "autoscaling_config": scaling},
         ],
     }
+    port = free_port()
     config = write_config(tmp_path_factory.mktemp("config"), port, application)
-    ports = {
-        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(first := port + 1),
-        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(first + 50),
+    env = {
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(ingress_ports(port)[0]),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(ingress_ports(port)[-1]),
     }
-    env = {"RAY_SERVE_ENABLE_DIRECT_INGRESS": "1", **ports}
     with running([BIN / "serve", "run", config], port, env=env, own_ray=True) as server:
         server.wait_until_ready()
-        # A test may have killed one, whose successor has another port.
-        server.find_ingresses = lambda: eventually(
-            lambda: len(found := own_ports(server, range(first, first + 51))) == 2 and found
-        )
         yield server
 
 
-def own_ports(server, ports):
-    listening = (
-        (p, c.laddr.port)
-        for p in server.actors("Ingress")
-        for c in p.net_connections("tcp")
-        if c.status == "LISTEN"
-    )
-    return {process: port for process, port in listening if port in ports}
+def find_ingresses(server):
+    """Map both ingresses' processes to their ports. A killed one's successor has another port."""
+
+    def find_both():
+        ports = {
+            process: connection.laddr.port
+            for process in server.actors("Ingress")
+            for connection in process.net_connections("tcp")
+            if connection.status == "LISTEN" and connection.laddr.port in ingress_ports(server.port)
+        }
+        return ports if len(ports) == 2 else None
+
+    return eventually(find_both)
 
 
 def through(port, route, **body):
     return httpx.post(f"http://127.0.0.1:{port}/v1/{route}", json=body, timeout=60, trust_env=False)
 
 
-def tokens_through(port):
-    return through(port, "completions", **request("x", [1, 2, 3], 4)).json()["choices"][0][
-        "logprobs"
-    ]["token_logprobs"]
+def logprobs_through(port):
+    reply = through(port, "completions", **request("x", [1, 2, 3], 4))
+    return reply.json()["choices"][0]["logprobs"]["token_logprobs"]
 
 
 def test_a_change_succeeds_only_once_every_ingress_has_it(server, sources, expected):
-    (_, first), (paused, second) = server.find_ingresses().items()
+    (_, first), (paused, second) = find_ingresses(server).items()
 
     def load(source):
         return through(
@@ -113,7 +121,7 @@ def test_a_change_succeeds_only_once_every_ingress_has_it(server, sources, expec
 
     for source in sources:
         assert load(source).is_success
-        assert tokens_through(second) == logprobs(source)
+        assert logprobs_through(second) == logprobs(source)
 
     paused.send_signal(signal.SIGSTOP)
     try:
@@ -123,7 +131,7 @@ def test_a_change_succeeds_only_once_every_ingress_has_it(server, sources, expec
         assert paused.status() != "stopped"
     finally:
         paused.send_signal(signal.SIGCONT)
-    assert tokens_through(second) == logprobs(sources[1])
+    assert logprobs_through(second) == logprobs(sources[1])
 
     paused.kill()
     assert through(first, "unload_lora_adapter", lora_name="x").is_success
@@ -132,10 +140,10 @@ def test_a_change_succeeds_only_once_every_ingress_has_it(server, sources, expec
 def test_when_the_node_dies_health_says_so_and_the_temporary_state_directory_goes(model, tmp_path):
     port = free_port()
     args = {"model": str(model), "pool_memory": "32MiB"}
-    config = write_config(
-        tmp_path, port, {"import_path": "lora_serve.cluster:build_app", "args": args}
-    )
-    (scratch := tmp_path / "tmp").mkdir()
+    application = {"import_path": "lora_serve.cluster:build_app", "args": args}
+    config = write_config(tmp_path, port, application)
+    scratch = tmp_path / "tmp"
+    scratch.mkdir()
     env = {
         "TMPDIR": str(scratch),
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
@@ -145,8 +153,7 @@ def test_when_the_node_dies_health_says_so_and_the_temporary_state_directory_goe
         server.wait_until_ready()
         (state_dir,) = scratch.glob("lora-serve-state-*")
         assert (state_dir / "registry.json").exists()
-        (raylet,) = (process for process in server.processes() if process.name() == "raylet")
-        raylet.kill()
+        server.process_named("raylet").kill()
         eventually(lambda: not state_dir.exists(), 30)
 
         def is_unhealthy():
@@ -160,22 +167,26 @@ def test_when_the_node_dies_health_says_so_and_the_temporary_state_directory_goe
 
 @pytest.mark.exhaustive
 def test_replicas_follow_the_load(server, expected):
-    port = next(iter(server.find_ingresses().values()))
+    port = next(iter(find_ingresses(server).values()))
     server.http.base_url = f"http://127.0.0.1:{port}"
-    wanted, enough = expected(None, max_tokens=200), threading.Event()
+    wanted = expected(None, max_tokens=200)
+    is_enough = threading.Event()
 
-    def work(worker):
-        if worker == 0:
-            try:
-                return eventually(
-                    lambda: len(r := server.replicas()) == 2 and all(x["requests"] for x in r), 240
-                )
-            finally:
-                enough.set()
-        while not enough.is_set():
+    def keep_asking():
+        while not is_enough.is_set():
             assert server.bits("base", max_tokens=200) == wanted
-        return True
 
-    all_at_once(work, range(10))
+    def are_two_at_work():
+        replicas = server.replicas()
+        return len(replicas) == 2 and all(replica["requests"] for replica in replicas)
+
+    with ThreadPoolExecutor(9) as threads:
+        clients = [threads.submit(keep_asking) for _ in range(9)]
+        try:
+            eventually(are_two_at_work, 240)
+        finally:
+            is_enough.set()
+    for client in clients:
+        client.result()
     eventually(lambda: len(server.replicas()) == 1, 120)
     assert server.bits("base", max_tokens=200) == wanted

@@ -1,6 +1,5 @@
 """How a server ends. Each test has its own."""
 
-import signal
 import time
 from contextlib import suppress
 
@@ -14,17 +13,17 @@ from tests.cluster.server import eventually, is_alive, press_ctrl_c, refused_sta
 def test_ctrl_c_drains_with_503_and_leaves_no_process(model, expected, tmp_path):
     with serving(model, "--state-dir", tmp_path) as server:
         processes = server.processes()
-        (shard,) = server.actors("WorkerActor")
+        (worker,) = server.actors("WorkerActor")
         running = server.stream("base", max_tokens=1500)
         first = next(running)
-        shard.suspend()  # so that the stream outlasts the checks
+        worker.suspend()  # so that the stream outlasts the checks
         press_ctrl_c(server)
 
         eventually(lambda: server.http.get("/health").status_code == 503, 8)
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
         with pytest.raises(openai.InternalServerError) as refusal:
             client.completions.create(model="base", prompt="hi")
-        shard.resume()
+        worker.resume()
         assert (refusal.value.status_code, refusal.value.code) == (503, "unavailable")
         assert refusal.value.response.headers["retry-after"] == "1"
         assert [first, *running] == expected(None, max_tokens=1500)
@@ -46,8 +45,7 @@ def test_ctrl_c_drains_with_503_and_leaves_no_process(model, expected, tmp_path)
 )
 def test_a_launcher_whose_cluster_has_died_exits_with_1(model, victim):
     with serving(model) as server:
-        (process,) = (process for process in server.processes() if process.name() == victim)
-        process.send_signal(signal.SIGKILL)
+        server.process_named(victim).kill()
         assert server.process.wait(30) == 1
         assert f"{victim} has died" in server.log
         eventually(lambda: not server.processes(), 10)
@@ -56,4 +54,5 @@ def test_a_launcher_whose_cluster_has_died_exits_with_1(model, victim):
 def test_a_pool_beyond_the_machines_memory_is_refused_before_ray_starts(model):
     log = refused_start(model, "--pool-memory", "90TiB", "--kernel-backend", "cpu")
     assert "--pool-memory is 92160.0 GiB, but this machine has" in log.splitlines()[-1]
-    assert "Starting Ray" not in log and "Traceback" not in log
+    assert "Starting Ray" not in log
+    assert "Traceback" not in log

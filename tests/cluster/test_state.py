@@ -11,27 +11,22 @@ from tests.cluster.server import eventually, free_port, refused_start, request, 
 
 @pytest.fixture
 def s3():
-    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
+    """A client of a local S3 with the bucket "team", and the environment that leads to it."""
+    port = free_port()
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
     server.start()
+    url = f"http://127.0.0.1:{port}"
     keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
-    client = boto3.client(
-        "s3", endpoint_url=f"http://127.0.0.1:{port}", region_name="us-east-1", **keys
-    )
+    client = boto3.client("s3", endpoint_url=url, region_name="us-east-1", **keys)
     client.create_bucket(Bucket="team")
-    yield (
-        client,
-        {name.upper(): key for name, key in keys.items()}
-        | {"AWS_ENDPOINT_URL": client.meta.endpoint_url},
-    )
+    env = {name.upper(): key for name, key in keys.items()}
+    yield client, env | {"AWS_ENDPOINT_URL": url}
     server.stop()
 
 
 def stored(client):
-    keys = [
-        item["Key"]
-        for item in client.list_objects_v2(Bucket="team", Prefix="state/adapters/")["Contents"]
-    ]
-    return [key for key in keys if key.endswith(".safetensors")]
+    listing = client.list_objects_v2(Bucket="team", Prefix="state/adapters/")
+    return [item for item in listing["Contents"] if item["Key"].endswith(".safetensors")]
 
 
 def test_acknowledged_changes_survive_a_second_server_and_kill_9(
@@ -40,7 +35,7 @@ def test_acknowledged_changes_survive_a_second_server_and_kill_9(
     client, env = s3
     for file in sources[0].iterdir():
         client.upload_file(str(file), "team", f"trained/{file.name}")
-    for name, source in zip(["buried", "copied", "old"], sources[1:], strict=False):
+    for name, source in zip(["unloaded", "copied", "old"], sources[1:], strict=False):
         shutil.copytree(source, tmp_path / name)
     flags = "--state-dir", "s3://team/state", "--adapter-dir", tmp_path, "--api-key", "user-key"
     options = {
@@ -53,13 +48,12 @@ def test_acknowledged_changes_survive_a_second_server_and_kill_9(
         as_user = {"headers": {"Authorization": "Bearer user-key"}}
         assert server.http.get("/v1/placement", **as_user).status_code == 401
         assert server.http.get("/v1/models", **as_user).is_success
-        assert (
-            server.http.get("/v1/models", headers={"Authorization": "Bearer no"}).status_code == 401
-        )
+        as_stranger = {"headers": {"Authorization": "Bearer no"}}
+        assert server.http.get("/v1/models", **as_stranger).status_code == 401
         assert server.load("remote", "s3://team/trained", pinned=True).is_success
         assert server.load("local", "old").is_success
         assert server.load("local", "copied", load_inplace=True).is_success
-        assert server.unload("buried").is_success
+        assert server.unload("unloaded").is_success
         assert "-key" not in server.log
 
         log = refused_start(model, *flags, "--pool-memory", "32MiB", env=env)
@@ -74,7 +68,7 @@ def test_acknowledged_changes_survive_a_second_server_and_kill_9(
         assert server.replicas()[0]["resident"] == ["remote"]
         assert server.bits("remote") == expected(sources[0])
         assert server.bits("local") == expected(sources[2])
-        assert server.post("completions", **request("buried", [1], 1)).status_code == 404
+        assert server.post("completions", **request("unloaded", [1], 1)).status_code == 404
         eventually(lambda: len(stored(client)) == 2)
 
         server.process.kill()  # the launcher alone: the rest must follow it

@@ -1,4 +1,4 @@
-"""The manifests against a real API server. No operator, scheduler or kubelet runs, so no pod starts."""
+"""The manifests against a real API server. With no operator or kubelet, no pod starts."""
 
 import json
 import os
@@ -122,7 +122,8 @@ def kubectl(tmp_path_factory):
             service_account_key_file=folder / "accounts.key",
             service_account_signing_key_file=folder / "accounts.key",
             service_cluster_ip_range="10.0.0.0/24",
-            disable_admission_plugins="ServiceAccount",  # It wants an account that a controller would make.
+            # This plugin wants an account that a controller would make.
+            disable_admission_plugins="ServiceAccount",
         ) as server,
     ):
         client = Kubectl(folder, port, token)

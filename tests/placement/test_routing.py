@@ -73,7 +73,7 @@ def test_a_burst_spreads_before_any_table_or_report_knows_of_it(table):
 
 
 def serve(arrivals, *, at_once, slots, replicas=2):
-    """Route a trace over replicas that evict, with a round and a report after every fifth request."""
+    """Route a trace over replicas that evict, with a round and a report every five requests."""
     controller = Controller(set(arrivals), replicas, AdapterBudget(10 * slots))
     caches = {name: Replica(10 * slots) for name in controller.table.replicas}
     router, resident, served = ReplicaRouter(), {}, Counter()

@@ -1,7 +1,7 @@
 import pytest
 
 from lora_serve.checkpoint.locate import ModelLocation
-from tests.registry.controller import start_names
+from tests.registry.local_registry import start_registry
 from tests.tiny import make_adapter, make_model
 
 
@@ -17,9 +17,9 @@ def sources(base, tmp_path_factory):
 
 @pytest.fixture
 def start(base, tmp_path):
-    """Starts a controller's registry, each time on the same state directory."""
+    """A function that starts a controller's registry, each time on the same state directory."""
 
     async def start(run="first", base=base, **settings):
-        return await start_names(base, tmp_path / "state", run, **settings)
+        return await start_registry(base, tmp_path / "state", run, **settings)
 
     return start

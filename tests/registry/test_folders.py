@@ -9,7 +9,8 @@ import pytest
 
 from lora_serve.errors import AdapterError, UnavailableError, UnknownModelError
 from lora_serve.registry import validator
-from tests.registry.controller import in_loop, rescan
+from tests.asyncio_helpers import in_loop
+from tests.registry.local_registry import rescan
 
 
 @pytest.fixture
@@ -30,33 +31,33 @@ def overwrite(folder, source):
 
 @in_loop
 async def test_a_folder_that_changed_while_the_server_was_down_is_read_again(start, root, sources):
-    names = await start()
-    before = await names.resolve("a")
-    await rescan(names)
+    registry = await start()
+    before = await registry.resolve("a")
+    await rescan(registry)
     overwrite(root / "a", sources[1])
-    names = await start("second")
-    assert names.published["a"] is None
-    assert (await names.resolve("a")).info == (await names.resolve("b")).info != before.info
+    registry = await start("second")
+    assert registry.published["a"] is None
+    assert (await registry.resolve("a")).info == (await registry.resolve("b")).info != before.info
 
 
 @pytest.mark.parametrize("pinned", [False, True])
 @in_loop
 async def test_the_last_good_version_outlasts_a_restart(start, root, sources, tmp_path, pinned):
-    names = await start()
-    await names.pin("a", pinned)
-    good = await names.resolve("a")
+    registry = await start()
+    await registry.pin("a", pinned)
+    good = await registry.resolve("a")
     os.truncate(root / "a/adapter_model.safetensors", 1000)
-    await rescan(names)
-    assert await names.resolve("a") == good
+    await rescan(registry)
+    assert await registry.resolve("a") == good
 
     for run in ("second", "third"):
-        names = await start(run)
-        await rescan(names)
-    assert await names.resolve("a") == good
+        registry = await start(run)
+        await rescan(registry)
+    assert await registry.resolve("a") == good
     assert (tmp_path / f"state/adapters/{good.info.digest}.safetensors").exists()
     overwrite(root / "a", sources[1])
-    await rescan(names)
-    assert names.published["a"] == (await names.resolve("b")).info
+    await rescan(registry)
+    assert registry.published["a"] == (await registry.resolve("b")).info
 
 
 @in_loop
@@ -64,15 +65,15 @@ async def test_a_change_that_could_not_be_stored_is_read_again(start, root, sour
     def full_disk(source):
         raise UnavailableError("No space left on device")
 
-    names = await start()
-    before = (await names.resolve("a")).info
+    registry = await start()
+    before = (await registry.resolve("a")).info
     overwrite(root / "a", sources[1])
     with monkeypatch.context() as outage:
         outage.setattr(validator, "fetch", full_disk)
-        await rescan(names)
-        assert names.published["a"] == before
-    await rescan(names)
-    assert names.published["a"] != before
+        await rescan(registry)
+        assert registry.published["a"] == before
+    await rescan(registry)
+    assert registry.published["a"] != before
 
 
 @in_loop
@@ -83,13 +84,13 @@ async def test_a_broken_folder_is_not_read_again_for_every_request(
     fetch = validator.fetch
     monkeypatch.setattr(validator, "fetch", lambda source: reads.append(source) or fetch(source))
     os.truncate(root / "a/adapter_model.safetensors", 1000)
-    names = await start()
+    registry = await start()
     for _ in range(5):
         with pytest.raises(AdapterError, match="cut short"):
-            await names.resolve("a")
+            await registry.resolve("a")
     assert len(reads) == 1
     overwrite(root / "a", sources[0])
-    assert await names.resolve("a")
+    assert await registry.resolve("a")
 
 
 @in_loop
@@ -97,22 +98,23 @@ async def test_a_folder_that_could_not_be_read_is_tried_again_at_once(start, mon
     def failing_disk(source):
         raise AdapterError("cannot read it") from OSError("Input/output error")
 
-    names = await start()
+    registry = await start()
     with monkeypatch.context() as outage:
         outage.setattr(validator, "fetch", failing_disk)
         with pytest.raises(AdapterError, match="cannot read it"):
-            await names.resolve("a")
-    assert await names.resolve("a")
+            await registry.resolve("a")
+    assert await registry.resolve("a")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
 @in_loop
 async def test_a_link_gives_no_name_that_a_table_could_not_carry(start, root):
-    (root / "link").symlink_to((root / "a").rename(root / os.fsdecode(b"\xff")))
-    names = await start()
+    target = (root / "a").rename(root / os.fsdecode(b"\xff"))
+    (root / "link").symlink_to(target)
+    registry = await start()
     with pytest.raises(UnknownModelError):
-        await names.resolve("./link")
-    assert names.published.keys() == {"b", "link", "run"}
+        await registry.resolve("./link")
+    assert registry.published.keys() == {"b", "link", "run"}
 
 
 @contextmanager
@@ -148,97 +150,102 @@ def vanished(root):
 )
 @in_loop
 async def test_a_storage_outage_undoes_nothing(start, root, outage, restart):
-    names = await start()
-    await names.unload("a")
+    registry = await start()
+    await registry.unload("a")
     for name in ("b", "run/checkpoint-1"):
-        await names.pin(name, True)
-    pinned = names.pinned
+        await registry.pin(name, True)
+    pinned = registry.pinned
 
     with outage(root):
-        names = await start("second") if restart else names
-        await rescan(names)
-        assert ("b" in names.published) == (outage is not emptied and not restart)
-    await rescan(names)
-    for names in (names, await start("third")):  # noqa: B020
-        assert names.pinned == pinned and names.published == pinned | {"run": None}
+        if restart:
+            registry = await start("second")
+        await rescan(registry)
+        assert ("b" in registry.published) == (outage is not emptied and not restart)
+    await rescan(registry)
+    for survivor in (registry, await start("third")):
+        assert survivor.pinned == pinned
+        assert survivor.published == pinned | {"run": None}
         with pytest.raises(UnknownModelError):
-            await names.resolve("a")
+            await survivor.resolve("a")
 
 
-@pytest.mark.parametrize("inner", ["run", "b"], ids=["a mount within", "the target of a link"])
+@pytest.mark.parametrize(
+    ("name", "outage", "inner"),
+    [("run/checkpoint-1", unmounted, "run"), ("link", vanished, "b")],
+    ids=["a mount within", "the target of a link"],
+)
 @in_loop
-async def test_an_outage_below_the_root_undoes_nothing(start, root, inner):
+async def test_an_outage_below_the_root_undoes_nothing(start, root, name, outage, inner):
     (root / "link").symlink_to("b")
-    name, outage = ("run/checkpoint-1", unmounted) if inner == "run" else ("link", vanished)
-    names = await start()
-    await names.pin(name, True)
+    registry = await start()
+    await registry.pin(name, True)
     with outage(root / inner):
-        await rescan(names)
-        assert name not in names.published
-    assert (await names.resolve(name)).info == names.pinned[name]
+        await rescan(registry)
+        assert name not in registry.published
+    assert (await registry.resolve(name)).info == registry.pinned[name]
 
 
 @in_loop
 async def test_an_unload_during_an_outage_holds_after_it(start, root):
-    names = await start()
-    await names.resolve("a")
+    registry = await start()
+    await registry.resolve("a")
     with unmounted(root):
-        await rescan(names)
+        await rescan(registry)
         for name in "ab":
-            await names.unload(name)
-    await rescan(names)
-    assert names.published.keys() == {"run"}
+            await registry.unload(name)
+    await rescan(registry)
+    assert registry.published.keys() == {"run"}
 
 
 @in_loop
 async def test_a_removed_folder_takes_its_pin_its_unload_and_its_copy_along(
     start, root, sources, tmp_path
 ):
-    names = await start()
-    await names.unload("a")
-    await names.pin("b", True)
+    registry = await start()
+    await registry.unload("a")
+    await registry.pin("b", True)
     for name in "ab":
         shutil.rmtree(root / name)
-    await rescan(names, 1)
-    assert names.published.keys() == {"run"}
-    await rescan(names)
+    await rescan(registry, 1)
+    assert registry.published.keys() == {"run"}
+    await rescan(registry)
     assert os.listdir(tmp_path / "state/adapters") == ["store.json"]
     for name in "ab":
         shutil.copytree(sources[0], root / name)
-        await names.resolve(name)
-    assert not names.pinned
+        await registry.resolve(name)
+    assert not registry.pinned
 
 
 @in_loop
 async def test_removing_the_only_folder_is_no_outage(start, root, sources):
     for name in ("b", "run"):
         shutil.rmtree(root / name)
-    names = await start()
-    await names.unload("a")
+    registry = await start()
+    await registry.unload("a")
     shutil.rmtree(root / "a")
-    await rescan(names)
+    await rescan(registry)
     shutil.copytree(sources[0], root / "a")
-    assert await names.resolve("a")
+    assert await registry.resolve("a")
 
 
 @in_loop
 async def test_a_folder_loaded_under_its_own_name_is_followed_and_outlived(
     start, root, sources, caplog
 ):
-    names = await start()
-    first = (await names.resolve("a")).info
-    other = await names.load("a", "b", replace=True, pinned=None)
+    registry = await start()
+    first = (await registry.resolve("a")).info
+    other = await registry.load("a", "b", replace=True, pinned=None)
     assert "does not follow the folder" in caplog.text
-    assert await names.load("a", "a", replace=True, pinned=None) == first
+    assert await registry.load("a", "a", replace=True, pinned=None) == first
 
     overwrite(root / "a", sources[1])
-    await rescan(names)
-    assert names.published["a"] == other
+    await rescan(registry)
+    assert registry.published["a"] == other
     overwrite(root / "a", sources[0])
-    names = await start("second")
-    assert (await names.resolve("a")).info == first
+    registry = await start("second")
+    assert (await registry.resolve("a")).info == first
 
     # Trainers delete a checkpoint once it is loaded.
     shutil.rmtree(root / "a")
-    await rescan(names)
+    await rescan(registry)
     assert (await start("third")).published["a"] == first

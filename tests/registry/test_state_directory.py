@@ -12,7 +12,7 @@ from lora_serve.checkpoint import fingerprint
 from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.errors import ConfigError, UnavailableError
 from lora_serve.registry import ownership
-from tests.registry.controller import in_loop
+from tests.asyncio_helpers import in_loop
 from tests.tiny import make_model, reference_model
 
 
@@ -26,12 +26,12 @@ def start(start, sources):
     return lambda *args, **settings: start(*args, adapter_dir=str(sources[0].parent), **settings)
 
 
-async def load(names, name, source):
-    return await names.load(name, str(source), replace=False, pinned=None)
+async def load(registry, name, source):
+    return await registry.load(name, str(source), replace=False, pinned=None)
 
 
 def files_of(folder):
-    """All but the heartbeat, and its temporary file."""
+    """Read every file but the heartbeat and its temporary file."""
     paths = (
         path for path in folder.rglob("*") if not path.name.endswith(("heartbeat", ".partial"))
     )
@@ -100,12 +100,12 @@ async def test_untouched_weights_are_hashed_once(start, monkeypatch):
 
 
 @contextmanager
-def beating(names):
+def beating(registry):
     stopped = threading.Event()
 
     def beat():
         while not stopped.wait(0.02):
-            names.file.ownership.renew()
+            registry.file.ownership.renew()
 
     thread = threading.Thread(target=beat)
     thread.start()
@@ -152,18 +152,19 @@ async def test_a_replaced_controller_can_change_nothing_and_sees_its_successor_g
         await load(old, "a", sources[0])
     assert "a" not in old.published
     new.file.ownership.release()
-    assert old.file.ownership.is_abandoned() and not new.file.ownership.is_abandoned()
+    assert old.file.ownership.is_abandoned()
+    assert not new.file.ownership.is_abandoned()
 
 
 @in_loop
 async def test_a_change_acknowledged_just_before_a_takeover_is_kept(start, sources, monkeypatch):
     old = await start()
     await load(old, "a", sources[0])
-    registry = old.state.registry
+    contents = old.state.registry
     claim = ownership.Ownership.claim
 
     def claim_after_one_more_load(self):
-        old.file.write(registry.model_copy(update={"records": {"late": registry.records["a"]}}))
+        old.file.write(contents.model_copy(update={"records": {"late": contents.records["a"]}}))
         claim(self)
 
     monkeypatch.setattr(ownership.Ownership, "claim", claim_after_one_more_load)
@@ -174,11 +175,11 @@ async def test_a_change_acknowledged_just_before_a_takeover_is_kept(start, sourc
 async def test_an_unmounted_state_directory_refuses_changes_until_it_is_back(
     start, sources, tmp_path
 ):
-    names = await start()
+    registry = await start()
     away = (tmp_path / "state").rename(tmp_path / "away")
     with pytest.raises(UnavailableError, match=r"owner\.json is missing"):
-        await load(names, "a", sources[0])
-    assert not names.file.ownership.is_abandoned()
+        await load(registry, "a", sources[0])
+    assert not registry.file.ownership.is_abandoned()
 
     # Nor can a controller that started on the empty mount point overwrite what comes back.
     misled = await start()
@@ -186,7 +187,7 @@ async def test_an_unmounted_state_directory_refuses_changes_until_it_is_back(
     away.rename(tmp_path / "state")
     with pytest.raises(UnavailableError):
         await load(misled, "b", sources[1])
-    assert await load(names, "a", sources[0])
+    assert await load(registry, "a", sources[0])
 
 
 @pytest.mark.parametrize(
@@ -220,10 +221,10 @@ async def test_a_damaged_file_is_named_and_left_alone(
 async def test_a_lost_registry_is_written_again_and_never_taken_for_an_empty_one(
     start, sources, tmp_path
 ):
-    names = await start()
-    info = await load(names, "a", sources[0])
+    registry = await start()
+    info = await load(registry, "a", sources[0])
     (tmp_path / "state/registry.json").unlink()
     with pytest.raises(ConfigError, match="is missing, but there are stored adapters"):
         await start()
-    await names.state.repair()
+    await registry.state.repair()
     assert (await start()).published["a"] == info

@@ -18,9 +18,10 @@ from lora_serve.errors import ConfigError, UnknownModelError
 from lora_serve.text.tokenizer import Tokenizer
 from tests.api.scripted import ScriptedService
 from tests.api.serving import serving as serving_api
+from tests.asyncio_helpers import in_loop
 from tests.cluster.server import serving
 from tests.local import LocalLLM, greedy
-from tests.registry.controller import in_loop, rescan, start_names
+from tests.registry.local_registry import rescan, start_registry
 from tests.release.surface import describe_surface
 from tests.text.vocabularies import save_byte_level
 from tests.tiny import make_model
@@ -85,8 +86,8 @@ def test_the_same_requests_give_the_same_answers():
 
 @in_loop
 async def test_the_state_directory_opens_whole(base, state_dir):
-    await rescan(await start_names(base, state_dir, "first", **SETTINGS))
-    names = await start_names(base, state_dir, "second", **SETTINGS)
+    await rescan(await start_registry(base, state_dir, "first", **SETTINGS))
+    registry = await start_registry(base, state_dir, "second", **SETTINGS)
     store = AdapterStore(str(state_dir / "adapters"))
     weights = Checkpoint(DATA / "model", base.spec)
 
@@ -95,7 +96,7 @@ async def test_the_state_directory_opens_whole(base, state_dir):
         name: record["info"] for name, record in RECORDS.items()
     }
     for name, record in RECORDS.items():
-        info = (await names.resolve(name)).info
+        info = (await registry.resolve(name)).info
         assert (info.digest, list(info.eos_token_ids)) == (
             record["info"]["digest"],
             record["info"]["end_tokens"],
@@ -103,17 +104,17 @@ async def test_the_state_directory_opens_whole(base, state_dir):
         assert store.load(info, weights).updates
         if info.has_tokenizer:
             assert Tokenizer(store.tokenizer_folder(info.digest)).token_id("<|turn|>")
-    assert names.pinned.keys() == {"dora", "loaded-head"}
+    assert registry.pinned.keys() == {"dora", "loaded-head"}
     with pytest.raises(UnknownModelError):
-        await names.resolve("saved_norms")
+        await registry.resolve("saved_norms")
 
 
 @in_loop
 async def test_the_state_directory_adopts_the_first_model_that_opens_it(base, state_dir, tmp_path):
-    await start_names(base, state_dir, **SETTINGS)
+    await start_registry(base, state_dir, **SETTINGS)
     other = ModelLocation.find(str(make_model(tmp_path / "other", seed=1, num_hidden_layers=1)))
     with pytest.raises(ConfigError, match="other weights"):
-        await start_names(other, state_dir, **SETTINGS)
+        await start_registry(other, state_dir, **SETTINGS)
 
 
 @pytest.mark.exhaustive

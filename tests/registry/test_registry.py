@@ -20,12 +20,12 @@ from lora_serve.errors import (
 from lora_serve.model.sharding import ShardMap
 from lora_serve.registry import follower, ingest, validator
 from lora_serve.registry.ingest import PoolRoom
-from tests.registry.controller import in_loop
+from tests.asyncio_helpers import in_loop
 from tests.tiny import make_adapter
 
 
 class Hub:
-    """Stands where the registry meets the Hub. Every repository is at `commit`, an index of `sources`."""
+    """Stands in for the Hub. Every repository is at `commit`, which is an index of `sources`."""
 
     def __init__(self, sources):
         self.sources = sources
@@ -54,61 +54,61 @@ def hub(sources, monkeypatch):
 
 @in_loop
 async def test_only_allowed_repositories_are_fetched(start, hub):
-    names = await start(allow_hub=["team/*", "solo/a"])
+    registry = await start(allow_hub=["team/*", "solo/a"])
     allowed = {"team/a@v1", "team/a/checkpoint-1", "solo/a/checkpoint-1"}
     for name in allowed:
-        await names.resolve(name)
+        await registry.resolve(name)
     for name in ("other/a", "other/a@team/x", "team/../other", "solo/b/a", "s3://team/a"):
         with pytest.raises(UnknownModelError):
-            await names.resolve(name)
+            await registry.resolve(name)
     assert set(hub.asked) == allowed
-    await names.state.save()
+    await registry.state.save()
     assert (await start("without the flag")).published == {}
 
 
 @in_loop
 async def test_a_repository_in_use_moves_to_its_latest_commit(start, hub):
-    names = await start(allow_hub=["team/*"])
-    first = (await names.resolve("team/a")).info
+    registry = await start(allow_hub=["team/*"])
+    first = (await registry.resolve("team/a")).info
     hub.commit = 1
-    await names.follower.follow_hub(set())
-    assert names.published["team/a"] == first
-    await names.follower.follow_hub({first.digest})
-    second = names.published["team/a"]
-    await names.state.save()
+    await registry.follower.follow_hub(set())
+    assert registry.published["team/a"] == first
+    await registry.follower.follow_hub({first.digest})
+    second = registry.published["team/a"]
+    await registry.state.save()
 
     hub.commit = 2
-    names = await start("second", allow_hub=["team/*"])
-    third = (await names.resolve("team/a")).info
+    registry = await start("second", allow_hub=["team/*"])
+    third = (await registry.resolve("team/a")).info
     assert len({first, second, third}) == 3
 
 
 @in_loop
 async def test_a_missing_repository_is_asked_for_once_in_a_while(start, hub, monkeypatch):
-    names = await start(allow_hub=["team/*"])
+    registry = await start(allow_hub=["team/*"])
     hub.failure = AdapterError("the Hub lacks it")
     for _ in range(5):
         with pytest.raises(AdapterError, match="lacks it"):
-            await names.resolve("team/a")
+            await registry.resolve("team/a")
     assert hub.asked == ["team/a"]
 
     monkeypatch.setattr(follower, "REFUSAL_SECONDS", 0)
     with pytest.raises(AdapterError):
-        await names.resolve("team/b")
+        await registry.resolve("team/b")
     hub.failure = None
-    assert (await names.resolve("team/b")).name == "team/b"
+    assert (await registry.resolve("team/b")).name == "team/b"
 
 
 @in_loop
 async def test_stored_versions_are_served_while_the_hub_is_down(start, hub):
     settings = {"allow_hub": ["team/*"], "lora_modules": {"a": "team/a"}}
-    names = await start(**settings)
-    before = [await names.resolve(name) for name in ("a", "team/b")]
-    await names.state.save()
+    registry = await start(**settings)
+    before = [await registry.resolve(name) for name in ("a", "team/b")]
+    await registry.state.save()
 
     hub.failure = UnavailableError("429 Too Many Requests")
-    names = await start("second", **settings)
-    assert [await names.resolve(name) for name in ("a", "team/b")] == before
+    registry = await start("second", **settings)
+    assert [await registry.resolve(name) for name in ("a", "team/b")] == before
     with pytest.raises(ConfigError, match="lora_modules: a: 429"):
         await start("third", lora_modules={"a": "team/another"})
 
@@ -118,9 +118,9 @@ async def test_a_load_outlasts_a_flag_until_the_flag_changes(start, sources):
     def flags(source):
         return {"lora_modules": {"a": str(source)}, "adapter_dir": str(sources[0].parent)}
 
-    names = await start(**flags(sources[0]))
-    first = names.published["a"]
-    loaded = await names.load("a", str(sources[1]), replace=True, pinned=None)
+    registry = await start(**flags(sources[0]))
+    first = registry.published["a"]
+    loaded = await registry.load("a", str(sources[1]), replace=True, pinned=None)
     assert (await start("second", **flags(sources[0]))).published["a"] == loaded != first
     assert (await start("third", **flags(sources[2]))).published["a"] not in (first, loaded)
 
@@ -128,36 +128,36 @@ async def test_a_load_outlasts_a_flag_until_the_flag_changes(start, sources):
 @pytest.mark.parametrize("name", ["a\0", "a\x1b[2J", "a\r", "a\nb", "a\x7f", "a\x85"])
 @in_loop
 async def test_a_name_with_a_control_character_is_refused(start, sources, name):
-    names = await start(adapter_dir=str(sources[0].parent))
+    registry = await start(adapter_dir=str(sources[0].parent))
     with pytest.raises(RequestError, match="control character"):
-        await names.load(name, str(sources[0]), replace=False, pinned=None)
-    assert await names.load("Málaga\u00a0港\u200d", str(sources[0]), replace=False, pinned=None)
+        await registry.load(name, str(sources[0]), replace=False, pinned=None)
+    assert await registry.load("Málaga\u00a0港\u200d", str(sources[0]), replace=False, pinned=None)
 
 
 @in_loop
 async def test_a_name_that_no_table_could_carry_is_refused(start, sources):
-    names = await start(adapter_dir=str(sources[0].parent))
+    registry = await start(adapter_dir=str(sources[0].parent))
     with pytest.raises(RequestError, match="not valid Unicode"):
-        await names.load("a\ud800", str(sources[0]), replace=False, pinned=None)
+        await registry.load("a\ud800", str(sources[0]), replace=False, pinned=None)
 
 
 @in_loop
 async def test_all_spellings_of_a_path_have_one_name(start, sources):
-    names = await start(adapter_dir=str(sources[0].parent))
+    registry = await start(adapter_dir=str(sources[0].parent))
     name = sources[0].name
     for spelling in (f"./{name}", f"././{name}", f"{name}/", str(sources[0])):
-        assert (await names.resolve(spelling)).name == name
+        assert (await registry.resolve(spelling)).name == name
 
 
 @in_loop
 async def test_changes_that_arrive_together_share_a_write(start, sources, monkeypatch):
-    names = await start(adapter_dir=str(sources[0].parent))
+    registry = await start(adapter_dir=str(sources[0].parent))
     for number in range(20):
-        await names.load(f"a{number}", str(sources[0]), replace=False, pinned=None)
+        await registry.load(f"a{number}", str(sources[0]), replace=False, pinned=None)
     writes = []
-    write = names.file.write
-    monkeypatch.setattr(names.file, "write", lambda registry: writes.append(write(registry)))
-    await asyncio.gather(*(names.pin(f"a{number}", True) for number in range(20)))
+    write = registry.file.write
+    monkeypatch.setattr(registry.file, "write", lambda contents: writes.append(write(contents)))
+    await asyncio.gather(*(registry.pin(f"a{number}", True) for number in range(20)))
     assert len(writes) == 2
     assert len((await start()).pinned) == 20
 
@@ -175,28 +175,27 @@ async def test_an_adapter_that_no_request_could_use_replaces_nothing(
     shutil.copytree(sources[0], folder / "a")
     make_adapter(folder / "huge", base.source, r=256)
     weights = shutil.copytree(sources[1], folder / "loud") / "adapter_model.safetensors"
-    save_file(
-        {key: torch.full_like(value, 7e4) for key, value in load_file(weights).items()}, weights
-    )
-    names = await start(adapter_dir=str(folder))
-    names.ingest.room = room_of(base, 2**18, "float16")
+    loud = {key: torch.full_like(value, 7e4) for key, value in load_file(weights).items()}
+    save_file(loud, weights)
+    registry = await start(adapter_dir=str(folder))
+    registry.ingest.room = room_of(base, 2**18, "float16")
 
-    working = (await names.resolve("a")).info
-    for path, reason in ("huge", "raise --pool-memory"), ("loud", "range of float16"):
+    working = (await registry.resolve("a")).info
+    for path, reason in [("huge", "raise --pool-memory"), ("loud", "range of float16")]:
         with pytest.raises(AdapterError, match=reason):
-            await names.load("a", path, replace=True, pinned=None)
+            await registry.load("a", path, replace=True, pinned=None)
         with pytest.raises(AdapterError, match=reason):
-            await names.resolve(path)
-    assert names.published["a"] == working
+            await registry.resolve(path)
+    assert registry.published["a"] == working
     assert list(AdapterStore(str(tmp_path / "state/adapters")).digests()) == [working.digest]
 
 
 @in_loop
 async def test_a_flag_that_does_not_fit_is_refused_once_the_pool_is_known(start, base, sources):
-    names = await start(lora_modules={"a": str(sources[0])})
-    names.ingest.room = room_of(base, 2**15)
+    registry = await start(lora_modules={"a": str(sources[0])})
+    registry.ingest.room = room_of(base, 2**15)
     with pytest.raises(ConfigError, match=r"lora_modules: a: .* raise --pool-memory"):
-        await names.require_flags_fit()
+        await registry.require_flags_fit()
 
 
 @in_loop
@@ -204,17 +203,18 @@ async def test_a_damaged_copy_is_repaired_only_from_a_source_that_still_holds_it
     start, sources, tmp_path
 ):
     folder = shutil.copytree(sources[0], tmp_path / "adapters/source")
-    names = await start(adapter_dir=str(folder.parent))
-    digest = (await names.load("a", "source", replace=False, pinned=None)).digest
+    registry = await start(adapter_dir=str(folder.parent))
+    digest = (await registry.load("a", "source", replace=False, pinned=None)).digest
     copy = tmp_path / f"state/adapters/{digest}.safetensors"
     good = copy.read_bytes()
 
     copy.write_bytes(good[:-1])
-    await names.repair(digest)
+    await registry.repair(digest)
     assert copy.read_bytes() == good
 
     copy.write_bytes(good[:-1])
     shutil.copytree(sources[1], folder, dirs_exist_ok=True)
-    names = await start(adapter_dir=str(folder.parent))
-    await names.repair(digest)
-    assert copy.read_bytes() != good and names.published["a"].digest == digest
+    registry = await start(adapter_dir=str(folder.parent))
+    await registry.repair(digest)
+    assert copy.read_bytes() != good
+    assert registry.published["a"].digest == digest
