@@ -15,8 +15,9 @@ def pid_after(seconds):
 
 
 def spin(pid_file):
-    Path(f"{pid_file}.new").write_text(str(os.getpid()))
-    Path(f"{pid_file}.new").rename(pid_file)
+    own_file = Path(f"{pid_file}.{os.getpid()}")  # Several processes may spin at once.
+    own_file.write_text(str(os.getpid()))
+    own_file.rename(pid_file)
     return 9**999999999  # C code, which no Python signal handler could end
 
 
