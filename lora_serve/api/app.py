@@ -1,7 +1,7 @@
-"""The HTTP application."""
+"""The HTTP application: which routes there are, and which key each needs."""
 
-from collections.abc import Awaitable, Callable
-from functools import cache
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -14,17 +14,16 @@ from lora_serve.api.draining import Drain, DrainMiddleware
 from lora_serve.api.http.auth import Access
 from lora_serve.api.http.errors import NoRouteError, WrongMethodError, error_response
 from lora_serve.api.http.middleware import RequestMiddleware
-from lora_serve.api.http.routes import Routes, body_schemas
-from lora_serve.api.lorax.generate import add_lorax
-from lora_serve.api.openai.chat import add_chat
-from lora_serve.api.openai.completions import add_completions
-from lora_serve.api.openai.models import add_models
-from lora_serve.api.openai.tokenize import add_tokens
-from lora_serve.api.ops.admin import add_admin
-from lora_serve.api.ops.health import add_public
+from lora_serve.api.http.routes import Routes, request_schemas
+from lora_serve.api.lorax import generate
+from lora_serve.api.lorax.errors import format_lorax_error
+from lora_serve.api.openai import chat, completions, models, tokenize
+from lora_serve.api.openai.errors import format_openai_error
+from lora_serve.api.ops import admin, health
 from lora_serve.config import ServerConfig
 from lora_serve.sandbox import templates
 from lora_serve.serving.model_resolver import ModelResolver
+from lora_serve.serving.pipeline import Pipeline
 from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.serving.service import Service
 from lora_serve.text.tokenizer import Tokenizer
@@ -34,39 +33,54 @@ def build_api(
     service: Service,
     tokenizer: Tokenizer,
     config: ServerConfig,
-    traffic: RequestMetrics,
+    metrics: RequestMetrics,
     drain: Drain | None = None,
 ) -> FastAPI:
-    context = Context(service, config, ModelResolver(service, tokenizer, config.base_name), traffic)
+    """Build the application of one ingress. `tokenizer` is the base model's."""
+    resolver = ModelResolver(service, tokenizer, config.base_name)
+    pipeline = Pipeline(service, resolver, metrics)
+    context = Context(config, service, resolver, pipeline, metrics)
     access = Access(config)
-    public = Routes(dependencies=[Depends(_warming_up(service, tokenizer))])
-    clients = Routes(dependencies=[Depends(access.require_client)])
-    admins = Routes(dependencies=[Depends(access.require_admin)])
-    add_public(public, context)
-    for add in (add_completions, add_chat, add_models, add_lorax, add_tokens):
-        add(clients, context)
-    add_admin(admins, context)
+
+    client_routes = Routes(dependencies=[Depends(access.require_client)])
+    for module in (completions, chat, models, generate, tokenize):
+        module.add_routes(client_routes, context)
+    public_routes = Routes(dependencies=[Depends(_template_warm_up(service, tokenizer))])
+    health.add_routes(public_routes, context)
+    admin_routes = Routes(dependencies=[Depends(access.require_admin)])
+    admin.add_routes(admin_routes, context)
+    routers = (client_routes, public_routes, admin_routes)
 
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
-    for routes in (clients, public, admins):
+    for routes in routers:
         app.include_router(routes)
     app.add_middleware(DrainMiddleware, drain=drain or Drain())
-    app.add_middleware(RequestMiddleware, traffic=traffic)
+    app.add_middleware(
+        RequestMiddleware,
+        metrics=metrics,
+        error_formats=dict.fromkeys(generate.PATHS, format_lorax_error),
+        default_error_format=format_openai_error,
+    )
     app.add_exception_handler(HTTPException, _no_such_route)  # type: ignore[arg-type]
-
-    def openapi() -> dict[str, Any]:
-        document = get_openapi(title="lora-serve", version=version("lora-serve"), routes=app.routes)
-        schemas = document.setdefault("components", {}).setdefault("schemas", {})
-        schemas.update(body_schemas([clients, admins]))
-        return document
-
-    app.openapi = cache(openapi)  # type: ignore[method-assign]
+    app.openapi = cache(partial(_openapi_document, app, routers))  # type: ignore[method-assign]
     return app
 
 
-def _warming_up(service: Service, tokenizer: Tokenizer) -> Callable[[Request], Awaitable[None]]:
-    """Starts the templates' sandbox at the first good health check: after the start, before most chats."""
+def _openapi_document(app: FastAPI, routers: Sequence[Routes]) -> dict[str, Any]:
+    document = get_openapi(title="lora-serve", version=version("lora-serve"), routes=app.routes)
+    components = document.setdefault("components", {})
+    components.setdefault("schemas", {}).update(request_schemas(routers))
+    return document
+
+
+def _template_warm_up(
+    service: Service, tokenizer: Tokenizer
+) -> Callable[[Request], Awaitable[None]]:
+    """Return a dependency that starts the templates' sandbox at the first good health check.
+
+    That is after the server's start, which it would slow, and before most chats.
+    """
     is_due = tokenizer.chat_template() is not None
 
     async def warm_up_once(request: Request) -> None:
@@ -79,6 +93,7 @@ def _warming_up(service: Service, tokenizer: Tokenizer) -> Callable[[Request], A
 
 
 async def _no_such_route(request: Request, refusal: HTTPException) -> Response:
+    """Give the router's 404 and 405 the shape of every other error."""
     kind = WrongMethodError if refusal.status_code == 405 else NoRouteError
     error = kind(f"nothing answers {request.method} {request.scope['path']}")
     response = error_response(error, request.scope)

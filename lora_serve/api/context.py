@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 
 from lora_serve.config import ServerConfig
-from lora_serve.serving.model_resolver import ModelResolver, ResolvedModel
-from lora_serve.serving.pipeline import Generation
+from lora_serve.serving.model_resolver import ModelResolver
+from lora_serve.serving.pipeline import Pipeline
 from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.serving.service import Service
 
 
 @dataclass(frozen=True, slots=True)
 class Context:
-    service: Service
-    config: ServerConfig
-    catalog: ModelResolver
-    traffic: RequestMetrics
+    """The objects that live as long as the ingress does."""
 
-    def generation(self, target: ResolvedModel, request_id: str) -> Generation:
-        return Generation(self.service, self.traffic, target, request_id)
+    config: ServerConfig
+    service: Service
+    resolver: ModelResolver
+    pipeline: Pipeline
+    metrics: RequestMetrics

@@ -1,77 +1,83 @@
-"""One sequence of a request, and the text that its tokens make."""
+"""One choice of a generation, and the deltas that its engine outputs become."""
 
-from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
-from lora_serve.engine.request import FinishReason, Output, Request
-from lora_serve.serving.packed_tokens import PackedTokens, Tokens
-from lora_serve.text import output_processor
-from lora_serve.text.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TextOptions:
-    stop_tokens: Set[int] = frozenset()
-    shown_special_tokens: Set[int] = frozenset()
-    include_stop_string: bool = False
+from lora_serve.engine.request import Output, Request, Token
+from lora_serve.serving.packed import PackedTokens
+from lora_serve.text.output_processor import Finish, OutputProcessor
+from lora_serve.text.tool_parser import ToolCallDelta, ToolParser
 
 
 class Delta(NamedTuple):
-    """What a choice gained: from one step, or from all of them."""
+    """What a choice gained: from one of the engine's steps, or from all of them joined."""
 
     choice: "Choice"
+    tokens: list[Token] | PackedTokens
+    token_texts: Iterable[str]
+    """The characters that each token completes, stop strings and tool calls included."""
     text: str
-    tokens: Tokens
-    offsets: Sequence[int]
-    """Where each token begins in the choice's whole text."""
+    """What the client is shown, without stop strings and tool calls."""
+    tool_calls: Sequence[ToolCallDelta]
     is_first: bool
-    finish_reason: FinishReason | None
-    num_drafted: int
-    num_accepted: int
+    finish: Finish | None
+    num_draft_tokens: int
+    num_accepted_tokens: int
 
 
 class Choice:
-    """One sequence, and its totals so far."""
+    """One of the `n` replies to one prompt: its engine request, and its totals so far."""
 
     def __init__(
-        self, index: int, request: Request, tokenizer: Tokenizer, options: TextOptions
+        self,
+        index: int,
+        request: Request,
+        output_processor: OutputProcessor,
+        tool_parser: ToolParser | None,
     ) -> None:
         self.index = index
+        """Its position among the choices of all the generation's prompts."""
         self.request = request
         self.prompt_logprobs = PackedTokens()
         """For the prompt's tokens after the first. Whole by the time of the first delta."""
         self.has_begun = False
         self.num_cached_tokens = 0
-        self.num_generated = 0
-        self.num_drafted = 0
-        self.num_accepted = 0
-        self.met_stop_string = False
-        self._text_length = 0
-        text_options = output_processor.TextOptions(
-            stop_token_ids=options.stop_tokens, include_stop_string=options.include_stop_string
-        )
-        self._processor = output_processor.OutputProcessor(
-            tokenizer.vocabulary, request, text_options, options.shown_special_tokens
-        )
+        self.num_output_tokens = 0
+        self.num_draft_tokens = 0
+        self.num_accepted_tokens = 0
+        self._output_processor = output_processor
+        self._tool_parser = tool_parser
 
     def advance(self, output: Output) -> Delta:
-        """Take in one step's output."""
+        """Take in the request's next output."""
         is_first = not self.has_begun
         if is_first:
             self.has_begun = True
             self.num_cached_tokens = output.num_cached_tokens
-        tokens, token_texts, text, finish = self._processor.process(output)
-        reason = finish.reason if finish else None
-        self.met_stop_string = bool(finish and finish.stop_string)
-        offsets = []
-        for token_text in token_texts:
-            offsets.append(self._text_length)
-            self._text_length += len(token_text)
-        num_accepted = min(output.num_accepted_tokens, len(tokens))
-        self.num_generated += len(tokens)
-        self.num_drafted += output.num_draft_tokens
-        self.num_accepted += num_accepted
+
+        tokens, token_texts, text, finish = self._output_processor.process(output)
+        tool_calls: Sequence[ToolCallDelta] = ()
+        if self._tool_parser:
+            text, tool_calls = self._tool_parser.add(text, final=finish is not None)
+
+        # A stop string may have cut off drafts that the engine accepted.
+        num_accepted_tokens = min(output.num_accepted_tokens, len(tokens))
+        self.num_output_tokens += len(tokens)
+        self.num_draft_tokens += output.num_draft_tokens
+        self.num_accepted_tokens += num_accepted_tokens
         return Delta(
-            self, text, tokens, offsets, is_first, reason, output.num_draft_tokens, num_accepted
+            self,
+            tokens,
+            token_texts,
+            text,
+            tool_calls,
+            is_first,
+            finish,
+            output.num_draft_tokens,
+            num_accepted_tokens,
         )
+
+    def scored_prompt(self) -> Iterator[Token]:
+        """Return the prompt's tokens with their log-probabilities. The first has none."""
+        return chain([Token(self.request.prompt_token_ids[0])], self.prompt_logprobs)

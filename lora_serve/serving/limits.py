@@ -1,4 +1,7 @@
-"""The most that one request may hold. Those of templates, tokenizers and schemas are beside their code."""
+"""The most that one request may hold.
+
+The limits on templates, tokenizers and schemas are beside their code.
+"""
 
 MAX_BODY_BYTES = 16 << 20
 MAX_JSON_DEPTH = 200

@@ -1,106 +1,124 @@
 """From the names in a request to an adapter and its tokenizer."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
 from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
 
 from lora_serve.adapters.sums import weighted_sum
 from lora_serve.errors import AdapterError, RequestError
 from lora_serve.identity import AdapterInfo, Digest
+from lora_serve.serving.inputs import AdapterSum, ModelChoice
+from lora_serve.serving.offload import off_loop_if
 from lora_serve.serving.service import Service
+from lora_serve.text.chat_template import Conversation, fit_to_template
 from lora_serve.text.tokenizer import Tokenizer
 
-K = TypeVar("K")
-V = TypeVar("V")
-
-_KEPT_TOKENIZERS = 16
-_KEPT_FOLDER_NAMES = 4096
+_NUM_KEPT_TOKENIZERS = 16
+_NUM_KEPT_FOLDER_NAMES = 4096
+_SUM_LABEL = "(sum)"
 
 
 @dataclass(frozen=True, slots=True)
 class ResolvedModel:
+    """The adapter that a request runs with, or None for the base model, and its tokenizer."""
+
     label: str
-    """What its traffic is counted under."""
+    """The name that the metrics count it under."""
     adapter: AdapterInfo | None
     tokenizer: Tokenizer
     max_model_len: int
 
-    @property
-    def digest(self) -> Digest | None:
-        return self.adapter.digest if self.adapter else None
+    async def render(self, conversation: Conversation, *, is_large: bool) -> str:
+        """Return the prompt that the model's chat template makes of a conversation."""
+        template = self.tokenizer.chat_template(tools=bool(conversation.tools)) or ""
+        fitted = await off_loop_if(is_large, partial(fit_to_template, conversation, template))
+        owner = self.adapter.digest if self.adapter else None
+        job = self.tokenizer.render_chat(fitted.messages, fitted.tools, fitted.options, owner=owner)
+        return await job.wait()
 
     async def encode(self, text: str, param: str, *, add_special_tokens: bool) -> Sequence[int]:
-        """A text that cannot fit the context is refused without the seconds that tokenising it would take."""
-        if len(text) > self.max_model_len * self.tokenizer.max_token_length:
-            context = f"the context holds {self.max_model_len} tokens"
-            raise RequestError(f"{context}, but the prompt has {len(text)} characters", param)
+        """Tokenise a prompt. One that cannot fit is refused first, which can save seconds."""
+        if len(text) > self.max_model_len * self.tokenizer.vocabulary.max_token_length:
+            raise RequestError(
+                f"the context holds {self.max_model_len} tokens, "
+                f"but the prompt has {len(text)} characters",
+                param,
+            )
         return await self.tokenizer.encode_async(text, param, add_special_tokens=add_special_tokens)
 
 
 @dataclass
-class _Load:
-    """Lets a burst of first requests read a tokenizer once. If the reader hangs up, the next takes over."""
+class _TokenizerLoad:
+    """Lets a burst of first requests load a tokenizer once, and share the failure if it fails.
+
+    If the client of the request that loads it hangs up, the next request takes over.
+    """
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     error: AdapterError | None = None
 
 
 class ModelResolver:
-    def __init__(self, service: Service, tokenizer: Tokenizer, base_name: str) -> None:
-        self.base_name = base_name
+    """Looks up a request's model, and keeps the adapters' own tokenizers that were used last."""
+
+    def __init__(self, service: Service, base_tokenizer: Tokenizer, base_name: str) -> None:
         self._service = service
-        self._tokenizer = tokenizer
-        self._folders: OrderedDict[Digest, Path] = OrderedDict()
-        self._own_tokenizers: OrderedDict[Path, Tokenizer] = OrderedDict()
-        self._loads: WeakValueDictionary[Path, _Load] = WeakValueDictionary()
+        self._base_tokenizer = base_tokenizer
+        self._base_name = base_name
+        self._folders: LRUCache[Digest, Path] = LRUCache(_NUM_KEPT_FOLDER_NAMES)
+        self._own_tokenizers: LRUCache[Path, Tokenizer] = LRUCache(_NUM_KEPT_TOKENIZERS)
+        self._loads: WeakValueDictionary[Path, _TokenizerLoad] = WeakValueDictionary()
 
-    async def find(self, name: str | None) -> ResolvedModel:
-        """No name means the base model."""
-        if not name or name == self.base_name:
-            return await self._target(self.base_name, None)
-        adapter = await self._service.resolve(name)
-        return await self._target(adapter.name, adapter.info)
+    async def resolve(self, choice: ModelChoice) -> ResolvedModel:
+        """Return what the names stand for now. A later load under one of them changes nothing."""
+        if isinstance(choice, AdapterSum):
+            return await self._with_tokenizer(_SUM_LABEL, await self._sum(choice))
+        if not choice or choice == self._base_name:
+            return await self._with_tokenizer(self._base_name, None)
+        adapter = await self._service.resolve(choice)
+        return await self._with_tokenizer(adapter.name, adapter.info)
 
-    async def find_sum(self, scales: Sequence[tuple[str, float]], param: str) -> ResolvedModel:
-        if any(name == self.base_name for name, _ in scales):
+    async def _sum(self, choice: AdapterSum) -> AdapterInfo:
+        if any(name == self._base_name for name, _ in choice.scales):
             raise RequestError(
-                f"{param} must name adapters, and {self.base_name!r} is the base model", param
+                f"{choice.param} must name adapters, and {self._base_name!r} is the base model",
+                choice.param,
             )
-        parts = [((await self._service.resolve(name)).info, scale) for name, scale in scales]
-        return await self._target("(sum)", weighted_sum(parts))
+        parts = []
+        for name, scale in choice.scales:
+            adapter = await self._service.resolve(name)
+            parts.append((adapter.info, scale))
+        return weighted_sum(parts)
 
-    async def _target(self, label: str, adapter: AdapterInfo | None) -> ResolvedModel:
-        tokenizer = self._tokenizer
+    async def _with_tokenizer(self, label: str, adapter: AdapterInfo | None) -> ResolvedModel:
+        tokenizer = self._base_tokenizer
         if adapter and adapter.has_tokenizer:
             tokenizer = await self._own_tokenizer(adapter)
         return ResolvedModel(label, adapter, tokenizer, self._service.limits.max_model_len)
 
     async def _own_tokenizer(self, adapter: AdapterInfo) -> Tokenizer:
-        """Adapters that were saved with the same tokenizer files share one."""
-        folder = self._folders.get(adapter.digest) or await self._service.tokenizer_folder(adapter)
-        _keep(self._folders, adapter.digest, folder, _KEPT_FOLDER_NAMES)
-        load = self._loads.setdefault(folder, _Load())
+        """Return an adapter's tokenizer. Adapters with the same tokenizer files share one."""
+        folder = self._folders.get(adapter.digest)
+        if folder is None:
+            folder = await self._service.tokenizer_folder(adapter)
+            self._folders[adapter.digest] = folder
+
+        load = self._loads.setdefault(folder, _TokenizerLoad())
         async with load.lock:
             if load.error:
                 raise AdapterError(str(load.error), "model")
+            if folder in self._own_tokenizers:
+                return self._own_tokenizers[folder]
             try:
-                tokenizer = self._own_tokenizers.get(
-                    folder
-                ) or await self._tokenizer.of_adapter_async(folder)
+                tokenizer = await self._base_tokenizer.of_adapter_async(folder)
             except AdapterError as error:
                 load.error = error
-                del self._loads[folder]  # later requests try again
+                del self._loads[folder]  # Later requests try again.
                 raise
-            _keep(self._own_tokenizers, folder, tokenizer, _KEPT_TOKENIZERS)
-        return tokenizer
-
-
-def _keep(cache: OrderedDict[K, V], key: K, value: V, capacity: int) -> None:
-    cache[key] = value
-    cache.move_to_end(key)
-    if len(cache) > capacity:
-        cache.popitem(last=False)
+            self._own_tokenizers[folder] = tokenizer
+            return tokenizer

@@ -1,83 +1,109 @@
-"""What has been generated for a client that does not have it yet: held compactly, and up to a limit.
+"""What has been generated for a client that does not have it yet, held compactly and up to a limit.
 
-The engine does not wait for a client. So the limit is on what a request has made, not on what it could make.
+The engine does not wait for a client. So the limit is on what a request has made, not on what it
+could make.
 """
 
 import asyncio
 import pickle
 import time
-from array import array
 from collections import deque
 from collections.abc import Sequence
 
-from lora_serve.engine.request import FinishReason
 from lora_serve.errors import RequestError
 from lora_serve.serving import limits
 from lora_serve.serving.choice import Choice, Delta
-from lora_serve.serving.packed_tokens import PackedTokens
+from lora_serve.serving.packed import PackedTexts, PackedTokens
+from lora_serve.text.output_processor import Finish
+from lora_serve.text.tool_parser import ToolCallDelta
 
 _MAX_UNPACKED_DELTAS = 2048
 _BYTES_OBJECT_OVERHEAD = 48
+_BYTES_PER_CHARACTER = 4
+"""One wide character gives every character of a Python string this size."""
+_BYTES_PER_TOOL_CALL = 256
 _MAX_BUSY_SECONDS = 0.01
 
 
 class WholeReply:
-    """Joins each choice's deltas."""
+    """Joins each choice's deltas, for a reply that is not streamed."""
 
     def __init__(self, choices: Sequence[Choice]) -> None:
-        self._parts = [_JoinedDeltas(choice) for choice in choices]
+        self._joined = [_JoinedDeltas(choice) for choice in choices]
         self._num_bytes = 0
 
     def add(self, delta: Delta) -> None:
-        part = self._parts[delta.choice.index]
-        self._num_bytes -= part.num_bytes
-        part.add(delta)
-        self._num_bytes += part.num_bytes
+        joined = self._joined[delta.choice.index]
+        self._num_bytes -= joined.num_bytes
+        joined.add(delta)
+        self._num_bytes += joined.num_bytes
         if self._num_bytes > limits.MAX_UNSENT_BYTES:
-            remedy = "stream it, or lower n, max_tokens or the number of log-probabilities"
             raise RequestError(
-                f"the reply outgrew the limit of {limits.MAX_UNSENT_BYTES} bytes; {remedy}"
+                f"the reply outgrew the limit of {limits.MAX_UNSENT_BYTES} bytes; "
+                "stream it, or lower n, max_tokens or the number of log-probabilities"
             )
 
     def deltas(self) -> list[Delta]:
-        """Each choice as one delta."""
-        return [part.as_delta() for part in self._parts]
+        """Return each choice as one delta."""
+        return [joined.as_delta() for joined in self._joined]
 
 
 class _JoinedDeltas:
-    def __init__(self, choice: Choice) -> None:
-        self._choice = choice
-        self._text = bytearray()
-        self._tokens = PackedTokens()
-        self._offsets = array("q")
-        self._finish_reason: FinishReason | None = None
+    """The deltas of one choice so far."""
 
-    @property
-    def num_bytes(self) -> int:
-        # One wide character gives every character of a Python string four bytes.
-        return 4 * len(self._text) + 8 * len(self._offsets) + self._tokens.num_bytes
+    def __init__(self, choice: Choice) -> None:
+        self.num_bytes = 0
+        """What they will take as one delta."""
+        self._choice = choice
+        self._tokens = PackedTokens()
+        self._token_texts = PackedTexts()
+        self._text = bytearray()
+        self._call_names: list[str] = []
+        self._call_arguments: list[bytearray] = []
+        self._num_text_bytes = 0
+        self._finish: Finish | None = None
 
     def add(self, delta: Delta) -> None:
-        self._text += delta.text.encode()
         self._tokens.extend(delta.tokens)
-        self._offsets.extend(delta.offsets)
-        self._finish_reason = delta.finish_reason
+        self._token_texts.extend(delta.token_texts)
+        self._text += delta.text.encode()
+        self._num_text_bytes += _BYTES_PER_CHARACTER * len(delta.text)
+        for call in delta.tool_calls:
+            self._add_call(call)
+        self._finish = delta.finish
+        self.num_bytes = self._num_text_bytes + self._tokens.num_bytes + self._token_texts.num_bytes
 
     def as_delta(self) -> Delta:
+        tool_calls = [
+            ToolCallDelta(position, name, self._call_arguments[position].decode())
+            for position, name in enumerate(self._call_names)
+        ]
         return Delta(
             choice=self._choice,
-            text=self._text.decode(),
             tokens=self._tokens,
-            offsets=self._offsets,
+            token_texts=self._token_texts,
+            text=self._text.decode(),
+            tool_calls=tool_calls,
             is_first=True,
-            finish_reason=self._finish_reason,
-            num_drafted=self._choice.num_drafted,
-            num_accepted=self._choice.num_accepted,
+            finish=self._finish,
+            num_draft_tokens=self._choice.num_draft_tokens,
+            num_accepted_tokens=self._choice.num_accepted_tokens,
         )
+
+    def _add_call(self, call: ToolCallDelta) -> None:
+        if call.name is not None:
+            self._call_names.append(call.name)
+            self._call_arguments.append(bytearray())
+            self._num_text_bytes += _BYTES_PER_TOOL_CALL
+        self._call_arguments[call.position] += call.arguments.encode()
+        self._num_text_bytes += _BYTES_PER_CHARACTER * len(call.arguments)
 
 
 class Backlog:
-    """The deltas that a stream's client has yet to read. It gives none until the first choices have begun."""
+    """The deltas that a stream's client has yet to read.
+
+    It gives none until the first `num_first_choices` choices have begun. A long backlog is pickled.
+    """
 
     def __init__(self, choices: Sequence[Choice], num_first_choices: int) -> None:
         self._choices = choices
@@ -92,24 +118,24 @@ class Backlog:
     def add(self, delta: Delta) -> None:
         if delta.is_first and delta.choice.index < self._num_first_choices:
             self._num_to_begin -= 1
-        self._deltas.append(
-            delta if len(self._deltas) < _MAX_UNPACKED_DELTAS else self._pack(delta)
-        )
+        is_long = len(self._deltas) >= _MAX_UNPACKED_DELTAS
+        self._deltas.append(self._pack(delta) if is_long else delta)
         self._changed.set()
 
     def close(self) -> None:
+        """Note that no more deltas will be added."""
         self._is_closed = True
         self._changed.set()
 
     async def take(self) -> Delta | None:
-        """The next delta, or None after the last."""
+        """Wait for the next delta. Return None after the last."""
         while self._num_to_begin or not self._deltas:
             if self._is_closed:
                 return None
             self._changed.clear()
             await self._changed.wait()
             self._busy_since = time.monotonic()
-        # Sending to a quick client never waits, so a long backlog would keep the event loop to itself.
+        # Sending to a quick client never waits, so a long backlog would hog the event loop.
         if time.monotonic() - self._busy_since > _MAX_BUSY_SECONDS:
             await asyncio.sleep(0)
             self._busy_since = time.monotonic()
@@ -117,7 +143,8 @@ class Backlog:
         return self._unpack(delta) if isinstance(delta, bytes) else delta
 
     def _pack(self, delta: Delta) -> bytes:
-        packed = pickle.dumps((delta.choice.index, *delta[1:]), pickle.HIGHEST_PROTOCOL)
+        _choice, *fields = delta
+        packed = pickle.dumps((delta.choice.index, fields), pickle.HIGHEST_PROTOCOL)
         self._num_packed_bytes += len(packed) + _BYTES_OBJECT_OVERHEAD
         if self._num_packed_bytes > limits.MAX_UNSENT_BYTES:
             raise RequestError(
@@ -127,5 +154,5 @@ class Backlog:
 
     def _unpack(self, packed: bytes) -> Delta:
         self._num_packed_bytes -= len(packed) + _BYTES_OBJECT_OVERHEAD
-        index, *fields = pickle.loads(packed)
+        index, fields = pickle.loads(packed)
         return Delta(self._choices[index], *fields)

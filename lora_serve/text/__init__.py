@@ -1,1 +1,1 @@
-"""Text to tokens and back: tokenizer, chat template, incremental decoding and stop strings."""
+"""Text to tokens and back: tokenizers, chat templates, detokenisation, stops and tool calls."""

@@ -15,8 +15,9 @@ class Detokenizer:
     Special tokens are left out, except those in `shown_special_ids`.
 
     It feeds the tokens' bytes to Python's UTF-8 decoder, so a token's cost does not depend on
-    those before it. tokenizers' `DecodeStream` takes quadratic time over a run of invalid bytes,
-    which a client can ask for, and it would run an adapter's own decoder outside the sandbox.
+    those before it. tokenizers' `DecodeStream` takes quadratic time over a run of invalid bytes or
+    of skipped special tokens, which a client can ask for with `logit_bias`. It would also run an
+    adapter's own decoder outside the sandbox.
     """
 
     def __init__(

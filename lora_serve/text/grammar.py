@@ -1,4 +1,4 @@
-"""JSON schemas as llguidance grammars. `sandbox.grammars` must check one before an engine sees it."""
+"""JSON schemas as llguidance grammars. `sandbox.grammars` checks each before an engine sees it."""
 
 import io
 import json
@@ -13,7 +13,7 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 
 
 def json_text(value: object, *, ensure_ascii: bool = True) -> str:
-    """What `json.dumps` gives. That would hold the GIL for a second over a client's millions of numbers."""
+    """Return the text of `json.dumps`, without holding the GIL over millions of numbers."""
     text = io.StringIO()
     for fragment in json.JSONEncoder(ensure_ascii=ensure_ascii).iterencode(value):
         text.write(fragment)
@@ -21,15 +21,17 @@ def json_text(value: object, *, ensure_ascii: bool = True) -> str:
 
 
 def json_rule(schema: Json) -> str:
-    """The right-hand side of a Lark rule that matches the schema's values."""
+    """Return the right-hand side of a Lark rule that matches the schema's values."""
     return "%json " + json_text({**schema, "x-guidance": _LAYOUT})
 
 
 def json_grammar(schema: Json) -> str:
+    """Return the grammar of a reply that is one of the schema's values."""
     return within_limit(f"start: {json_rule(schema)}", "response_format")
 
 
 def within_limit(grammar: str, param: str) -> str:
+    """Return the grammar, or refuse it for its size."""
     if len(grammar) > MAX_GRAMMAR_BYTES:
         raise RequestError(f"{param} is larger than the limit of {MAX_GRAMMAR_BYTES} bytes", param)
     return grammar

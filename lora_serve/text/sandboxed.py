@@ -1,7 +1,7 @@
 """Tokenizers in a sandbox: an adapter's own, and any tokenizer for a long text.
 
-A tokenizer's normaliser, regular expressions and decoder can take any time and memory, loading one holds the
-GIL for seconds, and an honest one takes 300 bytes for each byte of text.
+A tokenizer's normaliser, regular expressions and decoder can take any time and memory. Loading one
+holds the GIL for seconds, and even an honest one takes 300 bytes for each byte of text.
 """
 
 from array import array
@@ -82,20 +82,24 @@ class Description(NamedTuple):
 
 
 def describe(folder: Path, base_digest: bytes) -> Job[Description]:
+    """Start to load the tokenizer in `folder`, and to tabulate it if it is not the base model's."""
     payload = pack(_describe, folder, base_digest)
-    return loaders.submit(
-        Job(payload, owner=folder, subject="loading its tokenizer", param="model")
+    job: Job[Description] = Job(
+        payload, owner=folder, subject="loading its tokenizer", param="model"
     )
+    return loaders.submit(job)
 
 
 def encode(folder: Path, text: str, add_special_tokens: bool, param: str) -> Job["array[int]"]:
-    return _submit(
-        folder, pack(_encode, folder, text, add_special_tokens), "tokenising the text", param
-    )
+    """Start to tokenise a text with the tokenizer in `folder`."""
+    payload = pack(_encode, folder, text, add_special_tokens)
+    return _submit(folder, payload, "tokenising the text", param)
 
 
 def decode(folder: Path, token_ids: Sequence[int]) -> Job[str]:
-    return _submit(folder, pack(_decode, folder, token_ids), "decoding the tokens", "tokens")
+    """Start to decode tokens with the tokenizer in `folder`."""
+    payload = pack(_decode, folder, token_ids)
+    return _submit(folder, payload, "decoding the tokens", "tokens")
 
 
 def _submit(folder: Path, payload: bytes, subject: str, param: str) -> Job[Any]:
@@ -103,7 +107,7 @@ def _submit(folder: Path, payload: bytes, subject: str, param: str) -> Job[Any]:
     return _encoders.submit(Job(payload, owner=folder, subject=subject, param=param, setup=load))
 
 
-# The rest runs in a worker.
+# The rest runs in the sandbox's processes.
 
 _loaded = lru_cache(maxsize=1)(LoadedVocabulary)
 
@@ -152,15 +156,14 @@ def _tabulate(loaded: LoadedVocabulary) -> TokenTable:
             raise ConfigError(
                 f"the tokens of its tokenizer have over {MAX_VOCABULARY_BYTES} bytes in all"
             )
+    tag_ids = {spelling: token_id for spelling, token_id in spellings.items() if _is_tag(spelling)}
     return TokenTable(
         special_ids=loaded.special_ids,
         max_token_length=loaded.max_token_length,
         pieces=bytes(pieces),
         starts=starts,
         opens_without_space=bytes(map(loaded.loses_opening_space, range(num_ids))),
-        tag_ids={
-            spelling: token_id for spelling, token_id in spellings.items() if _is_tag(spelling)
-        },
+        tag_ids=tag_ids,
     )
 
 
@@ -169,13 +172,13 @@ def _is_tag(spelling: str) -> bool:
 
 
 def _explaining_failure(work: Callable[[], T], kind: type[LoraServeError]) -> T:
+    """Do `work`, and report a failure of the tokenizer as an error of this `kind`."""
     try:
         return work()
     except (LoraServeError, MemoryError):
         raise
-    except (
-        BaseException
-    ) as error:  # a regular expression that backtracks too far ends in Rust's panic
+    except BaseException as error:
+        # A regular expression that backtracks too far ends in Rust's panic, which is no Exception.
         raise kind(
             f"the model's tokenizer failed, perhaps for want of memory: {error!s:.500}"
         ) from None

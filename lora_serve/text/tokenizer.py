@@ -26,6 +26,8 @@ _MAX_THREAD_DECODED_LENGTH = 8 << 20
 
 
 class ChatOptions(NamedTuple):
+    """How a conversation is rendered. The names are those of transformers."""
+
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Json | None = None
@@ -35,7 +37,8 @@ class ChatOptions(NamedTuple):
 class Tokenizer:
     """Gives the ids that transformers gives, and the bytes that each token stands for.
 
-    The constructor trusts its folder. An adapter's tokenizer comes from `of_adapter`, which does not.
+    The constructor trusts its folder, and loads the tokenizer in this process. An adapter's comes
+    from `of_adapter`, and is only ever run in a sandbox.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -45,7 +48,8 @@ class Tokenizer:
         self._chat_templates = loaded.chat_templates
         self._folder = folder
         self._loaded: LoadedVocabulary | None = loaded
-        self._adopt(loaded)
+        """None for an adapter's tokenizer that encodes or decodes in its own way."""
+        self.vocabulary: Vocabulary = loaded
         self._relatives: WeakValueDictionary[bytes, Self] = WeakValueDictionary()
         """The adapters' tokenizers that are in use, by the digests of their vocabularies."""
 
@@ -59,7 +63,10 @@ class Tokenizer:
         return self._derive(folder, description)
 
     async def of_adapter_async(self, folder: Path) -> Self:
-        base_digest = await asyncio.to_thread(getattr, self._loaded, "digest")
+        """Do as `of_adapter` does, without blocking the event loop."""
+        loaded = self._loaded
+        assert loaded
+        base_digest = await asyncio.to_thread(lambda: loaded.digest)
         try:
             description = await sandboxed.describe(folder, base_digest).wait()
         except (ConfigError, LimitError) as error:
@@ -67,11 +74,13 @@ class Tokenizer:
         return self._derive(folder, description)
 
     def chat_template(self, *, tools: bool = False) -> str | None:
-        """Some models have a second template for conversations with tools."""
+        """Return the template's source. Some models have a second one for use with tools."""
         templates = self._chat_templates
-        if isinstance(templates, dict):
-            return (templates.get("tool_use") if tools else None) or templates.get("default")
-        return templates
+        if not isinstance(templates, dict):
+            return templates
+        if tools and templates.get("tool_use"):
+            return templates["tool_use"]
+        return templates.get("default")
 
     def render_chat(
         self,
@@ -81,7 +90,7 @@ class Tokenizer:
         *,
         owner: Hashable = None,
     ) -> Job[str]:
-        """Start to render a conversation in a sandbox, where each `owner` waits only for its own turn."""
+        """Start to render a conversation in a sandbox, whose time the `owner`s share fairly."""
         options = options or ChatOptions()
         variables = options.variables or {}
         template = self.chat_template(tools=bool(tools))
@@ -89,7 +98,8 @@ class Tokenizer:
             raise RequestError(
                 "this model has no chat template; send it a plain prompt", "messages"
             )
-        if variables and (reserved := _reserved_variables() & variables.keys()):
+        reserved = _reserved_variables() & variables.keys() if variables else None
+        if reserved:
             raise RequestError(
                 f"chat_template_kwargs cannot set {min(reserved)}", "chat_template_kwargs"
             )
@@ -109,11 +119,12 @@ class Tokenizer:
         *,
         owner: Hashable = None,
     ) -> list[int]:
-        """The conversation, up to where the assistant's reply begins. Blocks."""
+        """Tokenise a conversation, up to where the assistant's reply begins. Blocks."""
         text = self.render_chat(messages, tools, owner=owner).result()
         return self.encode(text, add_special_tokens=False)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Tokenise a text. Blocks."""
         if self._loaded and len(text) <= _MAX_THREAD_LENGTH:
             return self._loaded.encode(text, add_special_tokens=add_special_tokens)
         return sandboxed.encode(self._folder, text, add_special_tokens, "prompt").result().tolist()
@@ -121,40 +132,36 @@ class Tokenizer:
     async def encode_async(
         self, text: str, param: str, *, add_special_tokens: bool
     ) -> Sequence[int]:
+        """Tokenise a text: inline, on a thread or in a sandbox. A failure names `param`."""
         if self._loaded and len(text) <= _MAX_THREAD_LENGTH:
             encode = partial(self._loaded.encode, text, add_special_tokens=add_special_tokens)
             return encode() if len(text) <= _MAX_INLINE_LENGTH else await asyncio.to_thread(encode)
         return await sandboxed.encode(self._folder, text, add_special_tokens, param).wait()
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """Special tokens included."""
+        """Return the tokens' text, special tokens included. Blocks."""
         if self._loaded:
             return self._loaded.decode(token_ids)
         return sandboxed.decode(self._folder, token_ids).result()
 
     async def decode_async(self, token_ids: Sequence[int]) -> str:
-        if self._loaded and len(token_ids) * self.max_token_length <= _MAX_THREAD_DECODED_LENGTH:
-            decode = partial(self._loaded.decode, token_ids)
-            return (
-                decode()
-                if len(token_ids) <= _MAX_INLINE_LENGTH
-                else await asyncio.to_thread(decode)
-            )
-        return await sandboxed.decode(self._folder, token_ids).wait()
+        """Decode tokens: inline, on a thread or in a sandbox."""
+        max_length = len(token_ids) * self.vocabulary.max_token_length
+        if not self._loaded or max_length > _MAX_THREAD_DECODED_LENGTH:
+            return await sandboxed.decode(self._folder, token_ids).wait()
+        if len(token_ids) > _MAX_INLINE_LENGTH:
+            return await asyncio.to_thread(self._loaded.decode, token_ids)
+        return self._loaded.decode(token_ids)
 
-    def token_text(self, token_id: int) -> str:
-        return self.token_bytes(token_id).decode(errors="replace")
-
-    def _adopt(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
-        self.special_ids = vocabulary.special_ids
-        self.max_token_length = vocabulary.max_token_length
-        self.token_bytes = vocabulary.token_bytes
-        self.token_id = vocabulary.token_id
-        self.loses_opening_space = vocabulary.loses_opening_space
+    def token_id(self, token: str) -> int | None:
+        """Return the id of a tag such as `<tool_call>`, if that is one token."""
+        return self.vocabulary.token_id(token)
 
     def _derive(self, folder: Path, description: sandboxed.Description) -> Self:
-        """Most adapters change only the template, and those of one trainer share the rest."""
+        """Make an adapter's tokenizer, sharing the vocabulary of an equal one if there is one.
+
+        Most adapters change only the template, and those of one trainer share the rest.
+        """
         relative = self if description.table is None else self._relatives.get(description.digest)
         own = copy.copy(relative or self)
         own.named_tokens = description.named_tokens
@@ -163,13 +170,14 @@ class Tokenizer:
             if relative is None:
                 own._folder = folder
                 own._loaded = None
-                own._adopt(description.table)
+                own.vocabulary = description.table
             self._relatives[description.digest] = own
         return own
 
 
 @cache
 def _reserved_variables() -> frozenset[str]:
+    """Return the names that are arguments of the rendering, and not the template's variables."""
     from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 
     return frozenset(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters)

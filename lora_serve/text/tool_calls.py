@@ -1,17 +1,29 @@
-"""How a model is told of tools, and the grammar of its calls."""
+"""The formats in which models call tools, the grammars of their calls, and the calls' ids."""
 
 import json
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lora_serve.errors import RequestError
-from lora_serve.text.grammar import json_rule, json_text, within_limit
+from lora_serve.text.grammar import json_rule, within_limit
 from lora_serve.text.tokenizer import Json, Tokenizer
+
+
+class Function(NamedTuple):
+    """A function that a model may call."""
+
+    name: str
+    parameters: Json | None = None
+    """The JSON schema of its arguments. None means that it takes none."""
+    strict: bool = False
+    """Whether a grammar must enforce the schema, also where the model may answer instead."""
 
 
 @dataclass(frozen=True, slots=True)
 class CallFormat:
-    """A call is `opener{"name": ..., "<arguments_key>": {...}}closer`."""
+    """How a model writes a call: `opener{"name": ..., "<arguments_key>": {...}}closer`."""
 
     arguments_key: str
     opener: str = ""
@@ -25,11 +37,19 @@ PLAIN = CallFormat("arguments")
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 _ANY_TEXT = r"/(.|\n)*/"
+_TEXT_THAT_IS_NO_OBJECT = r"/[^{\s](.|\n)*/"
+_ID_LENGTH = 9
+_ID_ALPHABET = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789"
 
 
 def call_format(tokenizer: Tokenizer) -> CallFormat:
+    """Return the format that the model's chat template writes calls in.
+
+    It is not a setting of the server, since each adapter may bring a template of its own.
+    """
     template = tokenizer.chat_template(tools=True) or ""
-    if HERMES.opener in template and "<function=" not in template:
+    has_xml_calls = "<function=" in template
+    if HERMES.opener in template and not has_xml_calls:
         return HERMES
     if "<|start_header_id|>" in template and "ipython" in template:
         return LLAMA_3
@@ -37,43 +57,38 @@ def call_format(tokenizer: Tokenizer) -> CallFormat:
 
 
 def tag_ids(tokenizer: Tokenizer, style: CallFormat) -> frozenset[int]:
-    """The tags that are tokens of their own. Some tokenizers mark them special, which would hide them."""
+    """Return the ids of the format's tags that are single tokens.
+
+    Some tokenizers mark these as special, which would hide them from the parser.
+    """
     ids = (tokenizer.token_id(tag) for tag in (style.opener, style.closer) if tag)
     return frozenset(token_id for token_id in ids if token_id is not None)
 
 
-def spell_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
-    """The conversation in plain text, for a chat template that would drop its tools and calls."""
-    spelt = [_spell_out_message(message) for message in messages]
-    if tools:
-        listing = "\n".join(json_text(tool["function"], ensure_ascii=False) for tool in tools)
-        preamble = (
-            f'Functions, each called as {{"name": ..., "arguments": {{...}}}}:\n{listing}\n\n'
-        )
-        spelt[0] = {**spelt[0], "content": preamble + spelt[0]["content"]}
-    return spelt
+def new_call_id() -> str:
+    return short_call_id(secrets.token_bytes(_ID_LENGTH))
 
 
-def _spell_out_message(message: Json) -> Json:
-    if message["role"] == "tool":
-        return {"role": "user", "content": f"The function returned: {message['content']}"}
-    calls = (
-        json_text(call["function"], ensure_ascii=False) for call in message.get("tool_calls", ())
-    )
-    return {**message, "content": "\n".join(filter(None, [message["content"], *calls]))}
+def short_call_id(entropy: bytes) -> str:
+    """Spell an id as nine letters and digits, the only form that Mistral's templates accept."""
+    return "".join(_ID_ALPHABET[byte % len(_ID_ALPHABET)] for byte in entropy[:_ID_LENGTH])
 
 
 def calls_grammar(
     tokenizer: Tokenizer,
     style: CallFormat,
-    functions: Sequence[Json],
+    functions: Sequence[Function],
     *,
     parallel: bool,
     optional: bool = False,
     answer_schema: Json | None = None,
 ) -> str:
-    """A reply that calls `functions`. If `optional` it may answer instead, freely or by `answer_schema`."""
-    opener, closer = (_tag(tokenizer, tag) for tag in (style.opener, style.closer))
+    """Return the Lark grammar of a reply that calls `functions`.
+
+    If `optional`, the reply may be an answer instead: any text, or one that fits `answer_schema`.
+    """
+    opener = _tag_rule(tokenizer, style.opener)
+    closer = _tag_rule(tokenizer, style.closer)
     rules = {
         "start": f"{opener} calls",
         "calls": f'call ("\\n" {opener} call)*' if parallel else "call",
@@ -81,21 +96,25 @@ def calls_grammar(
         "function": " | ".join(f"function_{i}" for i in range(len(functions))),
     }
     for i, function in enumerate(functions):
-        head = f'{{"name": {json.dumps(function["name"])}, "{style.arguments_key}": '
+        head = f'{{"name": {json.dumps(function.name)}, "{style.arguments_key}": '
         rules[f"function_{i}"] = f'{json.dumps(head)} arguments_{i} "}}"'
         rules[f"arguments_{i}"] = json_rule(_arguments_schema(function))
     if optional and answer_schema is not None:
-        rules |= {"start": f"{opener} calls | answer", "answer": json_rule(answer_schema)}
+        rules["start"] = f"{opener} calls | answer"
+        rules["answer"] = json_rule(answer_schema)
     elif optional:
         rules |= _text_or_calls(tokenizer, style)
-    return within_limit("\n".join(f"{name}: {rule}" for name, rule in rules.items()), "tools")
+    grammar = "\n".join(f"{name}: {rule}" for name, rule in rules.items())
+    return within_limit(grammar, "tools")
 
 
 def _text_or_calls(tokenizer: Tokenizer, style: CallFormat) -> dict[str, str]:
+    """Return the rules that let a reply be free text, until a call begins."""
     if not style.opener:
-        return {"start": r"calls | /[^{\s](.|\n)*/"}
-    if (opener := tokenizer.token_id(style.opener)) is not None:
-        return {"start": f"<[^{opener}]>* (<[{opener}]> calls)?"}
+        return {"start": f"calls | {_TEXT_THAT_IS_NO_OBJECT}"}
+    opener_id = tokenizer.token_id(style.opener)
+    if opener_id is not None:
+        return {"start": f"<[^{opener_id}]>* (<[{opener_id}]> calls)?"}
     return {
         "start": "TEXT | lead calls",
         "lead[lazy]": f"TEXT {json.dumps(style.opener)}",
@@ -103,16 +122,16 @@ def _text_or_calls(tokenizer: Tokenizer, style: CallFormat) -> dict[str, str]:
     }
 
 
-def _tag(tokenizer: Tokenizer, tag: str) -> str:
-    """llguidance does not match an added token by its spelling."""
+def _tag_rule(tokenizer: Tokenizer, tag: str) -> str:
+    """Return a tag in Lark's syntax. llguidance matches an added token only by its id."""
     if not tag:
         return ""
     token_id = tokenizer.token_id(tag)
     return json.dumps(tag) if token_id is None else f"<[{token_id}]>"
 
 
-def _arguments_schema(function: Json) -> Json:
-    schema = {"type": "object", **(function.get("parameters") or _NO_PARAMETERS)}
+def _arguments_schema(function: Function) -> Json:
+    schema = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
     if schema["type"] != "object":
-        raise RequestError(f"the parameters of {function['name']} must be of type object", "tools")
+        raise RequestError(f"the parameters of {function.name} must be of type object", "tools")
     return schema

@@ -8,35 +8,50 @@ from typing import NamedTuple
 from lora_serve.text.stops import safe_length
 from lora_serve.text.tool_calls import CallFormat
 
-_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+_CALL_HEAD = re.compile(
+    r'\{\s*"name"\s*:\s*"(?P<name>[^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
+)
+"""A call, up to the brace that opens its arguments."""
 
 
-class CallPiece(NamedTuple):
-    """A call's first piece has its name."""
+class ToolCallDelta(NamedTuple):
+    """More of one call's arguments, as JSON text."""
 
     position: int
+    """Which of the reply's calls this is."""
     name: str | None
+    """Only in a call's first delta."""
     arguments: str
 
 
-class _Nesting:
-    """How deep in braces a JSON text stands."""
+class _BraceCounter:
+    """Follows how deep in braces a JSON text stands. Braces in its strings do not count."""
 
     def __init__(self) -> None:
         self.depth = 0
-        self._quoted = self._escaped = False
+        self._is_in_string = False
+        self._is_escaped = False
 
     def advance(self, character: str) -> None:
-        if self._quoted:
-            self._quoted = self._escaped or character != '"'
-            self._escaped = not self._escaped and character == "\\"
-        else:
-            self._quoted = character == '"'
-            self.depth += (character == "{") - (character == "}")
+        if self._is_escaped:
+            self._is_escaped = False
+        elif character == '"':
+            self._is_in_string = not self._is_in_string
+        elif self._is_in_string:
+            self._is_escaped = character == "\\"
+        elif character == "{":
+            self.depth += 1
+        elif character == "}":
+            self.depth -= 1
 
 
 class ToolParser:
-    """What looks like a call but is not a call of one of `names` comes back as content, unchanged."""
+    """Finds the calls of the functions in `names`. All other text is content, and is unchanged.
+
+    It is a state machine over characters, so its cost is linear however the text is cut. The state
+    is the `_read_...` method that gets the next character. Text that may yet prove to be part of a
+    call is held back. Without `parallel`, only the first call is reported.
+    """
 
     def __init__(self, style: CallFormat, names: Set[str], *, parallel: bool = True) -> None:
         self._style = style
@@ -44,26 +59,33 @@ class ToolParser:
         self._parallel = parallel
         self._read = self._read_text if style.opener else self._read_gap
         self._held: list[str] = []
-        self._nesting = _Nesting()
-        self._has_nested = False
-        self._content: list[str] = []
-        self._pieces: list[CallPiece] = []
-        self._arguments: list[str] = []
-        self.calls = 0
+        self._braces = _BraceCounter()
+        self._has_checked_head = False
+        self._num_calls = 0
 
-    def add(self, text: str, *, final: bool = False) -> tuple[str, list[CallPiece]]:
-        """The new content, and at most one piece of each call."""
+        # What the current `add` will return.
+        self._content: list[str] = []
+        self._deltas: list[ToolCallDelta] = []
+        self._new_name: str | None = None
+        self._new_arguments: list[str] = []
+
+    def add(self, text: str, *, final: bool = False) -> tuple[str, list[ToolCallDelta]]:
+        """Return the new content, and at most one delta for each call."""
         for character in text:
             self._read(character)
-        # After a call, what is left over is a separator or a call that was cut short.
-        if final and (not self.calls or self._read == self._read_text):
-            self._release()
-        self._close_piece()
-        content, pieces = "".join(self._content), self._pieces
-        self._content, self._pieces = [], []
-        return content, [piece for piece in pieces if self._parallel or piece.position == 0]
+        # After a call, what is held outside text is a separator or a call that was cut short.
+        if final and (not self._num_calls or self._read == self._read_text):
+            self._release_held()
+        self._close_delta()
+
+        content = "".join(self._content)
+        deltas = self._deltas
+        self._content = []
+        self._deltas = []
+        return content, deltas
 
     def _read_text(self, character: str) -> None:
+        """Read content, and watch for the opening tag."""
         opener = self._style.opener
         text = "".join(self._held) + character
         if opener and text.endswith(opener):
@@ -75,84 +97,97 @@ class ToolParser:
         self._held = [text[end:]]
 
     def _read_gap(self, character: str) -> None:
-        """Where a call may begin: after an opener or another call, or at the start if there are no tags."""
+        """Read where a call may begin: after an opener or a call, or at an untagged start."""
+        follows_call = self._num_calls > 0
         if character == "{":
-            self._read, self._nesting, self._has_nested = self._read_object, _Nesting(), False
+            self._braces = _BraceCounter()
+            self._has_checked_head = False
+            self._read = self._read_object
             self._read(character)
-        elif character.isspace() or (self.calls and character == ";"):
+        elif character.isspace() or (follows_call and character == ";"):
             self._held.append(character)
-        elif self.calls and self._style.opener and character == self._style.opener[0]:
+        elif follows_call and self._style.opener.startswith(character):
             self._read = self._read_tag
             self._read(character)
         else:
-            self._release()
+            self._release_held()
             self._read_text(character)
 
     def _read_tag(self, character: str) -> None:
+        """Read what may be a closer or an opener, after a call."""
         self._held.append(character)
-        tag = "".join(self._held).rpartition(self._style.opener[0])
-        tags = (self._style.opener, self._style.closer)
-        if (spelling := tag[1] + tag[2]) in tags:
-            self._read, self._held = (
-                self._read_gap,
-                [spelling] if spelling == self._style.opener else [],
-            )
-        elif not any(whole.startswith(spelling) for whole in tags):
-            self._release()
+        opener = self._style.opener
+        closer = self._style.closer
+        held = "".join(self._held)
+        tag = held[held.rindex(opener[0]) :]
+        if tag in (opener, closer):
+            self._held = [opener] if tag == opener else []
+            self._read = self._read_gap
+        elif not opener.startswith(tag) and not closer.startswith(tag):
+            self._release_held()
 
     def _read_object(self, character: str) -> None:
-        """Until the object shows whether it is a call."""
+        """Read a JSON object until it shows whether it is a call."""
         self._held.append(character)
-        self._nesting.advance(character)
-        if self._nesting.depth == 2 and not self._has_nested:
-            self._has_nested = True
-            if (head := _HEAD.fullmatch(self._object_text())) and head[1] in self._names:
-                self._begin_call(head[1], "{")
+        self._braces.advance(character)
+        if self._braces.depth == 2 and not self._has_checked_head:
+            self._has_checked_head = True
+            head = _CALL_HEAD.fullmatch(self._held_object())
+            if head and head["name"] in self._names:
+                self._begin_call(head["name"], "{")
                 self._read = self._read_arguments
-        elif self._nesting.depth == 0:
+        elif self._braces.depth == 0:
             self._take_whole_object()
 
     def _read_arguments(self, character: str) -> None:
-        self._arguments.append(character)
-        self._nesting.advance(character)
-        if self._nesting.depth == 1:
+        self._new_arguments.append(character)
+        self._braces.advance(character)
+        if self._braces.depth == 1:
             self._read = self._read_rest_of_call
 
     def _read_rest_of_call(self, character: str) -> None:
-        self._nesting.advance(character)
-        if self._nesting.depth == 0:
+        self._braces.advance(character)
+        if self._braces.depth == 0:
             self._read = self._read_gap
 
     def _take_whole_object(self) -> None:
-        """For a call whose keys come in another order, or that has no arguments."""
+        """Accept a call whose keys come in another order, or that has no arguments."""
         try:
-            call = json.loads(self._object_text())
+            call = json.loads(self._held_object())
         except (ValueError, RecursionError):
             call = {}
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
+        name = call.get("name")
+        arguments = call.get("arguments", call.get("parameters", {}))
         if isinstance(name, str) and name in self._names and isinstance(arguments, dict):
             self._begin_call(name, json.dumps(arguments))
             self._read = self._read_gap
         else:
-            self._release()
+            self._release_held()
 
-    def _object_text(self) -> str:
-        return "{" + "".join(self._held).partition("{")[2]
+    def _held_object(self) -> str:
+        held = "".join(self._held)
+        return held[held.index("{") :]
 
     def _begin_call(self, name: str, arguments: str) -> None:
-        self._close_piece()
-        self._pieces.append(CallPiece(self.calls, name, ""))
-        self._arguments, self._held = [arguments], []
-        self.calls += 1
+        self._close_delta()
+        self._num_calls += 1
+        self._new_name = name
+        self._new_arguments = [arguments]
+        self._held = []
 
-    def _close_piece(self) -> None:
-        if self._arguments:
-            position = self.calls - 1
-            begins_here = self._pieces and self._pieces[-1].position == position
-            name = self._pieces.pop().name if begins_here else None
-            self._pieces.append(CallPiece(position, name, "".join(self._arguments)))
-            self._arguments = []
+    def _close_delta(self) -> None:
+        """Make a delta of what has been read of the current call since the last one."""
+        if not self._new_arguments:
+            return
+        position = self._num_calls - 1
+        if self._parallel or position == 0:
+            arguments = "".join(self._new_arguments)
+            self._deltas.append(ToolCallDelta(position, self._new_name, arguments))
+        self._new_name = None
+        self._new_arguments = []
 
-    def _release(self) -> None:
+    def _release_held(self) -> None:
+        """Pass on the held text as content, since it is no call."""
         self._content += self._held
-        self._read, self._held = self._read_text, []
+        self._held = []
+        self._read = self._read_text

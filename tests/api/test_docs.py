@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lora_serve.api.lorax.generate import Parameters
+from lora_serve.api.lorax.protocol import GenerateParameters
 from lora_serve.api.openai.chat import ChatCompletionRequest
 from lora_serve.api.openai.completions import CompletionRequest
 
@@ -18,7 +18,7 @@ def test_parameters():
     assert (
         missing("api.md", ChatCompletionRequest.model_fields | CompletionRequest.model_fields) == []
     )
-    assert missing("migrating.md", Parameters.model_fields) == []
+    assert missing("migrating.md", GenerateParameters.model_fields) == []
 
 
 def test_routes(scripted):

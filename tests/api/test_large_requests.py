@@ -79,7 +79,7 @@ def test_a_reply_with_many_log_probabilities_takes_less_memory_than_its_text(scr
 )
 def test_a_reply_in_pieces_is_the_same_text(scripted, monkeypatch, path, fields):
     scripted.service.script = to_the_end
-    monkeypatch.setattr("lora_serve.api.openai.protocol.time.time", lambda: 0)
+    monkeypatch.setattr("lora_serve.api.openai.formatter.time.time", lambda: 0)
     monkeypatch.setattr(json_pieces, "_PIECE_LENGTH", 1000)
     texts = []
     for threshold in (10**9, -1):

@@ -8,19 +8,19 @@ from llguidance import LLMatcher, LLTokenizer
 from lora_serve.errors import RequestError
 from lora_serve.text.grammar import json_grammar
 from lora_serve.text.tokenizer import Tokenizer
-from lora_serve.text.tool_calls import HERMES, LLAMA_3, PLAIN, call_format, calls_grammar
+from lora_serve.text.tool_calls import HERMES, LLAMA_3, PLAIN, Function, call_format, calls_grammar
 from lora_serve.text.tool_parser import ToolParser
 from tests.text import vocabularies
 
 quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
-WEATHER = {
-    "name": "weather",
-    "parameters": {
+WEATHER = Function(
+    "weather",
+    parameters={
         "properties": {"city": {"$ref": "#/$defs/City"}},
         "required": ["city"],
         "$defs": {"City": {"enum": ["Oslo", "Lima"]}},
     },
-}
+)
 OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 NOW = '{"name": "now", "arguments": {}}'
 CALLS = [("weather", {"city": "Oslo"}), ("now", {})]
@@ -111,7 +111,7 @@ def accepts(folder, rules, text):
 def test_hermes_grammars(tmp_path, special):
     tokenizer = Tokenizer(vocabularies.save_byte_level(tmp_path, vocabularies.HERMES, special))
     assert call_format(tokenizer) == HERMES
-    functions = [WEATHER, {"name": "now"}]
+    functions = [WEATHER, Function("now")]
     one = calls_grammar(tokenizer, HERMES, functions, parallel=False)
     optional = calls_grammar(tokenizer, HERMES, functions, parallel=True, optional=True)
     both, wrong = f"{tagged(OSLO)}\n{tagged(NOW)}", tagged(OSLO.replace("Oslo", "Rome"))

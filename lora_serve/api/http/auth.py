@@ -16,7 +16,7 @@ _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc")
 
 
 class Access:
-    """Each check runs before the body is read."""
+    """Checks a request's key, as a FastAPI dependency that runs before the body is read."""
 
     def __init__(self, config: ServerConfig) -> None:
         self._api_key = config.api_key
@@ -24,12 +24,17 @@ class Access:
         self._keyless_admin = config.keyless_admin
 
     async def require_client(self, request: Request) -> None:
-        if self._api_key and not (
-            _carries(request, self._api_key) | _carries(request, self._admin_key)
-        ):
+        """Accept the API key or the admin key. Without an API key, accept everyone."""
+        if not self._api_key:
+            return
+        # Both are compared, so that the time does not tell which one matched.
+        has_api_key = _carries(request, self._api_key)
+        has_admin_key = _carries(request, self._admin_key)
+        if not has_api_key and not has_admin_key:
             raise UnauthorizedError("send the API key as 'Authorization: Bearer KEY'")
 
     async def require_admin(self, request: Request) -> None:
+        """Accept the admin key or, where keyless administration is on, a local client."""
         if self._admin_key:
             if not _carries(request, self._admin_key):
                 raise UnauthorizedError("send the admin key as 'Authorization: Bearer KEY'")
@@ -45,20 +50,22 @@ def _carries(request: Request, key: SecretStr | None) -> bool:
         return False
     scheme, _, offered = request.headers.get("authorization", "").partition(" ")
     # Hashes have one length, so the time does not tell the key's.
-    hashes = [
-        hashlib.sha256(k).digest() for k in (offered.strip().encode("latin-1"), _bytes_of(key))
-    ]
-    return hmac.compare_digest(*hashes) and scheme.lower() == "bearer"
+    offered_hash = hashlib.sha256(offered.strip().encode("latin-1")).digest()
+    key_hash = hashlib.sha256(_bytes_of(key)).digest()
+    return hmac.compare_digest(offered_hash, key_hash) and scheme.lower() == "bearer"
 
 
 def _bytes_of(key: SecretStr) -> bytes:
-    """Without the newline that ends a key read from a file, which no header could carry."""
+    """Return a key without the newline that ends one read from a file, which no header carries."""
     value = key.get_secret_value()
     return (value.strip() or value).encode()
 
 
 def _refuse_foreign_pages(request: Request) -> None:
-    """Any page may post to a local port, and may read the reply if its own name points there."""
+    """Refuse a call that a web page of another site makes from the operator's browser.
+
+    Any page may post to a local port, and may read the reply if its own name points there.
+    """
     host = request.headers.get("host", "")
     if not _is_private(host):
         raise ForbiddenError(
@@ -70,7 +77,7 @@ def _refuse_foreign_pages(request: Request) -> None:
 
 
 def _is_private(host: str) -> bool:
-    """Whether no public DNS record can stand behind this Host header."""
+    """Return whether no public DNS record can stand behind this Host header."""
     try:
         name = urlsplit(f"//{host}").hostname or ""
         if "." in name and not name.endswith(_PRIVATE_SUFFIXES):

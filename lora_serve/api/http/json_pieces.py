@@ -10,20 +10,32 @@ from itertools import islice
 from json import JSONEncoder
 from typing import Any, NoReturn
 
+TOKENS_PER_BATCH = 32
+"""The `batch_size` for tokens with their alternatives, which may be long."""
+
+_MIN_LOGPROB = -9999.0
 _PIECE_LENGTH = 256 << 10
 _MAX_SMALL_SIZE = 4096
 
 
 @dataclass(frozen=True, slots=True)
 class LazyArray:
-    """An array whose items are made as they are written, `batch_size` at a time. It can be written once."""
+    """An array whose items are made as they are written, `batch_size` at a time, and only once.
+
+    With a `batch_size` of 1, an item may be large and hold lazy arrays of its own.
+    """
 
     items: Iterable[Any]
     batch_size: int = 256
 
 
+def finite_logprob(logprob: float | None) -> float | None:
+    """Return a log-probability as JSON can hold it, which has no infinity."""
+    return logprob if logprob is None or logprob > _MIN_LOGPROB else _MIN_LOGPROB
+
+
 class _LazyArrayFound(Exception):
-    pass
+    """A value cannot be encoded in one call, and must be taken apart."""
 
 
 def _stop_at_lazy_array(_: object) -> NoReturn:
@@ -36,6 +48,7 @@ def _encoder(on_lazy_array: Callable[[LazyArray], Any]) -> Callable[[object], st
 
 
 encode_whole = _encoder(lambda array: list(array.items))
+"""Encodes a small value in one call."""
 _encode_plain = _encoder(_stop_at_lazy_array)
 
 
@@ -52,7 +65,7 @@ class LargeJson:
 
 
 def built_if_small(size: int, build: Callable[[], object]) -> object:
-    """The value, or a `LargeJson` for it. `size` counts its tokens and their alternatives."""
+    """Return the value, or a `LargeJson` for it. `size` counts its tokens and alternatives."""
     return build() if size <= _MAX_SMALL_SIZE else LargeJson(build)
 
 
@@ -66,32 +79,36 @@ def _next_piece(fragments: Iterator[str]) -> bytes:
 
 
 def _fragments(value: Any) -> Iterator[str]:
+    """Return a value's JSON text in parts. A value with no lazy array is a single part."""
     try:
-        text = _encode_plain(value)
+        return iter([_encode_plain(value)])
     except _LazyArrayFound:
-        pass
-    else:
-        yield text
-        return
-
-    if isinstance(value, dict):
-        for position, (key, item) in enumerate(value.items()):
-            yield ("," if position else "{") + _encode_plain(key) + ":"
-            yield from _fragments(item)
-        yield "}"
-    else:
-        yield "["
-        yield from _item_fragments(value if isinstance(value, LazyArray) else LazyArray(value, 1))
-        yield "]"
+        if isinstance(value, dict):
+            return _object_fragments(value)
+        if isinstance(value, LazyArray):
+            return _array_fragments(value)
+        return _array_fragments(LazyArray(value, batch_size=1))
 
 
-def _item_fragments(array: LazyArray) -> Iterator[str]:
+def _object_fragments(fields: dict[str, Any]) -> Iterator[str]:
+    yield "{"
+    separator = ""
+    for key, value in fields.items():
+        yield f"{separator}{_encode_plain(key)}:"
+        yield from _fragments(value)
+        separator = ","
+    yield "}"
+
+
+def _array_fragments(array: LazyArray) -> Iterator[str]:
+    yield "["
     items = iter(array.items)
     separator = ""
     while batch := list(islice(items, array.batch_size)):
         yield separator
-        if array.batch_size == 1:  # an item that is large, and has lazy arrays of its own
+        if array.batch_size == 1:
             yield from _fragments(batch[0])
         else:
-            yield encode_whole(batch)[1:-1]
+            yield encode_whole(batch)[1:-1]  # Without its brackets.
         separator = ","
+    yield "]"

@@ -1,52 +1,58 @@
-"""OpenAI's messages and tools, and the prompt that they make."""
+"""OpenAI's messages and tools, and the `Conversation` that they make."""
 
 import json
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from lora_serve.api.http.body import RequestModel, count_nodes, off_loop_if_body_is_large, only
+from lora_serve.api.http.body import count_nodes
+from lora_serve.api.http.request_model import RequestModel, only
 from lora_serve.errors import RequestError
 from lora_serve.serving import limits
-from lora_serve.serving.model_resolver import ResolvedModel
-from lora_serve.text.call_ids import needs_short_ids, shorten
-from lora_serve.text.tokenizer import ChatOptions, Json
-from lora_serve.text.tool_calls import spell_out
+from lora_serve.text.chat_template import Conversation
+from lora_serve.text.tokenizer import ChatOptions
 
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
 
-# Python functions, so that other threads get the GIL in the midst of millions of numbers.
+# The hooks are Python functions, so that other threads get the GIL amid millions of numbers.
 _decode_json = json.JSONDecoder(
     parse_float=lambda text: float(text), parse_int=lambda text: int(text)
 ).decode
 
 
-class _Echoed(RequestModel):
-    """Clients send replies back with fields of their own, which no template reads."""
+class _MessageModel(RequestModel):
+    """A part of a message. Clients send replies back with fields of their own, which it drops."""
 
     model_config = ConfigDict(extra="ignore")
 
 
-class TextPart(_Echoed):
+class TextPart(_MessageModel):
+    """A part of a message's content."""
+
     type: Literal["text"]
     text: str
 
 
-class CalledFunction(_Echoed):
+class FunctionCall(_MessageModel):
+    """The function of a tool call, and its arguments."""
+
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
-class ToolCall(_Echoed):
+class ToolCall(_MessageModel):
+    """A call that the assistant made earlier."""
+
     id: str = ""
     type: Literal["function"] = "function"
-    function: CalledFunction
+    function: FunctionCall
 
 
-class Message(_Echoed):
+class Message(_MessageModel):
+    """One turn of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
     name: str | None = None
@@ -57,7 +63,9 @@ class Message(_Echoed):
     audio: Annotated[Any, only(None)] = None
 
 
-class Function(RequestModel):
+class FunctionDefinition(RequestModel):
+    """A function, and the JSON schema of its arguments."""
+
     name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -65,11 +73,15 @@ class Function(RequestModel):
 
 
 class Tool(RequestModel):
+    """A function that is offered to the model."""
+
     type: Literal["function"]
-    function: Function
+    function: FunctionDefinition
 
 
-class Conversation(RequestModel):
+class ConversationRequest(RequestModel):
+    """The fields that shape a chat's prompt."""
+
     messages: list[Message] = Field(min_length=1, max_length=limits.MAX_MESSAGES, fail_fast=True)
     tools: list[Tool] = Field([], max_length=limits.MAX_TOOLS, fail_fast=True)
     add_generation_prompt: bool | None = None
@@ -77,47 +89,22 @@ class Conversation(RequestModel):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
 
-    async def render(self, target: ResolvedModel, tools: Sequence[Tool]) -> str:
-        template = target.tokenizer.chat_template(tools=bool(tools)) or ""
-        messages, offered = await off_loop_if_body_is_large(
-            partial(self._for_template, template, tools)
-        )
-        opens_reply = self.add_generation_prompt
+    def conversation(self, *, with_tools: bool) -> Conversation:
+        """Return the conversation as plain data. The work grows with the body's size."""
+        messages = [_as_plain(message) for message in self.messages]
+        calls = [call for message in messages for call in message.get("tool_calls", ())]
+        _parse_arguments([call["function"] for call in calls])
+        tools = [tool.model_dump(exclude_unset=True) for tool in self.tools] if with_tools else []
+
+        add_generation_prompt = self.add_generation_prompt
+        if add_generation_prompt is None:
+            add_generation_prompt = not self.continue_final_message
         options = ChatOptions(
-            add_generation_prompt=not self.continue_final_message
-            if opens_reply is None
-            else opens_reply,
+            add_generation_prompt=add_generation_prompt,
             continue_final_message=self.continue_final_message,
             variables=self.chat_template_kwargs,
         )
-        return await target.tokenizer.render_chat(
-            messages, offered, options, owner=target.digest
-        ).wait()
-
-    def _for_template(self, template: str, tools: Sequence[Tool]) -> tuple[list[Json], list[Json]]:
-        """The messages and the tools, in the form that the template can take."""
-        messages = _plain_messages(self.messages, template)
-        offered: list[Json] = [tool.model_dump(exclude_unset=True) for tool in tools]
-        if "tools" not in template and "tool_calls" not in template:
-            return spell_out(messages, offered), []
-        return messages, offered
-
-
-def _plain_messages(messages: Sequence[Message], template: str) -> list[Json]:
-    plain = [_as_plain(message) for message in messages]
-    calls = [call for message in plain for call in message.get("tool_calls", ())]
-    results = [message for message in plain if "tool_call_id" in message]
-    _parse_arguments([call["function"] for call in calls])
-    if (calls or results) and needs_short_ids(template):
-        for call in calls:
-            call["id"] = shorten(call["id"])
-        for result in results:
-            result["tool_call_id"] = shorten(result["tool_call_id"])
-    if "developer" not in template:
-        for message in plain:
-            if message["role"] == "developer":
-                message["role"] = "system"
-    return list(plain)
+        return Conversation(messages, tools, options)
 
 
 def _as_plain(message: Message) -> dict[str, Any]:
@@ -130,7 +117,7 @@ def _as_plain(message: Message) -> dict[str, Any]:
 
 
 def _parse_arguments(functions: Sequence[dict[str, Any]]) -> None:
-    """Templates expect an object. Arguments that were cut short stay text."""
+    """Replace each call's arguments by the object that templates expect, unless it is cut short."""
     num_nodes = 0
     for function in functions:
         if not isinstance(function["arguments"], str):

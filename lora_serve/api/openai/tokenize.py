@@ -1,18 +1,25 @@
 """POST /tokenize and /detokenize, and GET /tokenizer_info, in vLLM's shapes."""
 
+from functools import partial
+
 from fastapi import Response
 from pydantic import Field
 
 from lora_serve.api.context import Context
-from lora_serve.api.http.body import Name, RequestModel, TokenIds
 from lora_serve.api.http.json_pieces import LazyArray, built_if_small
-from lora_serve.api.http.routes import Routes, json_reply
-from lora_serve.api.openai.conversation import Conversation, Message
+from lora_serve.api.http.request_model import Name, RequestModel, TokenIds
+from lora_serve.api.http.responses import json_response
+from lora_serve.api.http.routes import Routes
+from lora_serve.api.openai.conversation import ConversationRequest, Message
 from lora_serve.errors import RequestError
 from lora_serve.serving import limits
+from lora_serve.serving.inputs import RequestInfo
+from lora_serve.serving.offload import off_loop_if
 
 
-class TokenizeRequest(Conversation):
+class TokenizeRequest(ConversationRequest):
+    """A prompt or a conversation. Without a `model`, it is for the base model."""
+
     model: Name | None = None
     prompt: str | None = None
     messages: list[Message] = Field([], max_length=limits.MAX_MESSAGES, fail_fast=True)
@@ -21,56 +28,61 @@ class TokenizeRequest(Conversation):
 
 
 class DetokenizeRequest(RequestModel):
+    """Token ids. Without a `model`, they are the base model's."""
+
     model: Name | None = None
     tokens: TokenIds = Field(max_length=limits.MAX_TOKENIZE_LENGTH)
 
 
-def add_tokens(routes: Routes, context: Context) -> None:
-    async def tokenize(body: TokenizeRequest, request_id: str) -> Response:
-        """The token ids of a prompt or of a conversation."""
-        if (body.prompt is None) == (not body.messages):
+def add_routes(routes: Routes, context: Context) -> None:
+    async def tokenize(request: TokenizeRequest, info: RequestInfo) -> Response:
+        """Give the token ids of a prompt or of a conversation."""
+        has_prompt = request.prompt is not None
+        if has_prompt == bool(request.messages):
             raise RequestError("give either prompt or messages", "prompt")
-        target = await context.catalog.find(body.model)
-        text = body.prompt
+        model = await context.resolver.resolve(request.model or "")
+
+        text = request.prompt
         if text is None:
-            text = await body.render(target, body.tools)
+            convert = partial(request.conversation, with_tools=True)
+            conversation = await off_loop_if(info.is_large, convert)
+            text = await model.render(conversation, is_large=info.is_large)
         if len(text) > limits.MAX_TOKENIZE_LENGTH:
             raise RequestError(
                 f"the text is over {limits.MAX_TOKENIZE_LENGTH} characters", "prompt"
             )
-        add_special = (
-            not body.messages if body.add_special_tokens is None else body.add_special_tokens
-        )
-        tokens = await target.tokenizer.encode_async(text, "prompt", add_special_tokens=add_special)
-        reply = {
-            "tokens": LazyArray(tokens),
-            "count": len(tokens),
-            "max_model_len": target.max_model_len,
-        }
-        return json_reply(built_if_small(len(tokens), lambda: reply))
 
-    async def detokenize(body: DetokenizeRequest, request_id: str) -> Response:
-        """The text of token ids, special tokens included."""
-        target = await context.catalog.find(body.model)
-        vocab_size = (target.adapter or context.service.limits).vocab_size
-        if max(body.tokens, default=0) >= vocab_size:
+        add_special_tokens = request.add_special_tokens
+        if add_special_tokens is None:
+            add_special_tokens = has_prompt
+        token_ids = await model.tokenizer.encode_async(
+            text, "prompt", add_special_tokens=add_special_tokens
+        )
+        body = {
+            "tokens": LazyArray(token_ids),
+            "count": len(token_ids),
+            "max_model_len": model.max_model_len,
+        }
+        return json_response(built_if_small(len(token_ids), lambda: body))
+
+    async def detokenize(request: DetokenizeRequest, info: RequestInfo) -> Response:
+        """Give the text of token ids, special tokens included."""
+        model = await context.resolver.resolve(request.model or "")
+        vocab_size = (model.adapter or context.service.limits).vocab_size
+        if max(request.tokens, default=0) >= vocab_size:
             raise RequestError(
                 f"tokens holds an id outside the vocabulary of {vocab_size}", "tokens"
             )
-        text = await target.tokenizer.decode_async(body.tokens)
-        return json_reply({"prompt": text})
+        text = await model.tokenizer.decode_async(request.tokens)
+        return json_response({"prompt": text})
 
-    routes.accept("/tokenize", TokenizeRequest, tokenize)
-    routes.accept("/detokenize", DetokenizeRequest, detokenize)
+    routes.add_post("/tokenize", TokenizeRequest, tokenize)
+    routes.add_post("/detokenize", DetokenizeRequest, detokenize)
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info(model: str = "") -> Response:
-        """The named special tokens and the chat template."""
-        tokenizer = (await context.catalog.find(model)).tokenizer
-        return json_reply(
-            {
-                "eos_token": None,
-                **tokenizer.named_tokens,
-                "chat_template": tokenizer.chat_template(),
-            }
-        )
+        """Give the named special tokens and the chat template."""
+        resolved = await context.resolver.resolve(model)
+        tokenizer = resolved.tokenizer
+        named_tokens = {"eos_token": None, **tokenizer.named_tokens}
+        return json_response({**named_tokens, "chat_template": tokenizer.chat_template()})

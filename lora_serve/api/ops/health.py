@@ -8,7 +8,8 @@ from importlib.resources import files
 from fastapi import Response
 
 from lora_serve.api.context import Context
-from lora_serve.api.http.routes import Routes, json_reply
+from lora_serve.api.http.responses import json_response
+from lora_serve.api.http.routes import Routes
 from lora_serve.api.ops.metrics import render_metrics
 from lora_serve.errors import UnavailableError
 from lora_serve.serving.request_metrics import RequestMetrics
@@ -26,28 +27,27 @@ _PAGE_HEADERS = {
 }
 
 
-def add_public(routes: Routes, context: Context) -> None:
+def add_routes(routes: Routes, context: Context) -> None:
     # Kept through an outage, since Prometheus takes a counter that falls for one that was reset.
     other_ingresses: tuple[RequestMetrics, ...] = ()
 
     @routes.get("/health")
     async def health() -> Response:
-        """200 once a request would be served."""
+        """Answer 200 once a request would be served."""
         if not context.service.is_ready():
             raise UnavailableError("no replica is ready")
-        return json_reply({"status": "ok"})
+        return json_response({"status": "ok"})
 
     @routes.get("/metrics")
     async def metrics() -> Response:
-        """The whole cluster, for Prometheus. While the controller is down, what this ingress knows."""
+        """Report the cluster to Prometheus, or only the requests while the controller is down."""
         nonlocal other_ingresses
         status = None
         with suppress(UnavailableError, TimeoutError):
             status = await asyncio.wait_for(context.service.status(), _STATUS_SECONDS)
             other_ingresses = status.other_ingresses
-        text = render_metrics(
-            status, context.traffic.plus(other_ingresses), context.config.max_loras
-        )
+        requests = context.metrics.plus(other_ingresses)
+        text = render_metrics(status, requests, context.config.max_loras)
         return Response(text, media_type="text/plain; version=0.0.4")
 
     for path, (name, media_type) in _PAGE_FILES.items():
@@ -55,6 +55,7 @@ def add_public(routes: Routes, context: Context) -> None:
 
 
 def _page_file(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
+    """Return the handler that serves one file of the status page."""
     content = (files("lora_serve.api.ops") / "page" / name).read_bytes()
 
     async def serve() -> Response:

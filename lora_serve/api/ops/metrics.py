@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from prometheus_client import generate_latest
 from prometheus_client.core import (
@@ -15,147 +16,168 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from lora_serve.api.ops.placement import names_of
-from lora_serve.engine.stats import EngineStats
 from lora_serve.serving.request_metrics import (
     BUCKET_SECONDS,
     MAX_MODEL_LABELS,
     Histogram,
     RequestMetrics,
 )
-from lora_serve.serving.service import ClusterStatus
+from lora_serve.serving.service import ClusterStatus, ReplicaStatus
 
-_Reading = tuple[str, Callable[[EngineStats], float]]
+_PREFIX = "lora_serve_"
 
-_REPLICA_GAUGES: dict[str, _Reading] = {
-    "waiting_requests": ("Requests in the queue.", lambda s: s.num_waiting),
-    "running_requests": ("Requests in the batch.", lambda s: s.num_running),
-    "pool_bytes": ("The page pool of one shard.", lambda s: s.pool_bytes),
-    "pool_kv_bytes": ("Of the pool, the KV of running requests.", lambda s: s.kv_bytes),
-    "pool_adapter_bytes": ("Of the pool, resident adapters.", lambda s: s.adapter_bytes),
-    "adapter_budget_bytes": (
+
+class _ReplicaMetric(NamedTuple):
+    """A metric with a value for each replica."""
+
+    kind: type[GaugeMetricFamily | CounterMetricFamily]
+    name: str
+    meaning: str
+    read: Callable[[ReplicaStatus], float]
+
+
+_gauge = partial(_ReplicaMetric, GaugeMetricFamily)
+_counter = partial(_ReplicaMetric, CounterMetricFamily)
+_REPLICA_METRICS = (
+    _gauge("waiting_requests", "Requests in the queue.", lambda r: r.stats.num_waiting),
+    _gauge("running_requests", "Requests in the batch.", lambda r: r.stats.num_running),
+    _gauge("pool_bytes", "The page pool of one shard.", lambda r: r.stats.pool_bytes),
+    _gauge("pool_kv_bytes", "Of the pool, the KV of running requests.", lambda r: r.stats.kv_bytes),
+    _gauge(
+        "pool_adapter_bytes", "Of the pool, resident adapters.", lambda r: r.stats.adapter_bytes
+    ),
+    _gauge(
+        "adapter_budget_bytes",
         "Adapters within this never yield to KV.",
-        lambda s: s.adapter_budget_bytes,
+        lambda r: r.stats.adapter_budget_bytes,
     ),
-    "resident_adapters": ("Adapters in the pool.", lambda s: len(s.resident)),
-    "pinned_adapters": ("Adapters that cannot be evicted.", lambda s: len(s.pinned)),
-}
-_REPLICA_COUNTERS: dict[str, _Reading] = {
-    "replica_requests": ("Requests received.", lambda s: s.counters.num_requests),
-    "steps": ("Steps of the model.", lambda s: s.counters.num_steps),
-    "preemptions": (
+    _gauge("resident_adapters", "Adapters in the pool.", lambda r: len(r.stats.resident)),
+    _gauge("pinned_adapters", "Adapters that cannot be evicted.", lambda r: len(r.stats.pinned)),
+    _counter("replica_requests", "Requests received.", lambda r: r.stats.counters.num_requests),
+    _counter("steps", "Steps of the model.", lambda r: r.stats.counters.num_steps),
+    _counter(
+        "preemptions",
         "Requests sent back to the queue to free KV.",
-        lambda s: s.counters.num_preemptions,
+        lambda r: r.stats.counters.num_preemptions,
     ),
-    "adapter_hits": (
+    _counter(
+        "adapter_hits",
         "Requests that found their adapter resident.",
-        lambda s: s.counters.num_adapter_hits,
+        lambda r: r.stats.counters.num_adapter_hits,
     ),
-    "adapter_loads": ("Copies of an adapter into the pool.", lambda s: s.counters.num_loads),
-    "adapter_load_seconds": ("Time spent loading adapters.", lambda s: s.counters.load_seconds),
-    "adapter_evictions": ("Adapters evicted from the pool.", lambda s: s.counters.num_evictions),
-}
+    _counter(
+        "adapter_loads", "Copies of an adapter into the pool.", lambda r: r.stats.counters.num_loads
+    ),
+    _counter(
+        "adapter_load_seconds",
+        "Time spent loading adapters.",
+        lambda r: r.stats.counters.load_seconds,
+    ),
+    _counter(
+        "adapter_evictions",
+        "Adapters evicted from the pool.",
+        lambda r: r.stats.counters.num_evictions,
+    ),
+    _gauge("applied_table_version", "The table in use.", lambda r: r.version[1]),
+)
 
 
 def render_metrics(
-    status: ClusterStatus | None, traffic: RequestMetrics, max_loras: int | None
+    status: ClusterStatus | None, requests: RequestMetrics, max_loras: int | None
 ) -> bytes:
-    """Render every metric, or only the traffic if the controller gave no `status`."""
+    """Render every metric, or only those of the requests if the controller gave no `status`."""
 
-    class Cluster(Collector):
+    class ClusterCollector(Collector):
         def collect(self) -> Iterator[Metric]:
-            yield GaugeMetricFamily(
-                "lora_serve_controller_up", "Whether it answered.", status is not None
-            )
-            yield from _traffic_metrics(traffic)
+            is_up = status is not None
+            yield GaugeMetricFamily(f"{_PREFIX}controller_up", "Whether it answered.", is_up)
+            yield from _request_metrics(requests)
             if status:
-                yield from _replica_metrics(status)
-                yield from _gateway_metrics(status, max_loras)
+                yield from _cluster_metrics(status)
+                yield from _gateway_metrics(status)
+                yield _gateway_adapters(status, max_loras)
 
-    return generate_latest(Cluster())
+    return generate_latest(ClusterCollector())
 
 
-def _traffic_metrics(traffic: RequestMetrics) -> Iterator[Metric]:
-    def counter(name: str, meaning: str, label: str, counts: Mapping[Any, float]) -> Metric:
-        return _family(CounterMetricFamily, name, meaning, label, counts)
-
-    yield counter(
-        "http_replies", "Replies; 499 means that the client left.", "status", traffic.replies
-    )
-    yield counter("requests", "Sequences asked for.", "model", traffic.requests)
-    yield counter("prompt_tokens", "Prompt tokens.", "model", traffic.prompt_tokens)
-    yield counter(
-        "cached_tokens", "Prompt tokens from the prefix cache.", "model", traffic.cached_tokens
-    )
-    yield counter("generated_tokens", "Generated tokens.", "model", traffic.generated_tokens)
-    yield counter("draft_tokens", "Tokens that Medusa heads proposed.", "outcome", traffic.drafts)
+def _request_metrics(counts: RequestMetrics) -> Iterator[Metric]:
+    by_status = partial(_labelled, CounterMetricFamily, "status")
+    by_model = partial(_labelled, CounterMetricFamily, "model")
+    by_outcome = partial(_labelled, CounterMetricFamily, "outcome")
+    yield by_status("http_replies", "Replies; 499 means that the client left.", counts.replies)
+    yield by_model("requests", "Sequences asked for.", counts.requests)
+    yield by_model("prompt_tokens", "Prompt tokens.", counts.prompt_tokens)
+    yield by_model("cached_tokens", "Prompt tokens from the prefix cache.", counts.cached_tokens)
+    yield by_model("generated_tokens", "Generated tokens.", counts.generated_tokens)
+    yield by_outcome("draft_tokens", "Tokens that Medusa heads proposed.", counts.drafts)
     yield _histogram(
-        "time_to_first_token_seconds", "Queue, adapter load and prefill.", traffic.first_token
+        "time_to_first_token_seconds", "Queue, adapter load and prefill.", counts.first_token
     )
     yield _histogram(
-        "time_per_token_seconds", "Each sequence's mean after its first token.", traffic.per_token
+        "time_per_token_seconds", "Each sequence's mean after its first token.", counts.per_token
     )
 
 
-def _replica_metrics(status: ClusterStatus) -> Iterator[Metric]:
-    for kind, readings in (
-        (GaugeMetricFamily, _REPLICA_GAUGES),
-        (CounterMetricFamily, _REPLICA_COUNTERS),
-    ):
-        for name, (meaning, read) in readings.items():
-            yield _family(
-                kind, name, meaning, "replica", {r.id: read(r.stats) for r in status.replicas}
-            )
-    versions = {replica.id: replica.version[1] for replica in status.replicas}
-    yield _family(
-        GaugeMetricFamily, "applied_table_version", "The table in use.", "replica", versions
-    )
-    yield GaugeMetricFamily("lora_serve_replicas", "Live replicas.", len(status.replicas))
-    yield GaugeMetricFamily(
-        "lora_serve_table_epoch", "The placement table's epoch.", status.version[0]
-    )
-    yield GaugeMetricFamily(
-        "lora_serve_table_version", "Its number within the epoch.", status.version[1]
-    )
+def _cluster_metrics(status: ClusterStatus) -> Iterator[Metric]:
+    for metric in _REPLICA_METRICS:
+        values = {replica.id: metric.read(replica) for replica in status.replicas}
+        yield _labelled(metric.kind, "replica", metric.name, metric.meaning, values)
+    epoch, number = status.version
+    yield GaugeMetricFamily(f"{_PREFIX}replicas", "Live replicas.", len(status.replicas))
+    yield GaugeMetricFamily(f"{_PREFIX}table_epoch", "The placement table's epoch.", epoch)
+    yield GaugeMetricFamily(f"{_PREFIX}table_version", "Its number within the epoch.", number)
 
 
-def _gateway_metrics(status: ClusterStatus, max_loras: int | None) -> Iterator[Metric]:
-    """Under vLLM's names, which the Kubernetes Gateway inference extension reads."""
-    stats = [replica.stats for replica in status.replicas]
-    kv_room = sum(s.pool_bytes - s.adapter_bytes for s in stats)
-    kv_share = sum(s.kv_bytes for s in stats) / kv_room if kv_room else 0.0
-    yield GaugeMetricFamily(
-        "vllm:num_requests_waiting", "In all queues.", sum(s.num_waiting for s in stats)
-    )
-    yield GaugeMetricFamily(
-        "vllm:num_requests_running", "In all batches.", sum(s.num_running for s in stats)
-    )
+def _gateway_metrics(status: ClusterStatus) -> Iterator[Metric]:
+    """Yield the load under vLLM's names, which the Kubernetes Gateway inference extension reads."""
+    all_stats = [replica.stats for replica in status.replicas]
+    num_waiting = sum(stats.num_waiting for stats in all_stats)
+    num_running = sum(stats.num_running for stats in all_stats)
+    kv_bytes = sum(stats.kv_bytes for stats in all_stats)
+    kv_room = sum(stats.pool_bytes - stats.adapter_bytes for stats in all_stats)
+    kv_share = kv_bytes / kv_room if kv_room else 0.0
+    yield GaugeMetricFamily("vllm:num_requests_waiting", "In all queues.", num_waiting)
+    yield GaugeMetricFamily("vllm:num_requests_running", "In all batches.", num_running)
     yield GaugeMetricFamily(
         "vllm:kv_cache_usage_perc", "KV's share of what adapters leave, 0 to 1.", kv_share
     )
 
-    resident = names_of(status, frozenset().union(*(s.resident for s in stats)))[:MAX_MODEL_LABELS]
-    awaited = names_of(status, frozenset().union(*(s.awaited for s in stats)))[:MAX_MODEL_LABELS]
+
+def _gateway_adapters(status: ClusterStatus, max_loras: int | None) -> Metric:
+    """Return vLLM's metric of adapters: the names are its labels, and the time is its value."""
+    replicas = status.replicas
+    resident_digests = {digest for replica in replicas for digest in replica.stats.resident}
+    awaited_digests = {digest for replica in replicas for digest in replica.stats.awaited}
+    resident = names_of(status, resident_digests)[:MAX_MODEL_LABELS]
+    awaited = names_of(status, awaited_digests)[:MAX_MODEL_LABELS]
     # The gateway asks only whether one more adapter fits, and without a cap one always does.
-    room = max_loras * len(stats) if max_loras else len(resident) + len(awaited) + 1
+    room = max_loras * len(replicas) if max_loras else len(resident) + len(awaited) + 1
+
     labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
-    info = GaugeMetricFamily(
+    family = GaugeMetricFamily(
         "vllm:lora_requests_info", "Resident and awaited adapters.", labels=labels
     )
-    info.add_metric([str(room), ",".join(resident), ",".join(awaited)], time.time())
-    yield info
+    family.add_metric([str(room), ",".join(resident), ",".join(awaited)], time.time())
+    return family
 
 
-def _family(kind: Any, name: str, meaning: str, label: str, values: Mapping[Any, float]) -> Metric:
-    family = kind(f"lora_serve_{name}", meaning, labels=[label])
-    for key, value in values.items():
-        family.add_metric([str(key)], value)
+def _labelled(
+    kind: type[GaugeMetricFamily | CounterMetricFamily],
+    label: str,
+    name: str,
+    meaning: str,
+    values: Mapping[Any, float],
+) -> Metric:
+    family = kind(_PREFIX + name, meaning, labels=[label])
+    for label_value, value in values.items():
+        family.add_metric([str(label_value)], value)
     return family
 
 
 def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
-    bounds = [*(str(float(bound)) for bound in BUCKET_SECONDS), "+Inf"]
-    counts = accumulate(histogram.counts[i] for i in range(len(bounds)))
+    bounds = [str(float(bound)) for bound in BUCKET_SECONDS] + ["+Inf"]
+    counts = accumulate(histogram.counts[position] for position in range(len(bounds)))
     buckets = list(zip(bounds, counts, strict=True))
     return HistogramMetricFamily(
-        f"lora_serve_{name}", meaning, buckets=buckets, sum_value=histogram.total
+        _PREFIX + name, meaning, buckets=buckets, sum_value=histogram.total
     )

@@ -8,17 +8,19 @@ from lora_serve.serving.service import ClusterStatus, ReplicaStatus
 
 
 def names_of(status: ClusterStatus, digests: Iterable[Digest]) -> list[str]:
+    """Return the names that are bound to these digests, in order."""
     return sorted(name for digest in digests for name in status.names.get(digest, ()))
 
 
 def describe_placement(status: ClusterStatus) -> dict[str, Any]:
+    """Return the body of GET /v1/placement."""
     return {
         "version": status.version,
-        "replicas": [_describe(status, replica) for replica in status.replicas],
+        "replicas": [_describe_replica(status, replica) for replica in status.replicas],
     }
 
 
-def _describe(status: ClusterStatus, replica: ReplicaStatus) -> dict[str, Any]:
+def _describe_replica(status: ClusterStatus, replica: ReplicaStatus) -> dict[str, Any]:
     stats = replica.stats
     return {
         "id": replica.id,

@@ -1,0 +1,50 @@
+"""The base of every protocol's request models, and the types of field that they share."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from lora_serve.serving import limits
+
+Name = Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), AfterValidator(lambda seed: seed % 2**64)]
+Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
+Stops = Annotated[list[Stop], Field(max_length=limits.MAX_STOPS, fail_fast=True)]
+
+
+class RequestModel(BaseModel):
+    """A JSON object in a request's body. Null means a field's default.
+
+    An unknown field is refused, since it may be meant to change the result.
+    """
+
+    model_config = ConfigDict(
+        extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        if len(fields) > limits.MAX_FIELDS:
+            raise ValueError(f"an object has more than {limits.MAX_FIELDS} fields")
+        # As in vLLM, a null max_tokens asks for the whole context.
+        return {
+            name: value
+            for name, value in fields.items()
+            if value is not None or name == "max_tokens"
+        }
+
+
+def only(neutral_value: object) -> AfterValidator:
+    """Accept an unsupported parameter at the one value that changes nothing, which clients send."""
+
+    def check(value: object) -> object:
+        if value != neutral_value:
+            raise ValueError("is not supported")
+        return value
+
+    return AfterValidator(check)

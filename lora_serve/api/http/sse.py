@@ -1,0 +1,74 @@
+"""Server-sent events."""
+
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from typing import Protocol, TypeVar
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from lora_serve.api.http.errors import report_error
+from lora_serve.api.http.json_pieces import LargeJson, encode_whole
+from lora_serve.api.http.responses import send_chunk, until_disconnect
+
+T = TypeVar("T")
+T_contra = TypeVar("T_contra", contravariant=True)
+
+
+class EventFormatter(Protocol[T_contra]):
+    """Makes the events of one stream. An event is a JSON value or a `LargeJson`."""
+
+    terminator: bytes
+    """The bytes that end the stream, also after a failure."""
+
+    def events(self, item: T_contra, /) -> Iterable[object]:
+        """Return the events for the stream's next item."""
+
+    def closing_events(self) -> Iterable[object]:
+        """Return the events that follow the last item, if nothing has failed."""
+
+
+class EventStream(Response):
+    """Sends the events of a generator's items, and closes the generator if the client leaves.
+
+    The headers wait for the first item, so a failure before that keeps its status code. A later
+    failure is the last event.
+    """
+
+    media_type = "text/event-stream"
+
+    def __init__(self, items: AsyncGenerator[T, None], formatter: EventFormatter[T]) -> None:
+        self._items = items
+        self._formatter = formatter
+        self.background = None
+        self.init_headers({"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        formatter = self._formatter
+        ending = formatter.terminator
+        async with until_disconnect(receive), aclosing(self._items) as items:
+            first_events = formatter.events(await anext(items))
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            try:
+                await _send_events(send, first_events)
+                async for item in items:
+                    await _send_events(send, formatter.events(item))
+                await _send_events(send, formatter.closing_events())
+            except Exception as error:
+                ending = _frame(report_error(error, scope).body) + ending
+        await send({"type": "http.response.body", "body": ending})
+
+
+async def _send_events(send: Send, events: Iterable[object]) -> None:
+    for event in events:
+        if isinstance(event, LargeJson):
+            await send_chunk(send, b"data: ")
+            async for piece in event.pieces():
+                await send_chunk(send, piece)
+            await send_chunk(send, b"\n\n")
+        else:
+            await send_chunk(send, _frame(event))
+
+
+def _frame(event: object) -> bytes:
+    return f"data: {encode_whole(event)}\n\n".encode()

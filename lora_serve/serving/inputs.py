@@ -1,0 +1,65 @@
+"""What a client asks to have generated, in the terms of no protocol."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lora_serve.engine.sampling_params import SamplingParams
+from lora_serve.text.chat_template import Conversation
+from lora_serve.text.output_processor import TextOptions
+from lora_serve.text.tokenizer import Json
+from lora_serve.text.tool_calls import Function
+
+
+class RequestInfo(NamedTuple):
+    """What the ingress knows of a client's request, whatever its route."""
+
+    request_id: str
+    """The `X-Request-Id`. A client may send the same one twice."""
+    is_large: bool
+    """Whether work in proportion to the body's size would hold up the event loop."""
+
+
+class AdapterSum(NamedTuple):
+    """The base model with the weighted sum of several adapters' updates."""
+
+    scales: Sequence[tuple[str, float]]
+    """Each adapter's name and scale."""
+    param: str
+    """The request's field, for errors to name."""
+
+
+class ToolChoice(NamedTuple):
+    """The functions that a reply may call. Calls of these are parsed out of its text."""
+
+    functions: Sequence[Function]
+    is_required: bool
+    """Whether the reply must be a call, and may not be an answer."""
+    allows_parallel_calls: bool
+
+
+ModelChoice = str | AdapterSum
+"""The name of the base model or of an adapter, or a sum. An empty name means the base model."""
+Prompt = str | Sequence[int] | Conversation
+
+
+@dataclass(slots=True, kw_only=True)
+class GenerationInput:
+    """A request to continue each of some prompts `n` times."""
+
+    info: RequestInfo
+    model: ModelChoice
+    prompts: Sequence[Prompt]
+    prompt_param: str
+    """The request's field that the prompts came in, for errors to name."""
+    params: SamplingParams
+    """Without a grammar: the pipeline makes that from `schema` and `tool_choice`."""
+    n: int = 1
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    """Keep only this many tokens at the end of each prompt."""
+    schema: Json | None = None
+    """The JSON schema that an answer must fit."""
+    tool_choice: ToolChoice | None = None
+    text_options: TextOptions = TextOptions()  # noqa: RUF009 (it is frozen)
+    cache_salt: str = ""

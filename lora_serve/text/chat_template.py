@@ -1,0 +1,92 @@
+"""Conversations, and how they are fitted to what a chat template can take.
+
+A template declares nothing of what it supports, and one that does not know a role or a field mostly
+drops it in silence. So its features are read from its source, here and in `tool_calls.call_format`.
+The source is only searched: it may be an adapter's, which is parsed nowhere but in the sandbox.
+"""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lora_serve.text.grammar import json_text
+from lora_serve.text.tokenizer import ChatOptions, Json
+from lora_serve.text.tool_calls import short_call_id
+
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+_ID_LENGTH_CHECK = re.compile(r"id\W{0,8}length\s{0,8}!=\s{0,8}9\b")
+_TOOLS_HEADING = 'Functions, each called as {"name": ..., "arguments": {...}}:'
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    """Messages and tools, in the form that transformers gives to a chat template."""
+
+    messages: Sequence[Json]
+    """Each has a `role` and text as `content`, and may have `tool_calls` or `tool_call_id`."""
+    tools: Sequence[Json]
+    options: ChatOptions
+
+
+def fit_to_template(conversation: Conversation, template: str) -> Conversation:
+    """Rewrite the parts of a conversation that the template would drop or refuse."""
+    messages = conversation.messages
+    tools = conversation.tools
+    if "developer" not in template:
+        messages = [_developer_as_system(message) for message in messages]
+    if any(map(_has_call_ids, messages)) and _ID_LENGTH_CHECK.search(template):
+        messages = [_with_short_call_ids(message) for message in messages]
+    if "tools" not in template and "tool_calls" not in template:
+        messages = _spell_out(messages, tools)
+        tools = []
+    return Conversation(messages, tools, conversation.options)
+
+
+def _developer_as_system(message: Json) -> Json:
+    return {**message, "role": "system"} if message["role"] == "developer" else message
+
+
+def _has_call_ids(message: Json) -> bool:
+    return "tool_calls" in message or "tool_call_id" in message
+
+
+def _with_short_call_ids(message: Json) -> Json:
+    """Give a message the ids of nine letters and digits that Mistral's templates demand."""
+    fitted = dict(message)
+    if "tool_calls" in message:
+        calls = message["tool_calls"]
+        fitted["tool_calls"] = [{**call, "id": _shorten(call["id"])} for call in calls]
+    if "tool_call_id" in message:
+        fitted["tool_call_id"] = _shorten(message["tool_call_id"])
+    return fitted
+
+
+def _shorten(call_id: str) -> str:
+    """Return a short id. A call and its result get the same one, in every request."""
+    if _SHORT_ID.fullmatch(call_id):
+        return call_id
+    return short_call_id(hashlib.sha256(call_id.encode()).digest())
+
+
+def _spell_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
+    """Put the tools, the calls and their results into the messages' text."""
+    spelt = [_spell_out_message(message) for message in messages]
+    if tools:
+        listing = "\n".join(map(_function_text, tools))
+        first = spelt[0]
+        spelt[0] = {**first, "content": f"{_TOOLS_HEADING}\n{listing}\n\n{first['content']}"}
+    return spelt
+
+
+def _spell_out_message(message: Json) -> Json:
+    if message["role"] == "tool":
+        return {"role": "user", "content": f"The function returned: {message['content']}"}
+    if "tool_calls" not in message:
+        return message
+    lines = [message["content"], *map(_function_text, message["tool_calls"])]
+    return {**message, "content": "\n".join(line for line in lines if line)}
+
+
+def _function_text(tool_or_call: Json) -> str:
+    return json_text(tool_or_call["function"], ensure_ascii=False)
