@@ -8,6 +8,7 @@ from lora_serve.engine.request import Token
 
 _BYTES_PER_TOKEN = 13
 _BYTES_PER_ALTERNATIVE = 12
+_BYTES_PER_TEXT = 4
 
 
 class PackedTokens:
@@ -21,11 +22,9 @@ class PackedTokens:
         self._top_ids = array("i")
         self._top_logprobs = array("d")
 
-    @property
-    def num_bytes(self) -> int:
-        return _BYTES_PER_TOKEN * len(self._ids) + _BYTES_PER_ALTERNATIVE * len(self._top_ids)
-
-    def extend(self, tokens: Iterable[Token]) -> None:
+    def extend(self, tokens: Iterable[Token]) -> int:
+        """Add tokens, and return the number of bytes that they take."""
+        num_bytes = 0
         for token_id, logprob, top in tokens:
             self._ids.append(token_id)
             self._logprobs.append(math.nan if logprob is None else logprob)
@@ -34,6 +33,8 @@ class PackedTokens:
                 top_ids, top_logprobs = zip(*top, strict=True)
                 self._top_ids.extend(top_ids)
                 self._top_logprobs.extend(top_logprobs)
+            num_bytes += _BYTES_PER_TOKEN + _BYTES_PER_ALTERNATIVE * len(top)
+        return num_bytes
 
     def __len__(self) -> int:
         return len(self._ids)
@@ -55,14 +56,15 @@ class PackedTexts:
         self._utf8 = bytearray()
         self._ends = array("I")
 
-    @property
-    def num_bytes(self) -> int:
-        return len(self._utf8) + self._ends.itemsize * len(self._ends)
-
-    def extend(self, texts: Iterable[str]) -> None:
+    def extend(self, texts: Iterable[str]) -> int:
+        """Add strings, and return the number of bytes that they take."""
+        num_bytes = 0
         for text in texts:
-            self._utf8 += text.encode()
+            utf8 = text.encode()
+            self._utf8 += utf8
             self._ends.append(len(self._utf8))
+            num_bytes += _BYTES_PER_TEXT + len(utf8)
+        return num_bytes
 
     def __iter__(self) -> Iterator[str]:
         start = 0

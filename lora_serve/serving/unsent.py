@@ -33,10 +33,7 @@ class WholeReply:
         self._num_bytes = 0
 
     def add(self, delta: Delta) -> None:
-        joined = self._joined[delta.choice.index]
-        self._num_bytes -= joined.num_bytes
-        joined.add(delta)
-        self._num_bytes += joined.num_bytes
+        self._num_bytes += self._joined[delta.choice.index].add(delta)
         if self._num_bytes > limits.MAX_UNSENT_BYTES:
             raise RequestError(
                 f"the reply outgrew the limit of {limits.MAX_UNSENT_BYTES} bytes; "
@@ -52,26 +49,29 @@ class _JoinedDeltas:
     """The deltas of one choice so far."""
 
     def __init__(self, choice: Choice) -> None:
-        self.num_bytes = 0
-        """What they will take as one delta."""
         self._choice = choice
         self._tokens = PackedTokens()
         self._token_texts = PackedTexts()
         self._text = bytearray()
         self._call_names: list[str] = []
         self._call_arguments: list[bytearray] = []
-        self._num_text_bytes = 0
         self._finish: Finish | None = None
 
-    def add(self, delta: Delta) -> None:
-        self._tokens.extend(delta.tokens)
-        self._token_texts.extend(delta.token_texts)
+    def add(self, delta: Delta) -> int:
+        """Append a delta, and return the number of bytes that it adds to the joined one."""
+        num_bytes = self._tokens.extend(delta.tokens)
+        num_bytes += self._token_texts.extend(delta.token_texts)
         self._text += delta.text.encode()
-        self._num_text_bytes += _BYTES_PER_CHARACTER * len(delta.text)
+        num_bytes += _BYTES_PER_CHARACTER * len(delta.text)
         for call in delta.tool_calls:
-            self._add_call(call)
+            if call.name is not None:
+                self._call_names.append(call.name)
+                self._call_arguments.append(bytearray())
+                num_bytes += _BYTES_PER_TOOL_CALL
+            self._call_arguments[call.position] += call.arguments.encode()
+            num_bytes += _BYTES_PER_CHARACTER * len(call.arguments)
         self._finish = delta.finish
-        self.num_bytes = self._num_text_bytes + self._tokens.num_bytes + self._token_texts.num_bytes
+        return num_bytes
 
     def as_delta(self) -> Delta:
         tool_calls = [
@@ -89,14 +89,6 @@ class _JoinedDeltas:
             num_draft_tokens=self._choice.num_draft_tokens,
             num_accepted_tokens=self._choice.num_accepted_tokens,
         )
-
-    def _add_call(self, call: ToolCallDelta) -> None:
-        if call.name is not None:
-            self._call_names.append(call.name)
-            self._call_arguments.append(bytearray())
-            self._num_text_bytes += _BYTES_PER_TOOL_CALL
-        self._call_arguments[call.position] += call.arguments.encode()
-        self._num_text_bytes += _BYTES_PER_CHARACTER * len(call.arguments)
 
 
 class Backlog:

@@ -71,6 +71,8 @@ class ToolParser:
 
     def add(self, text: str, *, final: bool = False) -> tuple[str, list[ToolCallDelta]]:
         """Return the new content, and at most one delta for each call."""
+        if self._is_all_content(text):
+            return text, []
         for character in text:
             self._read(character)
         # After a call, what is held outside text is a separator or a call that was cut short.
@@ -84,6 +86,12 @@ class ToolParser:
         self._deltas = []
         return content, deltas
 
+    def _is_all_content(self, text: str) -> bool:
+        """Return whether no call can begin in `text`, as in most of an answer."""
+        opener = self._style.opener
+        has_opener_start = opener != "" and opener[0] in text
+        return self._read == self._read_text and not self._held and not has_opener_start
+
     def _read_text(self, character: str) -> None:
         """Read content, and watch for the opening tag."""
         opener = self._style.opener
@@ -94,7 +102,7 @@ class ToolParser:
         else:
             end = safe_length(text, [opener] if opener else [])
         self._content.append(text[:end])
-        self._held = [text[end:]]
+        self._held = list(text[end:])
 
     def _read_gap(self, character: str) -> None:
         """Read where a call may begin: after an opener or a call, or at an untagged start."""

@@ -18,7 +18,7 @@ _PIECE_LENGTH = 256 << 10
 _MAX_SMALL_SIZE = 4096
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # A frozen one is slower to make, and a stream makes several for each token.
 class LazyArray:
     """An array whose items are made as they are written, `batch_size` at a time, and only once.
 
@@ -64,9 +64,14 @@ class LargeJson:
             yield piece
 
 
+def is_large(size: int) -> bool:
+    """Return whether a value with this many tokens and alternatives should be a `LargeJson`."""
+    return size > _MAX_SMALL_SIZE
+
+
 def built_if_small(size: int, build: Callable[[], object]) -> object:
-    """Return the value, or a `LargeJson` for it. `size` counts its tokens and alternatives."""
-    return build() if size <= _MAX_SMALL_SIZE else LargeJson(build)
+    """Return the value, or a `LargeJson` for it."""
+    return LargeJson(build) if is_large(size) else build()
 
 
 def _next_piece(fragments: Iterator[str]) -> bytes:

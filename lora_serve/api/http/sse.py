@@ -1,6 +1,6 @@
 """Server-sent events."""
 
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Iterable
 from contextlib import aclosing
 from typing import Protocol, TypeVar
 
@@ -50,24 +50,29 @@ class EventStream(Response):
             first_events = formatter.events(await anext(items))
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             try:
-                await _send_events(send, first_events)
+                for event in first_events:
+                    await _send_event(send, event)
                 async for item in items:
-                    await _send_events(send, formatter.events(item))
-                await _send_events(send, formatter.closing_events())
+                    for event in formatter.events(item):
+                        await _send_event(send, event)
+                for event in formatter.closing_events():
+                    await _send_event(send, event)
             except Exception as error:
                 ending = _frame(report_error(error, scope).body) + ending
         await send({"type": "http.response.body", "body": ending})
 
 
-async def _send_events(send: Send, events: Iterable[object]) -> None:
-    for event in events:
-        if isinstance(event, LargeJson):
-            await send_chunk(send, b"data: ")
-            async for piece in event.pieces():
-                await send_chunk(send, piece)
-            await send_chunk(send, b"\n\n")
-        else:
-            await send_chunk(send, _frame(event))
+def _send_event(send: Send, event: object) -> Awaitable[None]:
+    if isinstance(event, LargeJson):
+        return _send_large_event(send, event)
+    return send_chunk(send, _frame(event))
+
+
+async def _send_large_event(send: Send, event: LargeJson) -> None:
+    await send_chunk(send, b"data: ")
+    async for piece in event.pieces():
+        await send_chunk(send, piece)
+    await send_chunk(send, b"\n\n")
 
 
 def _frame(event: object) -> bytes:

@@ -1,6 +1,5 @@
 """POST /v1/completions."""
 
-from array import array
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain
 from typing import Annotated, NamedTuple
@@ -111,10 +110,11 @@ class _CompletionFormatter(OpenAIFormatter):
             return chain(delta.choice.scored_prompt(), delta.tokens) if echoes else delta.tokens
 
         start = self._next_offsets[delta.choice.index] + len(echo.text)
-        offsets = array("q", accumulate(map(len, delta.token_texts), initial=start))
+        offsets = list(accumulate(map(len, delta.token_texts), initial=start))
         self._next_offsets[delta.choice.index] = offsets.pop()
-        logprobs = completion_logprobs(self._vocabulary, tokens, chain(echo.offsets, offsets))
-        return {"text": text, "logprobs": logprobs}
+        if echoes:
+            offsets = [*echo.offsets, *offsets]
+        return {"text": text, "logprobs": completion_logprobs(self._vocabulary, tokens, offsets)}
 
     def _echo(self, choice: Choice) -> _Echo:
         """Return a choice's prompt. One that came as text is echoed exactly as it came."""

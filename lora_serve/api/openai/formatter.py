@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from lora_serve.api.http.json_pieces import LazyArray, built_if_small
+from lora_serve.api.http.json_pieces import LargeJson, LazyArray, built_if_small, is_large
 from lora_serve.api.openai.protocol import GenerationRequest
 from lora_serve.serving.choice import Choice, Delta
 from lora_serve.serving.generation import Generation
@@ -53,7 +53,9 @@ class OpenAIFormatter(ABC):
 
     def events(self, delta: Delta) -> Iterable[object]:
         self._usage.add(delta)
-        return [built_if_small(self._size(delta), partial(self._chunk, delta))]
+        if is_large(self._size(delta)):
+            return [LargeJson(partial(self._chunk, delta))]
+        return [self._chunk(delta)]
 
     def closing_events(self) -> Iterable[object]:
         if not self._stream_options.include_usage:
