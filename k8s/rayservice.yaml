@@ -73,7 +73,7 @@ spec:
                 - name: HF_TOKEN
                   valueFrom:
                     secretKeyRef: {name: lora-serve-keys, key: hf-token, optional: true}
-              # The head needs the model too: the controller checks adapters against the base weights.
+              # The head needs the model too: the validator checks adapters against the base weights.
               volumeMounts: &mounts
                 - {name: data, mountPath: /data/adapters, subPath: adapters}
                 - {name: data, mountPath: /data/state, subPath: state}
