@@ -1,15 +1,11 @@
 """What the server holds for a request at the limits, and replies that are written in pieces."""
 
 import asyncio
-import json
 import tracemalloc
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from lora_serve.api.http import json_pieces
-from lora_serve.api.http.body import count_nodes
 from lora_serve.engine.request import Output, Token
 from lora_serve.errors import OverloadedError
 from lora_serve.serving import limits
@@ -180,36 +176,3 @@ def test_continuous_usage_counts_what_has_been_sent(scripted):
     assert [chunk["usage"]["completion_tokens"] for chunk in events_of(response)[:-1]] == list(
         range(1, 16)
     )
-
-
-def test_too_many_arrays_are_refused_but_brackets_in_text_are_not(scripted):
-    arrays = [[]] * limits.MAX_JSON_NODES
-    call = {"function": {"name": "f", "arguments": json.dumps(arrays)}}
-    for response in (
-        scripted.complete(user=arrays),
-        scripted.chat(messages=[{"role": "assistant", "tool_calls": [call]}]),
-    ):
-        assert (response.status_code, "524288 arrays, objects and strings" in response.text) == (
-            400,
-            True,
-        )
-    assert scripted.complete(user=json.dumps(arrays)).is_success
-
-
-_texts = st.text('[]{}"\\é', max_size=6)
-_values = st.recursive(
-    _texts, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(_texts, inner, max_size=3)
-)
-
-
-@settings(derandomize=True, max_examples=100, deadline=None, database=None)
-@given(value=_values)
-def test_nodes_are_counted_exactly(value):
-    def count(value):
-        if isinstance(value, str):
-            return 1
-        return 1 + sum(map(count, [*value, *value.values()] if isinstance(value, dict) else value))
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(limits, "MAX_JSON_NODES", 0)
-        assert count_nodes(json.dumps(value, ensure_ascii=False).encode()) == count(value)

@@ -1,3 +1,5 @@
+"""Requests generated from the OpenAPI document never meet a server error."""
+
 from collections import Counter
 
 import pytest

@@ -1,4 +1,4 @@
-"""How `lora-serve adapters` sends its key. tests/api/test_admin.py runs each of its actions."""
+"""How `lora-serve adapters` sends its key. tests/api/ops/test_admin.py runs its actions."""
 
 import json
 import threading

@@ -1,7 +1,9 @@
+"""Parsing tool calls out of a reply, and the grammars that force them."""
+
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 
@@ -11,8 +13,8 @@ from lora_serve.text.tokenizer import Tokenizer
 from lora_serve.text.tool_calls import HERMES, LLAMA_3, PLAIN, Function, call_format, calls_grammar
 from lora_serve.text.tool_parser import ToolParser
 from tests.text import vocabularies
+from tests.text.strategies import quick
 
-quick = settings(derandomize=True, max_examples=100, deadline=None, database=None)
 WEATHER = Function(
     "weather",
     parameters={

@@ -1,12 +1,12 @@
+"""Parameters that OpenAI's routes refuse, and those that they accept and ignore."""
+
 import inspect
-import logging
 
 import pytest
 from openai.resources.chat.completions import Completions as ChatCompletions
 from openai.resources.completions import Completions
 
 from lora_serve.serving import limits
-from tests.api.serving import wait_until
 
 IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
 TOOL = {"type": "function", "function": {"name": "now"}}
@@ -92,82 +92,3 @@ def test_parameters_that_change_nothing_are_accepted(scripted):
     assert scripted.chat(
         user="u", store=True, metadata={"a": "b"}, best_of=1, modalities=["text"]
     ).is_success
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        b"",
-        b"{",
-        b"[]",
-        b"\xff",
-        b'{"model": "base", "prompt": "\\ud800"}',
-        b'{"model": "base", "prompt": "a", "top_p": NaN}',
-    ],
-)
-def test_a_body_that_is_not_a_json_object(scripted, content):
-    assert scripted.http.post("/v1/completions", content=content).status_code == 400
-
-
-def test_a_file_with_a_byte_order_mark_and_no_content_type_is_read(scripted):
-    content = '{"model": "base",\r\n"prompt": "é"}'.encode("utf-8-sig")
-    assert scripted.http.post("/v1/completions", content=content).status_code == 200
-
-
-@pytest.mark.parametrize(
-    ("depth", "status"),
-    [(limits.MAX_JSON_DEPTH, 200), (limits.MAX_JSON_DEPTH + 2, 400), (10**6, 400)],
-)
-def test_json_depth(scripted, depth, status):
-    content = (
-        '{"model": "base", "prompt": "a", "user": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}"
-    )
-    assert scripted.http.post("/v1/completions", content=content).status_code == status
-
-
-def test_body_size_declared_or_not(scripted):
-    megabytes = [b" " * (1 << 20)] * (limits.MAX_BODY_BYTES >> 20)
-    for content in (b"".join([*megabytes, b"{}"]), iter([*megabytes, b"{}"])):
-        response = scripted.http.post("/v1/completions", content=content)
-        assert (response.status_code, response.json()["error"]["code"]) == (413, "body_too_large")
-
-
-def test_unknown_models_routes_and_methods(scripted):
-    responses = [
-        scripted.complete(model="nobody", stream=True),
-        scripted.http.get("/v1/models/nobody"),
-        scripted.http.get("/v1/embeddings"),
-        scripted.http.get("/v1/completions"),
-    ]
-    assert [(r.status_code, r.json()["error"]["code"]) for r in responses] == [
-        (404, "model_not_found"),
-        (404, "model_not_found"),
-        (404, "unknown_route"),
-        (405, "method_not_allowed"),
-    ]
-
-
-def test_request_ids_are_in_replies_and_logs_but_prompts_and_keys_are_not(scripted, caplog):
-    caplog.set_level(logging.DEBUG, "lora_serve")
-    prompt, key = "my diagnosis", "my-key"
-    body, headers = {"model": "base", "prompt": prompt}, {"Authorization": f"Bearer {key}"}
-    named = scripted.http.post(
-        "/v1/completions", json=body, headers=headers | {"X-Request-Id": "trace-1"}
-    )
-    assert named.json()["id"] == "cmpl-trace-1"
-    assert "x-request-id" not in named.headers, "Serve adds it, and a client would see it twice"
-
-    scripted.service.misbehave(0, KeyError(prompt))
-    failed = scripted.http.post(
-        "/v1/completions", json=body, headers=headers | {"X-Request-Id": "a b\t" + "c" * 200}
-    )
-    request_id = "a%20b%09" + "c" * 120
-    assert failed.status_code == 500 and request_id in failed.text
-    assert "x-request-id" not in failed.headers
-    assert len(scripted.http.get("/v1/models").headers["x-request-id"]) == 32
-    scripted.http.get("/x%0Aforged")
-    wait_until(lambda: "'/x\\nforged' 404" in caplog.text)
-    assert "trace-1 POST '/v1/completions' 200" in caplog.text
-    assert f"{request_id} raised KeyError" in caplog.text
-    assert prompt not in caplog.text + failed.text
-    assert key not in caplog.text

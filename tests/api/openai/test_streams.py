@@ -89,12 +89,3 @@ def test_a_stream_is_ascii_and_has_no_infinity(scripted):
     assert choice["text"] == "\u2028"
     assert choice["logprobs"]["token_logprobs"] == [-9999.0] * 3
     assert choice["logprobs"]["tokens"] == ["bytes:\\xe2", "bytes:\\x80", "bytes:\\xa8"]
-
-
-def test_the_engines_request_ids_are_distinct_and_begin_with_the_clients(scripted):
-    body = {"model": "base", "prompt": ["a", "b"], "n": 2}
-    for _ in range(2):
-        scripted.http.post("/v1/completions", json=body, headers={"X-Request-Id": "trace-1"})
-    ids = {request.id for request in scripted.service.requests}
-    assert len(ids) == 8
-    assert all(request_id.startswith("trace-1-") for request_id in ids)

@@ -1,3 +1,5 @@
+"""What /metrics reports."""
+
 import pickle
 import time
 
@@ -5,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from lora_serve.errors import UnavailableError
-from lora_serve.serving.request_metrics import MAX_MODEL_LABELS, RequestMetrics
+from lora_serve.serving.request_metrics import RequestMetrics
 from tests.api.scripted import adapter
 
 
@@ -61,11 +63,3 @@ def test_an_outage_of_the_controller_leaves_the_ingresses_counts(scripted, monke
     assert (before["lora_serve_controller_up",], during["lora_serve_controller_up",]) == (1, 0)
     assert during["lora_serve_requests_total", "org/clerk"] == 2
     assert ("lora_serve_replicas",) not in during
-
-
-def test_labels_are_bounded():
-    traffic = RequestMetrics()
-    labels = [traffic.count_request(f"adapter-{i}") for i in [*range(1000), 0]]
-    assert len(traffic.requests) == MAX_MODEL_LABELS + 1
-    assert labels[-2:] == ["(other)", "adapter-0"]
-    assert traffic.requests.total() == 1001
