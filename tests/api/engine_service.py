@@ -26,7 +26,8 @@ class EngineService(LocalLLM):
         return self._tokenizer_folder(adapter)
 
     async def generate(self, request):
-        loop, queue = asyncio.get_running_loop(), asyncio.Queue()
+        loop = asyncio.get_running_loop()
+        queue = asyncio.Queue()
         with self._router.listen(
             [request.id], partial(loop.call_soon_threadsafe, queue.put_nowait)
         ):

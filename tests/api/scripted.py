@@ -1,4 +1,4 @@
-"""A service that says what a test tells it to: replies and faults that no tiny model gives on demand."""
+"""A service that follows a test's script: replies and faults that no tiny model gives at will."""
 
 import asyncio
 import hashlib
@@ -26,8 +26,11 @@ class ScriptedService:
 
     def reset(self):
         self.adapters = {name: adapter(name) for name in ("poet", "org/clerk")}
-        self.folders, self.pins = {}, {"poet"}
-        self.requests, self.running, self.other_ingresses = [], 0, ()
+        self.folders = {}
+        self.pins = {"poet"}
+        self.requests = []
+        self.running = 0
+        self.other_ingresses = ()
         self.ready = True
         self.say("the quick brown fox")
 

@@ -138,7 +138,8 @@ def test_a_client_that_reads_late_gets_every_token_unless_it_falls_too_far_behin
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_choices_with_a_large_schema_run_a_few_at_a_time_and_wait_for_room(scripted, stream):
-    most_at_once, refused = 0, set()
+    most_at_once = 0
+    refused = set()
 
     async def script(request):
         nonlocal most_at_once

@@ -21,7 +21,8 @@ def pieces_of(detokenizer, token_ids):
 def test_reply_continues_the_prompt_wherever_it_is_cut(pair, text, cut):
     ours, theirs = pair
     token_ids = theirs.encode(text)
-    prompt, reply = token_ids[:cut], token_ids[cut:]
+    prompt = token_ids[:cut]
+    reply = token_ids[cut:]
     shown = "".join(map(Detokenizer(ours.vocabulary).add, prompt))
     added = "".join(pieces_of(Detokenizer(ours.vocabulary, prompt), reply))
     assert shown + added == theirs.decode(token_ids, skip_special_tokens=True)

@@ -28,7 +28,8 @@ def base(tmp_path_factory):
     ids=["sentencepiece", "added-token"],
 )
 def test_it_behaves_as_it_does_in_this_process(base, tmp_path, save):
-    own, trusted = base.of_adapter(save(tmp_path)), Tokenizer(tmp_path)
+    own = base.of_adapter(save(tmp_path))
+    trusted = Tokenizer(tmp_path)
     token_ids = own.encode(TEXT)
     assert token_ids == AutoTokenizer.from_pretrained(tmp_path).encode(TEXT)
     assert own.decode(token_ids) == trusted.decode(token_ids)
@@ -38,14 +39,10 @@ def test_it_behaves_as_it_does_in_this_process(base, tmp_path, save):
             token_id
         )
     assert own.token_id("<tool_call>") == trusted.token_id("<tool_call>")
-    assert (own.vocabulary.special_ids, own.named_tokens) == (
-        trusted.vocabulary.special_ids,
-        trusted.named_tokens,
-    )
-    assert (own.chat_template(), own.vocabulary.max_token_length) == (
-        trusted.chat_template(),
-        trusted.vocabulary.max_token_length,
-    )
+    assert own.vocabulary.special_ids == trusted.vocabulary.special_ids
+    assert own.named_tokens == trusted.named_tokens
+    assert own.chat_template() == trusted.chat_template()
+    assert own.vocabulary.max_token_length == trusted.vocabulary.max_token_length
 
 
 def test_one_that_changes_only_the_template_needs_no_process(base, tmp_path, monkeypatch):
@@ -91,9 +88,10 @@ def test_a_long_text_gives_the_same_ids_in_the_sandbox(tmp_path):
 
 
 def test_mistrals_own_format_is_not_asked_for(tmp_path, monkeypatch):
-    """It gives a class with no backend, if mistral-common is installed and the folder has a tekken.json."""
+    """With mistral-common installed, a tekken.json would give a class with no backend."""
     (vocabularies.save_byte_level(tmp_path) / "tekken.json").write_text("{}")
-    calls, load = [], AutoTokenizer.from_pretrained
+    calls = []
+    load = AutoTokenizer.from_pretrained
     monkeypatch.setattr(
         AutoTokenizer, "from_pretrained", lambda *a, **k: calls.append(k) or load(*a, **k)
     )

@@ -22,10 +22,18 @@ TOOLS = [
 TEMPLATES = {
     "chatml": CHATML,
     "tools": HERMES,
-    "special-tokens": "{{ bos_token }}{{ messages[1].content }}{{ eos_token }}{{ pad_token is defined }}",
+    "special-tokens": (
+        "{{ bos_token }}{{ messages[1].content }}{{ eos_token }}{{ pad_token is defined }}"
+    ),
     "whole-messages": "{{ messages }} {{ tools }} {{ documents }} {{ mood }} content",
-    "blocks": " {% for m in messages %}\n {% generation %}{{ m.content }}{% endgeneration %}\n{% endfor %}\n",
-    "extensions": "{% for m in messages[::-1] %}{{ m.content | tojson(indent=2) }}{% break %}{% endfor %}",
+    "blocks": (
+        " {% for m in messages %}\n"
+        " {% generation %}{{ m.content }}{% endgeneration %}\n"
+        "{% endfor %}\n"
+    ),
+    "extensions": (
+        "{% for m in messages[::-1] %}{{ m.content | tojson(indent=2) }}{% break %}{% endfor %}"
+    ),
     "date": "{{ strftime_now('%Y') }}{{ messages[-1].content | trim }}",
 }
 

@@ -33,7 +33,9 @@ def tagged(call):
 
 
 def parse(style, text, size, **options):
-    parser, content, calls = ToolParser(style, {"weather", "now"}, **options), "", []
+    parser = ToolParser(style, {"weather", "now"}, **options)
+    content = ""
+    calls = []
     for start in range(0, len(text) + 1, size):
         new, pieces = parser.add(text[start : start + size], final=start + size > len(text))
         content += new
@@ -116,7 +118,8 @@ def test_hermes_grammars(tmp_path, special):
     functions = [WEATHER, Function("now")]
     one = calls_grammar(tokenizer, HERMES, functions, parallel=False)
     optional = calls_grammar(tokenizer, HERMES, functions, parallel=True, optional=True)
-    both, wrong = f"{tagged(OSLO)}\n{tagged(NOW)}", tagged(OSLO.replace("Oslo", "Rome"))
+    both = f"{tagged(OSLO)}\n{tagged(NOW)}"
+    wrong = tagged(OSLO.replace("Oslo", "Rome"))
     texts = [tagged(OSLO), both, wrong, "No.", f"Well: {both}"]
     assert [accepts(tmp_path, one, text) for text in texts] == [True, False, False, False, False]
     assert [accepts(tmp_path, optional, text) for text in texts] == [True, True, False, True, True]

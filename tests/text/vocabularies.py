@@ -50,16 +50,19 @@ def save_sentencepiece(folder):
     return folder
 
 
-# Only what tells the formats apart is taken from the real templates: the tags, and the name of the tool role.
+# Of the real templates, these have only what tells the formats apart: the tags and the tool role.
 HERMES = (
-    "{% if tools %}<s>system\n{{ tools | tojson }} Call in <tool_call></tool_call>.</s>\n{% endif %}"
+    "{% if tools %}<s>system\n{{ tools | tojson }} Call in <tool_call></tool_call>.</s>\n"
+    "{% endif %}"
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}"
-    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>\n"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>"
+    "{% endfor %}</s>\n"
     "{% endfor %}<s>assistant\n"
 )
 LLAMA_3 = (
     "{{ tools | tojson }}{% for m in messages %}"
-    "<|start_header_id|>{{ 'ipython' if m.role == 'tool' else m.role }}\n{{ m.content }}</s>{% endfor %}"
+    "<|start_header_id|>{{ 'ipython' if m.role == 'tool' else m.role }}\n"
+    "{{ m.content }}</s>{% endfor %}"
 )
 ENDLESS = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
 

@@ -55,10 +55,8 @@ def test_too_many_arrays_are_refused_but_brackets_in_text_are_not(scripted):
         scripted.complete(user=arrays),
         scripted.chat(messages=[{"role": "assistant", "tool_calls": [call]}]),
     ):
-        assert (response.status_code, "524288 arrays, objects and strings" in response.text) == (
-            400,
-            True,
-        )
+        assert response.status_code == 400
+        assert "524288 arrays, objects and strings" in response.text
     assert scripted.complete(user=json.dumps(arrays)).is_success
 
 

@@ -22,8 +22,10 @@ def test_unknown_models_routes_and_methods(scripted):
 
 def test_request_ids_are_in_replies_and_logs_but_prompts_and_keys_are_not(scripted, caplog):
     caplog.set_level(logging.DEBUG, "lora_serve")
-    prompt, key = "my diagnosis", "my-key"
-    body, headers = {"model": "base", "prompt": prompt}, {"Authorization": f"Bearer {key}"}
+    prompt = "my diagnosis"
+    key = "my-key"
+    body = {"model": "base", "prompt": prompt}
+    headers = {"Authorization": f"Bearer {key}"}
     named = scripted.http.post(
         "/v1/completions", json=body, headers=headers | {"X-Request-Id": "trace-1"}
     )

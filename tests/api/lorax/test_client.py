@@ -69,17 +69,10 @@ def test_details_match_peft(real, folders):
     assert reply.generated_text == "Hello" + "".join(
         token.text for token in details.tokens if not token.special
     )
-    assert (
-        details.finish_reason,
-        details.prompt_tokens,
-        details.generated_tokens,
-        details.seed,
-    ) == (
-        "length",
-        3,
-        8,
-        None,
-    )
+    assert details.finish_reason == "length"
+    assert details.prompt_tokens == 3
+    assert details.generated_tokens == 8
+    assert details.seed is None
 
 
 def test_streams_equal_the_whole_reply_whose_seed_they_reuse(real):

@@ -84,10 +84,8 @@ def test_an_adapter_brings_its_own_tokenizer_and_template(scripted, tmp_path):
 )
 def test_automatic_tool_calls_whole_and_streamed(tmp_path, template, special, text, content):
     with serving_template(tmp_path, template, special) as server:
-        chat, request = (
-            server.client.chat.completions,
-            {"model": "base", "messages": QUESTION, "tools": TOOLS},
-        )
+        chat = server.client.chat.completions
+        request = {"model": "base", "messages": QUESTION, "tools": TOOLS}
         server.service.say(text, per_output=3)
         with chat.stream(**request, n=2) as stream:
             choices = [*stream.get_final_completion().choices, *chat.create(**request).choices]
@@ -105,11 +103,9 @@ def test_automatic_tool_calls_whole_and_streamed(tmp_path, template, special, te
         assert chat.create(**request, tool_choice="none").choices[0].message.tool_calls is None
         server.service.say("Sunny.")
         (choice,) = chat.create(**request).choices
-        assert (choice.finish_reason, choice.message.content, choice.message.tool_calls) == (
-            "stop",
-            "Sunny.",
-            None,
-        )
+        assert choice.finish_reason == "stop"
+        assert choice.message.content == "Sunny."
+        assert choice.message.tool_calls is None
 
 
 @pytest.mark.parametrize(
@@ -136,17 +132,15 @@ def test_the_model_sees_its_tools_its_call_and_the_result(tmp_path, template):
 
 
 def test_call_ids_suit_a_template_that_demands_nine_characters(tmp_path):
-    refuse = "{{ raise_exception('Tool call IDs should be alphanumeric strings with length 9!') }}{% endif %}"
+    refuse = "{{ raise_exception('Tool call IDs should be alphanumeric strings with length 9!') }}"
     template = (
         "{% for m in messages %}{% for call in m.tool_calls %}"
-        "{% if not call.id is defined or call.id|length != 9 %}"
-        + refuse
-        + "{{ call.id }} {% endfor %}"
-        "{% if m.role == 'tool' %}{% if m.tool_call_id|length != 9 %}"
-        + refuse
-        + "{{ m.tool_call_id }}{% endif %}"
+        "{% if not call.id is defined or call.id|length != 9 %}REFUSE{% endif %}"
+        "{{ call.id }} {% endfor %}"
+        "{% if m.role == 'tool' %}{% if m.tool_call_id|length != 9 %}REFUSE{% endif %}"
+        "{{ m.tool_call_id }}{% endif %}"
         "{% endfor %}."
-    )
+    ).replace("REFUSE", refuse)
     with serving_template(tmp_path, template) as server:
         server.service.say(OSLO)
         request = {"tools": TOOLS, "tool_choice": "required"}

@@ -50,7 +50,8 @@ def test_echo_scores_the_prompt_and_the_reply(real, folders, max_tokens):
         extra_body=IDS,
     ).choices
     token_ids = choice.prompt_token_ids + choice.token_ids
-    expected, reported = reference(folders, "wide", token_ids), choice.logprobs
+    expected = reference(folders, "wide", token_ids)
+    reported = choice.logprobs
     assert (len(choice.token_ids), choice.finish_reason) == (max_tokens, "length")
     assert choice.text == prompt + tiny.make_tokenizer().decode(
         choice.token_ids, skip_special_tokens=True
@@ -86,11 +87,9 @@ def test_chat_follows_the_template_and_peft(real, folders, model):
     assert choice.message.content == tokenizer.decode(choice.token_ids, skip_special_tokens=True)
     for entry, top in zip(choice.logprobs.content, expected.values.tolist(), strict=True):
         assert [entry.logprob, entry.top_logprobs[1].logprob] == pytest.approx(top, abs=1e-3)
-    assert (reply.model, reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
-        model,
-        len(prompt),
-        6,
-    )
+    assert reply.model == model
+    assert reply.usage.prompt_tokens == len(prompt)
+    assert reply.usage.completion_tokens == 6
 
 
 def test_several_prompts_and_choices_equal_each_prompt_alone(real):
@@ -103,11 +102,9 @@ def test_several_prompts_and_choices_equal_each_prompt_alone(real):
     )
     assert [(choice.index, choice.token_ids) for choice in reply.choices] == list(enumerate(alone))
     assert len(set(map(tuple, alone))) == 6
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (
-        5,
-        24,
-        29,
-    )
+    assert reply.usage.prompt_tokens == 5
+    assert reply.usage.completion_tokens == 24
+    assert reply.usage.total_tokens == 29
 
 
 def test_an_async_stream_adds_up_to_the_whole_reply(real):
@@ -174,11 +171,9 @@ def test_the_end_token_ends_a_reply_and_has_no_text(real):
     (choice,) = real.complete(logit_bias={tiny.END_TOKEN: 100}, return_token_ids=True).json()[
         "choices"
     ]
-    assert (choice["text"], choice["token_ids"], choice["finish_reason"]) == (
-        "",
-        [tiny.END_TOKEN],
-        "stop",
-    )
+    assert choice["text"] == ""
+    assert choice["token_ids"] == [tiny.END_TOKEN]
+    assert choice["finish_reason"] == "stop"
 
 
 def test_usage_counts_cached_tokens_and_accepted_drafts(real):

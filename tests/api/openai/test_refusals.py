@@ -66,11 +66,9 @@ TOOL = {"type": "function", "function": {"name": "now"}}
 def test_a_bad_request_is_a_400_that_names_the_field(scripted, route, fields, param):
     response = getattr(scripted, route)(**fields)
     error = response.json()["error"]
-    assert (response.status_code, error["param"], error["type"]) == (
-        400,
-        param,
-        "invalid_request_error",
-    )
+    assert response.status_code == 400
+    assert error["param"] == param
+    assert error["type"] == "invalid_request_error"
     assert len(error["message"]) < 500
     assert not scripted.service.requests
 

@@ -14,7 +14,8 @@ MARKUP = "<img src=x onerror=alert(1)>"
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    chromium = shutil.which("chromium")
+    driver = shutil.which("chromedriver")
     if not (chromium and driver):
         pytest.skip("needs chromium and chromedriver")
     options = webdriver.ChromeOptions()
@@ -37,7 +38,8 @@ def browser():
 
 
 def texts(browser, selector):
-    script = "return [...document.querySelectorAll(arguments[0])].map(e => e.innerText.replace(/\\s+/g, ' '))"
+    script = """return [...document.querySelectorAll(arguments[0])]
+        .map(element => element.innerText.replace(/\\s+/g, ' '))"""
     return browser.execute_script(script, selector)
 
 
