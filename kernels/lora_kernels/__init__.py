@@ -1,6 +1,6 @@
 """Kernels for a decoder whose KV and adapters share one page pool.
 
-`interface.Backend` is the contract; `cpu`, `triton` and `portable` each fulfil it.
+`interface.Backend` is the contract, and `cpu`, `triton` and `portable` each fulfil it.
 """
 
 from importlib import import_module
@@ -10,7 +10,8 @@ import torch
 from lora_kernels.interface import Backend
 
 
-def load_backend(name: str, device: torch.device, weight_dtype: torch.dtype) -> Backend:
-    """Import only the backend that is asked for: each brings its own compiler."""
+def load_backend(name: str, device: torch.device, activation_dtype: torch.dtype) -> Backend:
+    """Import and create one backend. The others stay unimported, since each brings a compiler."""
     module = import_module(f"lora_kernels.{name}")
-    return getattr(module, f"{name.title()}Backend")(device, weight_dtype)
+    backend_class = getattr(module, f"{name.title()}Backend")
+    return backend_class(device, activation_dtype)

@@ -10,23 +10,26 @@ _CHUNK_BYTES = 2**26
 _LINE_BYTES = 64
 
 
-def huge_bytes(count: int) -> Tensor:
-    """Zeros. Only what is touched becomes resident."""
-    memory = mmap.mmap(-1, count, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):  # a system without them
+def huge_bytes(num_bytes: int) -> Tensor:
+    """Allocate zeroed bytes. Only those that are touched take physical memory."""
+    memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # The system may have no huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class Arena:
-    """Lays long-lived tensors end to end, since most are too small to fill huge pages of their own."""
+    """Lays long-lived tensors end to end, since most are too small to fill huge pages alone."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._free = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        count = shape.numel() * dtype.itemsize
-        if count > len(self._rest):
-            self._rest = huge_bytes(max(count, _CHUNK_BYTES))
-        taken, self._rest = self._rest[:count], self._rest[count + -count % _LINE_BYTES :]
+        """Allocate a zeroed tensor that starts on a cache line."""
+        num_bytes = shape.numel() * dtype.itemsize
+        if num_bytes > len(self._free):
+            self._free = huge_bytes(max(num_bytes, _CHUNK_BYTES))
+        taken = self._free[:num_bytes]
+        padding = -num_bytes % _LINE_BYTES
+        self._free = self._free[num_bytes + padding :]
         return taken.view(dtype).view(shape)

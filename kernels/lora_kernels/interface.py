@@ -1,9 +1,9 @@
-"""The operations that a decoder needs. Each docstring is its formula."""
+"""The operations that a decoder needs. Each docstring holds the operation's formula."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from lora_kernels.metadata import (
     AttentionMetadata,
     LoRAMapping,
     Projection,
+    Routing,
     Segments,
 )
 from lora_kernels.pool import PagedMatrix, Pool
@@ -21,115 +22,204 @@ Activation = Literal["swiglu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
-class Linear:
-    """A base weight, or a stack of experts' weights, in the layout of the backend that packed it."""
+class LinearWeights:
+    """A base linear, or a stack of experts' linears, as the backend that packed it laid it out."""
 
     weight: Tensor
     bias: Tensor | None
-    outputs: int
+    out_features: int
 
 
 @dataclass(frozen=True)
-class Norm:
-    """Weight and bias are in the backend's `dtype`."""
+class NormWeights:
+    """A LayerNorm or an RMSNorm. Its tensors are in the backend's `activation_dtype`."""
 
     weight: Tensor
     bias: Tensor | None
-    epsilon: float
-    centred: bool
+    eps: float
+    subtracts_mean: bool
 
 
 class Backend(ABC):
-    """Activations are contiguous [rows, features] tensors in `dtype`. No operation waits for the device."""
+    """The kernels for one kind of device. No operation waits for the device.
 
-    segment_rows: ClassVar[int]
-    """The most rows in a segment."""
+    Activations are contiguous [rows, features] tensors in `activation_dtype`, which KV has too.
+    Each linear has a dtype of its own, and adapters have their pool's.
 
-    def __init__(self, device: torch.device, weight_dtype: torch.dtype) -> None:
+    The operations that have a body here are written in plain torch, for the backends to share.
+    """
+
+    max_segment_len: int
+    """The most rows that a segment may have."""
+
+    def __init__(self, device: torch.device, activation_dtype: torch.dtype) -> None:
         self.device = device
-        self.weight_dtype = weight_dtype
-        self.dtype = torch.float32 if device.type == "cpu" else weight_dtype
-        """Of activations and KV."""
+        self.activation_dtype = activation_dtype
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        """Copy `weight` [outputs, inputs] or [experts, outputs, inputs] to the device."""
-        data = weight.to(
-            self.device, self.weight_dtype, memory_format=torch.contiguous_format, copy=True
-        )
-        return Linear(
-            data, None if bias is None else bias.to(self.device, self.dtype), weight.shape[-2]
-        )
+    # Base weights
 
-    def first_outputs(self, linear: Linear, count: int) -> Linear:
-        """A view of a linear that has no bias."""
-        return Linear(linear.weight[:count], None, count)
+    def pack(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> LinearWeights:
+        """Copy weights to the device as one linear, which keeps their dtype.
 
-    @abstractmethod
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        """x @ weight.T + bias"""
+        Each part is [out_features, in_features], or a stack of those with one for each expert.
+        The parts' outputs lie side by side, as those of q, k and v do.
+        """
+        weight = torch.cat([part.to(self.device) for part in parts], dim=-2).contiguous()
+        if bias is not None:
+            bias = bias.to(self.device, self.activation_dtype, copy=True)
+        return LinearWeights(weight, bias, weight.shape[-2])
 
-    @abstractmethod
-    def grouped_linear(self, x: Tensor, linear: Linear, experts: Segments) -> Tensor:
-        """y[row] = x[row] @ weight[key].T, for segments that cover every row."""
+    def first_outputs(self, linear: LinearWeights, out_features: int) -> LinearWeights:
+        """Return a view of the first outputs of a linear that has no bias."""
+        return LinearWeights(linear.weight[:out_features], None, out_features)
 
-    @abstractmethod
-    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
-        """y[row, site's columns] += scale * x[row] @ A.T @ B.T, wherever the row's entry has factors."""
+    def linear(self, x: Tensor, linear: LinearWeights) -> Tensor:
+        """Return x @ weight.T + bias."""
+        return torch.nn.functional.linear(x, linear.weight.to(x.dtype), linear.bias)
+
+    # Adapters
 
     @abstractmethod
-    def affine(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
-        """y[row, site's columns] = gain * x[row, the same] + bias, wherever the row's entry has them.
+    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping) -> None:
+        """y[row, site's columns] += scale * x[row] @ A.T @ B.T
 
-        `x` may be `y`.
+        A row is left alone at the sites where its adapter has no factors.
+        """
+
+    @abstractmethod
+    def affine(self, y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping) -> None:
+        """y[row, site's columns] = gain * x[row, site's columns] + bias
+
+        A row is left alone at the sites where its adapter has no gain and bias, and in any columns
+        past the projection's. `x` may be `y`.
         """
 
     @abstractmethod
     def paged_linear(self, x: Tensor, pool: Pool, descriptor: int, matrix: PagedMatrix) -> Tensor:
-        """x @ matrix.T, for a matrix of one adapter."""
+        """Return x @ matrix.T, for a matrix of one adapter."""
+
+    # Norms and activations
 
     @abstractmethod
-    def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
-        """First x += add, in place. Then c / sqrt(mean(c * c) + epsilon) * weight + bias.
+    def norm(self, x: Tensor, norm: NormWeights, add: Tensor | None = None) -> Tensor:
+        """First x += add, in place. Then return c / sqrt(mean(c * c) + eps) * weight + bias.
 
-        c is x - mean(x) if the norm is centred, and otherwise x.
+        c is x - mean(x) if the norm subtracts the mean, and otherwise x.
+        """
+
+    @abstractmethod
+    def norm_heads(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Return x, with head h of each row replaced by h / sqrt(mean(h * h) + eps) * weight[h].
+
+        `weight` is [num_heads, head_dim]. Any further heads of x, such as v's, are only copied.
         """
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        """swiglu: silu(left half) * right half. gelu_tanh: GELU, in its tanh approximation."""
+        """Return silu(left half) * right half for swiglu, or GELU in its tanh approximation."""
+
+    # Attention
 
     @abstractmethod
     def store_kv(
-        self, qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
+        self, qkv: Tensor, cos_sin: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
     ) -> None:
         """Rotate q in place, and write v and the rotated k to their pages.
 
-        `qkv` is [rows, (heads + 2 * kv_heads) * head_dim]. `rotary` is float32 [positions, head_dim]:
-        cosines, then sines, of the angles between a head's first half and its second.
+        `qkv` is [num_tokens, (num_heads + 2 * num_kv_heads) * head_dim]. `cos_sin` is float32
+        [positions, head_dim]: the cosines and then the sines of the angles by which a head's first
+        half turns towards its second.
         """
 
     @abstractmethod
     def attend(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
-        """softmax(q @ k.T / sqrt(head_dim)) @ v over the stored positions p - window < i <= p.
+        """Return softmax(scale * q @ k.T) @ v, over the stored positions p - window < i <= p.
 
-        Returns [rows, heads * head_dim]. Slots past a sequence's last position may hold anything.
+        The result is [num_tokens, num_heads * head_dim]. The slots past a sequence's last
+        position, and the blocks before its first token's window, may hold anything.
         """
 
+    # Mixtures of experts
+
+    @abstractmethod
+    def route(self, router_logits: Tensor, top_k: int, renormalise: bool) -> Routing:
+        """Choose each token's `top_k` largest logits, and weigh them by a softmax.
+
+        The softmax is over the chosen logits if `renormalise`, and otherwise over all. Among equal
+        logits the first wins. A NaN counts as the largest, and makes the token's weights NaN.
+        """
+
+    def repeat_rows(self, x: Tensor, times: int) -> Tensor:
+        """Return y, with y[row] = x[row // times]."""
+        return x[:, None].expand(-1, times, -1).flatten(0, 1).contiguous()
+
+    def group_rows(self, keys: Tensor, num_keys: int) -> Segments:
+        """Group rows into segments by their `keys`, read flat. Rows with the key -1 are in none.
+
+        The result's shape does not depend on the keys' values, so nothing waits for them.
+        """
+        keys = keys.flatten()
+        max_len = self.max_segment_len
+        sorted_keys, rows = torch.where(keys < 0, num_keys, keys).sort(stable=True)
+        key_starts = torch.searchsorted(sorted_keys, sorted_keys)
+        key_ends = torch.searchsorted(sorted_keys, sorted_keys, right=True)
+
+        places = torch.arange(len(keys), device=keys.device)
+        opens_segment = ((places - key_starts) % max_len == 0) & (sorted_keys < num_keys)
+        starts = (~opens_segment).argsort(stable=True)[: self.max_num_segments(len(keys), num_keys)]
+        counts = (key_ends - places).clamp(max=max_len)
+        spans = torch.stack([sorted_keys[starts], starts, counts[starts]], dim=1)
+        return Segments(rows.int(), (spans * opens_segment[starts, None]).int())
+
+    def max_num_segments(self, num_rows: int, num_keys: int) -> int:
+        """Count the segments that rows with any keys could need."""
+        return min(num_rows, num_keys + num_rows // self.max_segment_len)
+
+    @abstractmethod
+    def grouped_linear(self, x: Tensor, linear: LinearWeights, experts: Segments) -> Tensor:
+        """Return y, with y[row] = x[row] @ weight[row's key].T. The segments cover every row."""
+
+    def map_to_experts(
+        self, mapping: LoRAMapping, expert_ids: Tensor, num_experts: int, sites_per_expert: int
+    ) -> LoRAMapping:
+        """Turn the mapping of some tokens into that of the rows which they send to `expert_ids`.
+
+        Each pair of an adapter and an expert becomes an adapter of its own, at the index
+        `adapter * num_experts + expert`, with its sites shifted by `expert * sites_per_expert`.
+        """
+        shifts = torch.arange(num_experts, dtype=torch.int32, device=self.device) * sites_per_expert
+        descriptors = mapping.loras[:, :1]
+        loras = torch.stack(torch.broadcast_tensors(descriptors, shifts), dim=-1).flatten(0, 1)
+        of_tokens = mapping.token_lora_indices[:, None]
+        of_rows = torch.where(of_tokens < 0, -1, of_tokens * num_experts + expert_ids).flatten()
+        segments = self.group_rows(of_rows, len(loras))
+        return LoRAMapping(mapping.pool, loras, of_rows, segments, mapping.max_rank)
+
+    @abstractmethod
+    def combine(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Return y, with y[token] = sum over k of weights[token, k] * x[token * top_k + k]."""
+
+    # Sampling
+
     def argmax(self, x: Tensor) -> Tensor:
-        """The first largest column of each row, or the first NaN."""
+        """Return the first largest column of each row, or its first NaN."""
         return x.argmax(dim=-1)
 
     def sort_descending(self, x: Tensor) -> Tensor:
-        """Each row's values, largest first."""
+        """Return each row's values, largest first."""
         return x.sort(dim=-1, descending=True).values
 
 
-class Recording(ABC):
-    """A backend that can replay its own launches."""
+class RecordingBackend(Backend):
+    """A backend that can record its own launches and replay them, as CUDA does with a graph.
+
+    A recording holds nothing but those launches. So the operations that layers call must be
+    kernels through and through, and may use torch only to allocate and to take views.
+    """
 
     @abstractmethod
     def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Record the kernels that `work` launches, which must be all that it does to tensors.
+        """Record the kernels that `work` launches, without running them, and return their replay.
 
         Recordings share memory, so a result lasts until the next replay.
         """

@@ -1,69 +1,53 @@
-"""What the kernels are told about a step's rows. Tensors are int32 and on the pool's device."""
+"""What the kernels are told about a step. Tensors are int32, and on the pool's device.
+
+Activations have one row for each token. Inside a mixture of experts they have one for each pair of
+a token and an expert.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from lora_kernels.pool import Pool
 
 KEY, START, COUNT = range(3)
+SPAN_WORDS = 3
+DESCRIPTOR, SITE_SHIFT = range(2)
+LORA_WORDS = 2
 
 
 class Segments(NamedTuple):
-    """Rows grouped by a key. A segment of one row is BGMV's work, a longer one SGMV's."""
+    """Rows grouped by a key, which names their adapter or their expert.
+
+    A segment of one row is BGMV's work, and a longer one SGMV's.
+    """
 
     rows: Tensor
-    """[n] row numbers, ordered by key."""
+    """[num_rows] Row numbers, ordered by key."""
     spans: Tensor
-    """[m, 3] KEY, START and COUNT of each segment in `rows`. Segments with a count of 0 are padding."""
-
-    @classmethod
-    def group(cls, keys: Tensor, key_count: int, max_rows: int) -> "Segments":
-        """Group rows by `keys`, skipping those at -1. Shapes never depend on values, so nothing syncs."""
-        count = len(keys)
-        places = torch.arange(count, device=keys.device)
-        ordered, rows = torch.where(keys < 0, key_count, keys).sort(stable=True)
-        first, end = (torch.searchsorted(ordered, ordered, right=right) for right in (False, True))
-        opens = ((places - first) % max_rows == 0) & (ordered < key_count)
-        starts = (~opens).argsort(stable=True)[: min(count, key_count + count // max_rows)]
-        spans = torch.stack(
-            [ordered[starts], starts, (end - places).clamp(max=max_rows)[starts]], dim=1
-        )
-        return cls(rows.int(), (spans * opens[starts, None]).int())
+    """[num_segments, 3] Each segment's KEY, and its START and COUNT in `rows`. Those with a count
+    of 0 are padding."""
 
 
 @dataclass(frozen=True)
 class LoRAMapping:
-    """Row -> entry -> descriptor."""
+    """Says which adapter each row uses, and where that adapter lies in the pool."""
 
     pool: Pool
-    entries: Tensor
-    """[e, 2] The page of a descriptor, and a shift to add to site numbers, which only experts use."""
+    loras: Tensor
+    """[num_loras, 2] The page of each adapter's DESCRIPTOR, and a SITE_SHIFT that is added to site
+    indices. Only experts use the shift."""
     token_lora_indices: Tensor
-    """[n] -1 for a row of the base model."""
+    """[num_rows] An index into `loras`, or -1 for the base model."""
     segments: Segments
-    """The same rows, keyed by entry."""
+    """The same rows, keyed by that index."""
     max_rank: int
-    """No site of any entry has a higher rank."""
-
-    def for_experts(
-        self, chosen: Tensor, experts: int, sites_per_expert: int, max_rows: int
-    ) -> "LoRAMapping":
-        """For the n * k rows that `chosen` [n, k] sends to experts: an entry per adapter and expert."""
-        shifts = torch.arange(experts, dtype=torch.int32, device=chosen.device) * sites_per_expert
-        entries = torch.stack(torch.broadcast_tensors(self.entries[:, :1], shifts), dim=-1).view(
-            -1, 2
-        )
-        own = self.token_lora_indices[:, None]
-        row_entries = torch.where(own < 0, -1, own * experts + chosen).view(-1).int()
-        segments = Segments.group(row_entries, len(entries), max_rows)
-        return LoRAMapping(self.pool, entries, row_entries, segments, self.max_rank)
+    """No site of any of the adapters has a higher rank."""
 
 
 class Projection(NamedTuple):
-    """Consecutive sites that share an input, and whose outputs lie side by side: q/k/v, gate/up, or one."""
+    """Up to three consecutive sites whose outputs lie side by side, such as q, k and v."""
 
     first_site: int
     widths: tuple[int, ...]
@@ -71,33 +55,62 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Where each row stands in its sequence, and where that sequence keeps its KV."""
+    """Says where each token stands in its sequence, and where that sequence keeps its KV."""
 
     pool: Pool
     positions: Tensor
-    """[n] A sequence's rows are adjacent and have consecutive positions."""
+    """[num_tokens] A sequence's tokens are adjacent, and have consecutive positions."""
     token_seq_indices: Tensor
-    """[n]"""
+    """[num_tokens] The sequence of each token."""
     query_start_loc: Tensor
-    """[s + 1] Sequence i has rows row_starts[i] to row_starts[i + 1]."""
+    """[num_seqs + 1] Sequence i has the tokens from `query_start_loc[i]` up to the next start."""
     block_tables: Tensor
-    """The sequences' page tables, end to end."""
+    """The block tables of every cache group and sequence, end to end."""
     block_table_starts: Tensor
-    """[s] Position p of sequence i is in page pages[page_starts[i] + p // BLOCK_SIZE]."""
+    """[num_groups, num_seqs] Where each of those tables starts."""
     max_query_len: int
-    """No sequence has more rows."""
+    """No sequence has more tokens in this step."""
     max_seq_len: int
     """Every position is below this."""
 
+    @property
+    def num_seqs(self) -> int:
+        return self.block_table_starts.shape[1]
 
-class AttentionLayer(NamedTuple):
-    """A layer's share of a KV page starts at element `number * 2 * kv_heads * BLOCK_SIZE * head_dim`.
 
-    The order within that share is the backend's own.
+class KVPlace(NamedTuple):
+    """Where one layer's KV lies in each block of its cache group.
+
+    Position p of sequence i is in the page
+
+        block_tables[block_table_starts[group, i] + p // BLOCK_SIZE * pages_per_block + page]
+
+    among the 2 * num_kv_heads * BLOCK_SIZE * head_dim elements from byte `offset` on. Their order
+    is the backend's own. The offset is a multiple of BLOCK_SIZE elements.
     """
 
-    number: int
+    group: int
+    pages_per_block: int
+    page: int
+    offset: int
+
+
+class AttentionLayer(NamedTuple):
+    """One shard's part of one layer's attention."""
+
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    scale: float
     window: int | None
+    """How many positions a token attends to, its own included. None means all."""
+    place: KVPlace
+
+
+class Routing(NamedTuple):
+    """The experts that a router chose for each token, best first."""
+
+    expert_ids: Tensor
+    """[num_tokens, top_k]"""
+    weights: Tensor
+    """[num_tokens, top_k] Float32."""

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ from lora_kernels.pool import (
     TILE_COLUMNS,
     TILE_ELEMENTS,
     TILE_ROWS,
+    WORD_BYTES,
     PagedMatrix,
     Pool,
     PoolLayout,
@@ -32,7 +34,7 @@ BIAS_COLUMNS = 8
 
 @dataclass(frozen=True)
 class PackedAdapter:
-    """An adapter in host memory. It does not depend on the pages that it will get."""
+    """An adapter's tiles in host memory. They do not depend on the pages that it will get."""
 
     layout: PoolLayout
     bytes: Tensor
@@ -47,44 +49,50 @@ class PackedAdapter:
         pages: Sequence[int],
         copy: Callable[[Tensor, Tensor], object] = Tensor.copy_,
     ) -> None:
-        """Copy into `pages` with `copy(target, source)`. The first is then the adapter's descriptor."""
+        """Copy into `pages` with `copy(target, source)`. The first then holds the descriptor."""
         pages = pages[: self.num_pages]
         for page, part in zip(pages, self.bytes.split(self.layout.page_bytes), strict=True):
             copy(pool.bytes[page, : len(part)], part)
 
-        entries = torch.tensor(pages, dtype=torch.int32)
+        unlisted = torch.tensor(pages, dtype=torch.int32)
         first_word = self.layout.page_list_word
         for page in pages:
-            room = pool.words[page, first_word:][: len(entries)]
-            copy(room.view(torch.uint8), entries[: len(room)].view(torch.uint8))
-            entries = entries[len(room) :]
+            room = pool.words[page, first_word:][: len(unlisted)]
+            copy(room.view(torch.uint8), unlisted[: len(room)].view(torch.uint8))
+            unlisted = unlisted[len(room) :]
             first_word = 0
-            if not len(entries):
+            if not len(unlisted):
                 break
+
+
+class _MatrixKind(NamedTuple):
+    """What matrices must share to be tiled together."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    is_transposed: bool
 
 
 class AdapterPacker:
     """Lays out an adapter's matrices by their shapes. Nothing is read or copied before `build`.
 
-    Tiles are numbered as they are added, so the page list that precedes them gets its room first, for
-    `num_listed_pages`. If `num_pages` comes out higher, lay the adapter out again with that number.
+    Tiles are numbered as they are added, so the page list that precedes them gets its room first,
+    for `num_listed_pages`. If `num_pages` comes out higher, lay the adapter out again with that.
     """
 
     def __init__(self, layout: PoolLayout, num_listed_pages: int = 512) -> None:
         self.num_listed_pages = num_listed_pages
         self._layout = layout
         self._sites = np.zeros((layout.num_sites, SITE_WORDS), np.int32)
-        self._matrices: dict[tuple[torch.Size, torch.dtype, bool], dict[int, Tensor]] = defaultdict(
-            dict
-        )
-        """By shape, type and whether they are to be transposed, and then by first tile."""
+        self._num_tiles = self._num_descriptor_tiles(num_listed_pages)
+        # These three are keyed by first tile.
+        self._matrices: dict[_MatrixKind, dict[int, Tensor]] = defaultdict(dict)
         self._biased_matrices: dict[int, tuple[Tensor, Tensor]] = {}
         self._affines: dict[int, tuple[Tensor, Tensor]] = {}
-        self._num_tiles = self._num_descriptor_tiles(num_listed_pages)
 
     @property
     def num_pages(self) -> int:
-        """The pages that the image takes, with a page list that names them all."""
+        """The pages that the adapter takes, with a page list that names them all."""
         layout = self._layout
         num_data_tiles = self._num_tiles - self._num_descriptor_tiles(self.num_listed_pages)
         num_pages = ceil_div(self._num_tiles, layout.tiles_per_page)
@@ -100,73 +108,85 @@ class AdapterPacker:
         return num_pages
 
     def add_factors(self, site: int, a: Tensor, b: Tensor, scale: float) -> None:
-        """`a` is [rank, inputs] and `b` is [outputs, rank]."""
-        words, first = self._sites[site], self.add_matrix(a)
-        words[RANK], words[A_TILE] = first.num_rows, first.first_tile
-        words[B_TILE] = self.add_matrix(b, transposed=True).first_tile
+        """Add a site's low-rank update: `a` [rank, in_features] and `b` [out_features, rank]."""
+        words = self._sites[site]
+        words[RANK] = len(a)
         words.view(np.float32)[SCALE] = scale
+        words[A_TILE] = self.add_matrix(a).first_tile
+        words[B_TILE] = self.add_matrix(b, transposed=True).first_tile
 
     def add_affine(self, site: int, gain: Tensor, bias: Tensor) -> None:
+        """Add a gain and a bias for each of a site's outputs."""
         self._sites[site, AFFINE_TILE] = self._num_tiles
         self._affines[self._num_tiles] = gain, bias
         self._num_tiles += ceil_div(len(gain), AFFINE_COLUMNS)
 
     def add_matrix(self, matrix: Tensor, *, transposed: bool = False) -> PagedMatrix:
-        shape = matrix.shape
-        rows, columns = shape[::-1] if transposed else shape
-        self._matrices[shape, matrix.dtype, transposed][self._num_tiles] = matrix
-        return self._reserve(rows, columns)
+        """Add a matrix, or its transpose, and return where it will lie."""
+        kind = _MatrixKind(matrix.shape, matrix.dtype, transposed)
+        self._matrices[kind][self._num_tiles] = matrix
+        num_rows, num_columns = kind.shape[::-1] if transposed else kind.shape
+        return self._reserve(num_rows, num_columns)
 
     def add_biased_matrix(self, weight: Tensor, bias: Tensor) -> PagedMatrix:
         """Add `weight` followed by BIAS_COLUMNS: its bias, then zeros."""
-        rows, columns = weight.shape
+        num_rows, num_columns = weight.shape
         self._biased_matrices[self._num_tiles] = weight, bias
-        return self._reserve(rows, columns + BIAS_COLUMNS)
+        return self._reserve(num_rows, num_columns + BIAS_COLUMNS)
 
     def build(self) -> PackedAdapter:
-        """Copy everything into an image. Raises OverflowError for values that its type cannot hold."""
-        layout = self._layout
+        """Copy everything into tiles. Raises OverflowError for values beyond their dtype."""
         if self.num_pages > self.num_listed_pages:
             raise ValueError(
                 f"the page list has room for {self.num_listed_pages} of {self.num_pages} pages"
             )
-        data = torch.zeros(self._num_tiles, layout.tile_bytes, dtype=torch.uint8)
-        data.view(torch.int32).view(-1)[: self._sites.size] = torch.from_numpy(self._sites).view(-1)
+        data = torch.zeros(self._num_tiles, self._layout.tile_bytes, dtype=torch.uint8)
+        site_words = torch.from_numpy(self._sites).view(-1)
+        data.view(torch.int32).view(-1)[: len(site_words)] = site_words
+        self._write_affines(data)
+        self._write_biased_matrices(data)
+        self._write_matrices(data)
+        return PackedAdapter(self._layout, data.view(-1))
 
-        for first, (gain, bias) in self._affines.items():
-            pairs = pad(torch.stack([gain.float(), bias.float()]), (0, -len(gain) % AFFINE_COLUMNS))
+    def _write_affines(self, data: Tensor) -> None:
+        for first_tile, (gain, bias) in self._affines.items():
+            pairs = torch.stack([gain.float(), bias.float()])
+            pairs = pad(pairs, (0, -len(gain) % AFFINE_COLUMNS))
             tiles = pairs.view(2, -1, AFFINE_COLUMNS).transpose(0, 1).flatten(1)
-            data.view(torch.float32)[first : first + len(tiles), : tiles.shape[1]] = tiles
+            data.view(torch.float32)[first_tile : first_tile + len(tiles), : tiles.shape[1]] = tiles
 
-        for first, (weight, bias) in self._biased_matrices.items():
+    def _write_biased_matrices(self, data: Tensor) -> None:
+        for first_tile, (weight, bias) in self._biased_matrices.items():
             joined = pad(torch.column_stack([weight, bias]), (0, BIAS_COLUMNS - 1))
-            tiles = _cut_into_tiles(joined[None], layout.adapter_dtype)
-            data[first : first + len(tiles)] = tiles.view(torch.uint8)
+            tiles = _cut_into_tiles(joined[None], self._layout.adapter_dtype)
+            data[first_tile : first_tile + len(tiles)] = tiles.view(torch.uint8)
 
-        # Matrices of one shape are tiled together, since a torch call costs more than a small factor's bytes.
-        for (_, _, transposed), matrices in self._matrices.items():
+    def _write_matrices(self, data: Tensor) -> None:
+        """Tile the matrices a kind at a time: a torch call costs more than a small one's bytes."""
+        for kind, matrices in self._matrices.items():
             stack = torch.stack(list(matrices.values()))
-            tiles = _cut_into_tiles(stack.mT if transposed else stack, layout.adapter_dtype)
-            places = np.add.outer(list(matrices), np.arange(len(tiles) // len(matrices)))
-            data.numpy()[places.ravel()] = tiles.view(torch.uint8).numpy()
-        return PackedAdapter(layout, data.view(-1))
+            if kind.is_transposed:
+                stack = stack.mT
+            tiles = _cut_into_tiles(stack, self._layout.adapter_dtype)
+            tiles_per_matrix = len(tiles) // len(matrices)
+            tile_numbers = np.add.outer(list(matrices), np.arange(tiles_per_matrix))
+            data.numpy()[tile_numbers.ravel()] = tiles.view(torch.uint8).numpy()
 
-    def _reserve(self, rows: int, columns: int) -> PagedMatrix:
-        matrix = PagedMatrix(self._num_tiles, rows, columns)
-        self._num_tiles += ceil_div(rows, TILE_ROWS) * ceil_div(columns, TILE_COLUMNS)
+    def _reserve(self, num_rows: int, num_columns: int) -> PagedMatrix:
+        matrix = PagedMatrix(self._num_tiles, num_rows, num_columns)
+        self._num_tiles += ceil_div(num_rows, TILE_ROWS) * ceil_div(num_columns, TILE_COLUMNS)
         return matrix
 
     def _num_descriptor_tiles(self, num_listed_pages: int) -> int:
-        return ceil_div(
-            4 * (self._layout.page_list_word + num_listed_pages), self._layout.tile_bytes
-        )
+        num_words = self._layout.page_list_word + num_listed_pages
+        return ceil_div(num_words * WORD_BYTES, self._layout.tile_bytes)
 
 
 def _cut_into_tiles(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """[n, rows, columns] to [tiles, TILE_ELEMENTS]."""
-    _, rows, columns = matrices.shape
-    if rows % TILE_ROWS or columns % TILE_COLUMNS:
-        matrices = pad(matrices, (0, -columns % TILE_COLUMNS, 0, -rows % TILE_ROWS))
+    """Turn [matrices, rows, columns] into [tiles, TILE_ELEMENTS]."""
+    _, num_rows, num_columns = matrices.shape
+    if num_rows % TILE_ROWS or num_columns % TILE_COLUMNS:
+        matrices = pad(matrices, (0, -num_columns % TILE_COLUMNS, 0, -num_rows % TILE_ROWS))
     strips = matrices.to(dtype).unflatten(2, (-1, TILE_COLUMNS)).unflatten(1, (-1, TILE_ROWS))
     if dtype == torch.float16 and strips.isinf().any():
         raise OverflowError("it holds values beyond the range of float16")

@@ -1,144 +1,193 @@
-"""Paged attention. A head's share of a page holds k as [head_dim, BLOCK_SIZE], then v transposed."""
+"""Paged attention.
+
+A KV head's part of a page holds k as [head_dim, BLOCK_SIZE], and then v as [BLOCK_SIZE, head_dim].
+"""
 
 import numpy as np
 
-from lora_kernels.cpu.jit import Part, claim, routine, share
-from lora_kernels.cpu.memory import Pointer, pointer, stack
-from lora_kernels.cpu.product import (
+from lora_kernels.cpu.runtime.jit import Part, routine
+from lora_kernels.cpu.runtime.parts import claim, share
+from lora_kernels.cpu.simd.memory import Pointer, is_null, stack
+from lora_kernels.cpu.simd.product import (
     BLOCK_COLUMNS,
     MAX_ROWS,
+    Prefetch,
     adjacent_rows,
     listed_rows,
     multiply,
     multiply_16,
     shifted,
 )
-from lora_kernels.cpu.vector import LANES, exp, larger, largest, load, splat, store, total
+from lora_kernels.cpu.simd.vector import (
+    LANES,
+    copy,
+    exp,
+    larger,
+    largest,
+    load,
+    splat,
+    store,
+    total,
+)
+from lora_kernels.cpu.views import BatchView, LayerView
 from lora_kernels.pool import BLOCK_SIZE
 
-LayerView = tuple[int, int, int, int, int]
-"""The address of the layer's share of page 0, floats per page, heads, KV heads and head size."""
-BatchView = tuple[int, int, int, int, int, int]
-"""The number of rows, then the addresses of positions, row_sequences, row_starts, pages and page_starts."""
-
-_PACE = 4 * BLOCK_COLUMNS
+_PREFETCH_PACE = 4 * BLOCK_COLUMNS
 
 
 def store_kv(
-    part: Part, qkv_address: int, rotary_address: int, layer: LayerView, batch: BatchView
+    part: Part, qkv: Pointer, cos_sin: Pointer, layer: LayerView, batch: BatchView
 ) -> None:
-    _, _, heads, kv_heads, size = layer
-    for row in share(part, batch[0]):
-        qkv = pointer(qkv_address, np.float32) + row * (heads + 2 * kv_heads) * size
-        position = pointer(batch[1], np.int32)[row]
-        if rotary_address:
-            for head in range(heads + kv_heads):
-                _rotate(
-                    qkv + head * size,
-                    pointer(rotary_address, np.float32) + position * size,
-                    size // 2,
-                )
-        page, slot = _page_table(batch, row)[position // BLOCK_SIZE], position % BLOCK_SIZE
-        for head in range(kv_heads):
-            key, value = qkv + (heads + head) * size, qkv + (heads + kv_heads + head) * size
-            keys = _keys(layer, page, head)
-            for i in range(size):
+    """Rotate q and k in place, unless `cos_sin` is null, and write k and v to their pages."""
+    head_dim = layer.head_dim
+    num_rotated_heads = layer.num_heads + layer.num_kv_heads
+    for token in share(part, batch.num_tokens):
+        heads = qkv + token * (num_rotated_heads + layer.num_kv_heads) * head_dim
+        position = batch.positions[token]
+        if not is_null(cos_sin):
+            for head in range(num_rotated_heads):
+                _rotate(heads + head * head_dim, cos_sin + position * head_dim, head_dim // 2)
+
+        block_table = _block_table(batch, token)
+        slot = position % BLOCK_SIZE
+        for kv_head in range(layer.num_kv_heads):
+            key = heads + (layer.num_heads + kv_head) * head_dim
+            keys = _keys(layer, block_table, position, kv_head)
+            for i in range(head_dim):
                 keys[i * BLOCK_SIZE + slot] = key[i]
-            for i in range(0, size, LANES):
-                store(keys + (BLOCK_SIZE + slot) * size, i, size, load(value, i, size, 0))
-
-
-@routine
-def _rotate(head: Pointer, angles: Pointer, half: int) -> None:
-    for i in range(0, half, LANES):
-        cos, sin = load(angles, i, half, 0), load(angles + half, i, half, 0)
-        first, second = load(head, i, half, 0), load(head + half, i, half, 0)
-        store(head, i, half, first * cos - second * sin)
-        store(head + half, i, half, second * cos + first * sin)
+            value = heads + (num_rotated_heads + kv_head) * head_dim
+            stored_value = _values(layer, block_table, position, kv_head) + slot * head_dim
+            copy(stored_value, value, head_dim)
 
 
 def attend(
     part: Part,
-    out_address: int,
-    qkv_address: int,
-    scores_address: int,
-    capacity: int,
+    y: Pointer,
+    qkv: Pointer,
+    scratch: Pointer,
+    max_scores: int,
+    scale: float,
     window: int,
     layer: LayerView,
     batch: BatchView,
 ) -> None:
-    """The queries that share a KV head are taken MAX_ROWS at a time, across a sequence's rows."""
-    _, _, heads, kv_heads, size = layer
-    rows, group = batch[0], heads // kv_heads
-    scores = pointer(scores_address, np.float32) + part[0] * MAX_ROWS * capacity
-    queries, outputs, ends = (
-        stack(MAX_ROWS, np.int64),
-        stack(MAX_ROWS, np.int64),
-        stack(MAX_ROWS, np.int64),
-    )
+    """y = softmax(scale * q @ k.T) @ v
+
+    A *query* is one head of one token. Those that share a KV head are numbered token by token, and
+    are taken MAX_ROWS at a time from the start of their sequence, to read its KV together.
+    An item of work is one token and KV head, with the runs of queries that begin there.
+    `scratch` is [num_parts, MAX_ROWS, max_scores].
+    """
+    group_size = layer.num_heads // layer.num_kv_heads
+    num_qkv_heads = layer.num_heads + 2 * layer.num_kv_heads
+    own_scratch = scratch + part.number * MAX_ROWS * max_scores
+    heads_in_qkv = stack(MAX_ROWS, np.int64)
+    heads_in_y = stack(MAX_ROWS, np.int64)
+    context_lens = stack(MAX_ROWS, np.int64)
     while True:
         item = claim(part)
-        if item >= kv_heads * rows:
+        if item >= layer.num_kv_heads * batch.num_tokens:
             return
-        kv_head, row = divmod(item, rows)
-        starts = pointer(batch[3], np.int32) + pointer(batch[2], np.int32)[row]
-        for first in range(
-            row * group + (starts[0] - row) * group % MAX_ROWS, (row + 1) * group, MAX_ROWS
-        ):
-            count = min(MAX_ROWS, starts[1] * group - first)
-            for i in range(count):
-                own_row, member = divmod(first + i, group)
-                queries[i] = own_row * (heads + 2 * kv_heads) + kv_head * group + member
-                outputs[i] = own_row * heads + kv_head * group + member
-                ends[i] = pointer(batch[1], np.int32)[own_row] + 1
-            q = listed_rows(pointer(qkv_address, np.float32), size, queries, count)
-            out = listed_rows(pointer(out_address, np.float32), size, outputs, count)
-            weights, pages = adjacent_rows(scores, capacity, count), _page_table(batch, row)
-            start, end = max(0, ends[0] - window) // BLOCK_SIZE * BLOCK_SIZE, ends[count - 1]
+        kv_head, token = divmod(item, batch.num_tokens)
+        seq = batch.token_seq_indices[token]
+        seq_first_query = batch.query_start_loc[seq] * group_size
+        seq_end_query = batch.query_start_loc[seq + 1] * group_size
+        token_first_query = token * group_size
+        first_run = token_first_query + (seq_first_query - token_first_query) % MAX_ROWS
+        block_table = _block_table(batch, token)
 
-            for at in range(start, end, BLOCK_SIZE):
-                keys = _keys(layer, pages[at // BLOCK_SIZE], kv_head)
-                ahead = _keys(layer, pages[min(at + BLOCK_SIZE, end - 1) // BLOCK_SIZE], kv_head)
-                multiply_16(shifted(weights, at), q, count, keys, size, ahead)
-            for i in range(count):
-                _softmax(weights[i], start, max(0, ends[i] - window), ends[i], end, size**-0.5)
-            for at in range(start, end, BLOCK_SIZE):
-                values = _keys(layer, pages[at // BLOCK_SIZE], kv_head) + BLOCK_SIZE * size
-                ahead = _keys(layer, pages[min(at + BLOCK_SIZE, end - 1) // BLOCK_SIZE], kv_head)
-                depth, ahead = min(BLOCK_SIZE, end - at), ahead + BLOCK_SIZE * size
-                own = shifted(weights, at)
-                multiply(out, own, count, values, size, depth, size, at > start, ahead, _PACE)
+        for first_query in range(first_run, token_first_query + group_size, MAX_ROWS):
+            num_queries = min(MAX_ROWS, seq_end_query - first_query)
+            for i in range(num_queries):
+                own_token, member = divmod(first_query + i, group_size)
+                head = kv_head * group_size + member
+                heads_in_qkv[i] = own_token * num_qkv_heads + head
+                heads_in_y[i] = own_token * layer.num_heads + head
+                context_lens[i] = batch.positions[own_token] + 1
+            queries = listed_rows(qkv, layer.head_dim, heads_in_qkv, num_queries)
+            outputs = listed_rows(y, layer.head_dim, heads_in_y, num_queries)
+            scores = adjacent_rows(own_scratch, max_scores, num_queries)
+            start = max(0, context_lens[0] - window) // BLOCK_SIZE * BLOCK_SIZE
+            end = context_lens[num_queries - 1]
+
+            for position in range(start, end, BLOCK_SIZE):
+                keys = _keys(layer, block_table, position, kv_head)
+                next_keys = _keys(layer, block_table, min(position + BLOCK_SIZE, end - 1), kv_head)
+                block_scores = shifted(scores, position)
+                multiply_16(block_scores, queries, num_queries, keys, layer.head_dim, next_keys)
+
+            for i in range(num_queries):
+                first_seen = max(0, context_lens[i] - window)
+                _softmax(scores[i], start, first_seen, context_lens[i], end, scale)
+
+            for position in range(start, end, BLOCK_SIZE):
+                next_position = min(position + BLOCK_SIZE, end - 1)
+                next_values = _values(layer, block_table, next_position, kv_head)
+                multiply(
+                    out=outputs,
+                    left=shifted(scores, position),
+                    num_rows=num_queries,
+                    right=_values(layer, block_table, position, kv_head),
+                    stride=layer.head_dim,
+                    depth=min(BLOCK_SIZE, end - position),
+                    num_columns=layer.head_dim,
+                    accumulate=position > start,
+                    ahead=Prefetch(next_values, _PREFETCH_PACE),
+                )
+
+
+@routine
+def _rotate(head: Pointer, cos_sin: Pointer, half: int) -> None:
+    for i in range(0, half, LANES):
+        cos = load(cos_sin, i, half, 0)
+        sin = load(cos_sin + half, i, half, 0)
+        first = load(head, i, half, 0)
+        second = load(head + half, i, half, 0)
+        store(head, i, half, first * cos - second * sin)
+        store(head + half, i, half, second * cos + first * sin)
 
 
 @routine
 def _softmax(
-    scores: Pointer, start: int, first_seen: int, last_seen: int, end: int, scale: float
+    scores: Pointer, start: int, first_seen: int, end_seen: int, end: int, scale: float
 ) -> None:
-    """Softmax over what the query sees. The rest of start:end becomes 0, which changes no later sum."""
+    """Take the softmax of scale * scores[first_seen:end_seen], in place.
+
+    The rest of scores[start:end] becomes 0, which changes no later sum.
+    """
     peaks = splat(-np.inf)
-    for i in range(first_seen, last_seen, LANES):
-        peaks = larger(peaks, load(scores, i, last_seen, -np.inf))
-    peak, sums = largest(peaks), splat(0.0)
-    for i in range(first_seen, last_seen, LANES):
-        weights = exp((load(scores, i, last_seen, -np.inf) - peak) * scale)
+    for i in range(first_seen, end_seen, LANES):
+        peaks = larger(peaks, load(scores, i, end_seen, -np.inf))
+    peak = largest(peaks)
+
+    sums = splat(0.0)
+    for i in range(first_seen, end_seen, LANES):
+        weights = exp((load(scores, i, end_seen, -np.inf) - peak) * scale)
         store(scores, i, i + LANES, weights)
         sums = sums + weights
     inverse = 1 / total(sums)
-    for i in range(first_seen, last_seen, LANES):
+    for i in range(first_seen, end_seen, LANES):
         store(scores, i, i + LANES, load(scores, i, i + LANES, 0) * inverse)
+
     for i in range(start, first_seen):
         scores[i] = 0
-    for i in range(last_seen, end):
+    for i in range(end_seen, end):
         scores[i] = 0
 
 
 @routine
-def _page_table(batch: BatchView, row: int) -> Pointer:
-    return (
-        pointer(batch[4], np.int32) + pointer(batch[5], np.int32)[pointer(batch[2], np.int32)[row]]
-    )
+def _block_table(batch: BatchView, token: int) -> Pointer:
+    return batch.block_tables + batch.block_table_starts[batch.token_seq_indices[token]]
 
 
 @routine
-def _keys(layer: LayerView, page: int, head: int) -> Pointer:
-    return pointer(layer[0], np.float32) + (page * layer[1] + head * 2 * BLOCK_SIZE * layer[4])
+def _keys(layer: LayerView, block_table: Pointer, position: int, kv_head: int) -> Pointer:
+    """Find one head's keys for the block that holds `position`."""
+    page = block_table[position // BLOCK_SIZE * layer.pages_per_block + layer.page_in_block]
+    head_start = layer.first_element + kv_head * 2 * BLOCK_SIZE * layer.head_dim
+    return layer.kv + (page * layer.page_elements + head_start)
+
+
+@routine
+def _values(layer: LayerView, block_table: Pointer, position: int, kv_head: int) -> Pointer:
+    return _keys(layer, block_table, position, kv_head) + BLOCK_SIZE * layer.head_dim

@@ -1,49 +1,61 @@
-from collections.abc import Callable
-from functools import cache, lru_cache
-from itertools import accumulate
-from typing import Any
+"""The CPU backend: it allocates each operation's result, and launches its kernel."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kernels.cpu import attention, lora, rowwise
-from lora_kernels.cpu.launch import Launcher
+from lora_kernels.cpu import attention, experts, lora, rowwise
 from lora_kernels.cpu.linear import linear as linear_kernel
 from lora_kernels.cpu.linear import pack_panels
-from lora_kernels.cpu.product import MAX_ROWS
-from lora_kernels.cpu.scratch import Scratch
-from lora_kernels.cpu.vector import LANES
+from lora_kernels.cpu.runtime.launch import Launcher
+from lora_kernels.cpu.runtime.scratch import Scratch
+from lora_kernels.cpu.simd.product import MAX_ROWS
+from lora_kernels.cpu.simd.vector import LANES
+from lora_kernels.cpu.views import (
+    view_batch,
+    view_layer,
+    view_mapping,
+    view_pool,
+    view_projection,
+    view_segments,
+)
 from lora_kernels.host import Arena
-from lora_kernels.interface import Activation, Backend, Linear, Norm, Recording
+from lora_kernels.interface import Activation, LinearWeights, NormWeights, RecordingBackend
 from lora_kernels.metadata import (
+    LORA_WORDS,
+    SPAN_WORDS,
     AttentionLayer,
     AttentionMetadata,
     LoRAMapping,
     Projection,
+    Routing,
     Segments,
 )
-from lora_kernels.pool import BLOCK_SIZE, TILE_ROWS, PagedMatrix, Pool, ceil_div
-
-_ELEMENTS = {torch.float32: np.float32(0), torch.bfloat16: np.uint16(0), torch.float16: np.int16(0)}
-_PANEL_ELEMENTS = _ELEMENTS | {torch.bfloat16: np.uint32(0)}
+from lora_kernels.pool import TILE_ROWS, PagedMatrix, Pool, ceil_div
 
 
-class CpuBackend(Backend, Recording):
-    """Uses as many threads as numba has: every core, or NUMBA_NUM_THREADS."""
+class CpuBackend(RecordingBackend):
+    """Computes in float32, on as many threads as numba has: every core, or NUMBA_NUM_THREADS."""
 
-    segment_rows = MAX_ROWS
+    max_segment_len = MAX_ROWS
 
-    def __init__(self, device: torch.device, weight_dtype: torch.dtype) -> None:
-        super().__init__(device, weight_dtype)
-        self._element: Any = _ELEMENTS[weight_dtype]
+    def __init__(self, device: torch.device, activation_dtype: torch.dtype) -> None:
+        if activation_dtype != torch.float32:
+            raise ValueError(f"the cpu backend computes in float32, not in {activation_dtype}")
+        super().__init__(device, activation_dtype)
         self._launch = Launcher()
         self._arena = Arena()
         self._scratch = Scratch()
-        self._empty: Callable[[int, int], Tensor] = torch.empty
+        self._empty: Callable[..., Tensor] = torch.empty
 
     def capture(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        """Python's turn between two kernels is slow, since the weights have pushed it out of the caches."""
+        """Record the launches of `work`, so that they can run with no Python between them.
+
+        Python is slow there, since each kernel's weights have pushed it out of the caches.
+        """
         self._empty = self._scratch.empty
         try:
             launches, result = self._launch.record(work)
@@ -56,120 +68,200 @@ class CpuBackend(Backend, Recording):
 
         return replay
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        bias = None if bias is None else bias.float().clone()
-        return Linear(pack_panels(weight, self.weight_dtype, self._arena), bias, weight.shape[-2])
+    def pack(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> LinearWeights:
+        weight = torch.cat(list(parts), dim=-2) if len(parts) > 1 else parts[0]
+        if bias is not None:
+            bias = bias.to(torch.float32, copy=True)
+        return LinearWeights(pack_panels(weight, self._arena), bias, weight.shape[-2])
 
-    def first_outputs(self, linear: Linear, count: int) -> Linear:
-        return Linear(linear.weight, None, count)
+    def first_outputs(self, linear: LinearWeights, out_features: int) -> LinearWeights:
+        return LinearWeights(linear.weight, None, out_features)
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        return self.grouped_linear(x, linear, _all_rows(x.shape[0]))
+    def linear(self, x: Tensor, linear: LinearWeights) -> Tensor:
+        return self.grouped_linear(x, linear, _with_one_key(x.shape[0]))
 
-    def grouped_linear(self, x: Tensor, linear: Linear, experts: Segments) -> Tensor:
-        rows, inputs = x.shape
-        y = self._empty(rows, linear.outputs)
-        weight = linear.weight.data_ptr(), _PANEL_ELEMENTS[self.weight_dtype], _floats(linear.bias)
-        matrices = _floats(y), _floats(x), inputs, linear.outputs
-        self._launch(linear_kernel, *matrices, *weight, *_segments(experts))
-        return y
+    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping) -> None:
+        sites = view_projection(projection)
+        self._launch(lora.add_lora, y, x, x.shape[1], sites, view_mapping(mapping))
 
-    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
-        self._launch(
-            lora.add_lora, _floats(y), _floats(x), x.shape[1], *self._sites(projection, table)
-        )
-
-    def affine(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
-        self._launch(lora.affine, _floats(y), _floats(x), *self._sites(projection, table))
+    def affine(self, y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping) -> None:
+        sites = view_projection(projection)
+        self._launch(lora.affine, y, x, y.shape[1], sites, view_mapping(mapping))
 
     def paged_linear(self, x: Tensor, pool: Pool, descriptor: int, matrix: PagedMatrix) -> Tensor:
-        strips = ceil_div(matrix.num_rows, TILE_ROWS)
-        y = self._empty(x.shape[0], strips * TILE_ROWS)
-        place = self._pool(pool), descriptor, matrix.first_tile
-        self._launch(lora.paged_linear, _floats(y), _floats(x), *x.shape, strips, *place)
+        """Return x @ matrix.T. It cannot be recorded, and only the model's two ends need it."""
+        num_rows, in_features = x.shape
+        num_strips = ceil_div(matrix.num_rows, TILE_ROWS)
+        y = self._empty(num_rows, num_strips * TILE_ROWS)
+        self._launch(
+            lora.paged_linear,
+            y,
+            x,
+            num_rows,
+            in_features,
+            num_strips,
+            view_pool(pool),
+            descriptor,
+            matrix.first_tile,
+        )
         return y[:, : matrix.num_rows].contiguous() if matrix.num_rows % TILE_ROWS else y
 
-    def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
-        y = self._empty(*x.shape)
-        settings = _floats(norm.weight), _floats(norm.bias), float(norm.epsilon), int(norm.centred)
-        self._launch(rowwise.norm, _floats(y), _floats(x), _floats(add), *x.shape, *settings)
+    def norm(self, x: Tensor, norm: NormWeights, add: Tensor | None = None) -> Tensor:
+        num_rows, width = x.shape
+        y = self._empty(num_rows, width)
+        self._launch(
+            rowwise.norm,
+            y,
+            x,
+            add,
+            num_rows,
+            width,
+            norm.weight,
+            norm.bias,
+            float(norm.eps),
+            norm.subtracts_mean,
+        )
+        return y
+
+    def norm_heads(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        num_rows, width = x.shape
+        num_heads, head_dim = weight.shape
+        y = self._empty(num_rows, width)
+        self._launch(
+            rowwise.norm_heads, y, x, num_rows, width, weight, num_heads, head_dim, float(eps)
+        )
         return y
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        (rows, width), gated = x.shape, activation == "swiglu"
-        y = self._empty(rows, width := width // 2 if gated else width)
-        self._launch(rowwise.activate, _floats(y), _floats(x), rows, width, int(gated))
+        num_rows, in_width = x.shape
+        is_gated = activation == "swiglu"
+        width = in_width // 2 if is_gated else in_width
+        y = self._empty(num_rows, width)
+        self._launch(rowwise.activate, y, x, num_rows, width, is_gated)
         return y
 
     def store_kv(
-        self, qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
+        self, qkv: Tensor, cos_sin: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
     ) -> None:
-        self._launch(attention.store_kv, _floats(qkv), _floats(rotary), *_paged_kv(layer, batch))
+        layer_view = view_layer(layer, batch.pool)
+        batch_view = view_batch(batch, layer.place.group)
+        self._launch(attention.store_kv, qkv, cos_sin, layer_view, batch_view)
 
     def attend(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
-        out = self._empty(qkv.shape[0], layer.num_heads * layer.head_dim)
-        capacity = (ceil_div(batch.max_seq_len, LANES) + 1) * LANES
-        scores = self._empty(self._launch.threads * MAX_ROWS, capacity)
-        buffers = _floats(out), _floats(qkv), _floats(scores), capacity
-        self._launch(attention.attend, *buffers, layer.window or capacity, *_paged_kv(layer, batch))
-        return out
+        y = self._empty(qkv.shape[0], layer.num_heads * layer.head_dim)
+        # The softmax stores whole vectors, from any position on.
+        max_scores = (ceil_div(batch.max_seq_len, LANES) + 1) * LANES
+        scores = self._empty(self._launch.num_threads * MAX_ROWS, max_scores)
+        self._launch(
+            attention.attend,
+            y,
+            qkv,
+            scores,
+            max_scores,
+            float(layer.scale),
+            layer.window or max_scores,
+            view_layer(layer, batch.pool),
+            view_batch(batch, layer.place.group),
+        )
+        return y
+
+    def route(self, router_logits: Tensor, top_k: int, renormalise: bool) -> Routing:
+        num_tokens, num_experts = router_logits.shape
+        expert_ids = self._empty(num_tokens, top_k, dtype=torch.int32)
+        weights = self._empty(num_tokens, top_k)
+        self._launch(
+            experts.route,
+            expert_ids,
+            weights,
+            router_logits,
+            num_tokens,
+            num_experts,
+            top_k,
+            renormalise,
+        )
+        return Routing(expert_ids, weights)
+
+    def repeat_rows(self, x: Tensor, times: int) -> Tensor:
+        num_rows, width = x.shape
+        y = self._empty(num_rows * times, width)
+        self._launch(experts.repeat_rows, y, x, num_rows * times, width, times)
+        return y
+
+    def group_rows(self, keys: Tensor, num_keys: int) -> Segments:
+        num_rows = keys.numel()
+        segments = Segments(
+            self._empty(num_rows, dtype=torch.int32),
+            self._empty(self.max_num_segments(num_rows, num_keys), SPAN_WORDS, dtype=torch.int32),
+        )
+        scratch = self._empty(num_keys + 1, dtype=torch.int32)
+        self._launch(experts.group_rows, view_segments(segments), keys, num_rows, num_keys, scratch)
+        return segments
+
+    def grouped_linear(self, x: Tensor, linear: LinearWeights, experts: Segments) -> Tensor:
+        num_rows, in_features = x.shape
+        y = self._empty(num_rows, linear.out_features)
+        self._launch(
+            linear_kernel,
+            y,
+            x,
+            in_features,
+            linear.out_features,
+            linear.weight,
+            linear.bias,
+            view_segments(experts),
+        )
+        return y
+
+    def map_to_experts(
+        self, mapping: LoRAMapping, expert_ids: Tensor, num_experts: int, sites_per_expert: int
+    ) -> LoRAMapping:
+        num_loras = mapping.loras.shape[0]
+        pairs = self._empty(num_loras * num_experts, LORA_WORDS, dtype=torch.int32)
+        self._launch(
+            experts.pair_loras_with_experts,
+            pairs,
+            mapping.loras,
+            num_loras,
+            num_experts,
+            sites_per_expert,
+        )
+        num_tokens, top_k = expert_ids.shape
+        pair_indices = self._empty(num_tokens * top_k, dtype=torch.int32)
+        self._launch(
+            experts.find_pairs,
+            pair_indices,
+            mapping.token_lora_indices,
+            expert_ids,
+            num_tokens,
+            top_k,
+            num_experts,
+        )
+        segments = self.group_rows(pair_indices, num_loras * num_experts)
+        return LoRAMapping(mapping.pool, pairs, pair_indices, segments, mapping.max_rank)
+
+    def combine(self, x: Tensor, weights: Tensor) -> Tensor:
+        num_tokens, top_k = weights.shape
+        width = x.shape[1]
+        y = self._empty(num_tokens, width)
+        self._launch(experts.combine, y, x, weights, num_tokens, top_k, width)
+        return y
 
     # NumPy's versions of these two are vectorised, and ten times as fast as torch's.
+
     def argmax(self, x: Tensor) -> Tensor:
         return torch.from_numpy(x.numpy().argmax(axis=-1))
 
     def sort_descending(self, x: Tensor) -> Tensor:
         return torch.from_numpy(np.sort(x.numpy(), axis=-1)).flip(-1)
 
-    def _sites(self, projection: Projection, table: LoRAMapping) -> tuple[object, ...]:
-        entries = table.entries.data_ptr(), *_segments(table.segments)
-        sites = projection.first_site, len(projection.widths), _bounds(projection.widths)
-        return *sites, self._pool(table.pool), entries
-
-    def _pool(self, pool: Pool) -> lora.PoolView:
-        layout = pool.layout
-        sizes = layout.page_bytes, layout.tiles_per_page, layout.page_list_word
-        return pool.bytes.data_ptr(), self._element, *sizes
-
-
-def _floats(tensor: Tensor | None) -> int:
-    """The address that kernels take, where 0 means absent."""
-    if tensor is None:
-        return 0
-    assert tensor.dtype is torch.float32 and tensor.is_contiguous()
-    return tensor.data_ptr()
-
-
-def _segments(segments: Segments) -> tuple[int, int, int]:
-    return segments.rows.data_ptr(), segments.spans.data_ptr(), segments.spans.shape[0]
-
-
-def _paged_kv(
-    layer: AttentionLayer, batch: AttentionMetadata
-) -> tuple[attention.LayerView, attention.BatchView]:
-    pool, layer_bytes = batch.pool, 4 * 2 * layer.num_kv_heads * BLOCK_SIZE * layer.head_dim
-    share = pool.bytes.data_ptr() + layer.number * layer_bytes, pool.layout.page_bytes // 4
-    rows = (
-        batch.positions.data_ptr(),
-        batch.token_seq_indices.data_ptr(),
-        batch.query_start_loc.data_ptr(),
-    )
-    pages = batch.block_tables.data_ptr(), batch.block_table_starts.data_ptr()
-    return (*share, layer.num_heads, layer.num_kv_heads, layer.head_dim), (
-        batch.positions.shape[0],
-        *rows,
-        *pages,
-    )
-
 
 @cache
-def _all_rows(count: int) -> Segments:
-    """Never dropped, since a recording may hold its address."""
-    rows, spans = Segments.group(torch.zeros(count, dtype=torch.int32), 1, MAX_ROWS)
-    return Segments(rows, spans[: ceil_div(count, MAX_ROWS)])
+def _with_one_key(num_rows: int) -> Segments:
+    """Return the segments of rows that all have the key 0.
 
-
-@lru_cache
-def _bounds(widths: tuple[int, ...]) -> tuple[int, ...]:
-    """Always four numbers, so that one compiled kernel serves every projection."""
-    return 0, *accumulate((*widths, 0, 0)[:3])
+    They are never dropped from the cache, since a recording may hold their address.
+    """
+    starts = np.arange(0, num_rows, MAX_ROWS, dtype=np.int32)
+    counts = np.minimum(num_rows - starts, MAX_ROWS)
+    spans = np.stack([np.zeros_like(starts), starts, counts], axis=1)
+    return Segments(torch.from_numpy(np.arange(num_rows, dtype=np.int32)), torch.from_numpy(spans))

@@ -1,15 +1,23 @@
-"""Base linears and experts: y[row] = x[row] @ weight[the segment's key].T + bias."""
+"""Base linears and experts, with their weights cut into panels of PANEL outputs."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kernels.cpu.jit import Part, walk
-from lora_kernels.cpu.memory import fetch_and_increment, pointer
-from lora_kernels.cpu.product import BLOCK_COLUMNS, MAX_ROWS, listed_rows, multiply
-from lora_kernels.cpu.vector import REGISTER_LANES
+from lora_kernels.cpu.runtime.jit import Part
+from lora_kernels.cpu.runtime.parts import walk
+from lora_kernels.cpu.simd.emit import REGISTER_LANES
+from lora_kernels.cpu.simd.memory import (
+    Pointer,
+    cast,
+    fetch_and_increment,
+    is_null,
+    skip_bytes,
+    weight_bytes,
+)
+from lora_kernels.cpu.simd.product import BLOCK_COLUMNS, MAX_ROWS, Prefetch, listed_rows, multiply
+from lora_kernels.cpu.views import SegmentsView, read_segment
 from lora_kernels.host import Arena
-from lora_kernels.metadata import COUNT, KEY, START
 from lora_kernels.pool import ceil_div
 
 PANEL = 32
@@ -17,74 +25,77 @@ _CACHED_INPUTS = 64 * 1024
 """How many floats of x a thread keeps in its cache while it streams the weights."""
 
 
-def pack_panels(weight: Tensor, dtype: torch.dtype, arena: Arena) -> Tensor:
-    """[..., outputs, inputs] to [..., panels, inputs, PANEL], so that the kernel reads straight through."""
-    *experts, outputs, inputs = weight.shape
-    whole, rest = divmod(outputs, PANEL)
-    panels = arena.zeros(torch.Size((*experts, ceil_div(outputs, PANEL), inputs, PANEL)), dtype)
-    panels[..., :whole, :, :] = weight[..., : whole * PANEL, :].unflatten(-2, (whole, PANEL)).mT
-    panels[..., -1, :, :rest] = weight[..., whole * PANEL :, :].mT
-    if dtype == torch.bfloat16:  # into the pairs that `emit_load_pairs` reads
-        pairs = panels.view(-1, 2, REGISTER_LANES).mT.contiguous()
-        panels.copy_(pairs.view_as(panels))
-    return panels
+def pack_panels(weight: Tensor, arena: Arena) -> Tensor:
+    """Lay [..., out_features, in_features] out as [..., panels, in_features, PANEL].
+
+    The kernel then reads it straight through. bfloat16 comes back as the uint32 pairs that
+    `emit_load_pairs` reads.
+    """
+    *stack_shape, out_features, in_features = weight.shape
+    shape = torch.Size((*stack_shape, ceil_div(out_features, PANEL), in_features, PANEL))
+    panels = arena.zeros(shape, weight.dtype)
+    num_whole, num_left_over = divmod(out_features, PANEL)
+    whole, left_over = weight.split([num_whole * PANEL, num_left_over], dim=-2)
+    panels[..., :num_whole, :, :] = whole.unflatten(-2, (num_whole, PANEL)).mT
+    panels[..., -1, :, :num_left_over] = left_over.mT
+    if weight.dtype != torch.bfloat16:
+        return panels
+    pairs = panels.view(-1, 2, REGISTER_LANES).mT.contiguous()
+    return panels.copy_(pairs.view_as(panels)).view(torch.uint32)
 
 
 def linear(
     part: Part,
-    y_address: int,
-    x_address: int,
-    inputs: int,
-    outputs: int,
-    weight_address: int,
-    element: np.generic,
-    bias_address: int,
-    rows_address: int,
-    spans_address: int,
-    segments: int,
+    y: Pointer,
+    x: Pointer,
+    in_features: int,
+    out_features: int,
+    panels: Pointer,
+    bias: Pointer,
+    segments: SegmentsView,
 ) -> None:
-    y, x = pointer(y_address, np.float32), pointer(x_address, np.float32)
-    bias = pointer(bias_address, np.float32)
-    rows, spans = pointer(rows_address, np.int32), pointer(spans_address, np.int32)
-    line_bytes = PANEL * (4 if isinstance(element, np.float32) else 2)
-    panels, panel_bytes = -(-outputs // PANEL), inputs * line_bytes
-    batches = -(-segments // max(8, _CACHED_INPUTS // (inputs * MAX_ROWS)))
+    """y[row] = x[row] @ weight[the key of the row's segment].T + bias
 
-    items, taken = walk(part, batches * panels)
+    An item of work is one panel, for a chunk of as many segments as stay in the cache.
+    """
+    line_bytes = PANEL * weight_bytes(panels)
+    panel_bytes = in_features * line_bytes
+    num_panels = -(-out_features // PANEL)
+    segments_per_chunk = max(8, _CACHED_INPUTS // (in_features * MAX_ROWS))
+    num_chunks = -(-segments.num_segments // segments_per_chunk)
+
+    items, num_taken = walk(part, num_chunks * num_panels)
     for item in items:
-        if fetch_and_increment(taken) >= len(items):
+        if fetch_and_increment(num_taken) >= len(items):
             return
-        batch, panel = divmod(item, panels)
-        first, last = segments * batch // batches, segments * (batch + 1) // batches
+        chunk, panel = divmod(item, num_panels)
+        first_segment = segments.num_segments * chunk // num_chunks
+        chunk_len = segments.num_segments * (chunk + 1) // num_chunks - first_segment
+        first_column = panel * PANEL
+        num_columns = min(PANEL, out_features - first_column)
         # While one panel is multiplied, the next is fetched, a portion of it by each segment.
-        portion = -(-panel_bytes // (last - first))
-        column = panel * PANEL
-        columns = min(PANEL, outputs - column)
-        for segment in range(first, last):
-            span = spans + 3 * segment
-            listed, count = rows + span[START], np.int64(span[COUNT])
-            if count == 0:
+        portion_bytes = -(-panel_bytes // chunk_len)
+
+        for number in range(chunk_len):
+            segment = read_segment(segments, first_segment + number)
+            if segment.num_rows == 0:
                 continue
-            out = listed_rows(y + column, outputs, listed, count)
-            left = listed_rows(x, inputs, listed, count)
-            address = weight_address + (span[KEY] * panels + panel) * panel_bytes
-            ahead = pointer(
-                address + items.step * panel_bytes + portion * (segment - first), np.uint8
-            )
-            pace = -(-line_bytes // ((last - first) * (PANEL // BLOCK_COLUMNS if count > 2 else 1)))
+            outputs = listed_rows(y + first_column, out_features, segment.rows, segment.num_rows)
+            weights = skip_bytes(panels, (segment.key * num_panels + panel) * panel_bytes)
+            portion = cast(weights, np.uint8) + (items.step * panel_bytes + number * portion_bytes)
+            num_passes = PANEL // BLOCK_COLUMNS if segment.num_rows > 2 else 1
             multiply(
-                out,
-                left,
-                count,
-                pointer(address, element),
-                PANEL,
-                inputs,
-                columns,
-                False,
-                ahead,
-                pace,
+                out=outputs,
+                left=listed_rows(x, in_features, segment.rows, segment.num_rows),
+                num_rows=segment.num_rows,
+                right=weights,
+                stride=PANEL,
+                depth=in_features,
+                num_columns=num_columns,
+                accumulate=False,
+                ahead=Prefetch(portion, pace=-(-line_bytes // (chunk_len * num_passes))),
             )
-            if bias_address:
-                for i in range(count):
-                    for j in range(columns):
-                        out[i][j] += bias[column + j]
+            if not is_null(bias):
+                for i in range(segment.num_rows):
+                    for j in range(num_columns):
+                        outputs[i][j] += bias[first_column + j]

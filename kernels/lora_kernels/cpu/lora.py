@@ -1,15 +1,21 @@
-"""SGMV, BGMV and the other operations that read an adapter from the pool."""
+"""SGMV, BGMV and the other operations that read an adapter from the pool.
 
-from typing import Any
+A *strip* is TILE_ROWS rows of a paged matrix, and so that many ranks of a LoRA's A or B.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from lora_kernels.cpu.jit import Part, claim, routine, share
-from lora_kernels.cpu.memory import Pointer, pointer, prefetch, stack
-from lora_kernels.cpu.product import (
+from lora_kernels.cpu.runtime.jit import Part, routine
+from lora_kernels.cpu.runtime.parts import claim, share
+from lora_kernels.cpu.simd.emit import REGISTER_LANES
+from lora_kernels.cpu.simd.memory import Pointer, cast, prefetch, stack, widen
+from lora_kernels.cpu.simd.product import (
     BLOCK_COLUMNS,
     MAX_ROWS,
     Block,
+    Prefetch,
     Rows,
     add_dots,
     adjacent_rows,
@@ -19,8 +25,9 @@ from lora_kernels.cpu.product import (
     shifted,
     store_dots,
 )
-from lora_kernels.cpu.vector import LANES, REGISTER_LANES, fma, load, store
-from lora_kernels.metadata import COUNT, KEY, START
+from lora_kernels.cpu.simd.vector import LANES, fma, load, store
+from lora_kernels.cpu.views import MappingView, PoolView, ProjectionView, read_segment
+from lora_kernels.metadata import DESCRIPTOR, LORA_WORDS, SITE_SHIFT
 from lora_kernels.pool import (
     A_TILE,
     AFFINE_COLUMNS,
@@ -34,246 +41,249 @@ from lora_kernels.pool import (
     TILE_ROWS,
 )
 
-PoolView = tuple[int, np.generic, int, int, int]
-"""Its address, a sample of its weights' type, bytes per page, tiles per page and the page list's word."""
-TableView = tuple[int, int, int, int]
-"""The addresses of the entries, the segments' rows and their spans, and the number of segments."""
+_STRIPS_AT_ONCE = 8
+_RANKS_AT_ONCE = _STRIPS_AT_ONCE * TILE_ROWS
+_SHRUNK_ELEMENTS = MAX_ROWS * _RANKS_AT_ONCE
+_HALF_ROWS = MAX_ROWS // 2
+_SGMV_RANKS = 4
+_SGMV_SUMS = _SGMV_RANKS * _HALF_ROWS
+_LOOKAHEAD_ELEMENTS = 3 * TILE_ELEMENTS
+_LINE_BYTES = 64
 
-_STRIPS = 8
-_SHRUNK = MAX_ROWS * _STRIPS * TILE_ROWS
-_HALF = MAX_ROWS // 2
-_SGMV_SUMS = 4 * _HALF
-_LOOKAHEAD_TILES = 3
+
+class _Site(NamedTuple):
+    """One adapter's descriptor page, and the words that it has there for one site."""
+
+    descriptor: int
+    words: Pointer
+
+
+class _Strip(NamedTuple):
+    """One strip of a paged matrix."""
+
+    descriptor: int
+    first_tile: int
+    num_columns: int
 
 
 def add_lora(
     part: Part,
-    y_address: int,
-    x_address: int,
-    inputs: int,
-    first_site: int,
-    sites: int,
-    bounds: tuple[int, ...],
-    pool: PoolView,
-    table: TableView,
+    y: Pointer,
+    x: Pointer,
+    in_features: int,
+    projection: ProjectionView,
+    mapping: MappingView,
 ) -> None:
-    """Site i writes columns bounds[i] to bounds[i + 1]. Parts claim work, since ranks differ."""
-    y, x = pointer(y_address, np.float32), pointer(x_address, np.float32)
-    room = stack(_SHRUNK, np.float32)
+    """y[row, site's columns] += scale * x[row] @ A.T @ B.T
+
+    The parts claim their work as they go, since ranks differ.
+    """
+    num_segments = mapping.segments.num_segments
+    num_sites = projection.num_sites
+    bounds = projection.bounds
+    shrunk = stack(_SHRUNK_ELEMENTS, np.float32)
     # With enough segments each is one item, which reads its sites' tiles straight through.
-    pieces = 1 if table[3] >= 4 * part[1] else sites
+    items_per_segment = 1 if num_segments >= 4 * part.num_parts else num_sites
+    sites_per_item = num_sites // items_per_segment
     while True:
-        segment, piece = divmod(claim(part), pieces)
-        if segment >= table[3]:
+        number, item = divmod(claim(part), items_per_segment)
+        if number >= num_segments:
             return
-        if segment + part[1] < table[3]:
-            _prefetch_site(pool, table, segment + part[1], first_site)
-        for which in range(sites * piece // pieces, sites * (piece + 1) // pieces):
-            listed, count, descriptor, site = _segment(pool, table, segment, first_site + which)
-            if count:
-                rows = listed_rows(x, inputs, listed, count)
-                out = listed_rows(y + bounds[which], bounds[-1], listed, count)
-                outputs = bounds[which + 1] - bounds[which]
-                _update(out, rows, count, inputs, outputs, pool, descriptor, site, room)
-
-
-@routine
-def _update(
-    y: Rows,
-    x: Rows,
-    count: int,
-    inputs: int,
-    outputs: int,
-    pool: PoolView,
-    descriptor: int,
-    site: int,
-    room: Pointer,
-) -> None:
-    """y[i] += scale * x[i] @ A.T @ B.T, for as many strips at a time as `room` holds."""
-    words, scale = pointer(site, np.int32), pointer(site, np.float32)[SCALE]
-    strips, shrunk = -(-words[RANK] // TILE_ROWS), adjacent_rows(room, _STRIPS * TILE_ROWS, count)
-    for first in range(0, strips, _STRIPS):
-        for strip in range(first, min(first + _STRIPS, strips)):
-            own, tile = (
-                shifted(shrunk, (strip - first) * TILE_ROWS),
-                words[A_TILE] + strip * _tiles(inputs),
+        if number + part.num_parts < num_segments:
+            _prefetch_site(mapping, number + part.num_parts, projection.first_site)
+        segment = read_segment(mapping.segments, number)
+        if segment.num_rows == 0:
+            continue
+        inputs = listed_rows(x, in_features, segment.rows, segment.num_rows)
+        for i in range(item * sites_per_item, (item + 1) * sites_per_item):
+            _add_site(
+                y=listed_rows(y + bounds[i], bounds[-1], segment.rows, segment.num_rows),
+                x=inputs,
+                num_rows=segment.num_rows,
+                in_features=in_features,
+                out_features=bounds[i + 1] - bounds[i],
+                pool=mapping.pool,
+                site=_find_site(mapping, segment.key, projection.first_site + i),
+                scratch=shrunk,
             )
-            _shrink(own, x, count, inputs, pool, descriptor, tile, scale)
-        for strip in range(first, min(first + _STRIPS, strips)):
-            own, tile = (
-                shifted(shrunk, (strip - first) * TILE_ROWS),
-                words[B_TILE] + strip * _tiles(outputs),
-            )
-            _expand(y, own, count, outputs, pool, descriptor, tile)
 
 
 def paged_linear(
     part: Part,
-    y_address: int,
-    x_address: int,
-    rows: int,
-    inputs: int,
-    strips: int,
+    y: Pointer,
+    x: Pointer,
+    num_rows: int,
+    in_features: int,
+    num_strips: int,
     pool: PoolView,
     descriptor: int,
     first_tile: int,
 ) -> None:
-    y, x, outputs = (
-        pointer(y_address, np.float32),
-        pointer(x_address, np.float32),
-        strips * TILE_ROWS,
-    )
-    for strip in share(part, strips):
-        for row in range(0, rows, MAX_ROWS):
-            count = min(MAX_ROWS, rows - row)
-            out = adjacent_rows(y + (row * outputs + strip * TILE_ROWS), outputs, count)
-            left, tile = (
-                adjacent_rows(x + row * inputs, inputs, count),
-                first_tile + strip * _tiles(inputs),
-            )
-            _shrink(out, left, count, inputs, pool, descriptor, tile, np.float32(1))
+    """y = x @ matrix.T, which is a shrink with the matrix for its A."""
+    out_features = num_strips * TILE_ROWS
+    for number in share(part, num_strips):
+        strip = _find_strip(descriptor, first_tile, in_features, number)
+        for row in range(0, num_rows, MAX_ROWS):
+            count = min(MAX_ROWS, num_rows - row)
+            first_output = y + (row * out_features + number * TILE_ROWS)
+            outputs = adjacent_rows(first_output, out_features, count)
+            inputs = adjacent_rows(x + row * in_features, in_features, count)
+            _shrink(outputs, inputs, count, pool, strip, np.float32(1))
 
 
 def affine(
     part: Part,
-    y_address: int,
-    x_address: int,
-    first_site: int,
-    sites: int,
-    bounds: tuple[int, ...],
-    pool: PoolView,
-    table: TableView,
+    y: Pointer,
+    x: Pointer,
+    stride: int,
+    projection: ProjectionView,
+    mapping: MappingView,
 ) -> None:
-    y, x = pointer(y_address, np.float32), pointer(x_address, np.float32)
-    for item in share(part, table[3] * sites):
-        segment, which = divmod(item, sites)
-        listed, count, descriptor, site = _segment(pool, table, segment, first_site + which)
-        first_tile = pointer(site, np.int32)[AFFINE_TILE] if count else 0
+    """y[row, site's columns] = gain * x[row, site's columns] + bias"""
+    for item in share(part, mapping.segments.num_segments * projection.num_sites):
+        number, i = divmod(item, projection.num_sites)
+        segment = read_segment(mapping.segments, number)
+        if segment.num_rows == 0:
+            continue
+        site = _find_site(mapping, segment.key, projection.first_site + i)
+        first_tile = site.words[AFFINE_TILE]
         if first_tile == 0:
             continue
-        width = bounds[which + 1] - bounds[which]
+        width = projection.bounds[i + 1] - projection.bounds[i]
         for column in range(0, width, LANES):
-            tile, within = divmod(column, AFFINE_COLUMNS)
-            gains = pointer(_tile_address(pool, descriptor, first_tile + tile), np.float32) + within
-            gain, bias = load(gains, 0, LANES, 0), load(gains + AFFINE_COLUMNS, 0, LANES, 0)
-            for i in range(count):
-                start = listed[i] * bounds[-1] + bounds[which]
+            tile_number, column_in_tile = divmod(column, AFFINE_COLUMNS)
+            tile = _find_tile(mapping.pool, site.descriptor, first_tile + tile_number)
+            gains = cast(tile, np.float32) + column_in_tile
+            gain = load(gains, 0, LANES, 0)
+            bias = load(gains + AFFINE_COLUMNS, 0, LANES, 0)
+            for member in range(segment.num_rows):
+                start = segment.rows[member] * stride + projection.bounds[i]
                 store(y + start, column, width, fma(gain, load(x + start, column, width, 0), bias))
 
 
 @routine
-def _shrink(
-    out: Rows,
+def _add_site(
+    y: Rows,
     x: Rows,
-    count: int,
-    inputs: int,
+    num_rows: int,
+    in_features: int,
+    out_features: int,
     pool: PoolView,
-    descriptor: int,
-    tile: int,
-    scale: float,
+    site: _Site,
+    scratch: Pointer,
 ) -> None:
-    """out[i][:TILE_ROWS] = scale * x[i] @ strip.T, for the strip that starts at `tile`."""
-    task = inputs, pool, descriptor, tile, scale
-    if count == 1:  # BGMV
-        _dot_rows(block(TILE_ROWS, REGISTER_LANES), out[:1], x[:1], 0, *task)
+    """y[i] += scale * x[i] @ A.T @ B.T, for as many strips at a time as `scratch` holds."""
+    scale = cast(site.words, np.float32)[SCALE]
+    num_strips = -(-site.words[RANK] // TILE_ROWS)
+    shrunk = adjacent_rows(scratch, _RANKS_AT_ONCE, num_rows)
+    for first in range(0, num_strips, _STRIPS_AT_ONCE):
+        count = min(_STRIPS_AT_ONCE, num_strips - first)
+        for i in range(count):
+            a = _find_strip(site.descriptor, site.words[A_TILE], in_features, first + i)
+            _shrink(shifted(shrunk, i * TILE_ROWS), x, num_rows, pool, a, scale)
+        for i in range(count):
+            b = _find_strip(site.descriptor, site.words[B_TILE], out_features, first + i)
+            _expand(y, shifted(shrunk, i * TILE_ROWS), num_rows, pool, b)
+
+
+@routine
+def _shrink(out: Rows, x: Rows, num_rows: int, pool: PoolView, a: _Strip, scale: float) -> None:
+    """out[i][:TILE_ROWS] = scale * x[i] @ a.T"""
+    if num_rows == 1:  # BGMV
+        _dot_rows(block(TILE_ROWS, REGISTER_LANES), out[:1], x[:1], 0, pool, a, scale)
         return
-    for line in (0, 4):  # SGMV, in blocks of half the rows by four ranks
-        _dot_rows(block(_SGMV_SUMS, REGISTER_LANES), out[:_HALF], x[:_HALF], line, *task)
-        if count > _HALF:
-            _dot_rows(block(_SGMV_SUMS, REGISTER_LANES), out[_HALF:], x[_HALF:], line, *task)
+    # SGMV, in blocks of half the rows by _SGMV_RANKS ranks
+    zeros = block(_SGMV_SUMS, REGISTER_LANES)
+    for rank in (0, _SGMV_RANKS):
+        _dot_rows(zeros, out[:_HALF_ROWS], x[:_HALF_ROWS], rank, pool, a, scale)
+        if num_rows > _HALF_ROWS:
+            _dot_rows(zeros, out[_HALF_ROWS:], x[_HALF_ROWS:], rank, pool, a, scale)
 
 
 @routine
 def _dot_rows(
-    sums: Block,
-    out: Rows,
-    x: Rows,
-    line: int,
-    inputs: int,
-    pool: PoolView,
-    descriptor: int,
-    tile: int,
-    scale: float,
+    sums: Block, out: Rows, x: Rows, first_rank: int, pool: PoolView, a: _Strip, scale: float
 ) -> None:
-    for across in range(_tiles(inputs)):
-        weights, first = _tile(pool, descriptor, tile + across), across * TILE_COLUMNS
-        ahead = weights + _LOOKAHEAD_TILES * TILE_ELEMENTS
-        weights = weights + line * TILE_COLUMNS
-        if first + TILE_COLUMNS > inputs:
-            for k in range(0, inputs - first, REGISTER_LANES):
-                sums = add_dots(sums, x, first + k, inputs - first - k, weights + k, TILE_COLUMNS)
+    """out[i][rank] = scale * x[i] @ a[rank], for as many ranks as `sums` has room for."""
+    for tile_number in range(_num_tiles(a.num_columns)):
+        tile = _find_tile(pool, a.descriptor, a.first_tile + tile_number)
+        weights = tile + first_rank * TILE_COLUMNS
+        column = tile_number * TILE_COLUMNS
+        num_left = a.num_columns - column
+        if num_left < TILE_COLUMNS:
+            for k in range(0, num_left, REGISTER_LANES):
+                sums = add_dots(sums, x, column + k, num_left - k, weights + k, TILE_COLUMNS)
             break
+        ahead = tile + _LOOKAHEAD_ELEMENTS
         for k in range(0, TILE_COLUMNS, REGISTER_LANES):
-            sums = add_dots(sums, x, first + k, REGISTER_LANES, weights + k, TILE_COLUMNS)
-            for offset in range(0, 2 * TILE_ROWS * REGISTER_LANES, 64):
+            sums = add_dots(sums, x, column + k, REGISTER_LANES, weights + k, TILE_COLUMNS)
+            for offset in range(0, 2 * TILE_ROWS * REGISTER_LANES, _LINE_BYTES):
                 prefetch(ahead + k * TILE_ROWS, offset)
-    store_dots(sums, out, line, scale)
+    store_dots(sums, out, first_rank, scale)
 
 
 @routine
-def _expand(
-    y: Rows, shrunk: Rows, count: int, outputs: int, pool: PoolView, descriptor: int, tile: int
-) -> None:
-    """y[i] += shrunk[i] @ strip, for the strip that starts at `tile`."""
-    for across in range(_tiles(outputs)):
-        weights, first = _tile(pool, descriptor, tile + across), across * TILE_COLUMNS
-        columns, ahead = (
-            min(TILE_COLUMNS, outputs - first),
-            weights + _LOOKAHEAD_TILES * TILE_ELEMENTS,
-        )
-        task = shifted(y, first), shrunk, count, weights, TILE_COLUMNS, TILE_ROWS
-        pace = 2 * BLOCK_COLUMNS if count > 2 else 64
-        if columns == TILE_COLUMNS:  # as a constant, it leaves no loop and no mask
-            multiply(*task, TILE_COLUMNS, True, ahead, pace)
+def _expand(y: Rows, shrunk: Rows, num_rows: int, pool: PoolView, b: _Strip) -> None:
+    """y[i] += shrunk[i][:TILE_ROWS] @ b"""
+    pace = 2 * BLOCK_COLUMNS if num_rows > 2 else _LINE_BYTES
+    for tile_number in range(_num_tiles(b.num_columns)):
+        tile = _find_tile(pool, b.descriptor, b.first_tile + tile_number)
+        column = tile_number * TILE_COLUMNS
+        out = shifted(y, column)
+        ahead = Prefetch(tile + _LOOKAHEAD_ELEMENTS, pace)
+        num_left = b.num_columns - column
+        if num_left >= TILE_COLUMNS:  # A constant width leaves no loop and no mask.
+            multiply(
+                out, shrunk, num_rows, tile, TILE_COLUMNS, TILE_ROWS, TILE_COLUMNS, True, ahead
+            )
         else:
-            multiply(*task, columns, True, ahead, pace)
+            multiply(out, shrunk, num_rows, tile, TILE_COLUMNS, TILE_ROWS, num_left, True, ahead)
 
 
 @routine
-def _segment(
-    pool: PoolView, table: TableView, segment: int, site: int
-) -> tuple[Pointer, Any, Any, int]:
-    """A segment's rows and their count, its descriptor, and the address of the site's words there."""
-    span = pointer(table[2], np.int32) + 3 * segment
-    entry = pointer(table[0], np.int32) + 2 * span[KEY]
-    words = pool[0] + entry[0] * pool[2] + 4 * SITE_WORDS * (site + entry[1])
-    return (
-        pointer(table[1], np.int32) + span[START],
-        np.int64(span[COUNT]),
-        np.int64(entry[0]),
-        words,
-    )
+def _find_site(mapping: MappingView, lora_index: int, site: int) -> _Site:
+    lora = mapping.loras + LORA_WORDS * lora_index
+    descriptor = widen(lora[DESCRIPTOR])
+    first_word = descriptor * mapping.pool.page_words + SITE_WORDS * (site + lora[SITE_SHIFT])
+    return _Site(descriptor, mapping.pool.words + first_word)
 
 
 @routine
-def _tile_address(pool: PoolView, descriptor: int, tile: int) -> int:
-    address, element, page_bytes, per_page, page_list = pool
-    page = np.int64(np.uint32(tile) // np.uint32(per_page))
-    words = pointer(address + descriptor * page_bytes, np.int32)
-    word = page_list + page
-    if 4 * word >= page_bytes:  # The list has run on into a later page.
-        holder = np.int64(np.uint32(word) // np.uint32(page_bytes >> 2))
-        word -= holder * (page_bytes >> 2)
-        words = pointer(address + words[page_list + holder] * page_bytes, np.int32)
-    tile_bytes = TILE_ELEMENTS * (4 if isinstance(element, np.float32) else 2)
-    return address + words[word] * page_bytes + (tile - page * per_page) * tile_bytes
+def _find_strip(descriptor: int, first_tile: int, num_columns: int, number: int) -> _Strip:
+    return _Strip(descriptor, first_tile + number * _num_tiles(num_columns), num_columns)
 
 
 @routine
-def _tile(pool: PoolView, descriptor: int, tile: int) -> Pointer:
-    return pointer(_tile_address(pool, descriptor, tile), pool[1])
+def _find_tile(pool: PoolView, descriptor: int, tile: int) -> Pointer:
+    """Follow an adapter's page list to one of its tiles."""
+    page_number = _divide(tile, pool.tiles_per_page)
+    words = pool.words + descriptor * pool.page_words
+    word = pool.page_list_word + page_number
+    if word >= pool.page_words:  # The list has run on into a later page.
+        list_page_number = _divide(word, pool.page_words)
+        word -= list_page_number * pool.page_words
+        words = pool.words + words[pool.page_list_word + list_page_number] * pool.page_words
+    place = (words[word] - page_number) * pool.tiles_per_page + tile
+    return pool.weights + place * TILE_ELEMENTS
 
 
 @routine
-def _tiles(columns: int) -> int:
-    return (columns + TILE_COLUMNS - 1) // TILE_COLUMNS
+def _divide(dividend: int, divisor: int) -> int:
+    """Divide as unsigned 32-bit numbers, which is the fastest kind of division."""
+    return widen(np.uint32(dividend) // np.uint32(divisor))
 
 
 @routine
-def _prefetch_site(pool: PoolView, table: TableView, segment: int, site: int) -> None:
-    """Its first tiles, which no lookahead within an earlier segment reaches."""
-    _, count, descriptor, words = _segment(pool, table, segment, site)
-    if count:
-        first = _tile(pool, descriptor, pointer(words, np.int32)[A_TILE])
-        for offset in range(0, 2 * TILE_ELEMENTS, 64):
-            prefetch(first, offset)
+def _num_tiles(num_columns: int) -> int:
+    return (num_columns + TILE_COLUMNS - 1) // TILE_COLUMNS
+
+
+@routine
+def _prefetch_site(mapping: MappingView, segment_number: int, site_index: int) -> None:
+    """Fetch the first tiles of a later segment, which no lookahead in an earlier one reaches."""
+    segment = read_segment(mapping.segments, segment_number)
+    if segment.num_rows:
+        site = _find_site(mapping, segment.key, site_index)
+        tile = _find_tile(mapping.pool, site.descriptor, site.words[A_TILE])
+        for offset in range(0, 2 * TILE_ELEMENTS, _LINE_BYTES):
+            prefetch(tile, offset)

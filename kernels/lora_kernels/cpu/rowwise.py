@@ -2,55 +2,95 @@
 
 import numpy as np
 
-from lora_kernels.cpu.jit import Part, share
-from lora_kernels.cpu.memory import pointer
-from lora_kernels.cpu.vector import LANES, exp, fma, load, splat, store, total
+from lora_kernels.cpu.runtime.jit import Part, routine
+from lora_kernels.cpu.runtime.parts import share
+from lora_kernels.cpu.simd.memory import Pointer, is_null, pointer
+from lora_kernels.cpu.simd.vector import LANES, copy, exp, fma, load, splat, store, total
 
 
 def norm(
     part: Part,
-    y_address: int,
-    x_address: int,
-    add_address: int,
-    rows: int,
+    y: Pointer,
+    x: Pointer,
+    add: Pointer,
+    num_rows: int,
     width: int,
-    weight_address: int,
-    bias_address: int,
-    epsilon: float,
-    centred: int,
+    weight: Pointer,
+    bias: Pointer,
+    eps: float,
+    subtracts_mean: bool,
 ) -> None:
-    weight, bias = pointer(weight_address, np.float32), pointer(bias_address, np.float32)
-    for row in share(part, rows):
-        y, x = (
-            pointer(y_address, np.float32) + row * width,
-            pointer(x_address, np.float32) + row * width,
-        )
-        if add_address:
-            add = pointer(add_address, np.float32) + row * width
+    """x += add, and then y = the norm of x. `add` and `bias` may be null."""
+    for row in share(part, num_rows):
+        start = row * width
+        if not is_null(add):
             for i in range(0, width, LANES):
-                store(x, i, width, load(x, i, width, 0) + load(add, i, width, 0))
-        sums = squares = splat(0.0)
-        if centred:
-            for i in range(0, width, LANES):
-                sums = sums + load(x, i, width, 0)
-        mean = total(sums) / width
-        for i in range(0, width, LANES):
-            deviations = load(x, i, width, mean) - mean
-            squares = fma(deviations, deviations, squares)
-        scale = 1 / np.sqrt(total(squares) / width + epsilon)
-        for i in range(0, width, LANES):
-            scaled = (load(x, i, width, 0) - mean) * scale * load(weight, i, width, 0)
-            store(y, i, width, scaled + load(bias, i, width, 0) if bias_address else scaled)
+                summed = load(x + start, i, width, 0) + load(add + start, i, width, 0)
+                store(x + start, i, width, summed)
+        _normalise(y + start, x + start, width, weight, bias, eps, subtracts_mean)
 
 
-def activate(part: Part, y_address: int, x_address: int, rows: int, width: int, gated: int) -> None:
-    for row in share(part, rows):
-        y = pointer(y_address, np.float32) + row * width
-        x = pointer(x_address, np.float32) + row * width * (2 if gated else 1)
+def norm_heads(
+    part: Part,
+    y: Pointer,
+    x: Pointer,
+    num_rows: int,
+    width: int,
+    weight: Pointer,
+    num_heads: int,
+    head_dim: int,
+    eps: float,
+) -> None:
+    """y = x, with an RMSNorm on each of the first `num_heads` heads of a row."""
+    no_bias = pointer(0, np.float32)
+    normed_width = num_heads * head_dim
+    for row in share(part, num_rows):
+        inputs = x + row * width
+        outputs = y + row * width
+        for start in range(0, normed_width, head_dim):
+            _normalise(outputs + start, inputs + start, head_dim, weight + start, no_bias, eps, 0)
+        copy(outputs + normed_width, inputs + normed_width, width - normed_width)
+
+
+def activate(part: Part, y: Pointer, x: Pointer, num_rows: int, width: int, is_gated: bool) -> None:
+    """y = silu(left half) * right half if `is_gated`, and otherwise GELU's tanh approximation."""
+    for row in share(part, num_rows):
+        inputs = x + row * width * (2 if is_gated else 1)
         for i in range(0, width, LANES):
-            value = load(x, i, width, 0)
-            if gated:
-                store(y, i, width, value / (1.0 + exp(0.0 - value)) * load(x + width, i, width, 0))
-            else:  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+            value = load(inputs, i, width, 0)
+            if is_gated:
+                result = value / (1.0 + exp(0.0 - value)) * load(inputs + width, i, width, 0)
+            else:  # (1 + tanh(u)) / 2 is the sigmoid of 2u.
                 inner = value * fma(value * value, 0.044715, 1.0)
-                store(y, i, width, value / (1.0 + exp(inner * -np.sqrt(8 / np.pi))))
+                result = value / (1.0 + exp(inner * -np.sqrt(8 / np.pi)))
+            store(y + row * width, i, width, result)
+
+
+@routine
+def _normalise(
+    y: Pointer,
+    x: Pointer,
+    width: int,
+    weight: Pointer,
+    bias: Pointer,
+    eps: float,
+    subtracts_mean: int,
+) -> None:
+    """y = c / sqrt(mean(c * c) + eps) * weight + bias, where c is x or x - mean(x)."""
+    sums = splat(0.0)
+    if subtracts_mean:
+        for i in range(0, width, LANES):
+            sums = sums + load(x, i, width, 0)
+    mean = total(sums) / width
+
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        deviations = load(x, i, width, mean) - mean
+        squares = fma(deviations, deviations, squares)
+    scale = 1 / np.sqrt(total(squares) / width + eps)
+
+    for i in range(0, width, LANES):
+        result = (load(x, i, width, 0) - mean) * scale * load(weight, i, width, 0)
+        if not is_null(bias):
+            result = result + load(bias, i, width, 0)
+        store(y, i, width, result)

@@ -1,4 +1,4 @@
-"""Plain PyTorch, for any device. Shapes never depend on tensor values."""
+"""Every operation in plain PyTorch, for any device. Shapes never depend on a tensor's values."""
 
 from lora_kernels.portable.backend import PortableBackend
 

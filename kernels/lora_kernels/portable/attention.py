@@ -1,4 +1,4 @@
-"""Paged attention by gathering each sequence's KV into a padded batch."""
+"""Paged attention, by gathering each sequence's KV into a padded batch."""
 
 import torch
 from torch import Tensor
@@ -9,43 +9,61 @@ from lora_kernels.pool import BLOCK_SIZE
 
 
 def store_kv(
-    qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
+    qkv: Tensor, cos_sin: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
 ) -> None:
+    """Rotate q and k in place, and write k and v to their pages."""
     heads = qkv.view(len(qkv), -1, layer.head_dim)
-    if rotary is not None:
-        rotated = heads[:, : layer.num_heads + layer.num_kv_heads]
-        cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
-        first, second = rotated.chunk(2, dim=-1)
-        rotated.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
-    pages = batch.block_tables[
-        batch.block_table_starts[batch.token_seq_indices] + batch.positions // BLOCK_SIZE
-    ]
-    _blocks(layer, batch)[pages, batch.positions % BLOCK_SIZE] = heads[:, layer.num_heads :]
+    if cos_sin is not None:
+        q_and_k = heads[:, : layer.num_heads + layer.num_kv_heads]
+        cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
+        first, second = q_and_k.chunk(2, dim=-1)
+        q_and_k.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+    table_starts = batch.block_table_starts[layer.place.group][batch.token_seq_indices]
+    pages = _find_pages(table_starts, batch.positions, layer, batch)
+    _kv_cache(layer, batch)[pages, batch.positions % BLOCK_SIZE] = heads[:, layer.num_heads :]
 
 
 def attend(qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
-    # Padding repeats a sequence's last row and last position, so that nothing unwritten is read.
-    first_rows, last_rows = batch.query_start_loc[:-1, None], batch.query_start_loc[1:, None] - 1
-    rows = (first_rows + torch.arange(batch.max_query_len, device=qkv.device)).minimum(last_rows)
+    """Attend with every sequence padded to `max_query_len` tokens and `max_seq_len` positions."""
+    window = layer.window or batch.max_seq_len
+    first_tokens = batch.query_start_loc[:-1, None]
+    last_tokens = batch.query_start_loc[1:, None] - 1
+    query_offsets = torch.arange(batch.max_query_len, device=qkv.device)
+    tokens = (first_tokens + query_offsets).minimum(last_tokens)
+    queries = qkv.view(len(qkv), -1, layer.head_dim)[tokens, : layer.num_heads].transpose(1, 2)
+    query_positions = batch.positions[tokens]
+
+    # A mask does not stop a NaN, so the positions that no query sees repeat one that some do.
     context = torch.arange(batch.max_seq_len, device=qkv.device)
-    stored = context.minimum(batch.positions[last_rows])
-    pages = batch.block_tables[batch.block_table_starts[:, None] + stored // BLOCK_SIZE]
-    keys, values = _blocks(layer, batch)[pages, stored % BLOCK_SIZE].transpose(1, 2).chunk(2, dim=1)
-    queries = qkv.view(len(qkv), -1, layer.head_dim)[rows, : layer.num_heads].transpose(1, 2)
+    first_seen = query_positions[:, :1] - window + 1
+    last_seen = batch.positions[last_tokens]
+    gathered = context.maximum(first_seen).minimum(last_seen)
+    table_starts = batch.block_table_starts[layer.place.group][:, None]
+    pages = _find_pages(table_starts, gathered, layer, batch)
+    kv = _kv_cache(layer, batch)[pages, gathered % BLOCK_SIZE]
+    keys, values = kv.transpose(1, 2).chunk(2, dim=1)
 
-    distance = batch.positions[rows][:, None, :, None] - context
-    visible = (distance >= 0) & (distance < (layer.window or batch.max_seq_len))
+    distance = query_positions[:, None, :, None] - context
+    is_visible = (distance >= 0) & (distance < window)
     padded = scaled_dot_product_attention(
-        queries, keys, values, visible, enable_gqa=True
-    ).transpose(1, 2)
-    within = (
-        torch.arange(len(qkv), device=qkv.device) - batch.query_start_loc[batch.token_seq_indices]
+        queries, keys, values, is_visible, scale=layer.scale, enable_gqa=True
     )
-    return padded[batch.token_seq_indices, within].flatten(1)
+    seq_starts = batch.query_start_loc[batch.token_seq_indices]
+    offsets_in_seq = torch.arange(len(qkv), device=qkv.device) - seq_starts
+    return padded.transpose(1, 2)[batch.token_seq_indices, offsets_in_seq].flatten(1)
 
 
-def _blocks(layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
-    """[pages, BLOCK_SIZE, key heads and then value heads, head_dim]"""
-    size = 2 * layer.num_kv_heads * BLOCK_SIZE * layer.head_dim
-    shares = batch.pool.kv.narrow(1, layer.number * size, size)
-    return shares.unflatten(1, (BLOCK_SIZE, -1, layer.head_dim))
+def _find_pages(
+    table_starts: Tensor, positions: Tensor, layer: AttentionLayer, batch: AttentionMetadata
+) -> Tensor:
+    blocks = positions // BLOCK_SIZE
+    place = layer.place
+    return batch.block_tables[table_starts + blocks * place.pages_per_block + place.page]
+
+
+def _kv_cache(layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
+    """View the layer's KV as [pages, BLOCK_SIZE, key heads and then value heads, head_dim]."""
+    kv = batch.pool.kv
+    num_elements = 2 * layer.num_kv_heads * BLOCK_SIZE * layer.head_dim
+    own = kv.narrow(1, layer.place.offset // kv.element_size(), num_elements)
+    return own.unflatten(1, (BLOCK_SIZE, -1, layer.head_dim))

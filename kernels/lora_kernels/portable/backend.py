@@ -1,8 +1,10 @@
+"""The portable backend. It is slow, and is the reference against which Triton's is checked."""
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lora_kernels.interface import Activation, Backend, Linear, Norm
+from lora_kernels.interface import Activation, Backend, LinearWeights, NormWeights
 from lora_kernels.metadata import (
     COUNT,
     KEY,
@@ -11,53 +13,43 @@ from lora_kernels.metadata import (
     AttentionMetadata,
     LoRAMapping,
     Projection,
+    Routing,
     Segments,
 )
-from lora_kernels.pool import TILE_ROWS, PagedMatrix, Pool, ceil_div
+from lora_kernels.pool import PagedMatrix, Pool
 from lora_kernels.portable import attention, lora
 
 
 class PortableBackend(Backend):
-    segment_rows = 64
+    """Runs on any device that torch supports."""
 
-    def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        return functional.linear(x, linear.weight.to(x.dtype), linear.bias)
+    max_segment_len = 64
 
-    def grouped_linear(self, x: Tensor, linear: Linear, experts: Segments) -> Tensor:
-        spans, places = experts.spans, torch.arange(len(x), device=x.device)[:, None]
-        inside = (places >= spans[:, START]) & (places < spans[:, START] + spans[:, COUNT])
-        row_experts = torch.empty_like(experts.rows)
-        row_experts[experts.rows] = (inside * spans[:, KEY]).sum(dim=1).int()
-        y = x.new_zeros(len(x), linear.outputs)
-        for expert, weight in enumerate(linear.weight):
-            y = torch.where(row_experts[:, None] == expert, x @ weight.to(x.dtype).T, y)
-        return y
+    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping) -> None:
+        for site, columns in _site_columns(projection):
+            y[:, columns] += lora.masked_product(x, site, columns.stop - columns.start, mapping)
 
-    def add_lora(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
-        for site, part in enumerate(y.split(list(projection.widths), dim=1), projection.first_site):
-            part += lora.masked_product(x, site, part.shape[1], table)
-
-    def affine(self, y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
-        parts = zip(*(t.split(list(projection.widths), dim=1) for t in (y, x)), strict=True)
-        for site, (target, source) in enumerate(parts, projection.first_site):
-            target.copy_(lora.masked_affine(target, source, site, table))
+    def affine(self, y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping) -> None:
+        for site, columns in _site_columns(projection):
+            y[:, columns] = lora.masked_affine(y[:, columns], x[:, columns], site, mapping)
 
     def paged_linear(self, x: Tensor, pool: Pool, descriptor: int, matrix: PagedMatrix) -> Tensor:
-        page, first, rows = (
-            torch.full((1,), n, device=x.device) for n in (descriptor, *matrix[:2])
-        )
-        weight = lora.read_matrices(
-            pool, page, first, rows, ceil_div(matrix.num_rows, TILE_ROWS), matrix.num_columns
-        )
-        return x @ weight[0, : matrix.num_rows].to(x.dtype).T
+        return x @ lora.read_matrix(pool, descriptor, matrix).to(x.dtype).T
 
-    def norm(self, x: Tensor, norm: Norm, add: Tensor | None = None) -> Tensor:
+    def norm(self, x: Tensor, norm: NormWeights, add: Tensor | None = None) -> Tensor:
         if add is not None:
             x += add
-        if norm.centred:
-            return functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.epsilon)
-        y = functional.rms_norm(x, x.shape[1:], norm.weight, norm.epsilon)
+        if norm.subtracts_mean:
+            return functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)
+        y = functional.rms_norm(x, x.shape[1:], norm.weight, norm.eps)
         return y if norm.bias is None else y + norm.bias
+
+    def norm_heads(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        num_heads, head_dim = weight.shape
+        y = x.clone()
+        heads = y.view(len(y), -1, head_dim)[:, :num_heads]
+        heads.copy_(functional.rms_norm(heads.float(), (head_dim,), eps=eps) * weight)
+        return y
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         if activation == "gelu_tanh":
@@ -66,9 +58,47 @@ class PortableBackend(Backend):
         return functional.silu(gate) * up
 
     def store_kv(
-        self, qkv: Tensor, rotary: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
+        self, qkv: Tensor, cos_sin: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
     ) -> None:
-        attention.store_kv(qkv, rotary, layer, batch)
+        attention.store_kv(qkv, cos_sin, layer, batch)
 
     def attend(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
         return attention.attend(qkv, layer, batch)
+
+    def route(self, router_logits: Tensor, top_k: int, renormalise: bool) -> Routing:
+        logits = router_logits.float()
+        # `topk` would leave the order of equal logits open.
+        expert_ids = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+        if renormalise:
+            weights = logits.gather(1, expert_ids).softmax(dim=1)
+        else:
+            weights = logits.softmax(dim=1).gather(1, expert_ids)
+        return Routing(expert_ids.int().contiguous(), weights)
+
+    def grouped_linear(self, x: Tensor, linear: LinearWeights, experts: Segments) -> Tensor:
+        spans = experts.spans
+        places = torch.arange(len(x), device=x.device)[:, None]
+        is_inside = (places >= spans[:, START]) & (places < spans[:, START] + spans[:, COUNT])
+        row_experts = torch.empty_like(experts.rows)
+        row_experts[experts.rows] = (is_inside * spans[:, KEY]).sum(dim=1).int()
+
+        y = x.new_zeros(len(x), linear.out_features)
+        for expert, weight in enumerate(linear.weight):
+            y = torch.where(row_experts[:, None] == expert, x @ weight.to(x.dtype).T, y)
+        return y
+
+    def combine(self, x: Tensor, weights: Tensor) -> Tensor:
+        terms = x.unflatten(0, weights.shape) * weights[:, :, None]
+        # One addition after another, since the order of `Tensor.sum` depends on the batch.
+        first, *others = terms.unbind(1)
+        return sum(others, first).to(x.dtype).contiguous()
+
+
+def _site_columns(projection: Projection) -> list[tuple[int, slice]]:
+    """List each of a projection's sites with its columns of the output."""
+    sites = []
+    start = 0
+    for site, width in enumerate(projection.widths, projection.first_site):
+        sites.append((site, slice(start, start + width)))
+        start += width
+    return sites

@@ -1,8 +1,9 @@
 """Paged attention with a running softmax, for prefill and decode alike.
 
-A program takes one KV head and a few rows of one sequence. Its *lanes* are those rows times the query heads
-that share the KV head, so each key and value is read once for all of them. When there are too few programs to
-occupy the chip, each context is split among several and a second launch merges their results.
+A program takes one KV head and a *chunk*: a few tokens of one sequence. Its *lanes* are those
+tokens times the query heads that share the KV head, so each key and value is read once for all of
+them. When there are too few programs to occupy the chip, each context is split among several, and
+a second launch merges their results.
 """
 
 import math
@@ -15,39 +16,34 @@ from torch import Tensor
 from lora_kernels.metadata import AttentionLayer, AttentionMetadata
 from lora_kernels.pool import ceil_div
 from lora_kernels.triton.jit import kernel, power_of_two
-from lora_kernels.triton.kv import layer_constants
+from lora_kernels.triton.kv_cache import cache_arguments
 from lora_kernels.triton.paging import BLOCK_SIZE
 
-_DECODE_ROWS = 8
-"""A sequence that checks drafts has a few rows, and is still decoding."""
+_MAX_DECODE_LEN = 8
+"""A sequence that checks drafts has a few tokens in the step, and is still decoding."""
 _STEP_BYTES = 16384
 _BUSY_PROGRAMS = 512
 _MAX_SPLITS = tl.constexpr(32)
-_SPLIT_TOKENS = tl.constexpr(128)
-"""A split takes a multiple of this, and so a whole number of steps."""
+_SPLIT_POSITIONS = tl.constexpr(128)
+"""A split takes a multiple of this, and so a whole number of the kernel's steps."""
 _FLOOR = tl.constexpr(-1e30)
 """Below every score, but finite: a lane that has seen nothing yet must not compute inf - inf."""
 
 
 def attend(qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
+    """Attend with narrow programs for the sequences that decode, and wide ones for the others."""
     y = qkv.new_empty(len(qkv), layer.num_heads * layer.head_dim)
-    group = layer.num_heads // layer.num_kv_heads
-    narrow = max(16, power_of_two(group))
-    if batch.max_query_len <= _DECODE_ROWS:
+    group_size = layer.num_heads // layer.num_kv_heads
+    narrow = max(16, power_of_two(group_size))
+    if batch.max_query_len <= _MAX_DECODE_LEN:
         _launch(y, qkv, layer, batch, narrow, range(1, batch.max_query_len + 1), may_split=True)
         return y
-    # The wide blocks that suit prefill would waste most of their lanes on the batch's decoding sequences.
-    short = narrow // group if len(batch.block_table_starts) > 1 else 0
-    if short:
-        _launch(y, qkv, layer, batch, narrow, range(1, short + 1))
-    _launch(
-        y,
-        qkv,
-        layer,
-        batch,
-        max(narrow, 2 * _step_tokens(qkv, layer)),
-        range(short + 1, len(qkv) + 1),
-    )
+    # The wide programs that suit prefill would waste most of their lanes on a decoding sequence.
+    max_short_len = narrow // group_size if batch.num_seqs > 1 else 0
+    if max_short_len:
+        _launch(y, qkv, layer, batch, narrow, range(1, max_short_len + 1))
+    wide = max(narrow, 2 * _positions_per_step(qkv, layer))
+    _launch(y, qkv, layer, batch, wide, range(max_short_len + 1, len(qkv) + 1))
     return y
 
 
@@ -56,55 +52,61 @@ def _launch(
     qkv: Tensor,
     layer: AttentionLayer,
     batch: AttentionMetadata,
-    lanes: int,
-    row_counts: range,
+    num_lanes: int,
+    query_lens: range,
     may_split: bool = False,
 ) -> None:
-    """Attend for the sequences whose number of rows is in `row_counts`."""
-    sequences, rows = (
-        len(batch.block_table_starts),
-        lanes // (layer.num_heads // layer.num_kv_heads),
+    """Attend for the sequences whose number of tokens in the step is in `query_lens`."""
+    chunk_len = num_lanes // (layer.num_heads // layer.num_kv_heads)
+    num_chunks = batch.num_seqs
+    if query_lens.stop - 1 > chunk_len:
+        num_chunks += ceil_div(len(qkv), chunk_len)
+    max_context = min(batch.max_seq_len, layer.window or batch.max_seq_len)
+    useful_splits = ceil_div(_BUSY_PROGRAMS, num_chunks * layer.num_kv_heads) if may_split else 1
+    num_splits = min(
+        useful_splits, ceil_div(max_context, _SPLIT_POSITIONS.value), _MAX_SPLITS.value
     )
-    blocks = sequences + (ceil_div(len(qkv), rows) if row_counts.stop > rows + 1 else 0)
-    context = min(batch.max_seq_len, layer.window or batch.max_seq_len)
-    wanted = ceil_div(_BUSY_PROGRAMS, blocks * layer.num_kv_heads) if may_split else 1
-    splits = min(wanted, ceil_div(context, _SPLIT_TOKENS.value), _MAX_SPLITS.value)
 
-    results = len(qkv) * layer.num_heads * splits if splits > 1 else 1
-    partials = qkv.new_empty((results, layer.head_dim), dtype=torch.float32)
-    log_totals = qkv.new_empty(results, dtype=torch.float32)
-    tables = (
-        batch.positions,
-        batch.token_seq_indices,
+    num_partials = len(qkv) * layer.num_heads * num_splits if num_splits > 1 else 1
+    partials = qkv.new_empty((num_partials, layer.head_dim), dtype=torch.float32)
+    log_totals = qkv.new_empty(num_partials, dtype=torch.float32)
+    attend_to_pages[num_chunks, layer.num_kv_heads, num_splits](
+        y,
+        partials,
+        log_totals,
+        qkv,
         batch.query_start_loc,
-        batch.block_tables,
-        batch.block_table_starts,
-    )
-    counts = (sequences, row_counts.start, row_counts.stop, layer.number)
-    attend_to_pages[blocks, layer.num_kv_heads, splits](
-        *(y, partials, log_totals, qkv, batch.pool.kv, *tables, *counts),
+        batch.num_seqs,
+        min_query_len=query_lens.start,
+        max_query_len=query_lens.stop - 1,
         WINDOW=layer.window,
-        SCALE=math.log2(math.e) / math.sqrt(layer.head_dim),
-        LANES=lanes,
-        TOKENS=_step_tokens(qkv, layer),
-        COLUMNS=_columns(layer),
-        num_warps=4 if lanes < 64 else 8,
+        SCALE=layer.scale * math.log2(math.e),
+        LANES=num_lanes,
+        STEP=_positions_per_step(qkv, layer),
+        COLUMNS=_padded_head_dim(layer),
+        num_warps=4 if num_lanes < 64 else 8,
         num_stages=3,
-        **layer_constants(layer, batch),
+        **cache_arguments(layer, batch),
     )
-    if splits > 1:
+    if num_splits > 1:
         merge_splits[len(qkv) * layer.num_heads,](
-            y, partials, log_totals, splits, HEAD_DIM=layer.head_dim, COLUMNS=_columns(layer)
+            y,
+            partials,
+            log_totals,
+            num_splits,
+            HEAD_DIM=layer.head_dim,
+            COLUMNS=_padded_head_dim(layer),
         )
 
 
-def _columns(layer: AttentionLayer) -> int:
+def _padded_head_dim(layer: AttentionLayer) -> int:
     return max(16, power_of_two(layer.head_dim))
 
 
-def _step_tokens(qkv: Tensor, layer: AttentionLayer) -> int:
-    """As many as keep a step's keys and values within the smallest chip's shared memory."""
-    return min(max(_STEP_BYTES // (_columns(layer) * qkv.element_size()), 16), 64)
+def _positions_per_step(qkv: Tensor, layer: AttentionLayer) -> int:
+    """Count the keys and values that fit the smallest chip's shared memory at once."""
+    head_bytes = _padded_head_dim(layer) * qkv.element_size()
+    return min(max(_STEP_BYTES // head_bytes, 16), 64)
 
 
 @kernel("y", "partials", "qkv", "kv")
@@ -113,83 +115,92 @@ def attend_to_pages(
     partials: tl.tensor,
     log_totals: tl.tensor,
     qkv: tl.tensor,
+    query_start_loc: tl.tensor,
+    num_seqs: tl.int32,
+    min_query_len: tl.int32,
+    max_query_len: tl.int32,
     kv: tl.tensor,
     positions: tl.tensor,
-    row_sequences: tl.tensor,
-    row_starts: tl.tensor,
-    pages: tl.tensor,
-    page_starts: tl.tensor,
-    sequences: tl.int32,
-    least_rows: tl.int32,
-    too_many_rows: tl.int32,
-    layer: tl.int32,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    token_seq_indices: tl.tensor,
+    block_tables: tl.tensor,
+    block_table_starts: tl.tensor,
+    page_in_block: tl.int32,
+    layer_offset: tl.int32,
+    PAGES_PER_BLOCK: tl.constexpr,
     PAGE_ELEMENTS: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     SCALE: tl.constexpr,
     LANES: tl.constexpr,
-    TOKENS: tl.constexpr,
+    STEP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """softmax(q @ k.T / sqrt(head_dim)) @ v into `y`, or over a split of the context into `partials`."""
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    sequence, length, first_row, count = _find_rows(
-        row_sequences, row_starts, sequences, LANES // GROUP
-    )
-    if (count <= 0) | (length < least_rows) | (length >= too_many_rows):
-        return
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    position = tl.load(positions + first_row)
-    begin, end = _find_context(position, count, split, splits, WINDOW)
+    """Write softmax(scale * q @ k.T) @ v to `y`, or to `partials` for a split of the context.
 
-    lanes, columns = tl.arange(0, LANES), tl.arange(0, COLUMNS)[None, :]
-    live = lanes // GROUP < count
-    inside = live[:, None] & (columns < HEAD_DIM)
-    rows, heads = (first_row + lanes // GROUP).to(tl.int64), kv_head * GROUP + lanes % GROUP
-    sources = qkv + (rows * (HEADS + 2 * KV_HEADS) + heads)[:, None] * HEAD_DIM + columns
-    queries = tl.load(sources, mask=inside, other=0.0)
-    own_positions = (position + lanes // GROUP)[:, None]
-    page_table = pages + tl.load(page_starts + sequence)
-    head_keys = kv + (layer * 2 * KV_HEADS + kv_head) * (BLOCK_SIZE * HEAD_DIM)
+    SCALE includes log2(e), since the exponentials are powers of two.
+    """
+    GROUP_SIZE: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    seq, query_len, first_token, num_tokens = _find_chunk(
+        token_seq_indices, query_start_loc, num_seqs, LANES // GROUP_SIZE
+    )
+    if (num_tokens <= 0) | (query_len < min_query_len) | (query_len > max_query_len):
+        return
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    num_splits = tl.num_programs(2)
+    first_position = tl.load(positions + first_token)
+    start, end = _find_context(first_position, num_tokens, split, num_splits, WINDOW)
+
+    lanes = tl.arange(0, LANES)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    is_live = lanes // GROUP_SIZE < num_tokens
+    is_inside = is_live[:, None] & (columns < HEAD_DIM)
+    tokens = (first_token + lanes // GROUP_SIZE).to(tl.int64)
+    heads = kv_head * GROUP_SIZE + lanes % GROUP_SIZE
+    heads_in_qkv = tokens * (NUM_HEADS + 2 * NUM_KV_HEADS) + heads
+    queries = tl.load(qkv + heads_in_qkv[:, None] * HEAD_DIM + columns, mask=is_inside, other=0.0)
+    query_positions = (first_position + lanes // GROUP_SIZE)[:, None]
+    block_table = block_tables + tl.load(block_table_starts + seq) + page_in_block
+    head_keys = kv + (layer_offset + kv_head * HEAD_DIM) * BLOCK_SIZE
 
     peak = tl.full((LANES,), _FLOOR, tl.float32)
     total = tl.zeros((LANES,), tl.float32)
-    mixed = tl.zeros((LANES, COLUMNS), tl.float32)
-    for start in range(begin, end, TOKENS):
-        tokens = start + tl.arange(0, TOKENS)
-        page = tl.load(page_table + tokens // BLOCK_SIZE, mask=tokens < end, other=0).to(tl.int64)
-        slots = (
-            head_keys + (page * PAGE_ELEMENTS + tokens % BLOCK_SIZE * HEAD_DIM)[:, None] + columns
-        )
-        stored = (tokens < end)[:, None] & (columns < HEAD_DIM)
-        keys = tl.load(slots, mask=stored, other=0.0)
-        values = tl.load(slots + KV_HEADS * BLOCK_SIZE * HEAD_DIM, mask=stored, other=0.0)
+    output = tl.zeros((LANES, COLUMNS), tl.float32)
+    for step_start in range(start, end, STEP):
+        key_positions = step_start + tl.arange(0, STEP)
+        is_stored = key_positions < end
+        table_indices = key_positions // BLOCK_SIZE * PAGES_PER_BLOCK
+        pages = tl.load(block_table + table_indices, mask=is_stored, other=0).to(tl.int64)
+        slots = pages * PAGE_ELEMENTS + key_positions % BLOCK_SIZE * HEAD_DIM
+        sources = head_keys + slots[:, None] + columns
+        is_loaded = is_stored[:, None] & (columns < HEAD_DIM)
+        keys = tl.load(sources, mask=is_loaded, other=0.0)
+        values = tl.load(sources + NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM, mask=is_loaded, other=0.0)
 
-        visible = tokens[None, :] <= own_positions
+        is_visible = key_positions[None, :] <= query_positions
         if WINDOW is not None:
-            visible &= tokens[None, :] > own_positions - WINDOW
+            is_visible &= key_positions[None, :] > query_positions - WINDOW
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
-        scores = tl.where(visible, scores, float("-inf"))
+        scores = tl.where(is_visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        shares, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(shares, axis=1)
-        mixed = tl.dot(
-            shares.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee"
-        )
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, axis=1)
+        output *= decay[:, None]
+        output = tl.dot(weights.to(values.dtype), values, output, input_precision="ieee")
         peak = new_peak
 
-    total = tl.maximum(
-        total, 1.0
-    )  # The peak's own share is 1, so this changes only a lane that saw nothing.
-    mixed /= total[:, None]
-    results = (rows * HEADS + heads) * splits + split
-    if splits == 1:
-        tl.store(y + results[:, None] * HEAD_DIM + columns, mixed, mask=inside)
+    # The peak's own weight is 1, so this changes only a lane that saw nothing.
+    total = tl.maximum(total, 1.0)
+    output /= total[:, None]
+    results = (tokens * NUM_HEADS + heads) * num_splits + split
+    if num_splits == 1:
+        tl.store(y + results[:, None] * HEAD_DIM + columns, output, mask=is_inside)
     else:
-        tl.store(partials + results[:, None] * HEAD_DIM + columns, mixed, mask=inside)
-        tl.store(log_totals + results, peak + tl.log2(total), mask=live)
+        tl.store(partials + results[:, None] * HEAD_DIM + columns, output, mask=is_inside)
+        tl.store(log_totals + results, peak + tl.log2(total), mask=is_live)
 
 
 @kernel("y", "partials")
@@ -197,50 +208,64 @@ def merge_splits(
     y: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
-    splits: tl.int32,
+    num_splits: tl.int32,
     HEAD_DIM: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """y[row, head] = the mean of its splits' partials, weighted by their softmax totals."""
+    """y[token, head] = the mean of its splits' partials, weighted by their softmax totals."""
     head = tl.program_id(0).to(tl.int64)
-    split, columns = tl.arange(0, _MAX_SPLITS), tl.arange(0, COLUMNS)
-    results = head * splits + split
-    logs = tl.load(log_totals + results, mask=split < splits, other=_FLOOR)
-    shares = tl.exp2(logs - tl.max(logs, axis=0))
-    inside = (split < splits)[:, None] & (columns < HEAD_DIM)[None, :]
-    parts = tl.load(
-        partials + results[:, None] * HEAD_DIM + columns[None, :], mask=inside, other=0.0
-    )
-    mixed = tl.sum(parts * shares[:, None], axis=0) / tl.sum(shares, axis=0)
-    tl.store(y + head * HEAD_DIM + columns, mixed, mask=columns < HEAD_DIM)
+    splits = tl.arange(0, _MAX_SPLITS)
+    columns = tl.arange(0, COLUMNS)
+    results = head * num_splits + splits
+    logs = tl.load(log_totals + results, mask=splits < num_splits, other=_FLOOR)
+    weights = tl.exp2(logs - tl.max(logs, axis=0))
+
+    sources = partials + results[:, None] * HEAD_DIM + columns[None, :]
+    is_inside = (splits < num_splits)[:, None] & (columns < HEAD_DIM)[None, :]
+    outputs = tl.load(sources, mask=is_inside, other=0.0)
+    merged = tl.sum(outputs * weights[:, None], axis=0) / tl.sum(weights, axis=0)
+    tl.store(y + head * HEAD_DIM + columns, merged, mask=columns < HEAD_DIM)
 
 
 @triton.jit
-def _find_rows(
-    row_sequences: tl.tensor, row_starts: tl.tensor, sequences: tl.tensor, ROWS: tl.constexpr
+def _find_chunk(
+    token_seq_indices: tl.tensor,
+    query_start_loc: tl.tensor,
+    num_seqs: tl.tensor,
+    CHUNK_LEN: tl.constexpr,
 ) -> tuple:
-    """This program's sequence and its number of rows, and the first and count of those that are its own.
+    """Return this program's sequence and its query length, and its chunk's first token and length.
 
-    The first programs take the first block of each sequence. Each of the others looks at one multiple of ROWS
-    among the batch's rows, and takes the next block of that row's sequence. So none has to search.
+    The first programs take the first chunk of each sequence. Each of the others looks at one
+    multiple of CHUNK_LEN among the batch's tokens, and takes the next chunk of that token's
+    sequence. So none has to search.
     """
-    later = tl.program_id(0) >= sequences
-    probe = (tl.program_id(0) - sequences) * ROWS
-    sequence = tl.where(
-        later, tl.load(row_sequences + probe, mask=later, other=0), tl.program_id(0)
-    )
-    start, end = tl.load(row_starts + sequence), tl.load(row_starts + sequence + 1)
-    first = tl.where(later, start + ((probe - start) // ROWS + 1) * ROWS, start)
-    return sequence, end - start, first, tl.minimum(end - first, ROWS)
+    is_later = tl.program_id(0) >= num_seqs
+    probe = (tl.program_id(0) - num_seqs) * CHUNK_LEN
+    probed_seq = tl.load(token_seq_indices + probe, mask=is_later, other=0)
+    seq = tl.where(is_later, probed_seq, tl.program_id(0))
+    start = tl.load(query_start_loc + seq)
+    end = tl.load(query_start_loc + seq + 1)
+    first_token = tl.where(is_later, start + ((probe - start) // CHUNK_LEN + 1) * CHUNK_LEN, start)
+    return seq, end - start, first_token, tl.minimum(end - first_token, CHUNK_LEN)
 
 
 @triton.jit
 def _find_context(
-    position: tl.tensor, count: tl.tensor, split: tl.tensor, splits: tl.tensor, WINDOW: tl.constexpr
+    first_position: tl.tensor,
+    num_tokens: tl.tensor,
+    split: tl.tensor,
+    num_splits: tl.tensor,
+    WINDOW: tl.constexpr,
 ) -> tuple:
-    """A split's share of the positions that `count` rows from `position` on can see. It may be empty."""
-    begin, end = position * 0, position + count
+    """Return the start and end of one split's share of the positions that a chunk can see.
+
+    The share may be empty.
+    """
+    start = first_position * 0
     if WINDOW is not None:
-        begin = tl.maximum(position - WINDOW + 1, 0)
-    share = (end - begin + splits * _SPLIT_TOKENS - 1) // (splits * _SPLIT_TOKENS) * _SPLIT_TOKENS
-    return begin + split * share, tl.minimum(begin + (split + 1) * share, end)
+        start = tl.maximum(first_position - WINDOW + 1, 0)
+    end = first_position + num_tokens
+    granule = num_splits * _SPLIT_POSITIONS
+    share = (end - start + granule - 1) // granule * _SPLIT_POSITIONS
+    return start + split * share, tl.minimum(start + (split + 1) * share, end)

@@ -1,4 +1,4 @@
-"""How kernels are declared."""
+"""How the kernels are declared, and a check that Triton can build them."""
 
 import inspect
 from collections.abc import Callable
@@ -12,10 +12,10 @@ INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 
 
 class Kernel:
-    """`triton.jit`, specialised only on constants and on the alignment of the `aligned` pointers.
+    """A `triton.jit` that is specialised only on constants, and on the `aligned` pointers.
 
-    By default Triton compiles again whenever a count becomes 1 or a multiple of 16, or a table moves to an
-    address of another alignment. All of those change from step to step.
+    By default Triton compiles again whenever a count becomes 1 or a multiple of 16, or a table
+    moves to an address of another alignment. All of those change from step to step.
     """
 
     def __init__(self, function: Callable[..., None], aligned: tuple[str, ...]) -> None:
@@ -34,6 +34,7 @@ class Kernel:
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
+    """Declare a `Kernel`, naming the pointers that are aligned for 128-bit loads."""
     return partial(Kernel, aligned=aligned)
 
 
@@ -48,12 +49,12 @@ def require_toolchain() -> None:
         _nothing[1,](0)
     except Exception as error:
         raise RuntimeError(
-            f"Triton cannot build and launch a kernel ({type(error).__name__}: {error}). It needs a C "
-            "compiler, Python's headers (on Debian: gcc and python3-dev), the driver's libcuda.so.1, and a "
-            "TRITON_CACHE_DIR that it can write to"
+            f"Triton cannot build and launch a kernel ({type(error).__name__}: {error}). "
+            "It needs a C compiler, Python's headers (on Debian: gcc and python3-dev), "
+            "the driver's libcuda.so.1, and a TRITON_CACHE_DIR that it can write to"
         ) from error
 
 
 def power_of_two(count: int) -> int:
-    """The least one that is at least `count`."""
+    """Return the least power of two that is at least `count`."""
     return 1 << max(count - 1, 0).bit_length()

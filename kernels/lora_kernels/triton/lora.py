@@ -1,11 +1,11 @@
 """The LoRA product of a fused projection in two launches: shrink, x @ A.T, and expand, @ B.T.
 
-Both grids are sized to occupy the chip, whatever the adapters. Their programs are *workers* that each serve a
-*chunk* of one segment: by BGMV if it is a single row, and by SGMV, on tensor cores, if it is longer.
+Both grids are sized to occupy the chip, whatever the adapters. Several programs serve each *chunk*
+of a segment: by BGMV if it is a single row, and by SGMV, on tensor cores, if it is longer.
 
-A chunk's shrink workers share out the blocks of the site's true rank, and any that are left over split the
-inputs. Each writes its own slot of `partials` [rows, sites, slots, RANKS]. The expand workers share out the
-output columns, and sum each block's slots in a fixed order.
+A chunk's shrink programs share out the blocks of the site's true rank, and any that are left over
+split the inputs. Each writes its own slot of `partials` [rows, sites, slots, RANKS]. The expand
+programs share out the output columns, and sum each block's slots in a fixed order.
 """
 
 from typing import NamedTuple
@@ -25,6 +25,7 @@ from lora_kernels.triton.paging import (
     RANK,
     SCALE,
     SITE_WORDS,
+    SPAN_WORDS,
     START,
     Matrix,
     Paging,
@@ -34,233 +35,267 @@ from lora_kernels.triton.paging import (
 )
 from lora_kernels.triton.products import RANKS, bgmv_expand, bgmv_shrink, sgmv_expand, sgmv_shrink
 
-SEGMENT_ROWS = 64
-_DECODE_ROWS = 512
+MAX_SEGMENT_LEN = 64
+_MAX_DECODE_ROWS = 512
 _MAX_SHRINKERS = tl.constexpr(64)
-_SEARCHED_SPANS = tl.constexpr(128)
+_SPANS_PER_SEARCH = tl.constexpr(128)
 
 
 class _Tiling(NamedTuple):
+    """How the work is cut into programs."""
+
     rows: int
     columns: int
     max_splits: int
-    programs: int
+    num_programs: int
     shrink_warps: int
     expand_warps: int
 
 
 # Decode waits on latency, so it is cut finely. Prefill reuses each weight for more rows.
 _DECODE = _Tiling(
-    rows=16, columns=256, max_splits=16, programs=1024, shrink_warps=4, expand_warps=4
+    rows=16, columns=256, max_splits=16, num_programs=1024, shrink_warps=4, expand_warps=4
 )
-# With 8 warps, a shrink on Hopper becomes wgmma of width 8, which Triton has miscompiled more than once.
+# With 8 warps, a shrink on Hopper becomes wgmma of width 8, which Triton has often miscompiled.
 _PREFILL = _Tiling(
-    rows=SEGMENT_ROWS, columns=128, max_splits=4, programs=4096, shrink_warps=4, expand_warps=8
+    rows=MAX_SEGMENT_LEN,
+    columns=128,
+    max_splits=4,
+    num_programs=4096,
+    shrink_warps=4,
+    expand_warps=8,
 )
 
 
-def add_lora(y: Tensor, x: Tensor, projection: Projection, table: LoRAMapping) -> None:
-    (count, inputs), widths, (rows, spans) = x.shape, tuple(projection.widths), table.segments
-    if not (len(rows) and len(spans) and table.max_rank):
+def add_lora(y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping) -> None:
+    """Size the two grids, and launch `shrink` and `expand`."""
+    num_rows, in_features = x.shape
+    num_sites = len(projection.widths)
+    segments = mapping.segments
+    if not (len(segments.rows) and len(segments.spans) and mapping.max_rank):
         return
-    decoding = count <= _DECODE_ROWS
-    tiling, teams = (_DECODE, len(rows)) if decoding else (_PREFILL, len(spans))
-    blocks = ceil_div(table.max_rank, RANKS.value)
-    splits = min(tiling.max_splits, power_of_two(ceil_div(inputs, tiling.columns)))
-    column_blocks = sum(ceil_div(width, tiling.columns) for width in widths)
-    useful_shrinkers = min(blocks * splits, _MAX_SHRINKERS.value)
-    shrinkers = min(ceil_div(tiling.programs, teams * len(widths)), useful_shrinkers)
-    expanders = min(ceil_div(tiling.programs, teams), column_blocks)
-    slots = max(useful_shrinkers, blocks)
-    partials = x.new_empty((count, len(widths), slots, RANKS.value), dtype=torch.float32)
 
-    pool = table.pool
-    tables = (
-        pool.weights,
-        pool.words,
-        table.entries,
-        rows,
-        spans,
-        len(spans),
-        projection.first_site,
-    )
-    constants = {"PAGING": Paging.of(pool), "ROWS": tiling.rows, "COLUMNS": tiling.columns}
-    constants |= {"BY_ROW": decoding, "SITES": len(widths), "SPLITS": splits}
-    # Loops are short, so latency is hidden by having many programs resident, and not by pipelining.
-    constants |= {"num_stages": 1, "maxnreg": 128, "num_warps": tiling.shrink_warps}
-    shrink[teams, shrinkers, len(widths)](x, partials, slots, *tables, INPUTS=inputs, **constants)
-    constants |= {
-        "OUTPUTS": y.shape[1],
-        "COLUMN_BLOCKS": column_blocks,
-        "num_warps": tiling.expand_warps,
+    is_decode = num_rows <= _MAX_DECODE_ROWS
+    tiling = _DECODE if is_decode else _PREFILL
+    num_teams = len(segments.rows) if is_decode else len(segments.spans)
+    num_rank_blocks = ceil_div(mapping.max_rank, RANKS.value)
+    max_splits = min(tiling.max_splits, power_of_two(ceil_div(in_features, tiling.columns)))
+    num_column_blocks = sum(ceil_div(width, tiling.columns) for width in projection.widths)
+    max_shrinkers = min(num_rank_blocks * max_splits, _MAX_SHRINKERS.value)
+    num_shrinkers = min(ceil_div(tiling.num_programs, num_teams * num_sites), max_shrinkers)
+    num_expanders = min(ceil_div(tiling.num_programs, num_teams), num_column_blocks)
+    num_slots = max(max_shrinkers, num_rank_blocks)
+    partials = x.new_empty((num_rows, num_sites, num_slots, RANKS.value), dtype=torch.float32)
+
+    shared = {
+        "partials": partials,
+        "num_slots": num_slots,
+        "weights": mapping.pool.weights,
+        "words": mapping.pool.words,
+        "loras": mapping.loras,
+        "segment_rows": segments.rows,
+        "spans": segments.spans,
+        "num_segments": len(segments.spans),
+        "first_site": projection.first_site,
+        "TEAM_PER_ROW": is_decode,
+        "NUM_SITES": num_sites,
+        "MAX_SPLITS": max_splits,
+        "ROWS": tiling.rows,
+        "COLUMNS": tiling.columns,
+        "PAGING": Paging.of(mapping.pool),
+        # Loops are short, so latency is hidden by many resident programs, and not by pipelining.
+        "num_stages": 1,
+        "maxnreg": 128,
     }
-    expand[teams, expanders](y, partials, slots, shrinkers, *tables, WIDTHS=widths, **constants)
+    shrink[num_teams, num_shrinkers, num_sites](
+        x, IN_FEATURES=in_features, num_warps=tiling.shrink_warps, **shared
+    )
+    expand[num_teams, num_expanders](
+        y,
+        num_shrinkers,
+        OUT_FEATURES=y.shape[1],
+        WIDTHS=projection.widths,
+        NUM_COLUMN_BLOCKS=num_column_blocks,
+        num_warps=tiling.expand_warps,
+        **shared,
+    )
 
 
 @kernel("x", "partials", "weights")
 def shrink(
     x: tl.tensor,
     partials: tl.tensor,
-    slots: tl.int32,
+    num_slots: tl.int32,
     weights: tl.tensor,
     words: tl.tensor,
-    entries: tl.tensor,
+    loras: tl.tensor,
     segment_rows: tl.tensor,
     spans: tl.tensor,
-    segments: tl.int32,
+    num_segments: tl.int32,
     first_site: tl.int32,
-    INPUTS: tl.constexpr,
-    BY_ROW: tl.constexpr,
-    SITES: tl.constexpr,
-    SPLITS: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
+    TEAM_PER_ROW: tl.constexpr,
+    NUM_SITES: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PAGING: tl.constexpr,
 ) -> None:
-    """partials[row, site, block * splits + split] = x[row, the split's inputs] @ A[the block's ranks].T"""
-    entry, start, count, worker, teams = _find_chunk(spans, segments, BY_ROW, ROWS)
+    """partials[row, site, block * num_splits + split] = x[row, the split] @ A[the block].T"""
+    lora_index, start, count, program, num_teams = _find_chunk(
+        spans, num_segments, TEAM_PER_ROW, ROWS
+    )
     if count == 0:
         return
-    part, workers = tl.program_id(2), teams * tl.num_programs(1)
-    site, page_list = find_site(words, entries, entry, first_site + part, PAGING)
-    rank = tl.load(site + RANK)
-    a = Matrix(weights, page_list, tl.load(site + A_TILE), rank, tl.full((), INPUTS, tl.int32))
-    blocks, splits = _share_out(rank, workers, SPLITS)
+    site = tl.program_id(2)
+    num_programs = num_teams * tl.num_programs(1)
+    site_words, page_list = find_site(words, loras, lora_index, first_site + site, PAGING)
+    rank = tl.load(site_words + RANK)
+    in_features = tl.full((), IN_FEATURES, tl.int32)
+    a = Matrix(weights, page_list, tl.load(site_words + A_TILE), rank, in_features)
+    num_blocks, num_splits = _share_out(rank, num_programs, MAX_SPLITS)
     if count == 1:
         row = tl.load(segment_rows + start).to(tl.int64)
-        for slot in range(worker, blocks * splits, workers):
-            shrunk = bgmv_shrink(
-                x + row * INPUTS, a, slot // splits, slot % splits, splits, COLUMNS, PAGING
+        for slot in range(program, num_blocks * num_splits, num_programs):
+            x_row = x + row * IN_FEATURES
+            shrunk_row = bgmv_shrink(
+                x_row, a, slot // num_splits, slot % num_splits, num_splits, COLUMNS, PAGING
             )
-            tl.store(
-                partials + ((row * SITES + part) * slots + slot) * RANKS + tl.arange(0, RANKS),
-                shrunk,
-            )
+            target = partials + ((row * NUM_SITES + site) * num_slots + slot) * RANKS
+            tl.store(target + tl.arange(0, RANKS), shrunk_row)
     else:
-        rows, live = _read_rows(segment_rows + start, count, ROWS)
-        for slot in range(worker, blocks * splits, workers):
-            sources = x + rows * INPUTS
-            block = sgmv_shrink(
-                sources, live, a, slot // splits, slot % splits, splits, COLUMNS, PAGING
-            )
-            targets = partials + ((rows * SITES + part) * slots + slot) * RANKS
-            tl.store(targets + tl.arange(0, RANKS)[None, :], block, mask=live)
+        rows, is_live = _read_rows(segment_rows + start, count, ROWS)
+        for slot in range(program, num_blocks * num_splits, num_programs):
+            x_rows = x + rows * IN_FEATURES
+            block = slot // num_splits
+            split = slot % num_splits
+            shrunk_rows = sgmv_shrink(x_rows, is_live, a, block, split, num_splits, COLUMNS, PAGING)
+            targets = partials + ((rows * NUM_SITES + site) * num_slots + slot) * RANKS
+            tl.store(targets + tl.arange(0, RANKS)[None, :], shrunk_rows, mask=is_live)
 
 
 @kernel("y", "partials", "weights")
 def expand(
     y: tl.tensor,
+    num_shrinkers: tl.int32,
     partials: tl.tensor,
-    slots: tl.int32,
-    shrinkers: tl.int32,
+    num_slots: tl.int32,
     weights: tl.tensor,
     words: tl.tensor,
-    entries: tl.tensor,
+    loras: tl.tensor,
     segment_rows: tl.tensor,
     spans: tl.tensor,
-    segments: tl.int32,
+    num_segments: tl.int32,
     first_site: tl.int32,
-    OUTPUTS: tl.constexpr,
+    OUT_FEATURES: tl.constexpr,
     WIDTHS: tl.constexpr,
-    COLUMN_BLOCKS: tl.constexpr,
-    BY_ROW: tl.constexpr,
-    SITES: tl.constexpr,
-    SPLITS: tl.constexpr,
+    NUM_COLUMN_BLOCKS: tl.constexpr,
+    TEAM_PER_ROW: tl.constexpr,
+    NUM_SITES: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PAGING: tl.constexpr,
 ) -> None:
-    """y[row, site's columns] += scale * (partials[row, site], summed over splits) @ B.T"""
-    entry, start, count, worker, teams = _find_chunk(spans, segments, BY_ROW, ROWS)
+    """y[row, site's columns] += scale * (partials[row, site], summed over the splits) @ B.T"""
+    lora_index, start, count, program, num_teams = _find_chunk(
+        spans, num_segments, TEAM_PER_ROW, ROWS
+    )
     if count == 0:
         return
-    sites, page_list = find_site(words, entries, entry, first_site, PAGING)
-    workers = teams * tl.num_programs(1)
-    # A loop for each path: what the compiler hoists out of a shared one would fill the registers.
+    site_words, page_list = find_site(words, loras, lora_index, first_site, PAGING)
+    num_programs = num_teams * tl.num_programs(1)
+    # Each path has its own loop: what the compiler hoists out of a shared one fills the registers.
     if count == 1:
         row = tl.load(segment_rows + start).to(tl.int64)
-        for task in range(worker, COLUMN_BLOCKS, workers):
-            part, offset, column, b, scale = _find_b(
-                task, weights, sites, page_list, WIDTHS, SITES, COLUMNS
-            )
-            _, splits = _share_out(b.height, teams * shrinkers, SPLITS)
-            if b.height > 0:
-                shrunk = partials + (row * SITES + part) * slots * RANKS
-                target = y + row * OUTPUTS + offset
-                bgmv_expand(target, shrunk, b, scale, column, splits, SPLITS, COLUMNS, PAGING)
+        for block in range(program, NUM_COLUMN_BLOCKS, num_programs):
+            site, offset, width, column = find_columns(block, WIDTHS, NUM_SITES, COLUMNS)
+            b, scale = _read_b(weights, site_words + site * SITE_WORDS, page_list, width)
+            _, num_splits = _share_out(b.num_rows, num_teams * num_shrinkers, MAX_SPLITS)
+            if b.num_rows > 0:
+                shrunk_row = partials + (row * NUM_SITES + site) * num_slots * RANKS
+                y_row = y + row * OUT_FEATURES + offset
+                bgmv_expand(
+                    y_row, shrunk_row, b, scale, column, num_splits, MAX_SPLITS, COLUMNS, PAGING
+                )
     else:
-        rows, live = _read_rows(segment_rows + start, count, ROWS)
-        for task in range(worker, COLUMN_BLOCKS, workers):
-            part, offset, column, b, scale = _find_b(
-                task, weights, sites, page_list, WIDTHS, SITES, COLUMNS
-            )
-            _, splits = _share_out(b.height, teams * shrinkers, SPLITS)
-            if b.height > 0:
-                shrunks = partials + (rows * SITES + part) * slots * RANKS
-                targets = y + rows * OUTPUTS + offset
+        rows, is_live = _read_rows(segment_rows + start, count, ROWS)
+        for block in range(program, NUM_COLUMN_BLOCKS, num_programs):
+            site, offset, width, column = find_columns(block, WIDTHS, NUM_SITES, COLUMNS)
+            b, scale = _read_b(weights, site_words + site * SITE_WORDS, page_list, width)
+            _, num_splits = _share_out(b.num_rows, num_teams * num_shrinkers, MAX_SPLITS)
+            if b.num_rows > 0:
+                shrunk_rows = partials + (rows * NUM_SITES + site) * num_slots * RANKS
+                y_rows = y + rows * OUT_FEATURES + offset
                 sgmv_expand(
-                    targets, shrunks, live, b, scale, column, splits, SPLITS, COLUMNS, PAGING
+                    y_rows,
+                    shrunk_rows,
+                    is_live,
+                    b,
+                    scale,
+                    column,
+                    num_splits,
+                    MAX_SPLITS,
+                    COLUMNS,
+                    PAGING,
                 )
 
 
 @triton.jit
-def _find_b(
-    block: tl.tensor,
-    weights: tl.tensor,
-    sites: tl.tensor,
-    page_list: tl.tensor,
-    WIDTHS: tl.constexpr,
-    SITES: tl.constexpr,
-    COLUMNS: tl.constexpr,
+def _read_b(
+    weights: tl.tensor, site_words: tl.tensor, page_list: tl.tensor, width: tl.tensor
 ) -> tuple:
-    """What `find_columns` says of a block of output columns, with that site's B and scale."""
-    part, offset, width, column = find_columns(block, WIDTHS, SITES, COLUMNS)
-    site = sites + part * SITE_WORDS
-    b = Matrix(weights, page_list, tl.load(site + B_TILE), tl.load(site + RANK), width)
-    return part, offset, column, b, tl.load(site + SCALE).to(tl.float32, bitcast=True)
+    """Return a site's B, which is stored as [rank, width], and its scale."""
+    b = Matrix(weights, page_list, tl.load(site_words + B_TILE), tl.load(site_words + RANK), width)
+    return b, tl.load(site_words + SCALE).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _find_chunk(
-    spans: tl.tensor, segments: tl.tensor, BY_ROW: tl.constexpr, ROWS: tl.constexpr
+    spans: tl.tensor, num_segments: tl.tensor, TEAM_PER_ROW: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple:
-    """This worker's entry, its chunk's start and count, its number there, and how many teams the chunk has.
+    """Find the chunk that this program serves.
 
-    A *team* is the workers at one place on the grid's first axis. In prefill each segment has one. In decode
-    each row has one, and a chunk pools those of its rows: a graph's grid must allow for a segment per row,
-    and would otherwise idle when a few adapters have all the rows.
+    Returns the chunk's adapter, start and count, this program's number among the chunk's, and how
+    many teams the chunk has.
+
+    A *team* is the programs at one place on the grid's first axis. In prefill each segment has one.
+    In decode each row has one, and a chunk pools those of its rows: a graph's grid must allow for
+    a segment per row, and would otherwise idle when a few adapters have all the rows.
     """
     team = tl.program_id(0)
-    if BY_ROW:
+    if TEAM_PER_ROW:
         segment = tl.full((), -1, tl.int32)
-        for first in range(0, segments, _SEARCHED_SPANS):
-            numbers = first + tl.arange(0, _SEARCHED_SPANS)
-            starts = tl.load(spans + 3 * numbers + START, mask=numbers < segments, other=0)
-            counts = tl.load(spans + 3 * numbers + COUNT, mask=numbers < segments, other=0)
-            holds = (starts <= team) & (team < starts + counts)
-            segment = tl.maximum(segment, tl.max(tl.where(holds, numbers, -1), axis=0))
-        entry, start, count = read_span(spans, tl.maximum(segment, 0))
-        chunk = start + (team - start) // ROWS * ROWS
-        count = tl.where(segment < 0, 0, tl.minimum(start + count - chunk, ROWS))
-        start, worker, teams = chunk, tl.program_id(1) * count + team - chunk, count
+        for first in range(0, num_segments, _SPANS_PER_SEARCH):
+            numbers = first + tl.arange(0, _SPANS_PER_SEARCH)
+            searched = spans + SPAN_WORDS * numbers
+            starts = tl.load(searched + START, mask=numbers < num_segments, other=0)
+            counts = tl.load(searched + COUNT, mask=numbers < num_segments, other=0)
+            holds_row = (starts <= team) & (team < starts + counts)
+            segment = tl.maximum(segment, tl.max(tl.where(holds_row, numbers, -1), axis=0))
+        lora_index, segment_start, segment_len = read_span(spans, tl.maximum(segment, 0))
+        start = segment_start + (team - segment_start) // ROWS * ROWS
+        count = tl.where(segment < 0, 0, tl.minimum(segment_start + segment_len - start, ROWS))
+        program = tl.program_id(1) * count + team - start
+        num_teams = count
     else:
-        entry, start, count = read_span(spans, team)
-        worker, teams = tl.program_id(1), tl.full((), 1, tl.int32)
-    return entry, start, count, worker, teams
+        lora_index, start, count = read_span(spans, team)
+        program = tl.program_id(1)
+        num_teams = tl.full((), 1, tl.int32)
+    return lora_index, start, count, program, num_teams
 
 
 @triton.jit
 def _read_rows(first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr) -> tuple:
-    """A chunk's row numbers [ROWS, 1], and which of them are real."""
-    live = tl.arange(0, ROWS) < count
-    return tl.load(first + tl.arange(0, ROWS), mask=live, other=0).to(tl.int64)[:, None], live[
-        :, None
-    ]
+    """Return a chunk's row numbers [ROWS, 1], and which of them are real."""
+    is_live = tl.arange(0, ROWS) < count
+    rows = tl.load(first + tl.arange(0, ROWS), mask=is_live, other=0).to(tl.int64)
+    return rows[:, None], is_live[:, None]
 
 
 @triton.jit
-def _share_out(rank: tl.tensor, workers: tl.tensor, SPLITS: tl.constexpr) -> tuple:
-    """How many blocks a rank has, and into how many splits the inputs of each are cut."""
-    blocks = (rank + RANKS - 1) // RANKS
-    each = tl.minimum(workers, _MAX_SHRINKERS) // tl.maximum(blocks, 1)
-    return blocks, tl.minimum(tl.maximum(each, 1), SPLITS)
+def _share_out(rank: tl.tensor, num_programs: tl.tensor, MAX_SPLITS: tl.constexpr) -> tuple:
+    """Return how many blocks a rank has, and into how many splits the inputs of each are cut."""
+    num_blocks = (rank + RANKS - 1) // RANKS
+    programs_per_block = tl.minimum(num_programs, _MAX_SHRINKERS) // tl.maximum(num_blocks, 1)
+    return num_blocks, tl.minimum(tl.maximum(programs_per_block, 1), MAX_SPLITS)

@@ -1,0 +1,1 @@
+"""How the CPU kernels are compiled, cut into parts, launched and recorded."""
