@@ -30,7 +30,7 @@ class Segments(NamedTuple):
     of 0 are padding."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LoRAMapping:
     """Says which adapter each row uses, and where that adapter lies in the pool."""
 
@@ -53,7 +53,7 @@ class Projection(NamedTuple):
     widths: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class AttentionMetadata:
     """Says where each token stands in its sequence, and where that sequence keeps its KV."""
 

@@ -3,6 +3,8 @@
 A KV head's part of a page holds k as [head_dim, BLOCK_SIZE], and then v as [BLOCK_SIZE, head_dim].
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from lora_kernels.cpu.runtime.jit import Part, routine
@@ -35,6 +37,18 @@ from lora_kernels.pool import BLOCK_SIZE
 _PREFETCH_PACE = 4 * BLOCK_COLUMNS
 
 
+class _SequenceKV(NamedTuple):
+    """Where one sequence keeps one layer's KV."""
+
+    start: Pointer
+    """The layer's place in page 0."""
+    page_elements: int
+    pages: Pointer
+    """Block b is in the page `pages[b * pages_per_block]`."""
+    pages_per_block: int
+    head_dim: int
+
+
 def store_kv(
     part: Part, qkv: Pointer, cos_sin: Pointer, layer: LayerView, batch: BatchView
 ) -> None:
@@ -48,16 +62,16 @@ def store_kv(
             for head in range(num_rotated_heads):
                 _rotate(heads + head * head_dim, cos_sin + position * head_dim, head_dim // 2)
 
-        block_table = _block_table(batch, token)
+        kv = _find_kv(layer, batch, batch.token_seq_indices[token])
         slot = position % BLOCK_SIZE
         for kv_head in range(layer.num_kv_heads):
             key = heads + (layer.num_heads + kv_head) * head_dim
-            keys = _keys(layer, block_table, position, kv_head)
+            keys = _keys(kv, position, kv_head)
             for i in range(head_dim):
                 keys[i * BLOCK_SIZE + slot] = key[i]
             value = heads + (num_rotated_heads + kv_head) * head_dim
-            stored_value = _values(layer, block_table, position, kv_head) + slot * head_dim
-            copy(stored_value, value, head_dim)
+            values = keys + BLOCK_SIZE * head_dim
+            copy(values + slot * head_dim, value, head_dim)
 
 
 def attend(
@@ -94,7 +108,7 @@ def attend(
         seq_end_query = batch.query_start_loc[seq + 1] * group_size
         token_first_query = token * group_size
         first_run = token_first_query + (seq_first_query - token_first_query) % MAX_ROWS
-        block_table = _block_table(batch, token)
+        kv = _find_kv(layer, batch, seq)
 
         for first_query in range(first_run, token_first_query + group_size, MAX_ROWS):
             num_queries = min(MAX_ROWS, seq_end_query - first_query)
@@ -111,8 +125,8 @@ def attend(
             end = context_lens[num_queries - 1]
 
             for position in range(start, end, BLOCK_SIZE):
-                keys = _keys(layer, block_table, position, kv_head)
-                next_keys = _keys(layer, block_table, min(position + BLOCK_SIZE, end - 1), kv_head)
+                keys = _keys(kv, position, kv_head)
+                next_keys = _keys(kv, min(position + BLOCK_SIZE, end - 1), kv_head)
                 block_scores = shifted(scores, position)
                 multiply_16(block_scores, queries, num_queries, keys, layer.head_dim, next_keys)
 
@@ -122,12 +136,12 @@ def attend(
 
             for position in range(start, end, BLOCK_SIZE):
                 next_position = min(position + BLOCK_SIZE, end - 1)
-                next_values = _values(layer, block_table, next_position, kv_head)
+                next_values = _values(kv, next_position, kv_head)
                 multiply(
                     out=outputs,
                     left=shifted(scores, position),
                     num_rows=num_queries,
-                    right=_values(layer, block_table, position, kv_head),
+                    right=_values(kv, position, kv_head),
                     stride=layer.head_dim,
                     depth=min(BLOCK_SIZE, end - position),
                     num_columns=layer.head_dim,
@@ -176,18 +190,25 @@ def _softmax(
 
 
 @routine
-def _block_table(batch: BatchView, token: int) -> Pointer:
-    return batch.block_tables + batch.block_table_starts[batch.token_seq_indices[token]]
+def _find_kv(layer: LayerView, batch: BatchView, seq: int) -> _SequenceKV:
+    table_start = batch.block_table_starts[layer.group * batch.num_seqs + seq]
+    return _SequenceKV(
+        start=batch.kv + layer.first_element,
+        page_elements=batch.page_elements,
+        pages=batch.block_tables + (table_start + layer.page_in_block),
+        pages_per_block=layer.pages_per_block,
+        head_dim=layer.head_dim,
+    )
 
 
 @routine
-def _keys(layer: LayerView, block_table: Pointer, position: int, kv_head: int) -> Pointer:
+def _keys(kv: _SequenceKV, position: int, kv_head: int) -> Pointer:
     """Find one head's keys for the block that holds `position`."""
-    page = block_table[position // BLOCK_SIZE * layer.pages_per_block + layer.page_in_block]
-    head_start = layer.first_element + kv_head * 2 * BLOCK_SIZE * layer.head_dim
-    return layer.kv + (page * layer.page_elements + head_start)
+    page = kv.pages[position // BLOCK_SIZE * kv.pages_per_block]
+    return kv.start + (page * kv.page_elements + kv_head * 2 * BLOCK_SIZE * kv.head_dim)
 
 
 @routine
-def _values(layer: LayerView, block_table: Pointer, position: int, kv_head: int) -> Pointer:
-    return _keys(layer, block_table, position, kv_head) + BLOCK_SIZE * layer.head_dim
+def _values(kv: _SequenceKV, position: int, kv_head: int) -> Pointer:
+    """Find one head's values for the block that holds `position`."""
+    return _keys(kv, position, kv_head) + BLOCK_SIZE * kv.head_dim

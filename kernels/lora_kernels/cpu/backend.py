@@ -10,11 +10,12 @@ from torch import Tensor
 from lora_kernels.cpu import attention, experts, lora, rowwise
 from lora_kernels.cpu.linear import linear as linear_kernel
 from lora_kernels.cpu.linear import pack_panels
-from lora_kernels.cpu.runtime.launch import Launcher
+from lora_kernels.cpu.runtime.launch import Flattened, Launcher
 from lora_kernels.cpu.runtime.scratch import Scratch
 from lora_kernels.cpu.simd.product import MAX_ROWS
 from lora_kernels.cpu.simd.vector import LANES
 from lora_kernels.cpu.views import (
+    SegmentsView,
     view_batch,
     view_layer,
     view_mapping,
@@ -78,7 +79,7 @@ class CpuBackend(RecordingBackend):
         return LinearWeights(linear.weight, None, out_features)
 
     def linear(self, x: Tensor, linear: LinearWeights) -> Tensor:
-        return self.grouped_linear(x, linear, _with_one_key(x.shape[0]))
+        return self._multiply(x, linear, _with_one_key(x.shape[0]))
 
     def add_lora(self, y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping) -> None:
         sites = view_projection(projection)
@@ -137,15 +138,13 @@ class CpuBackend(RecordingBackend):
         is_gated = activation == "swiglu"
         width = in_width // 2 if is_gated else in_width
         y = self._empty(num_rows, width)
-        self._launch(rowwise.activate, y, x, num_rows, width, is_gated)
+        self._launch(rowwise.swiglu if is_gated else rowwise.gelu_tanh, y, x, num_rows, width)
         return y
 
     def store_kv(
         self, qkv: Tensor, cos_sin: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
     ) -> None:
-        layer_view = view_layer(layer, batch.pool)
-        batch_view = view_batch(batch, layer.place.group)
-        self._launch(attention.store_kv, qkv, cos_sin, layer_view, batch_view)
+        self._launch(attention.store_kv, qkv, cos_sin, view_layer(layer), view_batch(batch))
 
     def attend(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
         y = self._empty(qkv.shape[0], layer.num_heads * layer.head_dim)
@@ -160,8 +159,8 @@ class CpuBackend(RecordingBackend):
             max_scores,
             float(layer.scale),
             layer.window or max_scores,
-            view_layer(layer, batch.pool),
-            view_batch(batch, layer.place.group),
+            view_layer(layer),
+            view_batch(batch),
         )
         return y
 
@@ -198,19 +197,7 @@ class CpuBackend(RecordingBackend):
         return segments
 
     def grouped_linear(self, x: Tensor, linear: LinearWeights, experts: Segments) -> Tensor:
-        num_rows, in_features = x.shape
-        y = self._empty(num_rows, linear.out_features)
-        self._launch(
-            linear_kernel,
-            y,
-            x,
-            in_features,
-            linear.out_features,
-            linear.weight,
-            linear.bias,
-            view_segments(experts),
-        )
-        return y
+        return self._multiply(x, linear, view_segments(experts))
 
     def map_to_experts(
         self, mapping: LoRAMapping, expert_ids: Tensor, num_experts: int, sites_per_expert: int
@@ -254,9 +241,21 @@ class CpuBackend(RecordingBackend):
     def sort_descending(self, x: Tensor) -> Tensor:
         return torch.from_numpy(np.sort(x.numpy(), axis=-1)).flip(-1)
 
+    def _multiply(
+        self, x: Tensor, linear: LinearWeights, segments: SegmentsView | Flattened
+    ) -> Tensor:
+        """Multiply each segment's rows by the weight that its key names."""
+        num_rows, in_features = x.shape
+        out_features = linear.out_features
+        y = self._empty(num_rows, out_features)
+        self._launch(
+            linear_kernel, y, x, in_features, out_features, linear.weight, linear.bias, segments
+        )
+        return y
+
 
 @cache
-def _with_one_key(num_rows: int) -> Segments:
+def _with_one_key(num_rows: int) -> Flattened:
     """Return the segments of rows that all have the key 0.
 
     They are never dropped from the cache, since a recording may hold their address.
@@ -264,4 +263,5 @@ def _with_one_key(num_rows: int) -> Segments:
     starts = np.arange(0, num_rows, MAX_ROWS, dtype=np.int32)
     counts = np.minimum(num_rows - starts, MAX_ROWS)
     spans = np.stack([np.zeros_like(starts), starts, counts], axis=1)
-    return Segments(torch.from_numpy(np.arange(num_rows, dtype=np.int32)), torch.from_numpy(spans))
+    rows = np.arange(num_rows, dtype=np.int32)
+    return Flattened(view_segments(Segments(torch.from_numpy(rows), torch.from_numpy(spans))))

@@ -52,18 +52,26 @@ def norm_heads(
         copy(outputs + normed_width, inputs + normed_width, width - normed_width)
 
 
-def activate(part: Part, y: Pointer, x: Pointer, num_rows: int, width: int, is_gated: bool) -> None:
-    """y = silu(left half) * right half if `is_gated`, and otherwise GELU's tanh approximation."""
+def swiglu(part: Part, y: Pointer, x: Pointer, num_rows: int, width: int) -> None:
+    """y = silu(left half of x) * right half of x, where a half has `width` columns."""
     for row in share(part, num_rows):
-        inputs = x + row * width * (2 if is_gated else 1)
+        gates = x + row * 2 * width
+        ups = gates + width
+        outputs = y + row * width
+        for i in range(0, width, LANES):
+            gate = load(gates, i, width, 0)
+            store(outputs, i, width, gate / (1.0 + exp(0.0 - gate)) * load(ups, i, width, 0))
+
+
+def gelu_tanh(part: Part, y: Pointer, x: Pointer, num_rows: int, width: int) -> None:
+    """y = GELU(x), in its tanh approximation. (1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    for row in share(part, num_rows):
+        inputs = x + row * width
+        outputs = y + row * width
         for i in range(0, width, LANES):
             value = load(inputs, i, width, 0)
-            if is_gated:
-                result = value / (1.0 + exp(0.0 - value)) * load(inputs + width, i, width, 0)
-            else:  # (1 + tanh(u)) / 2 is the sigmoid of 2u.
-                inner = value * fma(value * value, 0.044715, 1.0)
-                result = value / (1.0 + exp(inner * -np.sqrt(8 / np.pi)))
-            store(y + row * width, i, width, result)
+            inner = value * fma(value * value, 0.044715, 1.0)
+            store(outputs, i, width, value / (1.0 + exp(inner * -np.sqrt(8 / np.pi))))
 
 
 @routine

@@ -1,12 +1,19 @@
 """The metadata of a step, as named tuples that a launch can take.
 
-The backend fills a view with tensors, and the kernel gets the same view with pointers.
+The backend fills a view with tensors, and the kernel gets the same view with pointers. A view that
+many launches take is made and flattened once, since that costs as much as a small kernel.
 """
 
+from collections.abc import Callable
+from functools import cache, wraps
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
+from weakref import WeakKeyDictionary
+
+import torch
 
 from lora_kernels.cpu.runtime.jit import routine
+from lora_kernels.cpu.runtime.launch import Flattened
 from lora_kernels.cpu.simd.memory import Pointer, widen
 from lora_kernels.metadata import (
     COUNT,
@@ -20,6 +27,8 @@ from lora_kernels.metadata import (
     Segments,
 )
 from lora_kernels.pool import Pool
+
+T = TypeVar("T")
 
 _MAX_SITES = 3
 
@@ -69,23 +78,25 @@ class ProjectionView(NamedTuple):
 
 
 class LayerView(NamedTuple):
-    """A kernel's view of an `AttentionLayer`, and of its place in the pool."""
+    """A kernel's view of an `AttentionLayer`, and of its `KVPlace`."""
 
-    kv: Pointer
-    page_elements: int
-    first_element: int
-    """Where the layer's KV starts in its page."""
-    pages_per_block: int
-    page_in_block: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    group: int
+    pages_per_block: int
+    page_in_block: int
+    first_element: int
+    """Where the layer's KV starts in its page."""
 
 
 class BatchView(NamedTuple):
-    """A kernel's view of `AttentionMetadata`, with the block tables of one cache group."""
+    """A kernel's view of `AttentionMetadata`, and of the KV in its pool."""
 
+    kv: Pointer
+    page_elements: int
     num_tokens: int
+    num_seqs: int
     positions: Pointer
     token_seq_indices: Pointer
     query_start_loc: Pointer
@@ -93,50 +104,80 @@ class BatchView(NamedTuple):
     block_table_starts: Pointer
 
 
+def _cache_weakly(view: Callable[[T], Flattened]) -> Callable[[T], Flattened]:
+    """Cache each view only while its source lives, so that no step or pool is kept in memory."""
+    views: WeakKeyDictionary[T, Flattened] = WeakKeyDictionary()
+
+    @wraps(view)
+    def cached(source: T) -> Flattened:
+        found = views.get(source)
+        if found is None:
+            found = view(source)
+            views[source] = found
+        return found
+
+    return cached
+
+
 def view_segments(segments: Segments) -> SegmentsView:
     return SegmentsView(segments.rows, segments.spans, segments.spans.shape[0])
 
 
-def view_pool(pool: Pool) -> PoolView:
-    layout = pool.layout
-    return PoolView(
-        pool.words, pool.weights, layout.page_words, layout.tiles_per_page, layout.page_list_word
+@_cache_weakly
+def view_pool(pool: Pool) -> Flattened:
+    view = PoolView(
+        words=pool.words,
+        weights=pool.weights,
+        page_words=pool.layout.page_words,
+        tiles_per_page=pool.layout.tiles_per_page,
+        page_list_word=pool.layout.page_list_word,
     )
+    return Flattened(view)
 
 
-def view_mapping(mapping: LoRAMapping) -> MappingView:
-    return MappingView(view_pool(mapping.pool), mapping.loras, view_segments(mapping.segments))
+@_cache_weakly
+def view_mapping(mapping: LoRAMapping) -> Flattened:
+    pool = cast(PoolView, view_pool(mapping.pool))  # To a launch, the two are the same.
+    return Flattened(MappingView(pool, mapping.loras, view_segments(mapping.segments)))
 
 
-def view_projection(projection: Projection) -> ProjectionView:
+@cache
+def view_projection(projection: Projection) -> Flattened:
     num_sites = len(projection.widths)
     assert num_sites <= _MAX_SITES
     widths = projection.widths + (0,) * (_MAX_SITES - num_sites)
-    return ProjectionView(projection.first_site, num_sites, tuple(accumulate(widths, initial=0)))
+    bounds = tuple(accumulate(widths, initial=0))
+    return Flattened(ProjectionView(projection.first_site, num_sites, bounds))
 
 
-def view_layer(layer: AttentionLayer, pool: Pool) -> LayerView:
-    return LayerView(
-        kv=pool.kv,
-        page_elements=pool.kv.shape[1],
-        first_element=layer.place.offset // pool.kv.element_size(),
-        pages_per_block=layer.place.pages_per_block,
-        page_in_block=layer.place.page,
+@cache
+def view_layer(layer: AttentionLayer) -> Flattened:
+    view = LayerView(
         num_heads=layer.num_heads,
         num_kv_heads=layer.num_kv_heads,
         head_dim=layer.head_dim,
+        group=layer.place.group,
+        pages_per_block=layer.place.pages_per_block,
+        page_in_block=layer.place.page,
+        first_element=layer.place.offset // torch.float32.itemsize,
     )
+    return Flattened(view)
 
 
-def view_batch(batch: AttentionMetadata, group: int) -> BatchView:
-    return BatchView(
+@_cache_weakly
+def view_batch(batch: AttentionMetadata) -> Flattened:
+    view = BatchView(
+        kv=batch.pool.kv,
+        page_elements=batch.pool.kv.shape[1],
         num_tokens=batch.positions.shape[0],
+        num_seqs=batch.num_seqs,
         positions=batch.positions,
         token_seq_indices=batch.token_seq_indices,
         query_start_loc=batch.query_start_loc,
         block_tables=batch.block_tables,
-        block_table_starts=batch.block_table_starts[group],
+        block_table_starts=batch.block_table_starts,
     )
+    return Flattened(view)
 
 
 @routine

@@ -45,12 +45,22 @@ _ELEMENT_TYPES = {
 }
 
 
+class Flattened:
+    """A tuple of arguments whose words are worked out once, for the many launches that take it."""
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self.arguments = arguments
+        self.words: list[float] = []
+        self.dtypes: list[torch.dtype] = []
+        _flatten(arguments, self.words, self.dtypes)
+
+
 class Launcher:
     """Runs or records kernels, for one thread at a time.
 
-    An argument is an int, a float, a contiguous tensor, None, or a tuple of those, named or not.
-    The kernel gets a typed pointer for a tensor, and a null pointer to float32 for None. It is
-    compiled for each combination of dtypes that it meets.
+    An argument is an int, a float, a contiguous tensor, None, or a tuple of those, which may be
+    named and may be `Flattened`. The kernel gets a typed pointer for a tensor, and a null pointer
+    to float32 for None. It is compiled for each combination of dtypes that it meets.
     """
 
     def __init__(self) -> None:
@@ -64,9 +74,11 @@ class Launcher:
         dtypes: list[torch.dtype] = []
         _flatten(arguments, words, dtypes)
         variant = kernel, *dtypes
-        if variant not in self._encoders:
-            self._encoders[variant] = _compile(kernel, arguments, words)
-        launch = self._encoders[variant](*words)
+        encode = self._encoders.get(variant)
+        if encode is None:
+            encode = _compile(kernel, arguments, words)
+            self._encoders[variant] = encode
+        launch = encode(*words)
         if self._recording is None:
             self.run(launch)
         else:
@@ -89,17 +101,22 @@ class Launcher:
 def _flatten(arguments: tuple[Any, ...], words: list[float], dtypes: list[torch.dtype]) -> None:
     """Append each argument's word to `words`, and each pointer's dtype to `dtypes`."""
     for argument in arguments:
-        if isinstance(argument, (int, float)):
+        if type(argument) is int:  # The commonest kind gets the cheapest test.
             words.append(argument)
-        elif isinstance(argument, tuple):
-            _flatten(argument, words, dtypes)
-        elif argument is None:
-            words.append(0)
-            dtypes.append(torch.float32)
-        else:
+        elif type(argument) is Flattened:
+            words += argument.words
+            dtypes += argument.dtypes
+        elif isinstance(argument, Tensor):
             assert argument.is_contiguous(), "the kernels take no strides"
             words.append(argument.data_ptr())
             dtypes.append(argument.dtype)
+        elif argument is None:
+            words.append(0)
+            dtypes.append(torch.float32)
+        elif isinstance(argument, tuple):
+            _flatten(argument, words, dtypes)
+        else:
+            words.append(argument)
 
 
 def _compile(
@@ -114,6 +131,8 @@ def _compile(
 
 
 def _numba_type(argument: Any) -> Any:
+    if isinstance(argument, Flattened):
+        return _numba_type(argument.arguments)
     if isinstance(argument, tuple):
         return types.BaseTuple.from_types([_numba_type(item) for item in argument], type(argument))
     if isinstance(argument, Tensor):
