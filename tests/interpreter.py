@@ -3,10 +3,11 @@
     with checked_interpreter() as launches:
         ...  # anything that uses the triton backend
 
-Every load and store must stay inside one of its launch's tensors. Memory that torch hands out uninitialised,
-the page pool included, is filled with NaN, so a kernel that reads a free page or unwritten scratch shows it.
-Casts and `tl.dot` are mended for bfloat16; other arithmetic in it stays wrong, and the kernels do none.
-On a GPU, where nothing is interpreted, only the filling and the list of launches remain.
+Every load and store must stay inside one of its launch's tensors. Memory that torch hands out
+uninitialised, the page pool included, is filled with NaN, so a kernel that reads a free page or
+unwritten scratch shows it. Casts and `tl.dot` are mended for bfloat16; other arithmetic in it stays
+wrong, and the kernels do none. On a GPU, where nothing is interpreted, only the filling and the
+list of launches remain.
 """
 
 import threading
@@ -27,18 +28,22 @@ DEVICE = torch.device(
 
 
 class Launch(NamedTuple):
+    """One launch of a kernel."""
+
     kernel: str
     grid: tuple[int, ...]
 
 
 class OutOfBounds(AssertionError):
-    pass
+    """A kernel would touch memory outside its tensors."""
 
 
 @contextmanager
 def checked_interpreter():
-    """Yields the launches made so far. The interpreter's state is global, so threads launch in turn."""
-    launches, bounds, turn = [], _Bounds(), threading.Lock()
+    """Turn the checks on, and yield the list of the launches made so far."""
+    launches = []
+    bounds = _Bounds()
+    turn = threading.Lock()  # The interpreter's state is global, so threads launch in turn.
 
     def recorded(run):
         def record(kernel, *args, grid, **kwargs):
@@ -61,7 +66,8 @@ def checked_interpreter():
 
         return check
 
-    builder, function = interpreter.InterpreterBuilder, interpreter.InterpretedFunction
+    builder = interpreter.InterpreterBuilder
+    function = interpreter.InterpretedFunction
     with ExitStack() as stack:
         for owner, name, replacement in [
             (function, "run", recorded(function.run)),
@@ -84,8 +90,11 @@ def checked_interpreter():
 
 
 class _Bounds:
+    """Checks addresses against the tensors of the launch that is running."""
+
     def begin(self, kernel, arguments):
-        self.kernel, self.fault = kernel, None
+        self.kernel = kernel
+        self.fault = None
         self.extents = [_extent(tensor) for tensor in arguments if isinstance(tensor, torch.Tensor)]
 
     def check(self, verb, pointers, mask):
@@ -101,16 +110,17 @@ class _Bounds:
 
 
 def _extent(tensor):
-    last = sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * bool(
-        tensor.numel()
-    )
+    """Return the address of a tensor's first byte, and of the one after its last."""
+    start = tensor.data_ptr()
+    if not tensor.numel():
+        return start, start
+    dimensions = zip(tensor.shape, tensor.stride(), strict=True)
+    last_element = sum((size - 1) * stride for size, stride in dimensions)
+    return start, start + (last_element + 1) * tensor.element_size()
 
 
 def _widening_bfloat16(dot):
-    """The interpreter keeps bfloat16 as integers, and would multiply those."""
+    """Widen the operands of a dot, since the interpreter would multiply bfloat16 as integers."""
 
     def create_dot(builder, a, b, *rest):
         if a.dtype == tl.bfloat16:
@@ -121,7 +131,7 @@ def _widening_bfloat16(dot):
 
 
 def _rounding_bfloat16(convert):
-    """The interpreter truncates where a GPU rounds."""
+    """Round to bfloat16 as a GPU does, where the interpreter would truncate."""
 
     def convert_float(values, source, target, rounding):
         if (source, target) == (tl.float32, tl.bfloat16):
@@ -134,7 +144,7 @@ def _rounding_bfloat16(convert):
 
 
 def _call_without_patching_again(call):
-    """The interpreter patches all of `triton.language` anew at each call of a helper: most of its time."""
+    """Call helpers without patching `triton.language` anew, which takes most of the time."""
     patched = set()
 
     def call_helper(function, *args, **kwargs):
@@ -149,7 +159,7 @@ def _call_without_patching_again(call):
 
 @contextmanager
 def _nan_in_empty_memory():
-    """Deterministic mode fills floats with NaN and bytes with 255, which is NaN in every float type."""
+    """Have torch fill new floats with NaN and new bytes with 255, which is NaN in any float."""
     enabled = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.set_deterministic_debug_mode("warn")

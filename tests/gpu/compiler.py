@@ -28,12 +28,14 @@ class _AbsentGpu:
 
 @contextmanager
 def compiling(architecture):
-    """Launches are compiled, through Triton's own argument handling, and not run. Yields them by hash."""
-    kernels, run = {}, triton.JITFunction.run
+    """Compile launches instead of running them, and yield the kernels and constants by hash."""
+    kernels = {}
+    run = triton.JITFunction.run
 
     def compile_only(function, *args, warmup, **kwargs):
         kernel = run(function, *args, warmup=True, **kwargs)
-        kernels.setdefault(kernel.hash, (kernel, {k: v for k, v in kwargs.items() if k.isupper()}))
+        constants = {name: value for name, value in kwargs.items() if name.isupper()}
+        kernels.setdefault(kernel.hash, (kernel, constants))
 
     triton.runtime.driver.set_active(_AbsentGpu(architecture))
     with patch.object(triton.JITFunction, "run", compile_only):
@@ -41,6 +43,7 @@ def compiling(architecture):
 
 
 def describe(kernel, constants):
+    """Count the resources and the kinds of instructions that a compiled kernel uses."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()

@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 from lora_kernels import load_backend
-from lora_kernels.metadata import AttentionLayer, AttentionMetadata
+from lora_kernels.metadata import AttentionLayer, KVPlace
 from lora_kernels.pool import Pool, PoolLayout
 from tests.interpreter import DEVICE, OutOfBounds, checked_interpreter
+from tests.kernels.harness import Pages
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="nothing is interpreted")
 
@@ -32,10 +33,8 @@ def test_one_element_too_many(loaded, stored, verb):
 def attend_to_page(page):
     backend = load_backend("triton", DEVICE, torch.float32)
     pool = Pool(PoolLayout.smallest(1, torch.float32, torch.float32), 3, DEVICE)
-    tables = (torch.tensor(values, dtype=torch.int32) for values in ([0], [0], [0, 1], [page], [0]))
-    return backend.attend(
-        torch.ones(1, 48), AttentionLayer(0, 1, 1, 16, None), AttentionMetadata(pool, *tables, 1, 1)
-    )
+    layer = AttentionLayer(1, 1, 16, scale=0.25, window=None, place=KVPlace(0, 1, 0, 0))
+    return backend.attend(torch.ones(1, 48), layer, Pages(pool).batch([range(1)], [[page]]))
 
 
 def test_a_page_beyond_the_pool():

@@ -1,83 +1,140 @@
-"""What is particular to the cpu backend: threads, recordings, and blocks sized for the host."""
+"""What is particular to the cpu backend: fixed bits, recordings, and blocks sized for the host."""
 
 import os
 import platform
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
 import torch
 
 from lora_kernels import load_backend
-from lora_kernels.interface import Norm
+from lora_kernels.interface import NormWeights
+from tests.kernels.harness import CPU
+from tests.kernels.layer import Layer, LayerSizes
+
+SEQ_LENS = (41, 1, 18, 7)
+LORA_INDICES = (0, 1, -1, 1)
+PROMPTS = [range(seq_len) for seq_len in SEQ_LENS]
+
+only_on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
 
 
 @pytest.fixture
 def backend():
     torch.manual_seed(0)
-    return load_backend("cpu", torch.device("cpu"), torch.bfloat16)
+    return load_backend("cpu", CPU, torch.float32)
 
 
-@pytest.mark.parametrize("threads", [2, 3, 5, 64])
-def test_the_thread_count_changes_no_bit(backend, threads):
-    x, linear = torch.randn(300, 700), backend.pack(torch.randn(333, 700))
-    backend._launch.threads = 1
-    alone = backend.linear(x, linear)
-    backend._launch.threads = threads
-    assert torch.equal(backend.linear(x, linear), alone)
+@pytest.mark.parametrize("num_threads", [2, 3, 5, 64])
+def test_the_thread_count_changes_no_bit(backend, num_threads):
+    layer = Layer(backend, LayerSizes(hidden_size=1700))  # So wide a linear is cut into chunks.
+    x = layer.random(sum(SEQ_LENS), layer.sizes.hidden_size)
+    backend._launch.num_threads = 1
+    alone = layer(x, *layer.step(PROMPTS, LORA_INDICES))
+    backend._launch.num_threads = num_threads
+    assert torch.equal(layer(x, *layer.step(PROMPTS, LORA_INDICES)), alone)
 
 
-def test_a_replay_reads_new_inputs_and_reuses_only_dead_activations(backend):
-    x, norm = torch.randn(3, 40), Norm(torch.ones(40), None, 1e-5, centred=False)
-    linears = [backend.pack(torch.randn(40, 40)) for _ in range(6)]
+def test_a_token_has_the_same_bits_alone_as_in_a_batch(backend):
+    layer = Layer(backend)
+    x = layer.random(sum(SEQ_LENS), layer.sizes.hidden_size)
+    together = layer(x, *layer.step(PROMPTS, LORA_INDICES))
+
+    alone = []
+    tokens = iter(x.split(1))
+    for prompt, lora_index in zip(PROMPTS, LORA_INDICES, strict=True):
+        block_table = layer.take_block_table()
+        for position in prompt:
+            step = layer.step([range(position, position + 1)], [lora_index], [block_table])
+            alone.append(layer(next(tokens), *step))
+    assert torch.equal(torch.cat(alone), together)
+
+
+@pytest.mark.parametrize("head_dim", [16, 24, 64, 80, 128, 256])
+def test_a_heads_norm_has_the_bits_of_a_rows(backend, head_dim):
+    x = torch.randn(5, 3 * head_dim)
+    norm = NormWeights(torch.randn(head_dim), None, 1e-6, subtracts_mean=False)
+    as_rows = backend.norm(x.view(-1, head_dim), norm).view_as(x)
+    assert torch.equal(backend.norm_heads(x, norm.weight.repeat(3, 1), norm.eps), as_rows)
+
+
+def test_a_recording_replays_a_whole_layer_on_new_inputs(backend):
+    layer = Layer(backend)
+    x = layer.random(sum(SEQ_LENS), layer.sizes.hidden_size)
+    batch, mapping = layer.step(PROMPTS, LORA_INDICES)
+    replay = backend.capture(lambda: layer(layer(x, batch, mapping), batch, mapping))
+
+    for lora_indices in LORA_INDICES, (-1, 0, 0, 1):
+        new_batch, new_mapping = layer.step(PROMPTS, lora_indices)
+        x.normal_()
+        batch.block_tables.copy_(new_batch.block_tables)
+        mapping.token_lora_indices.copy_(new_mapping.token_lora_indices)
+        mapping.segments.rows.copy_(new_mapping.segments.rows)
+        mapping.segments.spans.copy_(new_mapping.segments.spans)
+        replayed = replay()
+        expected = layer(layer(x, new_batch, new_mapping), new_batch, new_mapping)
+        assert torch.equal(replayed, expected)
+
+
+def test_a_recording_reuses_only_dead_activations(backend):
+    x = torch.randn(3, 40)
+    norm = NormWeights(torch.ones(40), None, 1e-5, subtracts_mean=False)
+    first, *others = [backend.pack([torch.randn(40, 40)]) for _ in range(6)]
 
     def work():
-        kept = y = backend.linear(x, linears[0])
-        for linear in linears[1:]:
+        kept = backend.linear(x, first)
+        y = kept
+        for linear in others:
             y = backend.norm(backend.linear(y, linear), norm, add=kept)
         return y
 
-    replay = backend.capture(work)
-    for _ in range(2):
-        x.normal_()
-        assert torch.equal(replay(), work())
-    assert len(backend._scratch._blocks) == 4
+    assert torch.equal(backend.capture(work)(), work())
+    assert len(backend._scratch._buffers) == 4
+
+
+def test_the_backend_keeps_no_pool_alive(backend):
+    layer = Layer(backend)
+    layer(layer.random(1, layer.sizes.hidden_size), *layer.step([range(1)], [0]))
+    memory = [weakref.ref(layer.pages.pool.kv), weakref.ref(layer.pages.pool.weights)]
+    del layer
+    assert [reference() for reference in memory] == [None, None]
+
+
+def test_other_activations_than_float32_are_refused():
+    with pytest.raises(ValueError, match=r"float32, not in torch\.bfloat16"):
+        load_backend("cpu", CPU, torch.bfloat16)
+
+
+def run_on_processor(name, features, *arguments):
+    variables = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, *arguments]
+    run = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-3000:] + run.stderr[-3000:]
 
 
 EVERY_FLOAT16 = """
 import torch
 from lora_kernels import load_backend
 
-backend = load_backend("cpu", torch.device("cpu"), torch.float16)
+backend = load_backend("cpu", torch.device("cpu"), torch.float32)
 values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16)
-widened = backend.linear(torch.ones(1, 1), backend.pack(values[:, None]))
+widened = backend.linear(torch.ones(1, 1), backend.pack([values[:, None]]))
 torch.testing.assert_close(widened[0], values.float(), rtol=0, atol=0, equal_nan=True)
 """
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
+@only_on_x86
 def test_every_float16_is_read_exactly_without_f16c():
-    variables = os.environ | {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": ""}
-    run = subprocess.run(
-        [sys.executable, "-c", EVERY_FLOAT16], env=variables, capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stderr[-3000:]
+    run_on_processor("x86-64-v2", "", "-c", EVERY_FLOAT16)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 processors")
+@only_on_x86
 @pytest.mark.parametrize(("name", "features"), [("haswell", "+avx2,+fma,+f16c"), ("x86-64", "")])
 def test_the_operations_on_narrower_processors(name, features):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        Path(__file__).with_name("test_operations.py"),
-        "-k",
-        "cpu-",
-    ]
-    variables = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    run = subprocess.run(command, env=variables, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout[-3000:]
+    selection = ["-k", "cpu", "-m", "not slow"]
+    run_on_processor(name, features, "-m", "pytest", Path(__file__).parent, *selection)

@@ -43,7 +43,8 @@ class _PackageCache(FunctionCache):
     """
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
-        return sig, codegen.magic_tuple(), _VERSION
+        # As text, or an old index would fail to unpickle once a view that it names is renamed.
+        return str(sig), codegen.magic_tuple(), _VERSION
 
 
 def routine(function: Callable[..., Any]) -> Any:

@@ -1,0 +1,119 @@
+"""A decoder layer that calls every operation that a real one can, for tests of a whole backend."""
+
+from typing import NamedTuple
+
+import torch
+
+from lora_kernels.interface import NormWeights
+from lora_kernels.metadata import AttentionLayer, KVPlace, Projection
+from lora_kernels.pool import BLOCK_SIZE, ceil_div
+from tests.kernels.harness import Pages, kv_bytes, random_cos_sin
+
+_RANKS = (3, 17)
+_MAX_SEQ_LEN = 64
+_NUM_QKV_SITES = 3
+
+
+class LayerSizes(NamedTuple):
+    """The defaults are small and awkward."""
+
+    hidden_size: int = 37
+    num_heads: int = 6
+    num_kv_heads: int = 2
+    head_dim: int = 20
+    window: int | None = 23
+    num_experts: int = 5
+    top_k: int = 3
+    expert_size: int = 21
+
+
+class Layer:
+    """Attention with head norms and then a mixture of experts, with two adapters on both."""
+
+    def __init__(self, backend, sizes=None):
+        sizes = sizes or LayerSizes()
+        self.backend = backend
+        self.sizes = sizes
+        dtype = backend.activation_dtype
+        q_width = sizes.num_heads * sizes.head_dim
+        kv_width = sizes.num_kv_heads * sizes.head_dim
+        self.qkv_sites = Projection(0, (q_width, kv_width, kv_width))
+        self.expert_sites = Projection(_NUM_QKV_SITES, (2 * sizes.expert_size,))
+
+        layer_bytes = kv_bytes(sizes.num_kv_heads, sizes.head_dim, dtype)
+        self.attention = AttentionLayer(
+            sizes.num_heads,
+            sizes.num_kv_heads,
+            sizes.head_dim,
+            scale=0.2,
+            window=sizes.window,
+            place=KVPlace(group=0, pages_per_block=2, page=1, offset=layer_bytes),
+        )
+        self.pages = Pages.full_of_nan(
+            dtype,
+            dtype,
+            num_sites=_NUM_QKV_SITES + sizes.num_experts,
+            page_bytes=2 * layer_bytes,
+            num_pages=1000,
+            device=backend.device,
+        )
+        self.descriptors = [self._write_adapter(rank) for rank in _RANKS]
+        self.cos_sin = random_cos_sin(_MAX_SEQ_LEN, sizes.head_dim).to(backend.device)
+
+        self.norm = NormWeights(self.random(sizes.hidden_size), None, 1e-5, subtracts_mean=False)
+        self.head_norms = self.random(sizes.num_heads + sizes.num_kv_heads, sizes.head_dim)
+        self.qkv = self._random_linear(q_width + 2 * kv_width, sizes.hidden_size)
+        self.out = self._random_linear(sizes.hidden_size, q_width)
+        self.router = self._random_linear(sizes.num_experts, sizes.hidden_size)
+        self.up = self._random_linear(sizes.num_experts, 2 * sizes.expert_size, sizes.hidden_size)
+        self.down = self._random_linear(sizes.num_experts, sizes.hidden_size, sizes.expert_size)
+
+    def random(self, *shape):
+        return torch.randn(shape, device=self.backend.device, dtype=self.backend.activation_dtype)
+
+    def take_block_table(self):
+        num_blocks = ceil_div(_MAX_SEQ_LEN, BLOCK_SIZE)
+        return self.pages.take(num_blocks * self.attention.place.pages_per_block)
+
+    def step(self, chunks, lora_indices, block_tables=None):
+        """Return the batch and the mapping of a step. Each argument has an item per sequence."""
+        block_tables = block_tables or [self.take_block_table() for _ in chunks]
+        of_seqs = zip(lora_indices, chunks, strict=True)
+        of_tokens = [index for index, chunk in of_seqs for _ in chunk]
+        mapping = self.pages.mapping(self.backend, self.descriptors, of_tokens, max(_RANKS))
+        return self.pages.batch(chunks, block_tables), mapping
+
+    def __call__(self, x, batch, mapping):
+        backend = self.backend
+        qkv = backend.linear(x, self.qkv)
+        backend.add_lora(qkv, x, self.qkv_sites, mapping)
+        backend.affine(qkv, qkv, self.qkv_sites, mapping)
+        qkv = backend.norm_heads(qkv, self.head_norms, 1e-6)
+        backend.store_kv(qkv, self.cos_sin, self.attention, batch)
+        attended = backend.linear(backend.attend(qkv, self.attention, batch), self.out)
+        return self._mix_experts(backend.norm(attended, self.norm, x), mapping)
+
+    def _mix_experts(self, x, mapping):
+        backend = self.backend
+        num_experts = self.sizes.num_experts
+        routing = backend.route(backend.linear(x, self.router), self.sizes.top_k, True)
+        segments = backend.group_rows(routing.expert_ids, num_experts)
+        mapping = backend.map_to_experts(mapping, routing.expert_ids, num_experts, 1)
+
+        rows = backend.repeat_rows(x, self.sizes.top_k)
+        up = backend.grouped_linear(rows, self.up, segments)
+        backend.add_lora(up, rows, self.expert_sites, mapping)
+        down = backend.grouped_linear(backend.activate(up, "swiglu"), self.down, segments)
+        return backend.combine(down, routing.weights)
+
+    def _random_linear(self, *shape):
+        return self.backend.pack([self.random(*shape) / shape[-1] ** 0.5])
+
+    def _write_adapter(self, rank):
+        packer = self.pages.packer()
+        widths = self.qkv_sites.widths + self.expert_sites.widths * self.sizes.num_experts
+        for site, width in enumerate(widths):
+            a = torch.randn(rank, self.sizes.hidden_size)
+            packer.add_factors(site, a, torch.randn(width, rank), scale=0.02)
+        packer.add_affine(0, *torch.randn(2, widths[0]))
+        return self.pages.write(packer)
