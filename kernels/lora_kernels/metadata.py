@@ -2,6 +2,9 @@
 
 Activations have one row for each token. Inside a mixture of experts they have one for each pair of
 a token and an expert.
+
+A backend may remember the addresses in a `LoRAMapping` or an `AttentionMetadata` for as long as it
+lives. So both are compared by identity, and their tensors may be overwritten but not resized.
 """
 
 from dataclasses import dataclass

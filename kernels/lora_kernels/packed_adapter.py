@@ -110,7 +110,7 @@ class AdapterPacker:
     def add_factors(self, site: int, a: Tensor, b: Tensor, scale: float) -> None:
         """Add a site's low-rank update: `a` [rank, in_features] and `b` [out_features, rank]."""
         words = self._sites[site]
-        words[RANK] = len(a)
+        words[RANK] = a.shape[0]
         words.view(np.float32)[SCALE] = scale
         words[A_TILE] = self.add_matrix(a).first_tile
         words[B_TILE] = self.add_matrix(b, transposed=True).first_tile

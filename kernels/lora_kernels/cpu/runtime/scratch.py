@@ -13,6 +13,8 @@ _NUMPY_TYPES = {torch.float32: np.float32, torch.int32: np.int32}
 
 @dataclass
 class _Buffer:
+    """Memory that one activation after another uses."""
+
     memory: np.ndarray
     user: "weakref.ref[np.ndarray] | None" = None
     """The array behind the latest tensor, which lives as long as any view of that tensor does."""

@@ -39,6 +39,8 @@ class VectorType(types.Type):
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
+    """Has numba keep a `VectorType` as one of LLVM's vectors."""
+
     def __init__(self, manager: Any, vector: VectorType) -> None:
         super().__init__(manager, vector, ir.VectorType(ir.FloatType(), vector.num_lanes))
 
