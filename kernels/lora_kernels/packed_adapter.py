@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +29,9 @@ from lora_kernels.pool import (
 
 BIAS_COLUMNS = 8
 """One would do, but a GPU loads rows faster when their length is a multiple of 8."""
+
+_MatrixKind = tuple[torch.Size, torch.dtype, bool]
+"""What matrices must share to be tiled together: shape, dtype, and whether they are transposed."""
 
 
 @dataclass(frozen=True)
@@ -63,14 +65,6 @@ class PackedAdapter:
             first_word = 0
             if not len(unlisted):
                 break
-
-
-class _MatrixKind(NamedTuple):
-    """What matrices must share to be tiled together."""
-
-    shape: torch.Size
-    dtype: torch.dtype
-    is_transposed: bool
 
 
 class AdapterPacker:
@@ -123,9 +117,9 @@ class AdapterPacker:
 
     def add_matrix(self, matrix: Tensor, *, transposed: bool = False) -> PagedMatrix:
         """Add a matrix, or its transpose, and return where it will lie."""
-        kind = _MatrixKind(matrix.shape, matrix.dtype, transposed)
-        self._matrices[kind][self._num_tiles] = matrix
-        num_rows, num_columns = kind.shape[::-1] if transposed else kind.shape
+        shape = matrix.shape
+        self._matrices[shape, matrix.dtype, transposed][self._num_tiles] = matrix
+        num_rows, num_columns = shape[::-1] if transposed else shape
         return self._reserve(num_rows, num_columns)
 
     def add_biased_matrix(self, weight: Tensor, bias: Tensor) -> PagedMatrix:
@@ -163,9 +157,9 @@ class AdapterPacker:
 
     def _write_matrices(self, data: Tensor) -> None:
         """Tile the matrices a kind at a time: a torch call costs more than a small one's bytes."""
-        for kind, matrices in self._matrices.items():
+        for (_, _, is_transposed), matrices in self._matrices.items():
             stack = torch.stack(list(matrices.values()))
-            if kind.is_transposed:
+            if is_transposed:
                 stack = stack.mT
             tiles = _cut_into_tiles(stack, self._layout.adapter_dtype)
             tiles_per_matrix = len(tiles) // len(matrices)
