@@ -21,7 +21,7 @@ from lora_serve.engine.core import EngineCore
 from lora_serve.engine.plan import StepResult
 from lora_serve.errors import AdapterError
 from lora_serve.identity import AdapterInfo
-from lora_serve.worker.seq_slots import SeqSlots
+from lora_serve.worker.sample.seq_slots import SeqSlots
 
 VOCAB_SIZE = 3
 FULL = CacheGroup()
@@ -71,7 +71,7 @@ class SimulatedExecutor:
         seq_indices = np.arange(len(plan.query_lens)).repeat(plan.query_lens)
         hashes = [self._forward(plan, seq, token) for token, seq in enumerate(seq_indices)]
         for penalised in self._slots.advance(plan):
-            token = plan.logits_indices[penalised[0]]
+            token = plan.logits_indices[penalised.logits_row]
             history = penalised.history.tolist()
             assert hash_tokens(self._digest(plan, token), history) == hashes[token]
 

@@ -175,6 +175,11 @@ class MlpSpec:
         """Whether there is a gate projection beside the up projection."""
         return self.activation == "swiglu"
 
+    @property
+    def input_roles(self) -> tuple[Role, ...]:
+        """The projections whose outputs go into the activation."""
+        return (Role.GATE, Role.UP) if self.is_gated else (Role.UP,)
+
 
 @dataclass(frozen=True, slots=True)
 class LayerSpec:
@@ -232,36 +237,7 @@ class ModelSpec:
         factors = [rope.factor for rope in ropes if rope and rope.kind == "linear"]
         return int(self.max_position_embeddings * max([1, *factors]))
 
-    # The flat views below are for code that does not read `layers` yet.
-
     @property
-    def num_heads(self) -> int:
-        return self.layers[0].mixer.num_heads
-
-    @property
-    def num_kv_heads(self) -> int:
-        return self.layers[0].mixer.num_kv_heads
-
-    @property
-    def head_dim(self) -> int:
-        return self.layers[0].mixer.head_dim
-
-    @property
-    def rope(self) -> RopeSpec | None:
-        return self.layers[0].mixer.rope
-
-    @property
-    def windows(self) -> tuple[int | None, ...]:
-        return tuple(layer.mixer.window for layer in self.layers)
-
-    @property
-    def activation(self) -> Literal["swiglu", "gelu_tanh"]:
-        return self.layers[0].mlp.activation
-
-    @property
-    def moe(self) -> MoESpec | None:
-        return next((layer.mlp.moe for layer in self.layers if layer.mlp.moe), None)
-
-    @property
-    def centred_norm(self) -> bool:
-        return self.norm_type == "layer_norm"
+    def max_tp_size(self) -> int:
+        """The most shards that the model can be cut into. Each needs a head in every layer."""
+        return min(layer.mixer.num_heads for layer in self.layers)

@@ -78,7 +78,7 @@ class TokenizerFolders:
 def _check_settings(config: ServerConfig, base: ModelLocation) -> None:
     config.context_length(base.spec)  # refuses a length beyond the model's
     tp_size = config.tensor_parallel_size
-    num_heads = base.spec.num_heads
+    num_heads = base.spec.max_tp_size
     if tp_size > num_heads:
         raise ConfigError(f"tensor_parallel_size is {tp_size}, but the model has {num_heads} heads")
     try:

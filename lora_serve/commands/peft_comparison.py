@@ -100,10 +100,10 @@ def _largest_difference(logprobs: _Logprobs, reference: torch.Tensor) -> float:
 
 
 def _served_dtype(subject: Subject) -> str:
-    from lora_serve.worker.settings import choose_device, choose_dtype
+    from lora_serve.worker.startup.settings import choose_device, choose_dtypes
 
-    dtype = choose_dtype(subject.config, subject.spec, choose_device(subject.config))
-    return str(dtype).removeprefix("torch.")
+    dtypes = choose_dtypes(subject.config, subject.spec, choose_device(subject.config))
+    return str(dtypes.weights).removeprefix("torch.")
 
 
 def _sample_tokens(subject: Subject) -> list[int]:

@@ -38,7 +38,7 @@ from lora_serve.llm.output_router import OutputRouter
 from lora_serve.model.distributed import SingleRank
 from lora_serve.text.output_processor import OutputProcessor, TextOptions
 from lora_serve.text.tokenizer import Json, Tokenizer
-from lora_serve.worker.settings import choose_device
+from lora_serve.worker.startup.settings import choose_device
 from lora_serve.worker.uniproc_executor import UniProcExecutor
 from lora_serve.worker.worker import Worker
 

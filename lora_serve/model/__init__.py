@@ -1,1 +1,1 @@
-"""One shard of the model: the decoder, its slice of the weights, and the sampler."""
+"""One shard of the model: its layers, its slice of the weights, and its view of adapters."""

@@ -9,6 +9,8 @@ from torch import Tensor, distributed
 
 
 class TPGroup(Protocol):
+    """The workers of one replica, as one of them sees them."""
+
     @property
     def tp_rank(self) -> int: ...
 
@@ -16,19 +18,23 @@ class TPGroup(Protocol):
     def tp_size(self) -> int: ...
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
-        """Every shard's `x`, in rank order. All have the same shape."""
+        """Return every shard's `x`, in rank order. All have the same shape."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of every shard's `x`, which may be overwritten.
+        """Return the sum of every shard's `x`, which may be overwritten.
 
-        It runs in rank order: a ring's order depends on where a row falls in the batch, as would its bits.
+        The sum runs in rank order. In a ring, the order and so a row's bits would depend on where
+        the row falls in the batch.
         """
         first, *others = self.all_gather(x)
         return sum(others, first)
 
 
 class SingleRank(TPGroup):
-    tp_rank, tp_size = 0, 1
+    """The group of a replica that has one worker."""
+
+    tp_rank = 0
+    tp_size = 1
 
     def all_gather(self, x: Tensor) -> list[Tensor]:
         return [x]
@@ -38,7 +44,7 @@ class SingleRank(TPGroup):
 
 
 class DistributedGroup(TPGroup):
-    """Over the default group of `torch.distributed`."""
+    """The default group of `torch.distributed`: NCCL on GPUs, and gloo on the CPU."""
 
     @property
     def tp_rank(self) -> int:
@@ -60,21 +66,21 @@ class DistributedGroup(TPGroup):
         return x
 
 
-def init_tp_group(rendezvous: str, rank: int, size: int, device: torch.device) -> TPGroup:
-    """Meet the other shards of this node through a file, which needs no port.
+def init_tp_group(rendezvous: str, tp_rank: int, tp_size: int, device: torch.device) -> TPGroup:
+    """Meet the other workers of this node through a file, which needs no port.
 
     The caller may remove the file once all have met.
     """
-    if size == 1:
+    if tp_size == 1:
         return SingleRank()
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        # NCCL's monitor thread opens the file again and again, for as long as the process runs. Held open,
-        # it lasts exactly that long, and a killed replica leaves nothing behind.
+        # NCCL's monitor thread opens the file again and again, for as long as the process runs.
+        # Held open, it lasts exactly that long, and a killed replica leaves nothing behind.
         held = os.open(rendezvous, os.O_RDWR | os.O_CREAT, 0o600)
         rendezvous = f"/proc/self/fd/{held}"
-    store = distributed.FileStore(rendezvous, size)
+    store = distributed.FileStore(rendezvous, tp_size)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+    distributed.init_process_group(backend, store=store, rank=tp_rank, world_size=tp_size)
     return DistributedGroup()

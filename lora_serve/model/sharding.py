@@ -1,71 +1,109 @@
 """Which part of each weight a shard holds. Adapters are cut by the same map."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from lora_serve.checkpoint.spec import ModelSpec, Sharding, Site
+from lora_serve.checkpoint.spec import AttentionSpec, ModelSpec, Role, Sharding, Site
 from lora_serve.errors import ConfigError
 
 
 class ShardSlice(NamedTuple):
+    """One shard's part of one site's weight."""
+
     outputs: slice
     inputs: slice
     adds_bias: bool
     """A row-parallel layer's shards are summed, so only one of them adds the bias."""
 
+    @property
+    def out_features(self) -> int:
+        return self.outputs.stop - self.outputs.start
 
-def share(total: int, parts: int, part: int) -> range:
-    return range(total * part // parts, total * (part + 1) // parts)
+
+class ShardHeads(NamedTuple):
+    """The heads of one layer that a shard computes."""
+
+    query: range
+    kv: range
+
+
+def share(total: int, num_parts: int, part: int) -> range:
+    """Cut `range(total)` as evenly as it goes, and return one part."""
+    return range(total * part // num_parts, total * (part + 1) // num_parts)
 
 
 class ShardMap:
-    """Heads need not divide evenly. When shards outnumber KV heads, several hold a copy of the same one."""
+    """Says what one rank of a tensor-parallel group holds."""
 
-    def __init__(self, spec: ModelSpec, rank: int, size: int) -> None:
-        group = spec.num_heads // spec.num_kv_heads
-        if size > spec.num_heads:
+    def __init__(self, spec: ModelSpec, tp_rank: int, tp_size: int) -> None:
+        if tp_size > spec.max_tp_size:
             raise ConfigError(
-                f"tensor_parallel_size is {size}, but the model has only {spec.num_heads} heads"
+                f"tensor_parallel_size is {tp_size}, but the model has {spec.max_tp_size} heads"
             )
-        self.spec, self.tp_rank, self.tp_size = spec, rank, size
-        if size <= spec.num_kv_heads:
-            self.kv_heads = share(spec.num_kv_heads, size, rank)
-            self.heads = range(self.kv_heads.start * group, self.kv_heads.stop * group)
-        else:
-            teams = [share(size, spec.num_kv_heads, head) for head in range(spec.num_kv_heads)]
-            head, team = next((head, team) for head, team in enumerate(teams) if rank in team)
-            members = share(group, len(team), team.index(rank))
-            self.kv_heads = range(head, head + 1)
-            self.heads = range(head * group + members.start, head * group + members.stop)
-        self.site_indices = {site: number for number, site in enumerate(spec.sites)}
-        """Each site's place in a descriptor. Fused projections and a layer's experts are consecutive."""
-        self.slices = {site: self._cut(site) for site in spec.sites}
+        self.spec = spec
+        self.tp_rank = tp_rank
+        self.tp_size = tp_size
+        self.heads = [self._own_heads(layer.mixer) for layer in spec.layers]
+        self.site_indices = {site: index for index, site in enumerate(spec.sites)}
+        """Each site's place in an adapter's descriptor."""
+        self.slices = {site: self._own_slice(site) for site in spec.sites}
 
-    @property
-    def max_num_kv_heads(self) -> int:
-        """On any shard. All size their pages for it, so that page numbers mean the same everywhere."""
-        return -(-self.spec.num_kv_heads // self.tp_size)
+    def mask_of(self, sites: Iterable[Site]) -> int:
+        """Return a bit for each site's index. A layer's experts all have the first one's bits."""
+        mask = 0
+        for site in sites:
+            representative = site._replace(expert=0) if site.expert else site
+            mask |= 1 << self.site_indices[representative]
+        return mask
 
-    def _cut(self, site: Site) -> ShardSlice:
-        module, head_dim = self.spec.sites[site], self.spec.head_dim
-        outputs, inputs = (
-            slice(0, module.out_features),
-            slice(0, module.in_features),
-        )
-        match module.sharding:
-            case Sharding.COLUMN_BY_HEADS | Sharding.ROW_BY_HEADS:
-                own = slice(self.heads.start * head_dim, self.heads.stop * head_dim)
-            case Sharding.COLUMN_BY_KV_HEADS:
-                own = slice(self.kv_heads.start * head_dim, self.kv_heads.stop * head_dim)
-            case Sharding.COLUMN | Sharding.ROW:
-                width = (
-                    module.in_features if module.sharding.is_row_parallel else module.out_features
-                )
-                part = share(width, self.tp_size, self.tp_rank)
-                own = slice(part.start, part.stop)
-            case _:
-                return ShardSlice(outputs, inputs, adds_bias=True)
-        return (
-            ShardSlice(outputs, own, self.tp_rank == 0)
-            if module.sharding.is_row_parallel
-            else ShardSlice(own, inputs, True)
-        )
+    def num_repeats(self, site: Site) -> int:
+        """Count how often a site's weight applies along a row: a head's norm does once a head."""
+        if site.layer is None or site.role not in (Role.Q_NORM, Role.K_NORM):
+            return 1
+        heads = self.heads[site.layer]
+        return len(heads.query if site.role == Role.Q_NORM else heads.kv)
+
+    def output_width(self, site: Site) -> int:
+        """Count the columns that a site writes on this shard."""
+        return self.slices[site].out_features * self.num_repeats(site)
+
+    def _own_heads(self, attention: AttentionSpec) -> ShardHeads:
+        """Deal out the KV heads, each with its query heads. They need not divide evenly."""
+        num_kv_heads = attention.num_kv_heads
+        group_size = attention.num_heads // num_kv_heads
+        if self.tp_size <= num_kv_heads:
+            kv = share(num_kv_heads, self.tp_size, self.tp_rank)
+            return ShardHeads(range(kv.start * group_size, kv.stop * group_size), kv)
+
+        # Several ranks hold a copy of each KV head, and split its query heads.
+        holders = [share(self.tp_size, num_kv_heads, kv_head) for kv_head in range(num_kv_heads)]
+        kv_head = next(head for head, ranks in enumerate(holders) if self.tp_rank in ranks)
+        ranks = holders[kv_head]
+        in_group = share(group_size, len(ranks), ranks.index(self.tp_rank))
+        first = kv_head * group_size
+        query = range(first + in_group.start, first + in_group.stop)
+        return ShardHeads(query, range(kv_head, kv_head + 1))
+
+    def _own_slice(self, site: Site) -> ShardSlice:
+        site_spec = self.spec.sites[site]
+        all_outputs = slice(0, site_spec.out_features)
+        all_inputs = slice(0, site_spec.in_features)
+        if site_spec.sharding == Sharding.REPLICATED:
+            return ShardSlice(all_outputs, all_inputs, adds_bias=True)
+        if site_spec.sharding.is_row_parallel:
+            inputs = self._own_features(site, site_spec.in_features)
+            return ShardSlice(all_outputs, inputs, adds_bias=self.tp_rank == 0)
+        outputs = self._own_features(site, site_spec.out_features)
+        return ShardSlice(outputs, all_inputs, adds_bias=True)
+
+    def _own_features(self, site: Site, num_features: int) -> slice:
+        """Return the shard's range of the axis along which a site is cut."""
+        sharding = self.spec.sites[site].sharding
+        if sharding in (Sharding.COLUMN, Sharding.ROW):
+            features = share(num_features, self.tp_size, self.tp_rank)
+            return slice(features.start, features.stop)
+        assert site.layer is not None
+        head_dim = self.spec.layers[site.layer].mixer.head_dim
+        heads = self.heads[site.layer]
+        own = heads.kv if sharding == Sharding.COLUMN_BY_KV_HEADS else heads.query
+        return slice(own.start * head_dim, own.stop * head_dim)

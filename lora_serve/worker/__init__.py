@@ -1,1 +1,1 @@
-"""One shard of a replica. It runs step plans, and holds adapters in its pool."""
+"""A worker: it owns one shard of the model and its pool, and runs the plans that it is sent."""

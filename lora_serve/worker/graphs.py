@@ -1,106 +1,133 @@
-"""Recordings of the decoder layers, for steps in which every sequence is decoding.
+"""Which steps are replayed from a graph, and the fixed buffers from which graphs read them.
 
-On a GPU they are CUDA graphs. The `cpu` backend records its own launches.
+A graph covers the decoder layers. On a GPU it is a CUDA graph. On the CPU it is a recording of the
+`cpu` backend's own launches.
 """
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from lora_kernels.interface import Backend
 from lora_kernels.pool import Pool
-from lora_serve.checkpoint.spec import Role, Site
+from lora_serve.adapters import limits
+from lora_serve.checkpoint.spec import Role
+from lora_serve.engine.cache.spec import num_blocks_for
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.plan import StepPlan
-from lora_serve.model.decoder import Decoder
-from lora_serve.model.forward_batch import LoRABatch, LoRAMetadata
-from lora_serve.model.layers.linear import BuildContext
-from lora_serve.worker.input_batch import MAX_ROWS_PER_SEQUENCE, InputBuffers
+from lora_serve.model.forward_batch import ForwardBatch
+from lora_serve.model.lora.mapping import LoRABatch, SiteMasks
+from lora_serve.model.sharding import ShardMap
+from lora_serve.model.transfer import staged
+from lora_serve.worker.input_batch import BatchShape, fill_tables, num_table_words, view_batch
 
 ATTENTION_ROLES = (Role.Q, Role.K, Role.V, Role.O)
 GPU_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 CPU_SIZES = range(1, 65)
-"""Here a padding row costs as much as a real one, and a capture very little."""
+"""On the CPU a padding token costs as much as a real one, and a capture very little."""
+MAX_QUERY_LEN = 8
+"""A token and its drafts."""
+MAX_RANK = limits.RANK
+"""It only sizes scratch memory, since kernels read true ranks. A weighted sum can exceed it."""
 
 Replay = Callable[[], Tensor]
 Capture = Callable[[Replay], Replay]
 
 
-class GraphVariant(NamedTuple):
-    """The sites at which a graph launches adapter kernels, as bits."""
+class GraphConfig(NamedTuple):
+    """How a worker captures its layers."""
 
-    low_rank: int
-    affine: int
+    capture: Capture
+    sizes: Sequence[int]
+    """The numbers of tokens to which steps are padded."""
+    captures_every_step: bool = False
+    """Whether a step that fits no graph is captured too, and played once."""
 
 
-class DecodeGraphs:
-    """Stands in for the `Decoder`, in the steps that it `holds`.
+class GraphBuffers:
+    """The inputs of all graphs, at fixed addresses.
 
-    There is a graph for each size and each of four reaches: no adapters, LoRA on attention, LoRA everywhere,
-    and that with gains and biases. Which adapters, and of what ranks, is data.
+    There is a graph for each size and each of four variants: no adapters, LoRA on attention, LoRA
+    everywhere, and that with gains and biases. Which adapters, and of what ranks, is data.
     """
 
     def __init__(
         self,
-        decoder: Decoder,
-        parts: BuildContext,
-        pool: Pool,
+        sizes: Sequence[int],
+        shard: ShardMap,
         capacity: Capacity,
-        capture: Capture,
-        sizes: Sequence[int] = GPU_SIZES,
+        pool: Pool,
+        backend: Backend,
     ) -> None:
-        self.mode: Literal["capture", "replay", "imitate"] = "capture"
-        """Capturing makes each missing graph on first use. To imitate is to replay launch by launch."""
-        most_rows = min(
-            max(capacity.max_num_seqs, MAX_ROWS_PER_SEQUENCE), capacity.max_num_batched_tokens
+        self._capacity = capacity
+        self._pool = pool
+        self._backend = backend
+        max_decode_tokens = max(capacity.max_num_seqs, MAX_QUERY_LEN)
+        max_decode_tokens = min(max_decode_tokens, capacity.max_num_batched_tokens)
+        self.sizes = sizes[: bisect_left(sizes, max_decode_tokens) + 1]
+
+        sites = shard.spec.sites
+        attention = shard.mask_of(site for site in sites if site.role in ATTENTION_ROLES)
+        self._decoder_sites = shard.mask_of(
+            site for site in sites if site.role != Role.HEAD and not site.role.is_lookup
         )
-        self.sizes = sizes[: bisect_left(sizes, most_rows) + 1]
-        self._decoder, self._capture = decoder, capture
-        width = parts.shard.spec.hidden_size
-        self._buffers = InputBuffers(self.sizes[-1], width, parts.backend.dtype, pool, capacity)
-        self._graphs: dict[tuple[int, GraphVariant], Replay] = {}
-
-        def bits(wanted: Callable[[Site], bool]) -> int:
-            return sum(
-                1 << number for site, number in parts.shard.site_indices.items() if wanted(site)
-            )
-
-        attention = bits(lambda site: site.role in ATTENTION_ROLES)
-        every = self._sites = bits(lambda site: site.role != Role.HEAD and not site.role.is_lookup)
-        self._reaches = [
-            GraphVariant(0, 0),
-            GraphVariant(attention, 0),
-            GraphVariant(every, 0),
-            GraphVariant(every, every),
+        self.variants = [
+            SiteMasks(),
+            SiteMasks(low_rank=attention),
+            SiteMasks(low_rank=self._decoder_sites),
+            SiteMasks(low_rank=self._decoder_sites, affine=self._decoder_sites),
         ]
 
-    def holds(self, plan: StepPlan, rows: LoRABatch) -> bool:
-        return self._buffers.holds(plan, rows)
-
-    def __call__(self, x: Tensor, plan: StepPlan, rows: LoRABatch) -> Tensor:
-        used = len(plan.input_ids)
-        key = size, reach = self.sizes[bisect_left(self.sizes, used)], self._least_reach(rows)
-        inputs = size, x, plan, rows if any(reach) else None
-        if self.mode == "capture" and key not in self._graphs:
-            self._buffers.fill(*inputs)
-            self._graphs[key] = self._capture(lambda: self._run_on_buffers(size, reach))
-        self._buffers.fill(*inputs)  # again after a capture, which may change the rows
-        hidden = (
-            self._run_on_buffers(size, reach) if self.mode == "imitate" else self._graphs[key]()
-        )
-        return hidden[:used]
-
-    def _least_reach(self, rows: LoRABatch) -> GraphVariant:
-        low_rank, affine = rows.low_rank_sites & self._sites, rows.affine_sites & self._sites
-        return next(
-            reach
-            for reach in self._reaches
-            if not (low_rank & ~reach.low_rank or affine & ~reach.affine)
+        max_size = self.sizes[-1]
+        pages_per_block = sum(group.pages_per_block for group in capacity.cache_groups)
+        self._max_num_pages = max_size * num_blocks_for(capacity.max_model_len) * pages_per_block
+        num_words = num_table_words(self.shape(max_size, SiteMasks()), self._max_num_pages)
+        self._words = torch.zeros(num_words, dtype=torch.int32, device=backend.device)
+        self._inputs_embeds = torch.zeros(
+            max_size, shard.spec.hidden_size, dtype=backend.activation_dtype, device=backend.device
         )
 
-    def _run_on_buffers(self, size: int, reach: GraphVariant) -> Tensor:
-        x, sequences, table = self._buffers.view(size)
-        return self._decoder(
-            x, sequences, LoRAMetadata(table, *reach) if any(reach) else LoRAMetadata()
+    def shape(self, size: int, variant: SiteMasks) -> BatchShape:
+        """Return the loosest bounds for `size` tokens: a graph keeps those it was captured with."""
+        return BatchShape(
+            num_tokens=size,
+            num_seqs=size,
+            num_cache_groups=len(self._capacity.cache_groups),
+            num_loras=size,
+            num_segments=size,
+            max_query_len=min(size, MAX_QUERY_LEN),
+            max_seq_len=self._capacity.max_model_len,
+            max_rank=MAX_RANK,
+            sites=variant,
         )
+
+    def shape_for(self, plan: StepPlan, loras: LoRABatch) -> BatchShape | None:
+        """Return the shape of the cheapest graph that can run a step, if any can."""
+        num_tokens = len(plan.input_ids)
+        if num_tokens > self.sizes[-1] or len(plan.block_tables) > self._max_num_pages:
+            return None
+        if plan.query_lens.max() > MAX_QUERY_LEN or loras.max_rank > MAX_RANK:
+            return None
+        size = self.sizes[bisect_left(self.sizes, num_tokens)]
+        needed = loras.sites.within(self._decoder_sites)
+        variant = next(variant for variant in self.variants if variant.covers(needed))
+        return self.shape(size, variant)
+
+    def load(
+        self, shape: BatchShape, inputs_embeds: Tensor, plan: StepPlan, loras: LoRABatch
+    ) -> None:
+        """Copy a step into the buffers."""
+        words = staged(fill_tables(shape, plan, loras), self._backend.device)
+        self._words[: len(words)].copy_(words, non_blocking=True)
+        num_tokens = len(inputs_embeds)
+        self._inputs_embeds[:num_tokens] = inputs_embeds
+        if num_tokens < shape.num_tokens:
+            self._inputs_embeds[num_tokens : shape.num_tokens].zero_()
+
+    def view(self, shape: BatchShape) -> ForwardBatch:
+        """Return the batch that the graph of this shape reads."""
+        inputs_embeds = self._inputs_embeds[: shape.num_tokens]
+        return view_batch(shape, self._words, inputs_embeds, self._pool, self._backend)

@@ -1,93 +1,166 @@
-"""The fixed addresses from which a graph reads a step's rows and tables."""
+"""Lays a step's plan out as a `ForwardBatch`.
 
-from itertools import accumulate
-from typing import Any, NamedTuple
+All the tables of a step lie in one int32 array, so they reach the device in one copy. An eager step
+gets a new array of its own shape. A graph has a padded shape, and always reads the same array.
+"""
+
+from math import prod
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from lora_kernels.metadata import AttentionMetadata, LoRAMapping, Segments
+from lora_kernels.interface import Backend
+from lora_kernels.metadata import LORA_WORDS, SPAN_WORDS, AttentionMetadata, LoRAMapping, Segments
 from lora_kernels.pool import Pool
-from lora_serve.adapters import limits
-from lora_serve.engine.cache.spec import num_blocks_for
-from lora_serve.engine.capacity import Capacity
-from lora_serve.engine.plan import StepPlan
-from lora_serve.model.forward_batch import LoRABatch, aligned, staged
+from lora_serve.engine.cache.spec import MAX_PAGES_PER_BLOCK
+from lora_serve.engine.plan import Ints, StepPlan
+from lora_serve.model.forward_batch import ForwardBatch
+from lora_serve.model.lora.mapping import LoRABatch, LoRAMetadata, SiteMasks
+from lora_serve.model.transfer import aligned
 
-MAX_ROWS_PER_SEQUENCE = 8
-"""A token and its drafts."""
-MAX_RANK = limits.RANK
-"""It sizes scratch memory only: kernels read true ranks. Only a weighted sum can exceed it."""
+Array = TypeVar("Array", Ints, Tensor)
 
-
-class _Tables(NamedTuple):
-    """The parts of one int32 array, on the host or on the device."""
-
-    positions: Any
-    row_sequences: Any
-    row_starts: Any
-    page_starts: Any
-    entries: Any
-    row_entries: Any
-    segment_rows: Any
-    spans: Any
-    pages: Any
+_NUM_PADDING_PAGES = MAX_PAGES_PER_BLOCK
+"""The block tables start with one block of the spare page, in which padding tokens store KV."""
 
 
-class InputBuffers:
-    """One set serves every graph: a graph of `size` rows sees the start of each table.
+class BatchShape(NamedTuple):
+    """All that decides which kernels a step launches, and with what Python numbers.
 
-    A padding row is a sequence of its own, of the base model, at position 0 of the spare page. Sequences and
-    segments that are left over have no rows.
+    Each is a bound: a graph of this shape serves any step that stays within them all.
     """
 
-    def __init__(
-        self, rows: int, width: int, dtype: torch.dtype, pool: Pool, capacity: Capacity
-    ) -> None:
-        self._pool, self._max_length = pool, capacity.max_model_len
-        self._most_rows, self._most_pages = rows, rows * num_blocks_for(capacity.max_model_len)
-        lengths = rows, rows, rows + 1, rows, 2 * rows, rows, rows, 3 * rows
-        self._starts = list(accumulate(map(aligned, lengths), initial=0))
-        self._x = torch.zeros(rows, width, dtype=dtype, device=pool.bytes.device)
-        self._ints = self._x.new_zeros(self._starts[-1] + self._most_pages + 1, dtype=torch.int32)
+    num_tokens: int
+    num_seqs: int
+    num_cache_groups: int
+    num_loras: int
+    num_segments: int
+    max_query_len: int
+    max_seq_len: int
+    max_rank: int
+    sites: SiteMasks
 
-    def holds(self, plan: StepPlan, rows: LoRABatch) -> bool:
-        fits = len(plan.input_ids) <= self._most_rows and len(plan.block_tables) <= self._most_pages
-        return fits and plan.query_lens.max() <= MAX_ROWS_PER_SEQUENCE and rows.max_rank <= MAX_RANK
 
-    def fill(self, size: int, x: Tensor, plan: StepPlan, rows: LoRABatch | None) -> None:
-        """The tables are laid out on the host, and take one copy."""
-        used, counts = len(plan.input_ids), plan.query_lens
-        own = self._split(host := np.zeros(self._starts[-1] + 1 + len(plan.block_tables), np.int32))
-        padded = np.array([*counts.tolist(), *[1] * (size - used), *[0] * (used - len(counts))])
-        own.positions[:used] = plan.positions
-        own.row_sequences[:size] = np.arange(size).repeat(padded)
-        own.row_starts[1 : size + 1] = padded.cumsum()
-        own.pages[0], own.pages[1:] = self._pool.spare_page, plan.block_tables
-        own.page_starts[: len(counts)] = plan.block_table_starts[0, :-1] + 1
-        if rows:
-            own.row_entries[used:] = -1
-            index = own.entries, own.row_entries, own.segment_rows, own.spans
-            for table, values in zip(index, rows.index_arrays(), strict=True):
-                table[: values.size] = values.ravel()
-        self._ints[: len(host)].copy_(staged(host, x.device), non_blocking=True)
-        self._x[:used] = x
-        if used < size:
-            self._x[used:size].zero_()
+class _Tables(NamedTuple, Generic[Array]):
+    """The parts of the array, on the host or on the device. `lora_kernels.metadata` has each."""
 
-    def view(self, size: int) -> tuple[Tensor, AttentionMetadata, LoRAMapping]:
-        """With the loosest bounds, since a graph keeps the Python numbers that it was captured with."""
-        own = self._split(self._ints)
-        rows = own.positions[:size], own.row_sequences[:size], own.row_starts[: size + 1]
-        pages = own.pages, own.page_starts[:size]
-        sequences = AttentionMetadata(
-            self._pool, *rows, *pages, min(size, MAX_ROWS_PER_SEQUENCE), self._max_length
+    positions: Array
+    token_seq_indices: Array
+    query_start_loc: Array
+    block_table_starts: Array
+    loras: Array
+    token_lora_indices: Array
+    segment_rows: Array
+    segment_spans: Array
+    block_tables: Array
+    """It comes last, and takes the rest, since only its length changes between replays."""
+
+
+def exact_shape(plan: StepPlan, loras: LoRABatch) -> BatchShape:
+    """Return the shape that holds a step with no padding."""
+    query_lens = plan.query_lens
+    has_loras = not loras.sites.is_empty
+    return BatchShape(
+        num_tokens=len(plan.input_ids),
+        num_seqs=len(query_lens),
+        num_cache_groups=len(plan.block_table_starts),
+        num_loras=len(loras.adapters),
+        num_segments=len(loras.host_mapping.segment_spans) if has_loras else 0,
+        max_query_len=int(query_lens.max()),
+        max_seq_len=int(plan.positions.max()) + 1,
+        max_rank=loras.max_rank,
+        sites=loras.sites,
+    )
+
+
+def num_table_words(shape: BatchShape, num_pages: int) -> int:
+    """Return the length of the array, if the block tables name `num_pages` pages in all."""
+    num_fixed_words = sum(aligned(prod(dims)) for dims in _fixed_dims(shape))
+    return num_fixed_words + _NUM_PADDING_PAGES + num_pages
+
+
+def fill_tables(shape: BatchShape, plan: StepPlan, loras: LoRABatch) -> Ints:
+    """Write a step's tables on the host, padded to `shape`.
+
+    A padding token is a sequence of its own, of the base model, at position 0. The sequences and
+    segments that are left over have no tokens.
+    """
+    words = np.zeros(num_table_words(shape, len(plan.block_tables)), np.int32)
+    tables = _split(shape, words)
+    num_tokens = len(plan.input_ids)
+    num_seqs = len(plan.query_start_loc) - 1
+    num_padding_tokens = shape.num_tokens - num_tokens
+
+    query_lens = np.zeros(shape.num_seqs, np.int32)
+    query_lens[:num_seqs] = plan.query_lens
+    query_lens[num_seqs : num_seqs + num_padding_tokens] = 1
+    tables.positions[:num_tokens] = plan.positions
+    tables.token_seq_indices[:] = np.arange(shape.num_seqs).repeat(query_lens)
+    tables.query_start_loc[1:] = query_lens.cumsum()
+
+    tables.block_tables[:_NUM_PADDING_PAGES] = loras.pool.spare_page
+    tables.block_tables[_NUM_PADDING_PAGES:] = plan.block_tables
+    tables.block_table_starts[:, :num_seqs] = plan.block_table_starts[:, :-1] + _NUM_PADDING_PAGES
+
+    if not shape.sites.is_empty:
+        mapping = loras.host_mapping
+        tables.loras[: len(mapping.loras)] = mapping.loras
+        tables.token_lora_indices[:num_tokens] = mapping.token_lora_indices
+        tables.token_lora_indices[num_tokens:] = -1
+        tables.segment_rows[:num_tokens] = mapping.segment_rows
+        tables.segment_spans[: len(mapping.segment_spans)] = mapping.segment_spans
+    return words
+
+
+def view_batch(
+    shape: BatchShape, words: Tensor, inputs_embeds: Tensor, pool: Pool, backend: Backend
+) -> ForwardBatch:
+    """Return the batch whose tables are views of `words`, the device's copy of the array."""
+    tables = _split(shape, words)
+    attn_metadata = AttentionMetadata(
+        pool=pool,
+        positions=tables.positions,
+        token_seq_indices=tables.token_seq_indices,
+        query_start_loc=tables.query_start_loc,
+        block_tables=tables.block_tables,
+        block_table_starts=tables.block_table_starts,
+        max_query_len=shape.max_query_len,
+        max_seq_len=shape.max_seq_len,
+    )
+    lora = None
+    if not shape.sites.is_empty:
+        mapping = LoRAMapping(
+            pool=pool,
+            loras=tables.loras,
+            token_lora_indices=tables.token_lora_indices,
+            segments=Segments(tables.segment_rows, tables.segment_spans),
+            max_rank=shape.max_rank,
         )
-        segments = Segments(own.segment_rows[:size], own.spans[: 3 * size].view(size, 3))
-        entries = own.entries[: 2 * size].view(size, 2), own.row_entries[:size]
-        return self._x[:size], sequences, LoRAMapping(self._pool, *entries, segments, MAX_RANK)
+        lora = LoRAMetadata(mapping, shape.sites)
+    return ForwardBatch(inputs_embeds, attn_metadata, lora, backend)
 
-    def _split(self, ints: Tensor | np.ndarray) -> _Tables:
-        ends = *self._starts[1:], None
-        return _Tables(*[ints[start:end] for start, end in zip(self._starts, ends, strict=True)])
+
+def _fixed_dims(shape: BatchShape) -> list[tuple[int, ...]]:
+    """List the dimensions of each of the `_Tables` but the last."""
+    return [
+        (shape.num_tokens,),
+        (shape.num_tokens,),
+        (shape.num_seqs + 1,),
+        (shape.num_cache_groups, shape.num_seqs),
+        (shape.num_loras, LORA_WORDS),
+        (shape.num_tokens,),
+        (shape.num_tokens,),
+        (shape.num_segments, SPAN_WORDS),
+    ]
+
+
+def _split(shape: BatchShape, words: Array) -> _Tables[Array]:
+    parts = []
+    start = 0
+    for dims in _fixed_dims(shape):
+        size = prod(dims)
+        parts.append(words[start : start + size].reshape(dims))
+        start += aligned(size)
+    parts.append(words[start:])
+    return _Tables(*parts)

@@ -1,123 +1,82 @@
-"""One step on one shard: plan in, tokens out."""
-
-from functools import partial
+"""One step on one shard: a plan goes in, and sampled tokens come out."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kernels.interface import Recording
-from lora_kernels.pool import Pool
-from lora_serve.checkpoint.spec import Role, Site
+from lora_kernels.interface import Backend
+from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.plan import InvalidPlanError, StepPlan, StepResult
-from lora_serve.model.decoder import Decoder
-from lora_serve.model.forward_batch import LoadedAdapter, LoRABatch, sequences_of, upload
-from lora_serve.model.layers.embedding import Embedding, LMHead
-from lora_serve.model.layers.linear import BuildContext
-from lora_serve.worker import medusa
-from lora_serve.worker.graphs import Capture, DecodeGraphs
-from lora_serve.worker.sampler import SamplingMetadata, sample
-from lora_serve.worker.seq_slots import SeqSlots
+from lora_serve.model.causal_lm import CausalLM
+from lora_serve.model.lora.mapping import LoRABatch
+from lora_serve.model.transfer import upload
+from lora_serve.worker.graphs import GraphConfig
+from lora_serve.worker.layer_runner import LayerRunner
+from lora_serve.worker.lora_manager import WorkerLoRAManager
+from lora_serve.worker.sample import medusa
+from lora_serve.worker.sample.output import TOKEN_COLUMN, append_drafts, read_result
+from lora_serve.worker.sample.sampler import SamplingMetadata, sample_by_vocabulary
+from lora_serve.worker.sample.seq_slots import SeqSlots
 
 
 class ModelRunner:
-    """Holds the weights, and between steps only the sequences' slots."""
+    """Runs plans. Between steps it keeps only its graphs and the sequences' slots."""
 
-    def __init__(self, parts: BuildContext, max_length: int) -> None:
-        self.backend = parts.backend
-        self._vocab_size = parts.shard.spec.vocab_size
-        self._embedding = Embedding(parts, Role.EMBEDDING)
-        has_positions = Site(Role.POSITIONS) in parts.shard.site_indices
-        self._positions = Embedding(parts, Role.POSITIONS) if has_positions else None
-        self.decoder = Decoder(parts, max_length)
-        self.capture: Capture | None = None
-        if isinstance(parts.backend, Recording) and self.decoder.is_only_kernels:
-            self.capture = parts.backend.capture
-        self.graphs: DecodeGraphs | None = None
-        self._head = LMHead(parts)
+    def __init__(
+        self,
+        model: CausalLM,
+        backend: Backend,
+        lora_manager: WorkerLoRAManager,
+        capacity: Capacity,
+        graph_config: GraphConfig | None,
+    ) -> None:
+        self.model = model
+        self.backend = backend
+        self.lora_manager = lora_manager
+        self.capacity = capacity
+        self.layers = LayerRunner(model, backend, lora_manager.pool, capacity, graph_config)
         self._slots = SeqSlots()
 
-    @torch.inference_mode()
-    def run(self, plan: StepPlan, installed: list[LoadedAdapter], pool: Pool) -> Tensor | None:
-        """Everything that `read_result` needs, in one tensor that is still on the device."""
-        vocab_sizes = np.array(
-            [*(adapter.contents.vocab_size for adapter in installed), self._vocab_size]
-        )
-        if (
-            plan.input_ids.min() < 0
-            or (plan.input_ids >= vocab_sizes[plan.token_lora_indices]).any()
-        ):
-            raise InvalidPlanError("the step plan has a token outside its row's vocabulary")
+    def step(self, plan: StepPlan) -> StepResult:
+        """Run a step, and wait for its result."""
+        return read_result(plan, self.execute_model(plan))
 
-        rows = LoRABatch(plan.token_lora_indices, installed, pool, self.backend)
-        x = self._embedding(plan.input_ids, rows)
-        if self._positions:
-            x += self._positions(plan.positions, rows)
-        hidden = self._run_layers(x, plan, rows)
-        adjustments = self._slots.advance(plan)
+    @torch.inference_mode()
+    def execute_model(self, plan: StepPlan) -> Tensor | None:
+        """Launch a step without waiting for the device, and return what `read_result` needs."""
+        plan.validate(self.capacity)
+        adapters = [self.lora_manager.look_up(handle) for handle in plan.adapters]
+        loras = LoRABatch(
+            plan.token_lora_indices, adapters, self.lora_manager.pool, self.backend.max_segment_len
+        )
+        vocab_sizes = self._vocab_sizes(loras)
+        if plan.input_ids.min() < 0 or (plan.input_ids >= vocab_sizes).any():
+            raise InvalidPlanError("the step plan has a token outside its own vocabulary")
+
+        inputs_embeds = self.model.embed(plan.input_ids, plan.positions, loras, self.backend)
+        hidden_states = self.layers(inputs_embeds, plan, loras)
+        penalty_inputs = self._slots.advance(plan)
         if not len(plan.logits_indices):
             return None
 
         if len(plan.logits_indices) < len(plan.input_ids):
-            hidden = hidden[upload(hidden.device, plan.logits_indices)[0]]
-            rows = LoRABatch(
-                plan.token_lora_indices[plan.logits_indices], installed, pool, self.backend
-            )
-        draws = SamplingMetadata(
-            plan.sampling,
-            plan.positions[plan.logits_indices],
-            plan.target_token_ids,
-            adjustments,
-            plan.grammar_masks,
-        )
-        picks = self._sample(
-            draws, _top_count(plan), self._head(hidden, rows), vocab_sizes[rows.entries]
-        )
+            hidden_states = hidden_states[upload(self.backend.device, plan.logits_indices)]
+            loras = loras.select(plan.logits_indices)
+            vocab_sizes = vocab_sizes[plan.logits_indices]
+        logits = self.model.lm_head(hidden_states, loras, self.backend)
+        metadata = SamplingMetadata.of(plan, penalty_inputs)
+        samples = sample_by_vocabulary(logits, vocab_sizes, metadata, self.backend)
         if not plan.drafters:
-            return picks
-        drafts = medusa.draft(plan, hidden, picks[:, 0], rows, self._head, self.backend)
-        return torch.cat([picks.flatten(), drafts.flatten()])
+            return samples
 
-    def _run_layers(self, x: Tensor, plan: StepPlan, rows: LoRABatch) -> Tensor:
-        if self.graphs and self.graphs.holds(plan, rows):
-            return self.graphs(x, plan, rows)
-        layers = partial(self.decoder, x, sequences_of(plan, rows.pool, x.device), rows.adapters)
-        # Even a recording that is played once pays: the kernels then never wait for the interpreter.
-        return self.capture(layers)() if self.capture else layers()
+        sampled_token_ids = samples[:, TOKEN_COLUMN]
+        drafts = medusa.propose(
+            plan, hidden_states, sampled_token_ids, loras, self.model.lm_head, self.backend
+        )
+        return append_drafts(samples, drafts)
 
-    def _sample(
-        self, draws: SamplingMetadata, top: int, logits: Tensor, vocab_sizes: np.ndarray
-    ) -> Tensor:
-        if (vocab_sizes == logits.shape[1]).all():
-            return sample(logits, draws, top, self.backend)
-        picks = logits.new_empty((len(logits), _pick_width(top)), dtype=torch.float64)
-        for size in np.unique(vocab_sizes):
-            (rows,) = upload(logits.device, own := np.flatnonzero(vocab_sizes == size))
-            picks[rows] = sample(logits[rows, :size], draws.select(own), top, self.backend)
-        return picks
-
-
-def read_result(plan: StepPlan, packed: Tensor | None) -> StepResult:
-    """The step's one transfer to the host."""
-    if packed is None:
-        return StepResult([], [], [], [], [])
-    top, values = _top_count(plan), packed.cpu().numpy().ravel()
-    end = len(plan.logits_indices) * _pick_width(top)
-    picks, guesses = values[:end].reshape(len(plan.logits_indices), -1), values[end:]
-    tokens = picks[:, 0].astype(int).tolist()
-    padded = guesses.astype(int).reshape(len(plan.drafters), -1).tolist() if plan.drafters else []
-    drafts = [[token for token in row if token >= 0] for row in padded]
-    if top < 0:
-        return StepResult(tokens, [], [], [], drafts)
-    top_tokens, top_logprobs = picks[:, 2 : 2 + top].astype(int), picks[:, 2 + top :]
-    return StepResult(
-        tokens, picks[:, 1].tolist(), top_tokens.tolist(), top_logprobs.tolist(), drafts
-    )
-
-
-def _top_count(plan: StepPlan) -> int:
-    return int(plan.sampling["num_logprobs"].max())
-
-
-def _pick_width(top: int) -> int:
-    return 1 if top < 0 else 2 + 2 * top
+    def _vocab_sizes(self, loras: LoRABatch) -> np.ndarray:
+        """Return the size of each token's vocabulary, which its adapter may have changed."""
+        sizes = [adapter.layout.vocab_size for adapter in loras.adapters]
+        sizes.append(self.model.shard.spec.vocab_size)  # The base model's index is -1.
+        return np.array(sizes)[loras.token_lora_indices]

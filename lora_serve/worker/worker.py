@@ -1,239 +1,153 @@
-"""One shard of a replica: its slice of the model, its page pool, and the adapters that lie there."""
+"""A worker: one shard of the model, its page pool, and the adapters that lie there."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import Protocol
+from collections.abc import Callable
 
 import torch
 
-from lora_kernels.pool import BLOCK_SIZE, Pool, PoolLayout
-from lora_serve.adapters.canonical import Adapter, Factors, Update
-from lora_serve.checkpoint.spec import ModelSpec, Role
+from lora_kernels.interface import RecordingBackend
+from lora_kernels.pool import Pool
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.config import EngineConfig
-from lora_serve.engine.cache.adapter_cache import AdapterHandle, AdapterSize, CachedAdapter
+from lora_serve.engine.cache.adapter_cache import AdapterHandle, AdapterSize
 from lora_serve.engine.capacity import Capacity, PoolFormat
-from lora_serve.engine.dummy_batch import warm_up_plans
 from lora_serve.engine.plan import InvalidPlanError, StepPlan, StepResult
-from lora_serve.errors import ConfigError
 from lora_serve.identity import AdapterInfo, Digest
+from lora_serve.model.build_context import BuildContext
+from lora_serve.model.causal_lm import CausalLM
 from lora_serve.model.distributed import TPGroup
-from lora_serve.model.forward_batch import LoadedAdapter
-from lora_serve.model.layers.linear import BuildContext
-from lora_serve.model.lora.packing import Packed, format_of, pack
+from lora_serve.model.lora.packing import format_of
 from lora_serve.model.sharding import ShardMap
-from lora_serve.worker import memory, settings
 from lora_serve.worker.cuda.device import cuda_of
-from lora_serve.worker.cuda.dummy_adapters import make_dummy_adapters
-from lora_serve.worker.cuda.self_check import WarmupContext, capture_and_check, kv_pages
-from lora_serve.worker.graphs import CPU_SIZES, DecodeGraphs
-from lora_serve.worker.host_cache import HostCache
-from lora_serve.worker.model_runner import ModelRunner, read_result
-
-_TURN_SECONDS = 0.1
-
-
-class AdapterSource(Protocol):
-    def load(self, info: AdapterInfo, base: Weights) -> Adapter: ...
+from lora_serve.worker.cuda.self_check import check_and_capture
+from lora_serve.worker.graphs import CPU_SIZES, GraphConfig
+from lora_serve.worker.lora_manager import AdapterSource, WorkerLoRAManager
+from lora_serve.worker.model_runner import ModelRunner
+from lora_serve.worker.startup import memory, settings, warmup
 
 
 class Worker:
-    """An `Executor`. With several shards, all must be made at once and be given the same calls."""
+    """Runs what an `Executor` asks. A replica's workers start together and get the same calls."""
+
+    runner: ModelRunner
 
     def __init__(
         self,
         config: EngineConfig,
         open_weights: Callable[[], Weights],
-        adapters: AdapterSource,
-        collective: TPGroup,
+        adapter_source: AdapterSource,
+        tp_group: TPGroup,
         device: torch.device,
     ) -> None:
+        self._config = config
+        self._adapter_source = adapter_source
+        self._cuda = cuda_of(device)
+        self._next_step_id = 0
         # Adapters get a mapping of their own, so that the pages read to load the model are let go.
         self._base = open_weights()
         spec = self._base.spec
-        self._source = adapters
-        self._map = ShardMap(spec, collective.tp_rank, collective.tp_size)
-        self._config = config
-        self._cuda = cuda_of(device)
-        backend = settings.choose_backend(config, spec, device)
-        self._parts = BuildContext(self._base, self._map, backend, collective)
-        with memory.explaining_out_of_memory("the weights", self._remedy_for_weights()):
-            self.runner = ModelRunner(
-                replace(self._parts, weights=open_weights()), config.context_length(spec)
-            )
-        self.host_cache = HostCache(settings.host_cache_bytes(device))
-        self._installed: dict[int, tuple[int, LoadedAdapter]] = {}
-        self._lock, self._reading = threading.Lock(), threading.Lock()
 
-        kv_elements = spec.num_layers * 2 * self._map.max_num_kv_heads * BLOCK_SIZE * spec.head_dim
-        layout = PoolLayout.smallest(
-            len(self._map.site_indices),
-            backend.weight_dtype,
-            backend.dtype,
-            kv_elements * backend.dtype.itemsize,
+        shard = ShardMap(spec, tp_group.tp_rank, tp_group.tp_size)
+        self._dtypes = settings.choose_dtypes(config, spec, device)
+        self._backend = settings.choose_backend(config, device, self._dtypes.activations)
+        self._cache_spec, self._pool_layout = memory.lay_out_pool(shard, self._dtypes)
+        context = BuildContext(
+            weights=open_weights(),
+            shard=shard,
+            backend=self._backend,
+            tp_group=tp_group,
+            dtypes=self._dtypes,
+            cache_spec=self._cache_spec,
+            max_model_len=config.context_length(spec),
         )
-        self._allocate(layout, config.pool_memory or self._default_pool_bytes(layout))
+        with memory.explaining_out_of_memory("the weights", self._remedy_for_weights()):
+            self._model = CausalLM(context)
+        del context
+
+        capacity = self._capacity_of(config.pool_memory or self._default_pool_bytes())
         fills_the_gpu = bool(self._cuda) and not config.pool_memory
-        self.capacity: Capacity = memory.fit_context(
-            self.capacity, config, fills_the_gpu=fills_the_gpu
-        )
-        if capture := self.runner.capture:
-            layers = self.runner.decoder, self._parts
-            self.runner.graphs = DecodeGraphs(*layers, self.pool, self.capacity, capture, CPU_SIZES)
+        self._allocate(memory.fit_context(capacity, config, fills_the_gpu=fills_the_gpu))
+
+    @property
+    def capacity(self) -> Capacity:
+        return self.runner.capacity
 
     @property
     def pool_format(self) -> PoolFormat:
-        return format_of(self.pool.layout)
+        return format_of(self._pool_layout)
 
     def warm_up(self) -> None:
-        """Run the largest steps once, so that compilation and a lack of memory show before any request."""
+        """Check the kernels, capture the graphs and run the largest steps, before any request."""
         remedy = memory.SMALLER_STEPS
         if self._config.pool_memory:
             remedy = f"lower --pool-memory, or {remedy}"
         with memory.explaining_out_of_memory("the largest steps", remedy):
-            self._run_warm_up()
+            if self._cuda and settings.backend_name(self._config, self._backend.device) == "triton":
+                self.runner = check_and_capture(self.runner, self._cuda)
+            warmup.check_recording(self.runner)
+            warmup.run_largest_steps(self.runner)
 
     def step(self, plan: StepPlan) -> StepResult:
-        plan.validate(self.capacity)
+        """Run a step. One that is out of turn is refused: KV and slots would lack what it needs."""
+        if plan.step_id is not None:
+            if plan.step_id != self._next_step_id:
+                raise InvalidPlanError(f"step {plan.step_id} came in place of {self._next_step_id}")
+            self._next_step_id += 1
         if self._cuda:
             self._cuda.select()
-        installed = [self._look_up(entry) for entry in plan.adapters]
-        return read_result(plan, self.runner.run(plan, installed, self.pool))
+        return self.runner.step(plan)
 
     def read_adapter(self, info: AdapterInfo) -> AdapterSize:
-        image, contents = self._read(info)
-        return AdapterSize(image.num_pages, len(contents.medusa_heads))
+        adapter = self.runner.lora_manager.read(info)
+        return AdapterSize(adapter.packed.num_pages, len(adapter.layout.medusa_heads))
 
-    def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: AdapterHandle) -> None:
-        self._install(self._read(info), pages, entry)
+    def copy_adapter(self, info: AdapterInfo, pages: list[int], handle: AdapterHandle) -> None:
+        lora_manager = self.runner.lora_manager
+        lora_manager.copy_to_pool(lora_manager.read(info), pages, handle)
 
-    def drop_adapter(self, entry: AdapterHandle | None, host_copy: Digest | None) -> None:
-        with self._lock:
-            if entry and self._installed.get(entry.descriptor, (None,))[0] == entry.generation:
-                del self._installed[entry.descriptor]
+    def drop_adapter(self, handle: AdapterHandle | None, host_copy: Digest | None) -> None:
+        if handle:
+            self.runner.lora_manager.drop_from_pool(handle)
         if host_copy:
-            self.host_cache.discard(host_copy)
+            self.runner.lora_manager.drop_from_host(host_copy)
 
-    def _run_warm_up(self) -> None:
-        spec = self._map.spec
-        if self._cuda and settings.backend_name(self._config, self.pool.bytes.device) == "triton":
-            with self._stand_ins(
-                make_dummy_adapters(spec), kv_pages(self.capacity).stop
-            ) as adapters:
-                stage = WarmupContext(
-                    self.runner, self._parts, self.pool, self.capacity, adapters, self.step
-                )
-                capture_and_check(stage, self._cuda)
-        with self._stand_ins([_stand_in_adapter(spec)], 0) as (adapter,):
-            for plan in warm_up_plans(
-                self.capacity, adapter, range(len(adapter.pages), self.capacity.num_pages)
-            ):
-                self.step(plan)
+    def _capacity_of(self, pool_bytes: int) -> Capacity:
+        spec = self._base.spec
+        device = self._backend.device
+        return settings.capacity_of(self._config, spec, device, self._cache_spec, pool_bytes)
 
-    def _allocate(self, layout: PoolLayout, pool_bytes: int) -> None:
-        device, pages = self._parts.backend.device, max(pool_bytes, 0) // layout.page_bytes
-        self.capacity = settings.capacity_of(self._config, self._map.spec, device, layout, pages)
+    def _allocate(self, capacity: Capacity) -> None:
+        """Allocate the pool, and make the runner that works on it."""
+        mebibytes = capacity.num_pages * capacity.page_bytes / 2**20
         remedy = "lower --pool-memory" if self._config.pool_memory else self._remedy_for_weights()
-        with memory.explaining_out_of_memory(f"a pool of {pool_bytes / 2**20:.0f} MiB", remedy):
-            self.pool = Pool(layout, pages, device)
+        with memory.explaining_out_of_memory(f"a pool of {mebibytes:.0f} MiB", remedy):
+            pool = Pool(self._pool_layout, capacity.num_pages, self._backend.device)
+        lora_manager = WorkerLoRAManager(
+            self._adapter_source, self._base, self._model.shard, pool, self._cuda
+        )
+        # A recording cannot hold a collective. A GPU's graphs are captured in the warm-up.
+        graph_config = None
+        if isinstance(self._backend, RecordingBackend) and self._model.tp_group.tp_size == 1:
+            graph_config = GraphConfig(self._backend.capture, CPU_SIZES, captures_every_step=True)
+        self.runner = ModelRunner(self._model, self._backend, lora_manager, capacity, graph_config)
+
+    def _default_pool_bytes(self) -> int:
+        """Size the pool. On a GPU it takes what the tightest shard has left after a trial run."""
+        if not self._cuda:
+            return memory.default_cpu_pool_bytes(self._capacity_of(pool_bytes=0))
+        trial_bytes = memory.trial_pool_bytes(self._cache_spec)
+        self._cuda.release()
+        self._allocate(self._capacity_of(trial_bytes))
+        self.warm_up()
+        own_bytes = self._cuda.spare_bytes() + trial_bytes
+        del self.runner
+        self._cuda.release()
+        own = torch.tensor([own_bytes], device=self._backend.device)
+        return min(int(num_bytes) for num_bytes in self._model.tp_group.all_gather(own))
 
     def _remedy_for_weights(self) -> str:
         remedies = ["end other programs that hold memory"]
-        if self._parts.backend.weight_dtype == torch.float32:
+        if self._dtypes.weights == torch.float32:
             remedies.append("halve the weights with --dtype bfloat16")
         if self._cuda:
             remedies.append(memory.MORE_SHARDS)
         return f"{', '.join(remedies)}, or serve a smaller model"
-
-    def _default_pool_bytes(self, layout: PoolLayout) -> int:
-        """On a GPU: what the tightest shard has left after a whole warm-up over a small pool."""
-        if not self._cuda:
-            return settings.default_cpu_pool_bytes(
-                layout, self._config.context_length(self._map.spec)
-            )
-        self._cuda.release()
-        self._allocate(layout, trial_bytes := settings.trial_pool_bytes(layout))
-        self.warm_up()
-        own = torch.tensor([self._cuda.spare_bytes() + trial_bytes], device=self.pool.bytes.device)
-        del self.pool
-        self.runner.graphs = None
-        self._cuda.release()
-        return min(map(int, self._parts.tp_group.all_gather(own)))
-
-    @contextmanager
-    def _stand_ins(self, adapters: list[Adapter], first_page: int) -> Iterator[list[CachedAdapter]]:
-        residents = []
-        for packed in map(self._pack, adapters):
-            pages = list(range(first_page, first_page + packed.image.num_pages))
-            first_page += len(pages)
-            if first_page >= self.capacity.num_pages:
-                raise ConfigError("the pool is too small for the warm-up; raise --pool-memory")
-            self._install(packed, pages, entry := AdapterHandle(pages[0], generation=0))
-            residents.append(
-                CachedAdapter(AdapterInfo(Digest(""), 0, self._map.spec.vocab_size), entry, pages)
-            )
-        yield residents
-        for resident in residents:
-            self.drop_adapter(resident.handle, None)
-
-    def _look_up(self, entry: AdapterHandle) -> LoadedAdapter:
-        generation, installed = self._installed.get(entry.descriptor, (None, None))
-        if installed is None or generation != entry.generation:
-            raise InvalidPlanError(
-                f"the step plan names {entry}, but that page holds generation {generation}"
-            )
-        return installed
-
-    def _read(self, info: AdapterInfo) -> Packed:
-        if (packed := self.host_cache.get(info.digest)) is None:
-            with _turn(self._reading):
-                packed = self._pack(self._source.load(info, self._base))
-            self.host_cache.put(info.digest, packed)
-        return packed
-
-    def _pack(self, adapter: Adapter) -> Packed:
-        return pack(adapter, self._map, self.pool.layout)
-
-    def _install(self, packed: Packed, pages: list[int], entry: AdapterHandle) -> None:
-        if self._cuda:
-            self._cuda.copy(packed.image, self.pool, pages)
-        else:
-            packed.image.write(self.pool, pages)
-        with self._lock:
-            self._installed[entry.descriptor] = (
-                entry.generation,
-                LoadedAdapter(entry.descriptor, packed.contents),
-            )
-
-
-@contextmanager
-def _turn(lock: threading.Lock) -> Iterator[None]:
-    """Reads that share the interpreter all end late, so they take turns. None waits long for a slow one."""
-    has_turn = lock.acquire(timeout=_TURN_SECONDS)
-    try:
-        yield
-    finally:
-        if has_turn:
-            lock.release()
-
-
-def _stand_in_adapter(spec: ModelSpec) -> Adapter:
-    """A rank-1 LoRA on the first layer's linears: enough to run every kernel that a plain one does."""
-    updates = {
-        site: Update(
-            Factors(
-                torch.zeros(1, module.in_features),
-                torch.zeros(spec.sites[site].out_features, 1),
-                1,
-            )
-        )
-        for module in spec.modules.values()
-        for site in module.sites
-        if site.layer == 0
-        and not site.expert
-        and not site.role.is_norm
-        and site.role != Role.ROUTER
-    }
-    return Adapter(updates, spec.vocab_size)

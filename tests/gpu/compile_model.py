@@ -1,4 +1,4 @@
-"""Starts a shard on the meta device, compiles every launch of its start-up, and prints the results as JSON.
+"""Starts a worker on the meta device, compiles every launch of its start-up, and prints JSON.
 
     python -m tests.gpu.compile_model MODEL SHARDS DTYPE ARCHITECTURE
 
@@ -20,7 +20,7 @@ from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.model.distributed import TPGroup
 from lora_serve.worker.cuda import self_check
 from lora_serve.worker.cuda.dummy_adapters import make_dummy_adapters
-from lora_serve.worker.graphs import DecodeGraphs
+from lora_serve.worker.startup.warmup import dummy_adapters_loaded
 from lora_serve.worker.worker import Worker
 from tests.gpu.compiler import compiling, describe
 
@@ -49,7 +49,7 @@ class FirstOf(TPGroup):
 
 
 def later_adapters(spec):
-    """Adapters whose matrices have widths of their own: LoRA on the embedding, and last a Medusa head."""
+    """Adapters with widths of their own: LoRAs on the embedding, and last a Medusa head."""
     vocab_size, width = spec.vocab_size, spec.hidden_size
     adapters = []
     for rank in (5, 8, 16):
@@ -65,40 +65,40 @@ def later_adapters(spec):
 def compile_model(model, shards, dtype, architecture):
     config = EngineConfig(model=model, dtype=dtype, pool_memory="20GiB")
     weights = partial(RandomWeights, spec_of(MODELS[model]), META)
-    shard = Worker(config, weights, None, FirstOf(int(shards)), META)
-    del shard.runner.decoder._layers[2:]  # They would only repeat these launches.
-    runner, capacity, pages = shard.runner, shard.capacity, self_check.kv_pages(shard.capacity)
+    worker = Worker(config, weights, None, FirstOf(int(shards)), META)
+    del worker.runner.model.decoder.layers[2:]  # They would only repeat these launches.
+    runner = self_check.runner_like(worker.runner, self_check.UNCAPTURED)
+    spec = runner.model.shard.spec
+    capacity = runner.capacity
+    pages = self_check.kv_pages(capacity)
 
     def step(plan):
-        assert runner.run(
-            plan, [shard._look_up(entry) for entry in plan.adapters], shard.pool
-        ).is_meta
+        assert runner.execute_model(plan).is_meta
 
-    adapters = make_dummy_adapters(shard._map.spec)
     with (
         compiling(int(architecture)) as kernels,
-        shard._stand_ins(adapters, pages.stop) as (few, all_, gains),
+        dummy_adapters_loaded(runner, make_dummy_adapters(spec), pages.stop) as adapters,
     ):
-        stage = self_check.WarmupContext(
-            runner, shard._parts, shard.pool, capacity, [few, all_, gains], step
-        )
-        runner.graphs = DecodeGraphs(runner.decoder, shard._parts, shard.pool, capacity, None)
-        runner.graphs.mode = "imitate"
-        for plan in [*self_check.capture_plans(stage, (1, 256)), *self_check.check_plans(stage)]:
+        for plan in self_check.capture_plans(capacity, adapters, (1, 256)):
+            step(plan)
+        for plan in self_check.check_plans(capacity, adapters):
             step(plan)
         at_start = len(kernels)
 
-        for stand_ins in (
-            [DummySeq(1, 8000, all_, _SAMPLED)] * 33,
-            [DummySeq(4, 77, gains), DummySeq(1, 5, None, _SAMPLED)],
-            [DummySeq(16, 0, few)],
-            [DummySeq(4000, 96, all_), *[DummySeq(1, 511, few)] * 17],
+        on_attention, on_linears, with_gains = adapters
+        for dummies in (
+            [DummySeq(1, 8000, on_linears, _SAMPLED)] * 33,
+            [DummySeq(4, 77, with_gains), DummySeq(1, 5, None, _SAMPLED)],
+            [DummySeq(16, 0, on_attention)],
+            [DummySeq(4000, 96, on_linears), *[DummySeq(1, 511, on_attention)] * 17],
         ):
-            step(dummy_plan(stand_ins, pages))
+            step(dummy_plan(dummies, pages, capacity.cache_groups))
 
-        with shard._stand_ins(later_adapters(shard._map.spec), gains.pages[-1] + 1) as residents:
-            residents[-1].num_draft_heads = 1
-            step(dummy_plan([DummySeq(1, 9, resident) for resident in residents], pages))
+        first_page = with_gains.pages[-1] + 1
+        with dummy_adapters_loaded(runner, later_adapters(spec), first_page) as later:
+            later[-1].num_draft_heads = 1
+            dummies = [DummySeq(1, 9, adapter) for adapter in later]
+            step(dummy_plan(dummies, pages, capacity.cache_groups))
     return {
         "kernels": [describe(*kernel) for kernel in kernels.values()],
         "compiled_later": len(kernels) - at_start,

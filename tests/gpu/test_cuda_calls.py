@@ -1,4 +1,4 @@
-"""The calls that need a GPU, against mocks with torch's own signatures: this shows their order, no more."""
+"""The calls that need a GPU, against mocks with torch's signatures. This shows only their order."""
 
 from unittest.mock import MagicMock, create_autospec
 
@@ -17,8 +17,6 @@ USED = [
     "graph",
     "graph_pool_handle",
     "synchronize",
-]
-USED += [
     "Stream",
     "CUDAGraph",
     "mem_get_info",
@@ -32,7 +30,8 @@ USED += [
 def calls(monkeypatch):
     calls = MagicMock()
     for name in USED:
-        calls.attach_mock(mock := create_autospec(getattr(torch.cuda, name)), name)
+        mock = create_autospec(getattr(torch.cuda, name))
+        calls.attach_mock(mock, name)
         monkeypatch.setattr(torch.cuda, name, mock)
     monkeypatch.setattr("lora_serve.worker.cuda.device.StagingRing", calls.StagingRing)
     calls.stream.return_value = calls.side = MagicMock()
@@ -47,9 +46,9 @@ def in_order(calls, *endings):
 def test_a_copy_waits_for_earlier_steps_and_then_for_itself(calls):
     cuda = Cuda(DEVICE)
     calls.mock_calls.clear()
-    cuda.copy(calls.image, None, [3])
+    cuda.copy(calls.adapter, None, [3])
     assert in_order(
-        calls, "set_device", "wait_stream", "__enter__", "image.write", "__exit__", "synchronize"
+        calls, "set_device", "wait_stream", "__enter__", "adapter.write", "__exit__", "synchronize"
     )
 
 
@@ -69,9 +68,7 @@ def test_a_tenth_of_the_memory_stays_free(calls):
 
 
 def test_an_old_gpu_is_refused_by_name(calls):
-    calls.get_device_capability.return_value, calls.get_device_name.return_value = (
-        (7, 5),
-        "Tesla T4",
-    )
+    calls.get_device_capability.return_value = (7, 5)
+    calls.get_device_name.return_value = "Tesla T4"
     with pytest.raises(RuntimeError, match=r"Tesla T4 .* 8\.0"):
         load_backend("triton", DEVICE, torch.float16)

@@ -8,7 +8,7 @@ import torch
 from lora_serve import LLM
 from lora_serve.config import EngineConfig
 from lora_serve.errors import ConfigError
-from lora_serve.worker.settings import choose_device
+from lora_serve.worker.startup.settings import choose_device
 from tests.tiny import make_model
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this GPU")

@@ -1,7 +1,7 @@
 """Tiny models generate through the triton backend and match PEFT.
 
-In the interpreter, bounds are checked and free pages hold NaN. On a GPU, this is the whole path with its
-start-up and real graphs, and several shards are processes that meet over NCCL.
+In the interpreter, bounds are checked and free pages hold NaN. On a GPU, this is the whole path
+with its start-up and real graphs, and several shards are processes that meet over NCCL.
 """
 
 from unittest.mock import patch
@@ -12,7 +12,7 @@ import torch
 from benchmarks.harness.gpu.shards import ProcessShards
 from lora_serve import LLM
 from lora_serve.adapters.storage.store import AdapterStore
-from lora_serve.worker import settings
+from lora_serve.worker.startup import settings
 from tests.gpu.sources import SavedModel
 from tests.interpreter import DEVICE
 from tests.local import LocalLLM, error_against, greedy
@@ -47,14 +47,13 @@ class ProcessLLM(LLM):
 @pytest.fixture(autouse=True)
 def activations_as_on_a_gpu(monkeypatch):
     """On the CPU they would be float32, whatever the weights are."""
-    load_backend = settings.load_backend
+    choose_dtypes = settings.choose_dtypes
 
-    def load_narrow_backend(name, device, dtype):
-        backend = load_backend(name, device, dtype)
-        backend.dtype = dtype
-        return backend
+    def choose_narrow_dtypes(*args):
+        dtypes = choose_dtypes(*args)
+        return dtypes._replace(activations=dtypes.weights)
 
-    monkeypatch.setattr(settings, "load_backend", load_narrow_backend)
+    monkeypatch.setattr(settings, "choose_dtypes", choose_narrow_dtypes)
 
 
 def open_llm(model, shards=1, **options):
@@ -69,15 +68,14 @@ def open_llm(model, shards=1, **options):
 
 
 def check_against_peft(model, adapters, completions, tolerance=1e-3):
-    """Each adapter must also differ from the base model by more, or the comparison could not fail."""
+    """Each adapter must also differ from the base by more, or the comparison could not fail."""
     for adapter, completion in zip(adapters, completions, strict=True):
         tokens = [*completion.prompt_token_ids, *completion.token_ids]
         expected = reference_logprobs(model, adapter, tokens)
         assert error_against(expected, completion) < tolerance, adapter
         if adapter and "medusa_v" not in adapter.name and expected.shape[1] == VOCAB_SIZE:
-            assert error_against(reference_logprobs(model, None, tokens), completion) > tolerance, (
-                adapter
-            )
+            of_base = reference_logprobs(model, None, tokens)
+            assert error_against(of_base, completion) > tolerance, adapter
 
 
 def save_variants(folder, family, variants, **model_settings):
@@ -119,7 +117,7 @@ BATCHES = {
 def test_a_mixed_batch_matches_peft(tmp_path, launches, family, dtype):
     variants, model_settings = BATCHES[family]
     if family == "qwen3_moe" and dtype != "float32":
-        # Every row goes to every expert, since rounding could otherwise send it to another one than PEFT's.
+        # Every token goes to every expert, or rounding could send it to another than PEFT's.
         model_settings = model_settings | {"num_experts_per_tok": 5}
     generate_with_variants(tmp_path, family, variants, dtype=dtype, **model_settings)
     assert {"shrink", "expand", "gain_and_bias", "attend_to_pages"} <= {

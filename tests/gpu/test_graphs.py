@@ -1,4 +1,4 @@
-"""Graphs, the self-check and the pool's size, on a stand-in for CUDA that freezes what a graph freezes."""
+"""Graphs, the self-check and the pool's size, on a fake for CUDA."""
 
 import logging
 from functools import partial
@@ -14,11 +14,11 @@ from lora_serve.config import EngineConfig
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.errors import ConfigError
 from lora_serve.model.distributed import SingleRank
-from lora_serve.worker import settings
 from lora_serve.worker.cuda import self_check
-from lora_serve.worker.graphs import DecodeGraphs
+from lora_serve.worker.graphs import GPU_SIZES, GraphConfig
+from lora_serve.worker.startup import memory, warmup
 from lora_serve.worker.worker import Worker
-from tests.gpu.stand_in import FrozenCuda
+from tests.gpu.fake_cuda import FakeCuda
 from tests.interpreter import DEVICE
 from tests.local import LocalLLM, error_against, greedy
 from tests.tiny import VARIANTS, make_adapter, make_model, reference_logprobs
@@ -34,19 +34,20 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def cuda(monkeypatch, launches):
-    cuda = FrozenCuda()
+    cuda = FakeCuda()
     # Each idle program costs the interpreter.
-    monkeypatch.setattr("lora_serve.worker.input_batch.MAX_RANK", 32)
+    monkeypatch.setattr("lora_serve.worker.graphs.MAX_RANK", 32)
     monkeypatch.setattr("lora_serve.worker.worker.cuda_of", lambda device: cuda)
     return cuda
 
 
 def capture_on_first_use(llm, cuda):
-    (shard,) = llm.executor.shards
-    shard.runner.graphs = DecodeGraphs(
-        shard.runner.decoder, shard._parts, shard.pool, shard.capacity, cuda.capture
-    )
-    return shard.runner.graphs
+    (worker,) = llm.executor.shards
+    worker.runner = self_check.runner_like(worker.runner, GraphConfig(cuda.capture, GPU_SIZES))
+
+
+def has_graphs(worker):
+    return worker.runner.layers.graph_config is not None
 
 
 def generate_and_check(llm, model, adapters, prompts, tokens=2):
@@ -65,13 +66,11 @@ def test_captured_with_one_segment_and_replayed_with_four_then_two(tmp_path, mod
         make_adapter(tmp_path / str(rank), model, rank, r=rank) for rank in (1, 5, 32, 17)
     )
     with LocalLLM(model, kernel_backend="triton") as llm:
-        llm.generate(
-            [[1]] * 4, greedy(1), [a, b, c, d]
-        )  # Loaded now, they join the later steps together.
-        graphs = capture_on_first_use(llm, cuda)
+        # Loaded now, they join the later steps together.
+        llm.generate([[1]] * 4, greedy(1), [a, b, c, d])
+        capture_on_first_use(llm, cuda)
         generate_and_check(llm, model, [None] * 4, [[1], [2], [3], [4]], tokens=1)
         generate_and_check(llm, model, [a] * 4, [[1], [2], [3], [4]], tokens=1)
-        graphs.mode = "replay"
         generate_and_check(llm, model, [d, c, b, a], [[5], [6], [7], [8]])
         generate_and_check(llm, model, [c, None, b], [list(range(17)), [2], [3]])
         generate_and_check(llm, model, [None] * 3, [[9], [8], [7]], tokens=1)
@@ -113,7 +112,7 @@ class WithPeer(SingleRank):
         return [x, torch.tensor([next(self._answers, int(x))])]
 
 
-def open_shard(model, *answers, **options):
+def open_worker(model, *answers, **options):
     options = {"pool_memory": "2MiB", "max_num_batched_tokens": 2, "max_model_len": 16} | options
     config = EngineConfig(model=str(model), kernel_backend="triton", dtype="float32", **options)
     return Worker(
@@ -125,24 +124,19 @@ def open_shard(model, *answers, **options):
 def only_the_checked_graph(monkeypatch):
     plans = self_check.capture_plans
     monkeypatch.setattr(self_check, "capture_plans", lambda *args: plans(*args)[:1])
-    monkeypatch.setattr("lora_serve.worker.worker.warm_up_plans", lambda *args: [])
+    monkeypatch.setattr(warmup, "run_largest_steps", lambda runner: None)
 
 
 @pytest.mark.slow
 def test_start_up_captures_every_graph_and_passes_its_check(model, cuda, caplog):
-    shard = open_shard(model)
-    shard.warm_up()
+    worker = open_worker(model)
+    worker.warm_up()
     assert [graph.kernels.count("shrink") for graph in cuda.graphs] == [4, 4, 2, 0] * 2
-    assert ["gain_and_bias" in graph.kernels for graph in cuda.graphs] == [
-        True,
-        False,
-        False,
-        False,
-    ] * 2
-    assert shard.runner.graphs.mode == "replay"
+    has_gains = ["gain_and_bias" in graph.kernels for graph in cuda.graphs]
+    assert has_gains == [True, False, False, False] * 2
     assert not caplog.records
-    assert not shard._installed
-    shard.step(dummy_plan([DummySeq(1)], range(1)))
+    assert not worker.runner.lora_manager.residents
+    worker.step(dummy_plan([DummySeq(1)], range(1)))
     assert cuda.replayed[-1] is cuda.graphs[-1]
 
 
@@ -157,8 +151,27 @@ def test_wrong_kernels_are_named_and_refused(model, monkeypatch):
     with pytest.raises(
         ConfigError, match=r"add_lora is off by .* row \d.*; attend is off .* portable"
     ) as caught:
-        open_shard(model).warm_up()
+        open_worker(model).warm_up()
     assert "norm" not in str(caught.value)
+
+
+@pytest.mark.usefixtures("only_the_checked_graph", "cuda")
+@pytest.mark.slow
+def test_the_check_covers_head_norms_experts_and_cache_groups(tmp_path, monkeypatch):
+    layer_types = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 3}
+    windowed = {"use_sliding_window": True, "num_hidden_layers": 2} | layer_types
+    open_worker(make_model(tmp_path / "qwen3", "qwen3", **SMALL | windowed)).warm_up()
+
+    norm_heads, route, combine = (
+        TritonBackend.norm_heads,
+        TritonBackend.route,
+        TritonBackend.combine,
+    )
+    monkeypatch.setattr(TritonBackend, "norm_heads", lambda *args: norm_heads(*args) * 0.9)
+    monkeypatch.setattr(TritonBackend, "route", lambda self, x, *rest: route(self, -x, *rest))
+    monkeypatch.setattr(TritonBackend, "combine", lambda *args: combine(*args) * 0.9)
+    with pytest.raises(ConfigError, match=r"norm_heads is off.*; route chose.*; combine is off"):
+        open_worker(make_model(tmp_path / "moe", "qwen3_moe", **SMALL)).warm_up()
 
 
 @pytest.mark.usefixtures("only_the_checked_graph")
@@ -169,9 +182,9 @@ def test_a_wrong_replay_turns_graphs_off(model, cuda, monkeypatch, caplog):
         return lambda: result
 
     monkeypatch.setattr(cuda, "capture", capture_with_stale_rows)
-    shard = open_shard(model)
-    shard.warm_up()
-    assert shard.runner.graphs is None
+    worker = open_worker(model)
+    worker.warm_up()
+    assert not has_graphs(worker)
     assert "a replay changed the log-probabilities" in caplog.text
 
 
@@ -182,12 +195,12 @@ def test_a_capture_that_raises_names_the_way_around_it(model, cuda, monkeypatch)
         cuda, "capture", raising(RuntimeError("operation not permitted when capturing"))
     )
     with pytest.raises(ConfigError, match=r"not permitted.*LORA_SERVE_NO_CUDA_GRAPHS=1"):
-        open_shard(model).warm_up()
+        open_worker(model).warm_up()
 
     monkeypatch.setenv("LORA_SERVE_NO_CUDA_GRAPHS", "1")
-    shard = open_shard(model)
-    shard.warm_up()
-    assert shard.runner.graphs is None
+    worker = open_worker(model)
+    worker.warm_up()
+    assert not has_graphs(worker)
 
 
 @pytest.mark.usefixtures("cuda")
@@ -198,7 +211,7 @@ def test_a_kernel_that_faults_is_not_blamed_on_graphs(model, monkeypatch):
     with pytest.raises(
         ConfigError, match=r"kernels failed.*illegal memory.*DISABLE_MMA_V3=1.*portable"
     ):
-        open_shard(model).warm_up()
+        open_worker(model).warm_up()
 
 
 @pytest.mark.usefixtures("cuda")
@@ -216,7 +229,7 @@ def test_the_reference_uses_no_fused_attention(model, monkeypatch):
         "lora_kernels.portable.attention.scaled_dot_product_attention", note_and_stop
     )
     with pytest.raises(ConfigError, match="seen enough"):
-        open_shard(model).warm_up()
+        open_worker(model).warm_up()
     assert enabled == [True, False, False]
     assert flags.flash_sdp_enabled()
 
@@ -225,42 +238,40 @@ def test_the_reference_uses_no_fused_attention(model, monkeypatch):
 @pytest.mark.slow
 def test_shards_agree_on_the_outcome(model, cuda, caplog):
     with pytest.raises(ConfigError, match="another shard"):
-        open_shard(model, True, True).warm_up()
+        open_worker(model, True, True).warm_up()
     assert not cuda.graphs
 
-    shard = open_shard(model, False, False, True)
+    worker = open_worker(model, False, False, True)
     with caplog.at_level(logging.WARNING):
-        shard.warm_up()
-    assert shard.runner.graphs is None
+        worker.warm_up()
+    assert not has_graphs(worker)
     assert "another shard" in caplog.text
 
 
 def test_the_pool_takes_what_the_tightest_shard_has_left(model, cuda, monkeypatch):
     trials = []
-    monkeypatch.setattr(Worker, "warm_up", lambda shard: trials.append(shard.pool.bytes.numel()))
-    monkeypatch.setattr(settings, "trial_pool_bytes", lambda layout: 2**20)
+    monkeypatch.setattr(Worker, "warm_up", lambda worker: trials.append(worker.capacity))
+    monkeypatch.setattr(memory, "trial_pool_bytes", lambda cache_spec: 2**20)
     for peer, expected in (2**30, cuda.spare_bytes() + 2**20), (2**21, 2**21):
-        capacity = open_shard(model, peer, pool_memory=None).capacity
+        capacity = open_worker(model, peer, pool_memory=None).capacity
         assert capacity.num_pages == expected // capacity.page_bytes
     assert len(trials) == 2
     with pytest.raises(ConfigError, match="no memory for KV; lower --max-num-batched-tokens"):
-        open_shard(model, -5, pool_memory=None)
+        open_worker(model, -5, pool_memory=None)
 
 
 @pytest.mark.usefixtures("cuda")
 def test_the_context_is_what_the_tightest_shard_holds(model, monkeypatch):
-    monkeypatch.setattr(Worker, "warm_up", lambda shard: None)
-    monkeypatch.setattr(settings, "trial_pool_bytes", lambda layout: 2**20)
-    peer_bytes = 8 * open_shard(model).capacity.page_bytes
-    assert (
-        open_shard(model, peer_bytes, pool_memory=None, max_model_len=None).capacity.max_model_len
-        == 96
-    )
+    monkeypatch.setattr(Worker, "warm_up", lambda worker: None)
+    monkeypatch.setattr(memory, "trial_pool_bytes", lambda cache_spec: 2**20)
+    peer_bytes = 8 * open_worker(model).capacity.page_bytes
+    worker = open_worker(model, peer_bytes, pool_memory=None, max_model_len=None)
+    assert worker.capacity.max_model_len == 96
 
     with pytest.raises(
         ConfigError, match=r"--tensor-parallel-size.* --max-model-len to 96$"
     ) as caught:
-        open_shard(model, peer_bytes, pool_memory=None, max_model_len=97)
+        open_worker(model, peer_bytes, pool_memory=None, max_model_len=97)
     assert "--pool-memory" not in str(caught.value)
 
 
@@ -290,4 +301,4 @@ def test_the_context_is_what_the_tightest_shard_holds(model, monkeypatch):
 )
 def test_a_lack_of_memory_says_what_to_change(model, where, advice, error):
     with patch(where, raising(error)), pytest.raises(ConfigError, match=advice):
-        open_shard(model).warm_up()
+        open_worker(model).warm_up()

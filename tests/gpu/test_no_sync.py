@@ -1,7 +1,7 @@
 """A step never waits for the device before its one transfer back.
 
-Real plans are run again on the meta device, whose tensors have no values: reading one raises, and so does a
-shape that depends on one.
+Real plans are run again on the meta device, whose tensors have no values: reading one raises, and
+so does a shape that depends on one.
 """
 
 from functools import partial
@@ -15,7 +15,7 @@ from lora_serve import SamplingParams
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.config import EngineConfig
 from lora_serve.model.distributed import SingleRank
-from lora_serve.worker.model_runner import read_result
+from lora_serve.worker.sample.output import read_result
 from lora_serve.worker.worker import Worker
 from tests.local import LocalLLM, greedy
 from tests.tiny import VARIANTS, make_model
@@ -51,14 +51,12 @@ def test_steps_run_on_the_meta_device(tmp_path, monkeypatch, family, more):
         monkeypatch.setattr(Kernel, "__getitem__", lambda kernel, grid: launch_nothing)
         config = EngineConfig(model=str(model), dtype="float32", pool_memory="32MiB")
         weights = partial(Checkpoint, model, llm._checkpoint.spec)
-        shard = Worker(config, weights, llm._store, SingleRank(), torch.device("meta"))
+        worker = Worker(config, weights, llm._store, SingleRank(), torch.device("meta"))
         for copy in copies.call_args_list:
-            shard.copy_adapter(*copy.args)
+            worker.copy_adapter(*copy.args)
 
     assert any(plan.drafters for plan in llm.executor.plans)
     for plan in llm.executor.plans:
-        packed = shard.runner.run(
-            plan, [shard._look_up(entry) for entry in plan.adapters], shard.pool
-        )
+        packed = worker.runner.execute_model(plan)
     with pytest.raises(NotImplementedError, match="meta tensor"):
         read_result(plan, packed)

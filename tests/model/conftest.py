@@ -1,23 +1,3 @@
-import pytest
+from tests.tiny_fixtures import lora, model
 
-from tests.tiny import VARIANTS, make_adapter, make_model
-
-
-@pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("llama"))
-
-
-@pytest.fixture(scope="session")
-def lora(model, tmp_path_factory):
-    """Makes an adapter for `model`, from a variant's name or from LoRA settings."""
-
-    def make(variant=None, seed=0, **settings):
-        folder = tmp_path_factory.mktemp("adapter")
-        return (
-            VARIANTS[variant](folder, model, seed)
-            if variant
-            else make_adapter(folder, model, seed, **settings)
-        )
-
-    return make
+__all__ = ["lora", "model"]

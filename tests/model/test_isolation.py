@@ -5,7 +5,7 @@ import random
 import numba
 import pytest
 
-from lora_kernels.cpu import launch
+from lora_kernels.cpu.runtime import launch
 from lora_serve import SamplingParams
 from tests.local import LocalLLM, greedy
 from tests.tiny import VARIANTS, make_medusa, make_model
@@ -30,6 +30,7 @@ SAMPLE = [
     ("llama", "float32", 3),
     ("mixtral", "float32", 2),
     ("mistral", "bfloat16", 1),
+    ("qwen3_moe", "auto", 1),
 ]
 REST = [
     pytest.param(family, dtype, shards, marks=pytest.mark.exhaustive)
@@ -64,7 +65,7 @@ def test_batch_chunks_cache_and_preemption_change_no_bit(tmp_path, family, dtype
         cached = llm.generate(prompts, params, adapters)
         assert sum(completion.cached_tokens for completion in cached) > 100
         assert bits(cached) == alone
-        page_bytes = llm.executor.shards[0].capacity.page_bytes
+        capacity = llm.executor.shards[0].capacity
         largest = max(
             len(r.pages) for r in llm._engine._core.scheduler.adapter_cache.adapters.values()
         )
@@ -73,7 +74,7 @@ def test_batch_chunks_cache_and_preemption_change_no_bit(tmp_path, family, dtype
         assert bits(llm.generate(prompts[::-1], params[::-1], adapters[::-1]))[::-1] == alone
 
     tight = {
-        "pool_memory": (largest + 8) * page_bytes,
+        "pool_memory": (largest + 8 * capacity.num_pages_for(1)) * capacity.page_bytes,
         "max_model_len": 80,
         "max_num_batched_tokens": 13,
     }
@@ -85,7 +86,7 @@ def test_batch_chunks_cache_and_preemption_change_no_bit(tmp_path, family, dtype
 
 
 def test_the_thread_count_changes_no_bit(model, lora, monkeypatch):
-    """Each launch is cut into as many parts as there are threads. numba runs them on the cores it has."""
+    """A launch is cut into a part for each thread, however many cores there are."""
     adapters = [lora(), lora("dora"), lora("saved_head", seed=1), lora(r=70, seed=2), None]
     prompts = [list(range(length)) for length in (40, 3, 17, 70, 9)]
     params = SamplingParams(max_tokens=4, seed=1, logprobs=3, prompt_logprobs=1, ignore_eos=True)

@@ -40,10 +40,9 @@ def test_an_adapter_of_thousands_of_pages_is_served(tmp_path, wide_vocabulary, k
         canonical = llm._store.load(info, llm._checkpoint)
     assert_matches_peft(wide_vocabulary, None if kind == "medusa_v1" else adapter, completion)
     assert bool(completion.drafted_tokens) == (kind == "medusa_v1")
-    assert num_pages > shard.pool.layout.num_direct_pages
-    assert num_pages == packing.num_pages_needed(
-        canonical, llm._checkpoint.spec, 1, shard.pool.layout
-    )
+    layout = packing.layout_of(shard.pool_format)
+    assert num_pages > layout.num_direct_pages
+    assert num_pages == packing.num_pages_needed(canonical, llm._checkpoint.spec, 1, layout)
 
 
 @pytest.mark.parametrize("tp_size", [1, 2, 5])

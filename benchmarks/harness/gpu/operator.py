@@ -1,6 +1,7 @@
 """The LoRA operator alone: y += x @ A.T @ B.T with each row's own adapter.
 
-Each timed call reads another site's weights, and the cache is flushed between rounds, so none comes from L2.
+Each timed call reads another site's weights, and the cache is flushed between rounds, so none comes
+from L2.
 """
 
 import math
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lora_kernels import load_backend
-from lora_kernels.metadata import LoRAMapping, Projection, Segments
+from lora_kernels.metadata import LoRAMapping, Projection
 from lora_kernels.packed_adapter import AdapterPacker
 from lora_kernels.pool import Pool, PoolLayout
 
@@ -74,23 +75,24 @@ class _Adapters:
     """The same adapters twice: in a pool, and in stacks padded to the highest rank."""
 
     def __init__(self, device: torch.device, size: Size, ranks: tuple[int, ...]) -> None:
-        self.backend = load_backend("triton", device, torch.float16)
+        dtype = torch.float32 if device.type == "cpu" else torch.float16
+        self.backend = load_backend("triton", device, dtype)
         self.ranks = [ranks[i % len(ranks)] for i in range(max(size.batches))]
-        layout = PoolLayout(size.sites, _PAGE_BYTES, torch.float16, self.backend.dtype)
-        images, stacks = {}, {}
+        layout = PoolLayout(size.sites, _PAGE_BYTES, torch.float16, dtype)
+        packed, stacks = {}, {}
         for rank in ranks:
             factors = (torch.randn(2, size.sites, rank, size.width) / size.width**0.25).half()
-            builder = AdapterPacker(layout)
+            packer = AdapterPacker(layout)
             for site, (a, b) in enumerate(zip(*factors, strict=True)):
-                builder.add_factors(site, a, b.T, scale=1)
-            images[rank] = builder.build()
-            stacks[rank] = pad(factors, (0, 0, 0, max(ranks) - rank)).to(device, self.backend.dtype)
+                packer.add_factors(site, a, b.T, scale=1)
+            packed[rank] = packer.build()
+            stacks[rank] = pad(factors, (0, 0, 0, max(ranks) - rank)).to(device, dtype)
 
-        stride = max(image.num_pages for image in images.values())
+        stride = max(adapter.num_pages for adapter in packed.values())
         self.pool = Pool(layout, stride * len(self.ranks), device)
         self.descriptors = range(0, stride * len(self.ranks), stride)
         for descriptor, rank in zip(self.descriptors, self.ranks, strict=True):
-            images[rank].write(self.pool, range(descriptor, descriptor + stride))
+            packed[rank].write(self.pool, range(descriptor, descriptor + stride))
         self.a, self.b = torch.stack([stacks[rank] for rank in self.ranks], dim=2)
         """[sites, adapters, rank, width]"""
 
@@ -99,26 +101,26 @@ class _Case:
     def __init__(self, adapters: _Adapters, row_adapters: list[int]) -> None:
         backend, width = adapters.backend, adapters.a.shape[-1]
         self._adapters = adapters
-        self._x = torch.randn(len(row_adapters), width).to(backend.device, backend.dtype)
+        self._x = torch.randn(len(row_adapters), width).to(backend.device, backend.activation_dtype)
         self._y = torch.zeros_like(self._x)
-        self._runs = [
-            (adapter, slice(first := row_adapters.index(adapter), first + len(list(rows))))
-            for adapter, rows in groupby(row_adapters)
-        ]
+        self._runs = []
+        for adapter, rows in groupby(row_adapters):
+            first = row_adapters.index(adapter)
+            self._runs.append((adapter, slice(first, first + len(list(rows)))))
         ranks = sum(adapters.ranks[adapter] for adapter, _ in self._runs)
-        self.least_bytes = 2 * ranks * width * backend.weight_dtype.itemsize + 3 * self._x.nbytes
+        self.least_bytes = 2 * ranks * width * torch.float16.itemsize + 3 * self._x.nbytes
 
-        # As in a decode graph, the table has room for a segment per row.
+        # As in a decode graph, the mapping has room for a segment per row.
         self._indices = torch.tensor(row_adapters, dtype=torch.int32, device=backend.device)
-        entries = self._indices.new_tensor([[descriptor, 0] for descriptor in adapters.descriptors])
-        segments = Segments.group(self._indices, len(entries), backend.segment_rows)
-        self._table = LoRAMapping(
-            adapters.pool, entries, self._indices, segments, max(adapters.ranks)
+        loras = self._indices.new_tensor([[descriptor, 0] for descriptor in adapters.descriptors])
+        segments = backend.group_rows(self._indices, len(loras))
+        self._mapping = LoRAMapping(
+            adapters.pool, loras, self._indices, segments, max(adapters.ranks)
         )
 
     def ours(self, site: int) -> None:
         self._adapters.backend.add_lora(
-            self._y, self._x, Projection(site, (self._y.shape[1],)), self._table
+            self._y, self._x, Projection(site, (self._y.shape[1],)), self._mapping
         )
 
     def gather_bmm(self, site: int) -> None:

@@ -109,7 +109,7 @@ class Formula:
         return linear(norm(x, Site(Role.FINAL_NORM)), Site(Role.HEAD)).float()
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        head_dim = self._spec.head_dim
+        head_dim = self._spec.layers[0].mixer.head_dim
         q, k, v = (part.unflatten(1, (-1, head_dim)) for part in (q, k, v))
         group_size = q.shape[1] // k.shape[1]
         q = self._rotate(q)

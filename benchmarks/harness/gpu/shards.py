@@ -1,4 +1,4 @@
-"""A replica's shards in processes of their own, as in a cluster but without Ray."""
+"""A replica's workers in processes of their own, as in a cluster but without Ray."""
 
 import logging
 import multiprocessing
@@ -23,11 +23,11 @@ from lora_serve.engine.plan import StepPlan, StepResult
 from lora_serve.errors import LoraServeError
 from lora_serve.identity import AdapterInfo, Digest
 from lora_serve.model.distributed import init_tp_group
-from lora_serve.worker.settings import choose_device
+from lora_serve.worker.startup.settings import choose_device
 from lora_serve.worker.worker import AdapterSource, Worker
 
 Sources = Callable[[torch.device], tuple[Callable[[], Weights], AdapterSource]]
-"""Gives a shard its weights and its adapters. It is sent to the shard's process, so it must pickle."""
+"""Gives a worker its weights and its adapters. It goes to another process, so it must pickle."""
 
 _START_SECONDS = 600
 _CALL_SECONDS = 120
@@ -41,7 +41,7 @@ class Started(NamedTuple):
 
 
 class ProcessShards:
-    """An `Executor`. Shard i gets GPU i if there are GPUs, and they meet over NCCL, or else over gloo."""
+    """An `Executor`. Its workers get a GPU each and meet over NCCL, or else meet over gloo."""
 
     def __init__(self, config: EngineConfig, sources: Sources, tp_size: int) -> None:
         self._processes: list[Any] = []
@@ -59,19 +59,19 @@ class ProcessShards:
             raise
 
     def submit(self, plan: StepPlan) -> None:
-        self._result = _call(self._step_connections, "step", plan)[0]
+        _send(self._step_connections, "step", plan)
 
     def result(self) -> StepResult:
-        return self._result
+        return _replies(self._step_connections, _CALL_SECONDS)[0]
 
     def read_adapter(self, info: AdapterInfo) -> AdapterSize:
         return max(self._load("read_adapter", info))
 
-    def copy_adapter(self, info: AdapterInfo, pages: list[int], entry: AdapterHandle) -> None:
-        self._load("copy_adapter", info, pages, entry)
+    def copy_adapter(self, info: AdapterInfo, pages: list[int], handle: AdapterHandle) -> None:
+        self._load("copy_adapter", info, pages, handle)
 
-    def drop_adapter(self, entry: AdapterHandle | None, host_copy: Digest | None) -> None:
-        self._load("drop_adapter", entry, host_copy)
+    def drop_adapter(self, handle: AdapterHandle | None, host_copy: Digest | None) -> None:
+        self._load("drop_adapter", handle, host_copy)
 
     def close(self) -> None:
         for process in self._processes:
@@ -89,7 +89,7 @@ class ProcessShards:
         steps, their_steps = context.Pipe()
         loads, their_loads = context.Pipe()
         process = context.Process(
-            target=_run_shard, args=(their_steps, their_loads, *arguments), daemon=True
+            target=_run_worker, args=(their_steps, their_loads, *arguments), daemon=True
         )
         with their_steps, their_loads:
             process.start()
@@ -99,34 +99,34 @@ class ProcessShards:
 
     def _load(self, method: str, *args: object) -> list[Any]:
         with self._load_lock:
-            return _call(self._load_connections, method, *args)
+            _send(self._load_connections, method, *args)
+            return _replies(self._load_connections, _CALL_SECONDS)
 
 
-def _call(connections: list[Connection], method: str, *args: object) -> list[Any]:
+def _send(connections: list[Connection], method: str, *args: object) -> None:
     message = pickle.dumps((method, args), pickle.HIGHEST_PROTOCOL)
     for connection in connections:
         connection.send_bytes(message)
-    return _replies(connections, _CALL_SECONDS)
 
 
 def _replies(connections: list[Connection], timeout: float) -> list[Any]:
-    """Any failure ends the replica at once, since the other shards may be waiting for the one that failed."""
+    """Wait for every worker's reply, or the first failure: the others may wait for that worker."""
     replies: dict[Any, Any] = {}
     while len(replies) < len(connections):
         ready: list[Any] = wait([c for c in connections if c not in replies], timeout)
         if not ready:
-            raise ExecutorLostError(f"a shard did not answer within {timeout} s")
+            raise ExecutorLostError(f"a worker did not answer within {timeout} s")
         for connection in ready:
             try:
                 replies[connection] = connection.recv()
             except (EOFError, OSError):
-                raise ExecutorLostError("a shard died") from None
+                raise ExecutorLostError("a worker died") from None
             if isinstance(replies[connection], ExecutorLostError):
                 raise replies[connection]
     return [replies[connection] for connection in connections]
 
 
-def _run_shard(
+def _run_worker(
     steps: Connection,
     loads: Connection,
     config: EngineConfig,
@@ -135,28 +135,29 @@ def _run_shard(
     rank: int,
     tp_size: int,
 ) -> None:
-    logging.basicConfig(format=f"shard {rank}: %(message)s")
+    logging.basicConfig(format=f"worker {rank}: %(message)s")
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // tp_size))
     try:
         device = choose_device(config, reserved_gpu=rank if torch.cuda.is_available() else None)
-        collective = init_tp_group(rendezvous, rank, tp_size, device)
-        shard = Worker(config, *sources(device), collective, device)
-        shard.warm_up()
+        tp_group = init_tp_group(rendezvous, rank, tp_size, device)
+        worker = Worker(config, *sources(device), tp_group, device)
+        worker.warm_up()
     except Exception as error:
         steps.send(_reported(error))
         return
     backend = torch.distributed.get_backend() if tp_size > 1 else None
-    steps.send(Started(shard.capacity, shard.runner.graphs is not None, backend))
-    threading.Thread(target=_answer, args=(shard, loads), daemon=True).start()
-    _answer(shard, steps)
+    has_graphs = worker.runner.layers.graph_config is not None
+    steps.send(Started(worker.capacity, has_graphs, backend))
+    threading.Thread(target=_answer, args=(worker, loads), daemon=True).start()
+    _answer(worker, steps)
 
 
-def _answer(shard: Worker, connection: Connection) -> None:
+def _answer(worker: Worker, connection: Connection) -> None:
     with suppress(EOFError):
         while True:
             method, args = connection.recv()
             try:
-                reply = getattr(shard, method)(*args)
+                reply = getattr(worker, method)(*args)
             except Exception as error:
                 reply = _reported(error)
             connection.send(reply)

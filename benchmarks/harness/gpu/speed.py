@@ -184,4 +184,6 @@ def _num_layer_parameters(spec: ModelSpec) -> int:
 
 
 def _kv_bytes_per_token(spec: ModelSpec) -> int:
-    return 2 * spec.num_layers * 2 * spec.num_kv_heads * spec.head_dim
+    bytes_per_element = 2
+    kv_size = sum(layer.mixer.num_kv_heads * layer.mixer.head_dim for layer in spec.layers)
+    return 2 * kv_size * bytes_per_element

@@ -90,9 +90,8 @@ def _attention_sites(attention: AttentionSpec, hidden_size: int) -> _RoleSpecs:
 
 def _mlp_sites(mlp: MlpSpec, hidden_size: int) -> _RoleSpecs:
     up = SiteSpec(hidden_size, mlp.intermediate_size, Sharding.COLUMN, mlp.has_bias)
-    if mlp.is_gated:
-        yield Role.GATE, up
-    yield Role.UP, up
+    for role in mlp.input_roles:
+        yield role, up
     yield Role.DOWN, SiteSpec(mlp.intermediate_size, hidden_size, Sharding.ROW, mlp.has_bias)
 
 

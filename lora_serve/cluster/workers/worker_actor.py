@@ -88,7 +88,7 @@ def build_worker(setup: Setup, rank: int, on_gpu: bool, rendezvous: str) -> "Wor
         from lora_serve.adapters.storage.store import AdapterStore
         from lora_serve.checkpoint.weights import Checkpoint
         from lora_serve.model.distributed import init_tp_group
-        from lora_serve.worker.settings import choose_device
+        from lora_serve.worker.startup.settings import choose_device
         from lora_serve.worker.worker import Worker
 
     device = choose_device(setup.config, reserved_gpu=rank) if on_gpu else torch.device("cpu")

@@ -1,4 +1,4 @@
-"""One shard's slice of an adapter, as a pool image and a map of what lies in it."""
+"""Slices an adapter for one shard, and packs it into the tiles that the pool will hold."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,16 +10,19 @@ from torch import Tensor
 
 from lora_kernels.packed_adapter import AdapterPacker, PackedAdapter
 from lora_kernels.pool import PagedMatrix, PoolLayout
-from lora_serve.adapters.canonical import Adapter, MedusaHead, Update
+from lora_serve.adapters.canonical import Adapter, Factors, MedusaHead, ReplacedRows, Update
 from lora_serve.checkpoint.spec import ModelSpec, Role, Site
 from lora_serve.engine.capacity import PoolFormat
+from lora_serve.engine.plan import Ints
 from lora_serve.errors import AdapterError
 from lora_serve.model.sharding import ShardMap
 
 
 class PagedRows(NamedTuple):
-    ids: Tensor
-    """Ascending, on the host."""
+    """The rows that an adapter replaces in an embedding or in the head."""
+
+    ids: Ints
+    """Ascending, and on the host."""
     values: PagedMatrix
 
 
@@ -37,12 +40,12 @@ class PagedMedusaHead(NamedTuple):
 
 @dataclass
 class AdapterLayout:
-    """What the host must know of an image. The kernels find the rest through its descriptor."""
+    """What the host knows of a packed adapter. The kernels find the rest through its descriptor."""
 
     vocab_size: int
     max_rank: int = 0
     low_rank_sites: int = 0
-    """A bit for each site number. All of a layer's experts share the first one's bits."""
+    """A bit for each site's index, as `ShardMap.mask_of` gives them."""
     affine_sites: int = 0
     replaced_rows: dict[Role, PagedRows] = field(default_factory=dict)
     lookup_factors: dict[Role, PagedFactors] = field(default_factory=dict)
@@ -51,37 +54,41 @@ class AdapterLayout:
     medusa_heads: list[PagedMedusaHead] = field(default_factory=list)
 
 
-class Packed(NamedTuple):
-    image: PackedAdapter
-    contents: AdapterLayout
+class HostAdapter(NamedTuple):
+    """One shard's slice of an adapter, ready to be copied into any pages."""
+
+    packed: PackedAdapter
+    layout: AdapterLayout
 
 
-def pack(adapter: Adapter, shard: ShardMap, layout: PoolLayout) -> Packed:
-    """Slice an adapter for one shard, and copy it into an image."""
+def pack(adapter: Adapter, shard: ShardMap, pool_layout: PoolLayout) -> HostAdapter:
+    """Slice an adapter for one shard, and copy it into tiles."""
     with _refusing_overflow():
-        packer = _lay_out(adapter, shard, layout)
-        return Packed(packer.builder.build(), packer.contents)
+        slicer = _lay_out(adapter, shard, pool_layout)
+        return HostAdapter(slicer.packer.build(), slicer.layout)
 
 
-def num_pages_needed(adapter: Adapter, spec: ModelSpec, tp_size: int, layout: PoolLayout) -> int:
-    """Count the pages that an adapter takes in a replica's pools, without copying any of its weights."""
-    shards = (ShardMap(spec, rank, tp_size) for rank in range(tp_size))
+def num_pages_needed(
+    adapter: Adapter, spec: ModelSpec, tp_size: int, pool_layout: PoolLayout
+) -> int:
+    """Count the pages that an adapter takes in a replica's pools, without copying its weights."""
+    shards = (ShardMap(spec, tp_rank, tp_size) for tp_rank in range(tp_size))
     with _refusing_overflow():
-        return max(_lay_out(adapter, shard, layout).builder.num_pages for shard in shards)
+        return max(_lay_out(adapter, shard, pool_layout).packer.num_pages for shard in shards)
 
 
 def layout_of(pool_format: PoolFormat) -> PoolLayout:
-    """Rebuild the layout that a shard described with `format_of`."""
-    weight_dtype = getattr(torch, pool_format.adapter_dtype)
+    """Rebuild the layout that a worker described with `format_of`."""
+    adapter_dtype = getattr(torch, pool_format.adapter_dtype)
     kv_dtype = getattr(torch, pool_format.kv_dtype)
-    return PoolLayout(pool_format.num_sites, pool_format.page_bytes, weight_dtype, kv_dtype)
+    return PoolLayout(pool_format.num_sites, pool_format.page_bytes, adapter_dtype, kv_dtype)
 
 
-def format_of(layout: PoolLayout) -> PoolFormat:
+def format_of(pool_layout: PoolLayout) -> PoolFormat:
     """Describe a layout for processes that do not import torch."""
-    weight_dtype = str(layout.adapter_dtype).removeprefix("torch.")
-    kv_dtype = str(layout.kv_dtype).removeprefix("torch.")
-    return PoolFormat(layout.num_sites, layout.page_bytes, weight_dtype, kv_dtype)
+    adapter_dtype = str(pool_layout.adapter_dtype).removeprefix("torch.")
+    kv_dtype = str(pool_layout.kv_dtype).removeprefix("torch.")
+    return PoolFormat(pool_layout.num_sites, pool_layout.page_bytes, adapter_dtype, kv_dtype)
 
 
 @contextmanager
@@ -92,80 +99,88 @@ def _refusing_overflow() -> Iterator[None]:
         raise AdapterError(f"the adapter cannot be served: {error}") from error
 
 
-def _lay_out(adapter: Adapter, shard: ShardMap, layout: PoolLayout) -> "_Packer":
-    """Give every tensor its place. An adapter of many pages takes a second pass, with a longer page list."""
-    packer = _Packer(adapter, shard, AdapterPacker(layout))
-    num_pages = packer.builder.num_pages
-    if num_pages > packer.builder.num_listed_pages:
-        packer = _Packer(adapter, shard, AdapterPacker(layout, num_pages))
-    return packer
+def _lay_out(adapter: Adapter, shard: ShardMap, pool_layout: PoolLayout) -> "_Slicer":
+    """Give every tensor its place. A large adapter takes a second pass, with a longer page list."""
+    slicer = _Slicer(adapter, shard, AdapterPacker(pool_layout))
+    num_pages = slicer.packer.num_pages
+    if num_pages > slicer.packer.num_listed_pages:
+        slicer = _Slicer(adapter, shard, AdapterPacker(pool_layout, num_pages))
+    return slicer
 
 
-class _Packer:
-    def __init__(self, adapter: Adapter, shard: ShardMap, builder: AdapterPacker) -> None:
-        self.builder = builder
-        self.contents = AdapterLayout(adapter.vocab_size)
+class _Slicer:
+    """Hands the shard's slice of each tensor to `packer`, and notes in `layout` where it went."""
+
+    def __init__(self, adapter: Adapter, shard: ShardMap, packer: AdapterPacker) -> None:
+        self.packer = packer
+        self.layout = AdapterLayout(adapter.vocab_size)
         self._shard = shard
-        # In the order that a step reads them.
+        # In the order in which a step reads them.
         for site in sorted(adapter.updates, key=shard.site_indices.__getitem__):
             self._add_update(site, adapter.updates[site])
         for head in adapter.medusa_heads:
             self._add_medusa_head(head)
 
     def _add_update(self, site: Site, update: Update) -> None:
-        builder, contents, shard = self.builder, self.contents, self._shard
-        cut, bit = (
-            shard.slices[site],
-            1 << shard.site_indices[site._replace(expert=0) if site.expert else site],
-        )
-        if (factors := update.factors) and site.role.is_lookup:
-            matrices = builder.add_matrix(factors.a), builder.add_matrix(factors.b)
-            contents.lookup_factors[site.role] = PagedFactors(*matrices, factors.scale)
-        elif factors:
-            a, b = factors.a, factors.b
-            if shard.tp_size > 1:
-                a, b = a[:, cut.inputs], b[cut.outputs]
-            builder.add_factors(shard.site_indices[site], a, b, factors.scale)
-            contents.max_rank = max(contents.max_rank, a.shape[0])
-            contents.low_rank_sites |= bit
+        if update.factors and site.role.is_lookup:
+            self._add_lookup_factors(site, update.factors)
+        elif update.factors:
+            self._add_linear_factors(site, update.factors)
+
         if update.gain is not None or update.bias is not None:
-            builder.add_affine(shard.site_indices[site], *self._affine(site, update))
-            contents.affine_sites |= bit
-        if (rows := update.rows) and site.role == Role.HEAD:
-            self._add_head_rows(rows.ids, rows.values)
-        elif rows:
-            contents.replaced_rows[site.role] = PagedRows(rows.ids, builder.add_matrix(rows.values))
+            self._add_affine(site, update.gain, update.bias)
+
+        if update.rows and site.role == Role.HEAD:
+            self._add_head_rows(update.rows)
+        elif update.rows:
+            self._add_replaced_rows(site.role, update.rows.ids, update.rows.values)
+
+    def _add_lookup_factors(self, site: Site, factors: Factors) -> None:
+        a = self.packer.add_matrix(factors.a)
+        b = self.packer.add_matrix(factors.b)
+        self.layout.lookup_factors[site.role] = PagedFactors(a, b, factors.scale)
+
+    def _add_linear_factors(self, site: Site, factors: Factors) -> None:
+        a = factors.a
+        b = factors.b
+        if self._shard.tp_size > 1:  # Even a slice of everything costs a torch call.
+            own = self._shard.slices[site]
+            a = a[:, own.inputs]
+            b = b[own.outputs]
+        self.packer.add_factors(self._shard.site_indices[site], a, b, factors.scale)
+        self.layout.max_rank = max(self.layout.max_rank, a.shape[0])
+        self.layout.low_rank_sites |= self._shard.mask_of([site])
+
+    def _add_affine(self, site: Site, gain: Tensor | None, bias: Tensor | None) -> None:
+        own = self._shard.slices[site]
+        gain = torch.ones(own.out_features) if gain is None else gain[own.outputs]
+        if not own.adds_bias:
+            bias = None
+        bias = torch.zeros(own.out_features) if bias is None else bias[own.outputs]
+        num_repeats = self._shard.num_repeats(site)
+        site_index = self._shard.site_indices[site]
+        self.packer.add_affine(site_index, gain.repeat(num_repeats), bias.repeat(num_repeats))
+        self.layout.affine_sites |= self._shard.mask_of([site])
+
+    def _add_head_rows(self, rows: ReplacedRows) -> None:
+        """Add the rows in the shard's share of the vocabulary, and those of all added tokens."""
+        own = self._shard.slices[Site(Role.HEAD)].outputs
+        bounds = torch.tensor([own.start, own.stop, self._shard.spec.vocab_size])
+        start, stop, first_added = torch.searchsorted(rows.ids, bounds).tolist()
+        if start < stop:
+            local_ids = rows.ids[start:stop] - own.start
+            self._add_replaced_rows(Role.HEAD, local_ids, rows.values[start:stop])
+        if first_added < len(rows.ids):
+            self.layout.added_head_rows = self.packer.add_matrix(rows.values[first_added:])
+
+    def _add_replaced_rows(self, role: Role, ids: Tensor, values: Tensor) -> None:
+        matrix = self.packer.add_matrix(values)
+        self.layout.replaced_rows[role] = PagedRows(ids.int().numpy(), matrix)
 
     def _add_medusa_head(self, head: MedusaHead) -> None:
-        blocks = tuple(self.builder.add_biased_matrix(weight, bias) for weight, bias in head.blocks)
+        blocks = tuple(self.packer.add_biased_matrix(weight, bias) for weight, bias in head.blocks)
         output = None
         if head.output is not None:
             own_tokens = self._shard.slices[Site(Role.HEAD)].outputs
-            output = self.builder.add_matrix(head.output[own_tokens])
-        self.contents.medusa_heads.append(PagedMedusaHead(blocks, output))
-
-    def _affine(self, site: Site, update: Update) -> tuple[Tensor, Tensor]:
-        cut = self._shard.slices[site]
-        width = cut.outputs.stop - cut.outputs.start
-        gain = torch.ones(width) if update.gain is None else update.gain[cut.outputs]
-        bias = (
-            update.bias[cut.outputs]
-            if update.bias is not None and cut.adds_bias
-            else torch.zeros(width)
-        )
-        # The norms of q and k apply to each head in turn.
-        heads = {Role.Q_NORM: self._shard.heads, Role.K_NORM: self._shard.kv_heads}
-        repeats = len(heads[site.role]) if site.role in heads else 1
-        return gain.repeat(repeats), bias.repeat(repeats)
-
-    def _add_head_rows(self, ids: Tensor, values: Tensor) -> None:
-        own = self._shard.slices[Site(Role.HEAD)].outputs
-        bounds = torch.tensor([own.start, own.stop, self._shard.spec.vocab_size])
-        start, stop, added = torch.searchsorted(ids, bounds).tolist()
-        if start < stop:
-            rows = PagedRows(
-                ids[start:stop] - own.start, self.builder.add_matrix(values[start:stop])
-            )
-            self.contents.replaced_rows[Role.HEAD] = rows
-        if added < len(ids):
-            self.contents.added_head_rows = self.builder.add_matrix(values[added:])
+            output = self.packer.add_matrix(head.output[own_tokens])
+        self.layout.medusa_heads.append(PagedMedusaHead(blocks, output))

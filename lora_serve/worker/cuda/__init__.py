@@ -1,1 +1,1 @@
-"""What a shard does only on a GPU: CUDA graphs, copies on a side stream, and a check of its own kernels."""
+"""What a worker does only on a GPU: CUDA graphs, copies on a side stream, and a self-check."""

@@ -1,4 +1,4 @@
-"""Every call that needs a real GPU. With a stand-in for these, the rest also runs on the CPU."""
+"""Every call that needs a real GPU. With a fake for these, the rest also runs on the CPU."""
 
 import gc
 import threading
@@ -13,11 +13,11 @@ from lora_serve.worker.cuda.staging import StagingRing
 from lora_serve.worker.graphs import Replay
 
 _HEADROOM = 0.1
-"""The share of memory kept for fragmentation and for steps that no warm-up foresees, such as many drafts."""
+"""The share of memory kept for fragmentation, and for steps that no warm-up foresees."""
 
 
 class Cuda:
-    """Steps run on the device's default stream."""
+    """One worker's GPU. Steps run on the device's default stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -29,21 +29,22 @@ class Cuda:
         self._graph_memory = torch.cuda.graph_pool_handle()
 
     def select(self) -> None:
-        """Triton launches on the calling thread's device, whichever one the tensors are on."""
+        """Make this the calling thread's device. Triton launches there, wherever tensors are."""
         torch.cuda.set_device(self._device)
 
-    def copy(self, image: PackedAdapter, pool: Pool, pages: Sequence[int]) -> None:
-        """Returns once the adapter is in the pool. Steps go on meanwhile."""
-        self.select()  # or leaving the side stream would open a context on the thread's default device
+    def copy(self, adapter: PackedAdapter, pool: Pool, pages: Sequence[int]) -> None:
+        """Copy an adapter into the pool on a side stream, and wait. Steps go on meanwhile."""
+        # Leaving the side stream would otherwise open a context on the thread's default device.
+        self.select()
         # A step without logits returns before the device is done, and may still use these pages.
         self._copy_stream.wait_stream(torch.cuda.default_stream(self._device))
         with self._staging_lock, torch.cuda.stream(self._copy_stream):
-            image.write(pool, pages, self._staging.copy)
+            adapter.write(pool, pages, self._staging.copy)
         self._copy_stream.synchronize()
 
     def capture(self, work: Replay) -> Replay:
-        """Run `work`, then record it. Graphs share memory, so a result lasts until the next replay."""
-        # The first run compiles kernels and gives cuBLAS its workspace, neither of which can be recorded.
+        """Run `work`, then capture it. A result lasts until the next replay of any graph."""
+        # The first run compiles kernels and gives cuBLAS its workspace. Neither can be captured.
         self._capture_stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._capture_stream):
             work()
@@ -59,7 +60,7 @@ class Cuda:
         return replay
 
     def spare_bytes(self) -> int:
-        """What is free beside all that torch has cached, less the headroom."""
+        """Return what is free beside all that torch has cached, less the headroom."""
         torch.cuda.synchronize(self._device)
         free, total = torch.cuda.mem_get_info(self._device)
         return free - int(total * _HEADROOM)
@@ -69,9 +70,8 @@ class Cuda:
         torch.cuda.synchronize(self._device)
         gc.collect()  # A graph that was collected during a later capture would break it.
         torch.cuda.empty_cache()
-        self._graph_memory = (
-            torch.cuda.graph_pool_handle()
-        )  # A pool whose graphs are gone cannot be reused.
+        # A memory pool whose graphs are gone cannot be reused.
+        self._graph_memory = torch.cuda.graph_pool_handle()
 
 
 def cuda_of(device: torch.device) -> Cuda | None:

@@ -13,7 +13,7 @@ class Gpu(NamedTuple):
 
 
 def find_gpu() -> Gpu | None:
-    """Ask the driver for a GPU, which it lists even when torch cannot use it. Hidden GPUs do not count."""
+    """Ask the driver for a visible GPU. It lists one even when torch cannot use it."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
@@ -26,14 +26,12 @@ def find_gpu() -> Gpu | None:
 
 
 def open_device(index: int | None) -> torch.device:
-    """Select a GPU, or the current one, and run a kernel on it. Raises RuntimeError with torch's reason."""
+    """Select a GPU, or the current one, and run a kernel on it. Raises RuntimeError if not."""
     try:
         device = torch.device("cuda", torch.cuda.current_device() if index is None else index)
         torch.cuda.set_device(device)
         torch.ones(1, device=device)
-    except (
-        AssertionError,
-        AttributeError,
-    ) as error:  # A build without CUDA lacks some of these calls.
+    except (AssertionError, AttributeError) as error:
+        # A build without CUDA lacks some of these calls.
         raise RuntimeError("this build of torch has no CUDA") from error
     return device

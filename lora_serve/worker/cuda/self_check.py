@@ -1,142 +1,165 @@
-"""Capturing a shard's graphs, and checking its kernels and graphs on the device before they serve."""
+"""Checks a worker's kernels on its GPU, captures its graphs, and checks those too."""
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import cycle, islice
+from itertools import cycle
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from lora_kernels.interface import Backend
 from lora_kernels.pool import Pool
 from lora_serve.engine.cache.adapter_cache import CachedAdapter
 from lora_serve.engine.cache.spec import BLOCK_SIZE, num_blocks_for
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
-from lora_serve.engine.plan import StepPlan, StepResult
+from lora_serve.engine.plan import StepPlan
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import ConfigError, LoraServeError
-from lora_serve.model.layers.linear import BuildContext
 from lora_serve.worker.cuda import dummy_adapters
-from lora_serve.worker.cuda.comparison import TOLERANCES, Comparison
+from lora_serve.worker.cuda.comparison import TOLERANCES, ComparingBackend
 from lora_serve.worker.cuda.device import Cuda
-from lora_serve.worker.graphs import DecodeGraphs
-from lora_serve.worker.memory import is_out_of_memory
+from lora_serve.worker.graphs import GPU_SIZES, GraphConfig
 from lora_serve.worker.model_runner import ModelRunner
+from lora_serve.worker.startup.memory import is_out_of_memory
+from lora_serve.worker.startup.warmup import dummy_adapters_loaded
 
 logger = logging.getLogger(__name__)
 
 NO_GRAPHS_VARIABLE = "LORA_SERVE_NO_CUDA_GRAPHS"
+UNCAPTURED = GraphConfig(capture=lambda run_layers: run_layers, sizes=GPU_SIZES)
+"""Makes the very launches that the graphs would hold, but one by one."""
 _KERNEL_REMEDIES = (
     "On an H100 or H200, try DISABLE_MMA_V3=1; "
     "--kernel-backend portable serves without the kernels, slowly"
 )
-_LONG_PROMPT = 520
-"""Enough for the LoRA kernels' prefill tiling, and for attention to split the context afterwards."""
-_SHORT_PROMPTS = (3, 1, 2)
-_SCORED = SamplingParams(temperature=0, logprobs=5)
+_LONG_PROMPT_LEN = 520
+"""Enough for the LoRA kernels' prefill tiling, and for attention to split the context later."""
+_SHORT_PROMPT_LENS = (3, 1, 2, 1)
+_WITH_LOGPROBS = SamplingParams(temperature=0, logprobs=5)
 
 
-class WarmupContext(NamedTuple):
-    """A shard at start-up. Its pool holds `kv_pages(capacity)`, and after them the stand-in `adapters`."""
+class CheckPlans(NamedTuple):
+    """A mixed prefill and the decode step after it. No graph is captured with steps like them."""
 
-    runner: ModelRunner
-    parts: BuildContext
-    pool: Pool
-    capacity: Capacity
-    adapters: list[CachedAdapter]
-    step: Callable[[StepPlan], StepResult]
+    prefill: StepPlan
+    decode: StepPlan
+
+
+def check_and_capture(runner: ModelRunner, cuda: Cuda) -> ModelRunner:
+    """Return a runner with CUDA graphs, or `runner` itself if they are off or a replay is wrong.
+
+    A wrong kernel raises. The kernels run on their own before any capture, so that a failure is
+    laid at the right door. What one worker finds decides for all.
+    """
+    capacity = runner.capacity
+    wants_graphs = not _on_any_worker(runner, bool(os.environ.get(NO_GRAPHS_VARIABLE)))
+    dummies = dummy_adapters.make_dummy_adapters(runner.model.shard.spec)
+    with dummy_adapters_loaded(runner, dummies, first_page=kv_pages(capacity).stop) as adapters:
+        plans = check_plans(capacity, adapters)
+        with _explaining("the triton kernels failed on this GPU", _KERNEL_REMEDIES):
+            _check_kernels(runner, plans, UNCAPTURED if wants_graphs else None)
+        cuda.release()  # What the reference used is no part of a step's peak.
+        if not wants_graphs:
+            return runner
+
+        captured = runner_like(runner, GraphConfig(cuda.capture, GPU_SIZES))
+        assert captured.layers.buffers
+        with _explaining("a CUDA graph failed", f"{NO_GRAPHS_VARIABLE}=1 serves without graphs"):
+            for plan in capture_plans(capacity, adapters, captured.layers.buffers.sizes):
+                captured.step(plan)
+            difference = _replay_difference(captured, plans.decode)
+
+    if _on_any_worker(runner, bool(difference)):
+        reason = difference or "a replay was wrong on another shard"
+        logger.warning("Serving without CUDA graphs: %s.", reason)
+        return runner
+    return captured
+
+
+def runner_like(
+    runner: ModelRunner, graph_config: GraphConfig | None, backend: Backend | None = None
+) -> ModelRunner:
+    """Return a runner of the same model and pool, with other graphs or another backend."""
+    backend = backend or runner.backend
+    return ModelRunner(runner.model, backend, runner.lora_manager, runner.capacity, graph_config)
 
 
 def kv_pages(capacity: Capacity) -> range:
-    return range(sum(map(num_blocks_for, _prompt_lengths(capacity))))
+    """Return the pages in which the checks keep their KV. The dummy adapters lie after them."""
+    num_blocks = sum(num_blocks_for(length) for length in _prompt_lens(capacity))
+    return range(num_blocks * sum(group.pages_per_block for group in capacity.cache_groups))
 
 
-def capture_and_check(stage: WarmupContext, cuda: Cuda) -> None:
-    """Raises if a kernel is wrong, and leaves the runner without graphs if a replay is. All shards agree.
-
-    The kernels run on their own before any capture, so that a failure is laid at the right door.
-    """
-    graphs = stage.runner.graphs = None
-    cuda.release()
-    if not _on_any_shard(stage, bool(os.environ.get(NO_GRAPHS_VARIABLE))):
-        graphs = DecodeGraphs(
-            stage.runner.decoder, stage.parts, stage.pool, stage.capacity, cuda.capture
-        )
-        graphs.mode = "imitate"
-        stage.runner.graphs = graphs
-
-    prefill, decode = check_plans(stage)
-    with _explaining("the triton kernels failed on this GPU", _KERNEL_REMEDIES):
-        _check_kernels(stage, [prefill, decode])
-    cuda.release()  # What the reference used is no part of a step's peak.
-    if not graphs:
-        return
-
-    with _explaining("a CUDA graph failed", f"{NO_GRAPHS_VARIABLE}=1 serves without graphs"):
-        graphs.mode = "capture"
-        for plan in capture_plans(stage, graphs.sizes):
-            stage.step(plan)
-        difference = _replay_difference(stage, graphs, decode)
-    if _on_any_shard(stage, bool(difference)):
-        logger.warning(
-            "Serving without CUDA graphs: %s.", difference or "a replay was wrong on another shard"
-        )
-        stage.runner.graphs = None
-
-
-def capture_plans(stage: WarmupContext, sizes: Sequence[int]) -> list[StepPlan]:
-    """The largest come first, so that the others fit in their memory."""
+def capture_plans(
+    capacity: Capacity, adapters: Sequence[CachedAdapter], sizes: Sequence[int]
+) -> list[StepPlan]:
+    """Return a plan for each graph. The largest come first, so the others fit in their memory."""
     return [
-        dummy_plan([DummySeq(1, 0, adapter)] * size, kv_pages(stage.capacity))
+        _plan(capacity, [DummySeq(1, adapter=adapter)] * size)
         for size in reversed(sizes)
-        for adapter in (*reversed(stage.adapters), None)
+        for adapter in (*reversed(adapters), None)
     ]
 
 
-def check_plans(stage: WarmupContext) -> tuple[StepPlan, StepPlan]:
-    """A mixed prefill and the decode step after it: unlike any step that a graph was captured with."""
-    lengths, pages = _prompt_lengths(stage.capacity), kv_pages(stage.capacity)
-    attention, linears, rest = stage.adapters
-    adapters = islice(cycle([linears, rest, attention, None, linears]), len(lengths))
-    prompts = [
-        DummySeq(length, 0, adapter, _SCORED)
-        for length, adapter in zip(lengths, adapters, strict=True)
-    ]
-    following = [
-        prompt._replace(num_tokens=1, num_computed_tokens=prompt.num_tokens) for prompt in prompts
-    ]
-    return dummy_plan(prompts, pages), dummy_plan(following, pages)
+def check_plans(capacity: Capacity, adapters: Sequence[CachedAdapter]) -> CheckPlans:
+    on_attention, on_linears, with_gains = adapters
+    mixed = cycle([on_linears, with_gains, on_attention, None, on_linears])
+    prefills = []
+    decodes = []
+    for length, adapter in zip(_prompt_lens(capacity), mixed, strict=False):
+        prefill = DummySeq(length, adapter=adapter, params=_WITH_LOGPROBS)
+        prefills.append(prefill)
+        decodes.append(prefill._replace(num_tokens=1, num_computed_tokens=length))
+    return CheckPlans(_plan(capacity, prefills), _plan(capacity, decodes))
 
 
-def _prompt_lengths(capacity: Capacity) -> list[int]:
-    """None ends a block, so that the decode step's sequences get the same pages again."""
-    longest = min(_LONG_PROMPT, capacity.max_model_len - 1, capacity.max_num_batched_tokens)
-    lengths = [
-        min(length, longest)
-        for length in (longest - (longest % BLOCK_SIZE == 0), *_SHORT_PROMPTS, 1)
-    ]
+def _plan(capacity: Capacity, dummies: Sequence[DummySeq]) -> StepPlan:
+    return dummy_plan(dummies, kv_pages(capacity), capacity.cache_groups)
+
+
+def _prompt_lens(capacity: Capacity) -> list[int]:
+    """Choose lengths that end no block, so that the decode step gets the same pages again."""
+    longest = min(_LONG_PROMPT_LEN, capacity.max_model_len - 1, capacity.max_num_batched_tokens)
+    if longest % BLOCK_SIZE == 0:
+        longest -= 1
+    lengths = [longest, *(min(length, longest) for length in _SHORT_PROMPT_LENS)]
     return lengths[: capacity.max_num_batched_tokens]
 
 
-def _check_kernels(stage: WarmupContext, plans: list[StepPlan]) -> None:
-    kv_pool = Pool(stage.pool.layout, len(kv_pages(stage.capacity)), stage.parts.backend.device)
-    comparison = Comparison(stage.parts.backend, kv_pool, dummy_adapters.MAX_RANK)
-    with comparison.watching():
-        for plan in plans:
-            stage.step(plan)
-    if _on_any_shard(stage, bool(comparison.differences)):
-        what = "; ".join(comparison.differences.values()) or "another shard found a difference"
+def _check_kernels(
+    runner: ModelRunner, plans: CheckPlans, graph_config: GraphConfig | None
+) -> None:
+    pool_layout = runner.lora_manager.pool.layout
+    kv_pool = Pool(pool_layout, len(kv_pages(runner.capacity)), runner.backend.device)
+    backend = ComparingBackend(runner.backend, kv_pool, dummy_adapters.MAX_RANK)
+    comparing = runner_like(runner, graph_config, backend)
+    for plan in plans:
+        comparing.step(plan)
+    if _on_any_worker(runner, bool(backend.differences)):
+        what = "; ".join(backend.differences.values()) or "another shard found a difference"
         raise ConfigError(
-            f"the triton kernels disagree with plain PyTorch on this GPU: {what}. {_KERNEL_REMEDIES}"
+            f"the triton kernels disagree with plain PyTorch on this GPU: {what}. "
+            f"{_KERNEL_REMEDIES}"
         )
+
+
+def _replay_difference(captured: ModelRunner, decode: StepPlan) -> str:
+    """Describe how a replay differs from the same launches made one by one, if it does."""
+    expected = np.nan_to_num(runner_like(captured, UNCAPTURED).step(decode).top_logprobs)
+    actual = np.nan_to_num(captured.step(decode).top_logprobs)
+    errors = np.abs(actual - expected).max(axis=1)
+    if (errors <= 4 * TOLERANCES[captured.backend.activation_dtype]).all():
+        return ""
+    return f"a replay changed the log-probabilities of row {errors.argmax()} by {errors.max():.3g}"
 
 
 @contextmanager
 def _explaining(what: str, remedy: str) -> Iterator[None]:
-    """End start-up with a remedy. It cannot go on, since CUDA's errors persist and other shards wait."""
+    """End start-up with a remedy, since CUDA's errors persist and the other workers wait."""
     try:
         yield
     except Exception as error:
@@ -147,16 +170,6 @@ def _explaining(what: str, remedy: str) -> Iterator[None]:
         raise ConfigError(f"{what} ({type(error).__name__}: {first_line}). {remedy}") from error
 
 
-def _replay_difference(stage: WarmupContext, graphs: DecodeGraphs, decode: StepPlan) -> str:
-    graphs.mode = "imitate"
-    expected = np.nan_to_num(stage.step(decode).top_logprobs)
-    graphs.mode = "replay"
-    errors = np.abs(np.nan_to_num(stage.step(decode).top_logprobs) - expected).max(axis=1)
-    if (errors <= 4 * TOLERANCES[stage.parts.backend.dtype]).all():
-        return ""
-    return f"a replay changed the log-probabilities of row {errors.argmax()} by {errors.max():.3g}"
-
-
-def _on_any_shard(stage: WarmupContext, holds: bool) -> bool:
-    flag = torch.tensor([int(holds)], device=stage.parts.backend.device)
-    return any(map(bool, stage.parts.tp_group.all_gather(flag)))
+def _on_any_worker(runner: ModelRunner, holds: bool) -> bool:
+    own = torch.tensor([int(holds)], device=runner.backend.device)
+    return any(bool(flag) for flag in runner.model.tp_group.all_gather(own))

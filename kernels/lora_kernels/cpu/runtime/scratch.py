@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_LINE_ELEMENTS = 16
 _NUMPY_TYPES = {torch.float32: np.float32, torch.int32: np.int32}
 
 
@@ -45,6 +46,8 @@ class Scratch:
         for buffer in self._buffers:
             if len(buffer.memory) == size and buffer.is_free:
                 return buffer
-        # torch aligns its memory to a cache line, and NumPy does not.
-        self._buffers.append(_Buffer(torch.empty(size).numpy()))
+        # Warm-up refuses `Tensor.numpy` in a recording, and NumPy does not align to a cache line.
+        memory = np.empty(size + _LINE_ELEMENTS, np.float32)
+        start = -(memory.ctypes.data // memory.itemsize) % _LINE_ELEMENTS
+        self._buffers.append(_Buffer(memory[start : start + size]))
         return self._buffers[-1]

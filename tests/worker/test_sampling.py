@@ -9,7 +9,8 @@ from lora_kernels import load_backend
 from lora_serve import SamplingParams
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.engine.plan import GrammarMask
-from lora_serve.worker.sampler import LogitsProcessorInput, SamplingMetadata, sample
+from lora_serve.worker.sample.logits_processors import PenaltyInput
+from lora_serve.worker.sample.sampler import SamplingMetadata, sample
 from tests.local import LocalLLM, greedy
 
 DRAWS = 20_000
@@ -18,27 +19,25 @@ LOGITS = 2 * torch.randn(12, generator=torch.Generator().manual_seed(0))
 
 
 def frequencies(params, backend="cpu", mask=None):
-    """Of one stream's draws at many positions."""
+    """Return how often each token is drawn with one seed, over many positions."""
     plan = dummy_plan([DummySeq(1, params=params)], range(1))
     history = np.array(HISTORY)
     rows = range(DRAWS)
-    adjustments = [
-        LogitsProcessorInput(row, seq.penalties, history, PROMPT_LENGTH)
-        for seq in plan.new_seqs
-        for row in rows
-    ]
-    masks = [GrammarMask(row, mask) for row in rows if mask]
-    positions, targets = np.arange(DRAWS, dtype=np.int32), np.full(DRAWS, -1, np.int32)
-    draws = SamplingMetadata(
-        np.repeat(plan.sampling, DRAWS), positions, targets, adjustments, masks
+    metadata = SamplingMetadata(
+        sampling=np.repeat(plan.sampling, DRAWS),
+        positions=np.arange(DRAWS, dtype=np.int32),
+        target_token_ids=np.full(DRAWS, -1, np.int32),
+        penalty_inputs=[
+            PenaltyInput(row, seq.penalties, history, PROMPT_LENGTH)
+            for seq in plan.new_seqs
+            for row in rows
+        ],
+        grammar_masks=[GrammarMask(row, mask) for row in rows if mask],
+        max_num_logprobs=-1,
     )
-    picks = sample(
-        LOGITS.repeat(DRAWS, 1),
-        draws,
-        -1,
-        load_backend(backend, torch.device("cpu"), torch.float32),
-    )
-    return picks[:, 0].long().bincount(minlength=len(LOGITS)) / DRAWS
+    backend = load_backend(backend, torch.device("cpu"), torch.float32)
+    samples = sample(LOGITS.repeat(DRAWS, 1), metadata, backend)
+    return samples[:, 0].long().bincount(minlength=len(LOGITS)) / DRAWS
 
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
@@ -87,7 +86,7 @@ def test_a_mask_forbids_tokens():
 
 
 def test_a_scan_that_drifts_over_forbidden_tokens_draws_none_of_them(monkeypatch):
-    """A GPU adds in a tree, so its running sum need not stay flat over zeros. This one drifts far more."""
+    """A GPU's running sum need not stay flat over zeros. This one drifts far more."""
     cumsum = torch.Tensor.cumsum
     monkeypatch.setattr(torch.Tensor, "cumsum", lambda weights, dim: cumsum(weights + 1e-3, dim))
     found = frequencies(SamplingParams(temperature=5), mask=(1 << 1 | 1 << 9).to_bytes(4, "little"))

@@ -25,7 +25,7 @@ def draft_logits(model, heads, tokens):
 
 
 def record_drafts(llm, monkeypatch):
-    """Fills with each drafting sequence's first token, its latest, its tokens so far and its drafts."""
+    """Return a list that gains each drafter's first token, its latest, its tokens and drafts."""
     found, step = [], llm.executor.step
 
     def recording_step(plan):
@@ -69,7 +69,8 @@ def test_drafts_follow_the_formula_in_a_batch_of_both_versions(
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])
 def test_drafts_are_common_tokens_unless_the_latest_is_rare(tmp_path, monkeypatch, model, backend):
-    monkeypatch.setattr("lora_serve.model.layers.embedding.COMMON_TOKENS", common := 100)
+    common = 100
+    monkeypatch.setattr("lora_serve.model.layers.lm_head.NUM_COMMON_TOKENS", common)
     heads = make_medusa(tmp_path, model, noise=0.3)
     with LocalLLM(model, kernel_backend=backend) as llm:
         found = record_drafts(llm, monkeypatch)

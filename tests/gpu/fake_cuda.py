@@ -1,7 +1,7 @@
-"""A stand-in for CUDA that is as strict about graphs as the real one.
+"""A fake for CUDA that is as strict about graphs as the real one.
 
-Capture launches no kernel. It notes each launch and torch operation with the very tensors and Python numbers
-that it was given, and a replay repeats those and runs none of the model's Python.
+Capture launches no kernel. It notes each launch and torch operation with the very tensors and
+Python numbers that it was given. A replay repeats those, and runs none of the model's Python.
 """
 
 from functools import partial
@@ -15,15 +15,17 @@ from triton.runtime.interpreter import InterpretedFunction
 _NEEDS_THE_HOST = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "lift_fresh", "equal"}
 
 
-class FrozenCuda:
+class FakeCuda:
     def __init__(self, spare_bytes=2**22):
-        self.graphs, self.replayed, self._spare_bytes = [], [], spare_bytes
+        self.graphs = []
+        self.replayed = []
+        self._spare_bytes = spare_bytes
 
     def select(self):
         pass
 
-    def copy(self, image, pool, pages):
-        image.write(pool, pages)
+    def copy(self, adapter, pool, pages):
+        adapter.write(pool, pages)
 
     def spare_bytes(self):
         return self._spare_bytes
@@ -32,11 +34,10 @@ class FrozenCuda:
         self.graphs.clear()
 
     def capture(self, work):
-        self.graphs.append(graph := _Recording())
-        with (
-            patch.object(InterpretedFunction, "run", graph.note_launches(InterpretedFunction.run)),
-            graph,
-        ):
+        graph = _Recording()
+        self.graphs.append(graph)
+        note_launch = graph.note_launches(InterpretedFunction.run)
+        with patch.object(InterpretedFunction, "run", note_launch), graph:
             result = work()
 
         def replay():
@@ -51,7 +52,8 @@ class FrozenCuda:
 class _Recording(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.actions, self.kernels = [], []
+        self.actions = []
+        self.kernels = []
 
     def note_launches(self, run):
         def note(kernel, *args, **kwargs):
@@ -65,7 +67,8 @@ class _Recording(TorchDispatchMode):
             f"{operation} cannot be captured"
         )
         repeat = partial(operation, *args, **kwargs or {})
-        self.actions.append(partial(_repeat_into, result := repeat(), repeat))
+        result = repeat()
+        self.actions.append(partial(_repeat_into, result, repeat))
         return result
 
 

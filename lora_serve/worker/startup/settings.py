@@ -7,17 +7,18 @@ import torch
 
 from lora_kernels import load_backend
 from lora_kernels.interface import Backend
-from lora_kernels.pool import PoolLayout
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.config import EngineConfig
-from lora_serve.engine.cache.spec import num_blocks_for
-from lora_serve.engine.capacity import ADAPTER_SHARE, Capacity
+from lora_serve.engine.cache.spec import CacheSpec
+from lora_serve.engine.capacity import Capacity
 from lora_serve.errors import ConfigError
+from lora_serve.model.build_context import Dtypes
 from lora_serve.worker.cuda import driver
 
 logger = logging.getLogger(__name__)
 
-_CPU_POOL_BYTES = 2 * 2**30
+_CPU_BATCHED_TOKENS = 512
+_GPU_BATCHED_TOKENS = 4096
 
 
 def choose_device(config: EngineConfig, reserved_gpu: int | None = None) -> torch.device:
@@ -49,8 +50,8 @@ def choose_device(config: EngineConfig, reserved_gpu: int | None = None) -> torc
     )
     if meant_the_gpu:
         raise ConfigError(
-            f"{problem}. Install a CUDA build of torch that the driver supports (CUDA 13 needs driver 580 or "
-            "later), or serve on the CPU with --kernel-backend cpu"
+            f"{problem}. Install a CUDA build of torch that the driver supports (CUDA 13 needs "
+            "driver 580 or later), or serve on the CPU with --kernel-backend cpu"
         )
     logger.warning("Running on the CPU, since %s", problem)
     return cpu
@@ -62,8 +63,24 @@ def backend_name(config: EngineConfig, device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else "triton"
 
 
-def choose_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:
-    """Pick the dtype in which dense weights and adapters are kept."""
+def choose_backend(
+    config: EngineConfig, device: torch.device, activation_dtype: torch.dtype
+) -> Backend:
+    name = backend_name(config, device)
+    try:
+        return load_backend(name, device, activation_dtype)
+    except (ImportError, RuntimeError) as error:
+        raise ConfigError(f"kernel_backend {name} cannot run here: {error}") from error
+
+
+def choose_dtypes(config: EngineConfig, spec: ModelSpec, device: torch.device) -> Dtypes:
+    """Keep weights and adapters in the `--dtype`. A GPU computes in it too, a CPU in float32."""
+    dtype = _storage_dtype(config, spec, device)
+    activations = torch.float32 if device.type == "cpu" else dtype
+    return Dtypes(weights=dtype, adapters=dtype, activations=activations)
+
+
+def _storage_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
     if spec.dtype in ("bfloat16", "float16"):
@@ -73,43 +90,22 @@ def choose_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) ->
     return torch.float16 if device.type == "cpu" else torch.bfloat16
 
 
-def choose_backend(config: EngineConfig, spec: ModelSpec, device: torch.device) -> Backend:
-    name = backend_name(config, device)
-    try:
-        return load_backend(name, device, choose_dtype(config, spec, device))
-    except (ImportError, RuntimeError) as error:
-        raise ConfigError(f"kernel_backend {name} cannot run here: {error}") from error
-
-
-def default_cpu_pool_bytes(layout: PoolLayout, max_model_len: int) -> int:
-    """2 GiB, or what the longest sequence needs, up to half of the machine's memory."""
-    needed = (
-        num_blocks_for(max_model_len) * ADAPTER_SHARE // (ADAPTER_SHARE - 1) + 1
-    ) * layout.page_bytes
-    return min(
-        max(_CPU_POOL_BYTES, needed), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
-    )
-
-
-def trial_pool_bytes(layout: PoolLayout) -> int:
-    """Enough for a warm-up's few sequences and stand-in adapters."""
-    return 64 * layout.page_bytes + 2**27
-
-
-def host_cache_bytes(device: torch.device) -> int:
-    return 2**28 if device.type == "cpu" else 2**32
-
-
 def capacity_of(
-    config: EngineConfig, spec: ModelSpec, device: torch.device, layout: PoolLayout, pages: int
+    config: EngineConfig,
+    spec: ModelSpec,
+    device: torch.device,
+    cache_spec: CacheSpec,
+    pool_bytes: int,
 ) -> Capacity:
-    step_tokens = config.max_num_batched_tokens or (512 if device.type == "cpu" else 4096)
-    sequences = min(config.max_num_seqs, step_tokens)
+    """Return the limits of a replica whose pool has `pool_bytes`."""
+    default_batched_tokens = _CPU_BATCHED_TOKENS if device.type == "cpu" else _GPU_BATCHED_TOKENS
+    max_num_batched_tokens = config.max_num_batched_tokens or default_batched_tokens
     return Capacity(
-        pages,
-        layout.page_bytes,
-        config.context_length(spec),
-        sequences,
-        step_tokens,
-        config.max_loras,
+        num_pages=max(pool_bytes, 0) // cache_spec.page_bytes,
+        page_bytes=cache_spec.page_bytes,
+        max_model_len=config.context_length(spec),
+        max_num_seqs=min(config.max_num_seqs, max_num_batched_tokens),
+        max_num_batched_tokens=max_num_batched_tokens,
+        max_loras=config.max_loras,
+        cache_groups=cache_spec.groups,
     )

@@ -1,9 +1,10 @@
-"""The engine's loop with a real shard: start-up, loads, failures and `LLM` itself."""
+"""The engine's loop with a real worker: start-up, loads, failures and `LLM` itself."""
 
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -13,7 +14,7 @@ from lora_serve.engine.plan import InvalidPlanError
 from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.errors import AdapterError, ConfigError, GenerationError
 from lora_serve.text.grammar import json_grammar
-from lora_serve.worker.worker import Worker
+from lora_serve.worker.model_runner import ModelRunner
 from tests.local import LocalLLM, assert_matches_peft, greedy
 from tests.tiny import END_TOKEN, make_medusa
 
@@ -23,31 +24,43 @@ PROMPT = list(range(10, 50))
 def test_warm_up_runs_the_real_step_at_the_largest_shapes_and_leaves_no_trace(
     model, lora, monkeypatch
 ):
-    plans, step = [], Worker.step
-    monkeypatch.setattr(Worker, "step", lambda shard, plan: plans.append(plan) or step(shard, plan))
+    plans = []
+    step = ModelRunner.step
+
+    def note_and_step(runner, plan):
+        plans.append(plan)
+        return step(runner, plan)
+
+    monkeypatch.setattr(ModelRunner, "step", note_and_step)
     with LLM(
         model, dtype="float32", max_num_seqs=9, max_num_batched_tokens=300, max_model_len=128
     ) as llm:
-        assert [(len(plan.query_start_loc) - 1, len(plan.input_ids)) for plan in plans] == [
-            (9, 9),
-            (3, 300),
-        ]
+        shapes = [(len(plan.query_lens), len(plan.input_ids)) for plan in plans]
+        assert shapes == [(9, 9), (3, 300)]
         assert all(plan.adapters for plan in plans)
         core = llm._engine._core
         assert (core.allocator.num_held, core.allocator.prefix_cache.num_blocks) == (0, 0)
         assert core.counters == type(core.counters)()
-        with pytest.raises(InvalidPlanError, match="generation"):
+        with pytest.raises(InvalidPlanError, match="holds no adapter"):
             core._executor.submit(plans[0])
         adapter = lora()
         assert_matches_peft(model, adapter, llm.generate([PROMPT], greedy(), adapter)[0])
 
 
-def test_a_shard_refuses_an_adapter_that_has_been_replaced(model, lora):
+def test_a_worker_refuses_an_adapter_that_has_been_replaced(model, lora):
     with LocalLLM(model, max_loras=1) as llm:
         for seed in 1, 2:
             llm.generate([PROMPT], greedy(1), lora(seed=seed))
-        with pytest.raises(InvalidPlanError, match="generation"):
-            llm.executor.step(llm.executor.plans[0])
+        with pytest.raises(InvalidPlanError, match="that page holds generation"):
+            llm.executor.step(replace(llm.executor.plans[0], step_id=None))
+
+
+@pytest.mark.parametrize("step_id", [0, 3])
+def test_a_worker_refuses_a_step_out_of_turn(model, step_id):
+    with LocalLLM(model) as llm:
+        llm.generate([PROMPT], greedy(2))
+        with pytest.raises(InvalidPlanError, match=f"step {step_id} came in place of 2"):
+            llm.executor.step(replace(llm.executor.plans[0], step_id=step_id))
 
 
 @pytest.mark.parametrize(
@@ -114,18 +127,22 @@ def test_two_hundred_load_use_unload_cycles_return_all_memory(model, lora):
         for cycle in range(200):
             llm.generate([PROMPT], greedy(1), folders[cycle % 3])
             llm._engine.retire(llm._read(folders[cycle % 3]).digest)
-        stats, shard, accounts = (
-            llm.stats(),
-            llm.executor.shards[0],
-            llm._engine._core.scheduler.allocator,
-        )
+        assert llm.stats().counters.num_loads == 200
         llm._engine._background._copiers.shutdown()
-        assert (stats.counters.num_loads, accounts.num_held, accounts.prefix_cache.num_blocks) == (
-            200,
-            0,
-            0,
-        )
-        assert (shard.host_cache.bytes, shard._installed) == (0, {})
+        allocator = llm._engine._core.scheduler.allocator
+        assert allocator.num_held == allocator.prefix_cache.num_blocks == 0
+        lora_manager = llm.executor.shards[0].runner.lora_manager
+        assert not lora_manager.host_cache
+        assert not lora_manager.residents
+
+
+def test_an_adapter_larger_than_the_host_cache_is_read_once(model, lora, monkeypatch):
+    monkeypatch.setattr("lora_serve.worker.lora_manager._CPU_HOST_CACHE_BYTES", 100)
+    with LocalLLM(model) as llm, patch.object(llm._store, "load", wraps=llm._store.load) as load:
+        for seed in 1, 2:
+            llm.generate([PROMPT], greedy(1), lora(seed=seed))
+        assert load.call_count == 2
+        assert len(llm.executor.shards[0].runner.lora_manager.host_cache) == 1
 
 
 @pytest.mark.parametrize("backend", ["cpu", "portable"])

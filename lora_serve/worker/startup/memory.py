@@ -1,28 +1,67 @@
-"""Fitting the context to the pool, and saying what to change when memory runs out."""
+"""Lays out and sizes the pool, and says what to change when memory runs out."""
 
 import errno
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
+from lora_kernels import pool
+from lora_kernels.pool import PoolLayout, ceil_div
 from lora_serve.config import EngineConfig
-from lora_serve.engine.capacity import Capacity
+from lora_serve.engine.cache.spec import BLOCK_SIZE, CacheSpec, LayerCache, lay_out_cache
+from lora_serve.engine.capacity import ADAPTER_SHARE, Capacity
 from lora_serve.errors import ConfigError
+from lora_serve.model.build_context import Dtypes
+from lora_serve.model.sharding import ShardMap
+
+assert BLOCK_SIZE == pool.BLOCK_SIZE, "the engine imports no kernels, so each has the number"
 
 logger = logging.getLogger(__name__)
 
 MORE_SHARDS = "spread the model over more GPUs with --tensor-parallel-size"
 SMALLER_STEPS = "lower --max-num-batched-tokens and --max-num-seqs"
+_MIN_CPU_POOL_BYTES = 2 * 2**30
+
+
+def lay_out_pool(shard: ShardMap, dtypes: Dtypes) -> tuple[CacheSpec, PoolLayout]:
+    """Choose the page size, and return how KV and how adapters lie in such pages.
+
+    Every shard leaves room for as many KV heads as any has, so that all agree on the pages.
+    """
+    layers = []
+    for layer in shard.spec.layers:
+        attention = layer.mixer
+        num_kv_heads = ceil_div(attention.num_kv_heads, shard.tp_size)
+        num_elements = 2 * num_kv_heads * BLOCK_SIZE * attention.head_dim
+        layers.append(LayerCache(num_elements * dtypes.activations.itemsize, attention.window))
+
+    smallest = PoolLayout.smallest(len(shard.site_indices), dtypes.adapters, dtypes.activations)
+    cache_spec = lay_out_cache(layers, smallest.page_bytes, page_alignment=smallest.tile_bytes)
+    return cache_spec, replace(smallest, page_bytes=cache_spec.page_bytes)
+
+
+def default_cpu_pool_bytes(capacity: Capacity) -> int:
+    """Return 2 GiB, or what the longest sequence needs, up to half of the machine's memory."""
+    num_kv_pages = capacity.num_pages_for(capacity.max_model_len)
+    num_pages = num_kv_pages * ADAPTER_SHARE // (ADAPTER_SHARE - 1) + 1
+    machine_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(max(_MIN_CPU_POOL_BYTES, num_pages * capacity.page_bytes), machine_bytes // 2)
+
+
+def trial_pool_bytes(cache_spec: CacheSpec) -> int:
+    """Return enough for a warm-up's few sequences and dummy adapters."""
+    return 64 * cache_spec.block_bytes + 2**27
 
 
 def fit_context(capacity: Capacity, config: EngineConfig, *, fills_the_gpu: bool) -> Capacity:
     """Make sure that the longest sequence fits the pool.
 
     The model's own limit is lowered to what fits. A length that the user chose is refused instead.
-    `fills_the_gpu` says that the pool has taken all the memory there is, so that a larger one is no remedy.
+    `fills_the_gpu` says that the pool has all the memory there is, so a larger one is no remedy.
     """
     longest = capacity.max_kv_tokens
     if capacity.max_model_len <= longest:
@@ -52,7 +91,7 @@ def fit_context(capacity: Capacity, config: EngineConfig, *, fills_the_gpu: bool
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only torch's GPU allocator has a type for it. CUDA, cuBLAS and the CPU allocator say it in words."""
+    """Recognise a lack of memory. CUDA, cuBLAS and torch's CPU allocator only say it in words."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     if isinstance(error, OSError):

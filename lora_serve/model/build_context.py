@@ -1,0 +1,71 @@
+"""What the layers of one shard are built from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lora_kernels.interface import Backend
+from lora_serve.checkpoint.spec import ModelSpec, RopeSpec, Site
+from lora_serve.checkpoint.weights import Weights
+from lora_serve.engine.cache.spec import CacheSpec
+from lora_serve.model.distributed import TPGroup
+from lora_serve.model.layers.rotary import compute_cos_sin_cache
+from lora_serve.model.sharding import ShardMap
+
+
+class Dtypes(NamedTuple):
+    """The types in which a worker keeps its tensors."""
+
+    weights: torch.dtype
+    """Of the base's embeddings and dense linears."""
+    adapters: torch.dtype
+    activations: torch.dtype
+    """Also of KV, norms and biases."""
+
+
+@dataclass(frozen=True)
+class BuildContext:
+    """Layers copy their own slices out of this, and keep no reference to it or to `weights`."""
+
+    weights: Weights
+    shard: ShardMap
+    backend: Backend
+    tp_group: TPGroup
+    dtypes: Dtypes
+    cache_spec: CacheSpec
+    max_model_len: int
+    _cos_sin_caches: dict[tuple[RopeSpec, int], Tensor] = field(default_factory=dict)
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.shard.spec
+
+    def linear_weight(self, site: Site) -> Tensor:
+        """Return the shard's slice of a linear, for `Backend.pack`."""
+        own = self.shard.slices[site]
+        return self.weights.stored(site)[own.outputs, own.inputs].to(self.dtypes.weights)
+
+    def linear_bias(self, sites: Sequence[Site]) -> Tensor | None:
+        """Return the shard's slices of the biases of fused linears, side by side."""
+        biases = []
+        for site in sites:
+            bias = self.weights.bias(site)
+            own = self.shard.slices[site]
+            if bias is not None and own.adds_bias:
+                biases.append(bias[own.outputs])
+        return torch.cat(biases) if biases else None
+
+    def to_device(self, vector: Tensor) -> Tensor:
+        """Copy a norm's weight or bias to the device."""
+        return vector.to(self.backend.device, self.dtypes.activations, copy=True)
+
+    def cos_sin_cache(self, rope: RopeSpec, head_dim: int) -> Tensor:
+        """Return a rotary table on the device. Layers that rotate alike share one."""
+        key = rope, head_dim
+        if key not in self._cos_sin_caches:
+            table = compute_cos_sin_cache(rope, head_dim, self.max_model_len)
+            self._cos_sin_caches[key] = table.to(self.backend.device)
+        return self._cos_sin_caches[key]

@@ -1,0 +1,69 @@
+"""The one place that runs the decoder layers, and that chooses how."""
+
+from functools import partial
+
+from torch import Tensor
+
+from lora_kernels.interface import Backend
+from lora_kernels.pool import Pool
+from lora_serve.engine.capacity import Capacity
+from lora_serve.engine.plan import StepPlan
+from lora_serve.model.causal_lm import CausalLM
+from lora_serve.model.lora.mapping import LoRABatch
+from lora_serve.model.transfer import staged
+from lora_serve.worker.graphs import GraphBuffers, GraphConfig, Replay
+from lora_serve.worker.input_batch import BatchShape, exact_shape, fill_tables, view_batch
+
+
+class LayerRunner:
+    """Replays a graph if one fits the step, and otherwise runs the layers for that step alone.
+
+    A graph is captured on first use. On a GPU, start-up has used them all.
+    """
+
+    def __init__(
+        self,
+        model: CausalLM,
+        backend: Backend,
+        pool: Pool,
+        capacity: Capacity,
+        graph_config: GraphConfig | None,
+    ) -> None:
+        self._decoder = model.decoder
+        self._backend = backend
+        self._pool = pool
+        self.graph_config = graph_config
+        self.buffers = None
+        if graph_config:
+            self.buffers = GraphBuffers(graph_config.sizes, model.shard, capacity, pool, backend)
+        self._graphs: dict[BatchShape, Replay] = {}
+
+    def __call__(self, inputs_embeds: Tensor, plan: StepPlan, loras: LoRABatch) -> Tensor:
+        """Return the last hidden states. They are valid until the next step."""
+        graph_shape = self.buffers.shape_for(plan, loras) if self.buffers else None
+        if graph_shape:
+            return self._replay(graph_shape, inputs_embeds, plan, loras)
+        return self._run_once(inputs_embeds, plan, loras)
+
+    def _replay(
+        self, shape: BatchShape, inputs_embeds: Tensor, plan: StepPlan, loras: LoRABatch
+    ) -> Tensor:
+        assert self.buffers and self.graph_config
+        if shape not in self._graphs:
+            # A capture may run the layers, which then need a real step and overwrite its input.
+            self.buffers.load(shape, inputs_embeds, plan, loras)
+            run_layers = partial(self._decoder, self.buffers.view(shape))
+            self._graphs[shape] = self.graph_config.capture(run_layers)
+        self.buffers.load(shape, inputs_embeds, plan, loras)
+        return self._graphs[shape]()[: len(inputs_embeds)]
+
+    def _run_once(self, inputs_embeds: Tensor, plan: StepPlan, loras: LoRABatch) -> Tensor:
+        device = self._backend.device
+        shape = exact_shape(plan, loras)
+        words = staged(fill_tables(shape, plan, loras), device).to(device, non_blocking=True)
+        batch = view_batch(shape, words, inputs_embeds, self._pool, self._backend)
+        if self.graph_config and self.graph_config.captures_every_step:
+            # On the CPU even one play pays: the kernels then never wait for the interpreter.
+            replay = self.graph_config.capture(partial(self._decoder, batch))
+            return replay()
+        return self._decoder(batch)

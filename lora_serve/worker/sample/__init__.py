@@ -1,0 +1,1 @@
+"""From hidden states and logits to sampled and drafted tokens, without leaving the device."""
