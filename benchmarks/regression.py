@@ -11,21 +11,26 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-from harness.comparison.runs import SMOKE, TOUCH, Size, warm_throughput
+from harness.comparison.runs import SMOKE, TOUCH, Runs, Size, filled_store
 from harness.contenders.servers import LoraServe
 from harness.contenders.stage import Stage
-from harness.inputs import MODEL, AdapterSet, standard_adapters
+from harness.inputs import MODEL, AdapterSet
 from harness.pairs import Result, interleave, ratios
 from harness.script import Report, add_comparison_arguments, argument_parser
 
 from lora_serve.commands.bench.workloads import Traffic
 
-CASES = {
-    "standard": "The standard workload's tokens per second, against the other's",
-    "single": "A single request's tokens per second, against the other's",
-    "chat": "One-token chats per second, one at a time, against the other's",
-    "first-reads": "A stream's longest pause beside first reads, against its longest without",
+COMPARE_RUNS = {
+    "standard": "lora-serve, many adapters",
+    "base": "lora-serve, base",
+    "one-adapter": "lora-serve, one adapter",
+    "single": "lora-serve, one request",
+    "ranks": "mixed ranks",
+    "store": "whole store",
+    "cold": "p99 ms beside cold loads",
 }
+"""The runs of our server in compare.py. All but the last count tokens per second."""
+CASES = [*COMPARE_RUNS, "chat", "first-reads"]
 NUM_CHATS = 30
 NUM_FIRST_READS = 6
 STREAM_TOKENS = 300
@@ -70,30 +75,31 @@ def main() -> None:
     args = parser.parse_args()
 
     size = SMOKE if args.smoke else Size()
-    adapters = standard_adapters(size.num_requests)
-    measures = {
-        "standard": partial(warm_throughput, traffic=size.traffic, models=adapters.names),
-        "single": partial(warm_throughput, traffic=size.traffic, models=adapters.names[:1]),
-        "chat": chats_per_second,
-    }
-    start = partial(LoraServe, "--adapter-dir", adapters.folder)
-    starts = {"this": start, "other": partial(start, checkout=args.other)}
+    sides = {"this": Runs(size), "other": Runs(size, args.other)}
+    if {"store", "cold"} & set(args.cases):
+        filled_store(sides["other"].small, args.other)  # while no server is waiting
 
     report = Report(args.json)
     with Stage() as stage:
 
-        def run(case: str, side: str) -> float:
-            return measures[case](stage.use(starts[side]))
+        def measure(case: str, runs: Runs) -> float:
+            if case == "chat":
+                return chats_per_second(stage.use(runs.ours))
+            return runs.on(stage)[COMPARE_RUNS[case]]()
 
         for case in args.cases:
-            if case in measures:
-                runs = {side: partial(run, case, side) for side in starts}
-                figures = interleave(runs, args.pairs)
-                report.add(Result(CASES[case], ratios(figures["this"], figures["other"])))
+            if case == "first-reads":
+                continue
+            measures = {side: partial(measure, case, runs) for side, runs in sides.items()}
+            figures = interleave(measures, args.pairs)
+            title = COMPARE_RUNS.get(case, "one-token chats per second")
+            report.add(
+                Result(f"Here over there: {title}", ratios(figures["this"], figures["other"]))
+            )
     if "first-reads" in args.cases:
         ranks = {f"unread-{i}": 64 for i in range(NUM_FIRST_READS * args.pairs)}
         unread = AdapterSet("unread", ranks)
-        title = CASES["first-reads"]
+        title = "A stream's longest pause beside first reads, against its longest without"
         report.add(Result(f"{title}, here", pause_ratios(unread, None)))
         report.add(Result(f"{title}, there", pause_ratios(unread, args.other)))
     report.finish()

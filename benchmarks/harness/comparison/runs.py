@@ -1,9 +1,11 @@
 """The single measurements that a comparison is made of."""
 
 import random
+import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from lora_serve.commands.bench.summary import Summary
@@ -44,8 +46,11 @@ def warm_throughput(contender: Contender, traffic: Traffic, models: Sequence[str
     return contender.tokens_per_second(traffic.burst(models))
 
 
-def filled_store(adapters: AdapterSet) -> Path:
-    """Return a state directory in which all of `adapters` are registered."""
+def filled_store(adapters: AdapterSet, checkout: Path | None = None) -> Path:
+    """Return a state directory in which all of `adapters` are registered.
+
+    Another checkout gets a copy, since a directory serves one server at a time.
+    """
 
     def fill(folder: Path) -> None:
         def load(name: str) -> None:
@@ -55,7 +60,12 @@ def filled_store(adapters: AdapterSet) -> Path:
         with server, ThreadPoolExecutor(4) as threads:
             list(threads.map(load, adapters.names))
 
-    return cached(f"stores/{adapters.key}", fill)
+    store = cached(f"stores/{adapters.key}", fill)
+    if checkout is None:
+        return store
+    return cached(
+        f"stores/{adapters.key}-copy", partial(shutil.copytree, store, dirs_exist_ok=True)
+    )
 
 
 def seconds_to_first_token(start: Callable[[], LoraServe], model: str) -> float:
@@ -68,8 +78,10 @@ def seconds_to_first_token(start: Callable[[], LoraServe], model: str) -> float:
 class Runs:
     """Knows how to start each contender, and how to take each figure from it."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, checkout: Path | None = None) -> None:
+        """With `checkout`, our servers run the code that lies there."""
         self.size = size
+        self._checkout = checkout
         self.standard = standard_adapters(size.num_requests)
         self.ranked = ranked_adapters(size.num_requests)
         self.small = small_adapters(size.num_stored)
@@ -118,15 +130,15 @@ class Runs:
         return LlamaServer(self.standard, self.size.num_requests, context_len)
 
     def ours(self) -> LoraServe:
-        return LoraServe("--adapter-dir", self.standard.folder)
+        return LoraServe("--adapter-dir", self.standard.folder, checkout=self._checkout)
 
     def ours_ranked(self) -> LoraServe:
-        return LoraServe("--adapter-dir", self.ranked.folder)
+        return LoraServe("--adapter-dir", self.ranked.folder, checkout=self._checkout)
 
     def ours_stored(self) -> LoraServe:
-        return LoraServe(
-            "--state-dir", filled_store(self.small), "--max-loras", self.size.max_loras
-        )
+        store = filled_store(self.small, self._checkout)
+        flags = ["--state-dir", store, "--max-loras", self.size.max_loras]
+        return LoraServe(*flags, checkout=self._checkout)
 
     def ours_crowded(self) -> LoraServe:
         """Start a server whose adapter cache is full, so that every load also evicts."""
