@@ -93,7 +93,7 @@ def greedy(max_tokens=8, **params):
 
 
 def error_against(logprobs, completion):
-    """The largest gap to `logprobs` [prompt and reply, vocabulary], over all that a completion reports."""
+    """Return the completion's largest gap to `logprobs`, which is [all tokens, vocabulary]."""
     first = len(completion.prompt_token_ids) - 1 - len(completion.prompt_logprobs)
     tokens = [*completion.prompt_logprobs, *completion.tokens]
     return max(

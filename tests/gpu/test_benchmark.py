@@ -39,7 +39,7 @@ def test_the_gpu_benchmark_at_toy_size(tmp_path):
     report = json.loads((tmp_path / "gpu-report.json").read_text())
     assert (report["collective"], report["reference"]) == ("gloo", Peft.name)
     results = {result["title"]: result for result in report["results"]}
-    assert all(result["met"] for title, result in results.items() if " time " not in title)
+    assert all(result["met"] for result in results.values())
     assert results["Accuracy in bfloat16, tensor parallel 2, mixed steps"]["median"] > 5
     assert results["Speed with 2 layers, tensor parallel 2, decode with penalties"]["median"] > 0
     assert results["GPU tests"]["median"] == 0

@@ -22,7 +22,10 @@ OTHERS = {
     "add_and_normalise",
     "apply_activation",
     "gain_and_bias",
+    "choose_experts",
+    "sum_experts",
 }
+FOR_EXPERTS = {"choose_experts", "grouped_product", "sum_experts"}
 LLAMA, MIXTRAL = "llama-3-8b", "mixtral-8x7b"
 SAMPLE = [(LLAMA, 1, "bfloat16", 90), (MIXTRAL, 2, "bfloat16", 89), (LLAMA, 2, "float16", 80)]
 """Every value once. Each case takes about a minute."""
@@ -62,7 +65,7 @@ def reports(request):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
 def test_every_launch_compiles_well(reports, case):
     (model, _, _, architecture), report = case, reports[case].result()
-    absent = {"grouped_product"} if model == LLAMA else set()
+    absent = FOR_EXPERTS if model == LLAMA else set()
     assert {kernel["name"] for kernel in report["kernels"]} == (ON_TENSOR_CORES | OTHERS) - absent
     assert report["compiled_later"] == 0
     for kernel in report["kernels"]:
@@ -70,9 +73,8 @@ def test_every_launch_compiles_well(reports, case):
         assert kernel["shared_bytes"] <= SHARED_BYTES[architecture], kernel
         assert bool(kernel["matrix_instructions"]) == (kernel["name"] in ON_TENSOR_CORES), kernel
         assert kernel["wide_loads"] and not kernel["narrow_loads"], kernel
-        assert "m64n8" not in kernel["hopper_shapes"], (
-            kernel
-        )  # Triton has miscompiled it more than once.
+        # Triton has miscompiled this shape more than once.
+        assert "m64n8" not in kernel["hopper_shapes"], kernel
     assert any(kernel["hopper_shapes"] for kernel in report["kernels"]) == (architecture == 90)
 
 
@@ -96,7 +98,8 @@ def test_float32_fits_the_smallest_chip_and_stays_off_tensor_cores():
 def test_the_cpu_needs_the_interpreter():
     run = run_uninterpreted(
         "-c",
-        "import torch, lora_kernels as k; k.load_backend('triton', torch.device('cpu'), torch.half)",
+        "import torch, lora_kernels; "
+        "lora_kernels.load_backend('triton', torch.device('cpu'), torch.half)",
     )
     assert "TRITON_INTERPRET=1" in run.stderr.splitlines()[-1]
 

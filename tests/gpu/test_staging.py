@@ -1,4 +1,4 @@
-"""Adapters reach the pool through a fixed amount of pinned memory, on a device that lags as far as it may."""
+"""Adapters reach the pool through a fixed amount of pinned memory, however far the GPU lags."""
 
 from collections import deque
 

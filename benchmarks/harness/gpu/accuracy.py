@@ -1,7 +1,7 @@
 """The engine in 16 bits against a reference in float32, on a batch that takes every kind of step.
 
-No fixed tolerance suits every dtype and depth. So the reference also runs in the engine's dtype, and its own
-rounding error is the yardstick.
+No fixed tolerance suits every dtype and depth. So the reference also runs in the engine's dtype,
+and its own rounding error is the yardstick.
 """
 
 import gc
@@ -21,7 +21,7 @@ from .shards import Started
 
 _RANKS = (8, 16, 64, 20)
 _BIASED = dict.fromkeys(range(10, 14), 8.0)
-"""A random model seldom repeats itself. These tokens would, so that a penalty decides what is picked."""
+"""A random model seldom repeats itself. These tokens would, so that a penalty decides the pick."""
 _SAMPLINGS: list[dict[str, Any]] = [
     {"temperature": 0},
     {"temperature": 0.8, "top_p": 0.5},
@@ -52,7 +52,7 @@ SMOKE = Size(TOY, 14, max_num_seqs=6, step_tokens=64, pool_memory="8MiB")
 
 
 def make_jobs(size: Size) -> list[Job]:
-    """More requests than may run, of unequal lengths, so that prompts are admitted beside decoding ones."""
+    """Make more requests than may run, of unequal lengths, so that prefills meet decodes."""
     spec = spec_of(size.model)
     rng = random.Random(0)
     adapters = [None, *(random_adapter(spec, number, rank) for number, rank in enumerate(_RANKS))]
@@ -87,7 +87,7 @@ def generate(size: Size, dtype: str, tp_size: int, backend: str) -> tuple[Run, S
 def judge(
     replies: list[Reply], size: Size, dtype: str, kind: type[Reference], device: torch.device
 ) -> list[Result]:
-    """Feed each reply's own tokens to the reference, so that one close call does not derail the rest."""
+    """Feed each reply's own tokens to the reference, so that one close call derails nothing."""
     adapters = list(dict.fromkeys(reply.job.adapter for reply in replies if reply.job.adapter))
 
     reference = kind(size.model, adapters, getattr(torch, dtype), device)
@@ -152,7 +152,7 @@ def _logits(reference: Reference, reply: Reply) -> Tensor:
 
 
 def _scores(reply: Reply) -> list[tuple[int, int, Any]]:
-    """The row of logits, the token and the value of each log-probability that the engine reported."""
+    """List the row of logits, the token and the value of each reported log-probability."""
     first_row = len(reply.job.prompt) - 1 - len(reply.prompt_logprobs)
     return [
         (row, token_id, logprob)
@@ -177,7 +177,7 @@ def _rms(values: Tensor) -> float:
 class _Draw(NamedTuple):
     is_allowed: bool
     place: float | None
-    """The share of the allowed probability that likelier tokens hold. Fair draws spread it evenly."""
+    """Return the share of allowed probability in likelier tokens. Fair draws spread it evenly."""
 
 
 def _check_draws(reply: Reply, logits: Tensor, margin: float) -> list[_Draw]:

@@ -1,4 +1,4 @@
-"""The whole engine over a random model: scheduler, adapter loads, shards and sampler, without any text."""
+"""The whole engine over a random model, without any text."""
 
 import time
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""A model and adapters of random weights, at a real model's shapes. Every process draws the same ones."""
+"""A model and adapters of random weights, at real shapes. Every process draws the same ones."""
 
 import zlib
 from collections.abc import Callable

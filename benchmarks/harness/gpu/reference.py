@@ -1,4 +1,4 @@
-"""What the random model should give: by transformers and PEFT, or where those are missing by the formula."""
+"""What the random model should give: by transformers and PEFT, or else by the formula."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec

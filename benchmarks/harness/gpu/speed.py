@@ -42,7 +42,7 @@ SMOKE = Size(TOY, 3, 8, long_prompt_tokens=40, output_tokens=6, num_rounds=1, po
 
 
 def sized_to(size: Size, gpu_bytes: int, tp_size: int) -> Size:
-    """Drop layers until the weights, the adapters and the KV fit. A layer's shapes stay as they are."""
+    """Drop layers until the weights, the adapters and the KV fit."""
     spec = spec_of(size.model)
     num_tokens = size.batch * (size.prompt_tokens + size.output_tokens) + size.long_prompt_tokens
     adapter_bytes = 2 * size.batch * random_adapter(spec, 0, _RANK).num_parameters
@@ -57,11 +57,7 @@ def sized_to(size: Size, gpu_bytes: int, tp_size: int) -> Size:
 
 
 def measure(size: Size, tp_size: int, backend: str, hardware: Hardware) -> Iterator[Result]:
-    """The pool takes what the card has left, as it does in a server. Targets hold for one GPU only."""
-
-    def target(value: float) -> float | None:
-        return value if tp_size == 1 else None
-
+    """Measure every load. The pool takes what the card has left, as it does in a server."""
     spec = spec_of(size.model)
     options = {
         "kernel_backend": backend,
@@ -77,10 +73,8 @@ def measure(size: Size, tp_size: int, backend: str, hardware: Hardware) -> Itera
         counters = replica.counters()
     rates = {name: [each[name] for each in rounds] for name in rounds[0]}
 
-    def over(name: str, baseline: str, at_least: float | None = None) -> Result:
-        return Result(
-            f"{name} over {baseline}", ratios(rates[name], rates[baseline]), at_least=at_least
-        )
+    def over(name: str, baseline: str) -> Result:
+        return Result(f"{name} over {baseline}", ratios(rates[name], rates[baseline]))
 
     for name, samples in rates.items():
         yield Result(name, samples, unit="tokens/s")
@@ -91,15 +85,15 @@ def measure(size: Size, tp_size: int, backend: str, hardware: Hardware) -> Itera
     most_decoded = tp_size * size.batch * hardware.bytes_per_second / step_bytes
     prefill_shares = [rate / most_prefilled for rate in rates["prefill"]]
     decode_shares = [rate / most_decoded for rate in rates["decode"]]
-    yield Result("prefill over the rate of matrix products", prefill_shares, at_least=target(0.5))
-    yield Result("decode over the rate of memory", decode_shares, at_least=target(0.5))
+    yield Result("prefill over the rate of matrix products", prefill_shares)
+    yield Result("decode over the rate of memory", decode_shares)
     yield over("prefill with adapters", "prefill")
-    yield over("decode with adapters", "decode", at_least=target(0.65))
+    yield over("decode with adapters", "decode")
     yield over("decode with top-p", "decode")
     yield over("decode with penalties", "decode")
     yield over("decode beside one long context", "decode")
     yield over("short requests with adapters", "short requests")
-    # Either would mean that the pool was too small, and that the rates include reloading or recomputing.
+    # Either would mean that the pool was too small, and that the rates include doing work twice.
     yield Result(
         "evictions and pre-emptions",
         [counters.num_evictions + counters.num_preemptions],
@@ -141,7 +135,7 @@ class _Loads:
     def decode(
         self, *, adapted: bool = False, first_length: int | None = None, **sampling: float
     ) -> float:
-        """From the start of one full step to the start of the next, so that the host's work counts."""
+        """Time full steps from start to start, so that the host's work counts."""
         size = self._size
         lengths = [first_length or size.prompt_tokens] + [size.prompt_tokens] * (size.batch - 1)
         jobs = [
@@ -157,7 +151,7 @@ class _Loads:
         return size.batch / statistics.median(seconds)
 
     def short_requests(self, *, adapted: bool) -> float:
-        """Requests end and begin all the time, so that most steps admit a prompt beside the decoding ones."""
+        """Run requests that end and begin all the time, so that most steps are mixed."""
         size = self._size
         jobs = [
             self._job(

@@ -13,7 +13,7 @@ from lora_serve.worker.cuda.device import Cuda
 _FLUSH_BYTES = 2**29
 _REPLAYS = 9
 _DEPENDENT_LOADS = 6
-"""A LoRA kernel reads a span, an entry, a site, a row number and a page number, and only then a weight."""
+"""A LoRA kernel reads a span, a descriptor, a site, a row and a page, and only then a weight."""
 _LINK_WORDS = 1024
 
 
@@ -27,7 +27,7 @@ def _chase(links, first, NUM_LOADS: tl.constexpr):
 
 
 class Timer:
-    """Also measures what the device allows. On the CPU it times one plain call, to show that all runs."""
+    """Times calls, and measures what the device allows. On the CPU it makes one plain call."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
