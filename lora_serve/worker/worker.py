@@ -72,6 +72,10 @@ class Worker:
         return self.runner.capacity
 
     @property
+    def pool(self) -> Pool:
+        return self.runner.lora_manager.pool
+
+    @property
     def pool_format(self) -> PoolFormat:
         return format_of(self._pool_layout)
 

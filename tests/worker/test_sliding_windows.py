@@ -24,8 +24,7 @@ def random_prompt(length):
 
 def poison_the_spare_page(llm):
     for worker in llm.executor.shards:
-        pool = worker.runner.lora_manager.pool
-        pool.kv[pool.spare_page] = float("nan")
+        worker.pool.kv[worker.pool.spare_page] = float("nan")
 
 
 def most_pages_named(llm):
