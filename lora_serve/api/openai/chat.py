@@ -68,6 +68,7 @@ def add_routes(routes: Routes, context: Context) -> None:
         convert = partial(_generation_input, request, info, context.config.base_name)
         given = await off_loop_if(info.is_large, convert)
         generation = await context.pipeline.prepare(given)
+        del given  # Its copy of the messages may be large, and the reply may take minutes.
         formatter = _ChatFormatter(request, info, generation)
         return await reply(generation, formatter, stream=request.stream)
 
