@@ -1,4 +1,4 @@
-"""Whatever a caller hands to `LLM`, it gets a result or a `LoraServeError`, and the engine lives on."""
+"""Whatever a caller hands to `LLM`, it gets a result or a `LoraServeError`, and lives on."""
 
 import json
 import shutil

@@ -1,0 +1,3 @@
+from tests.tiny_fixtures import lora, model
+
+__all__ = ["lora", "model"]
