@@ -131,7 +131,7 @@ class SimulatedExecutor:
         if plan.token_lora_indices[token] < 0:
             return None
         handle = plan.adapters[plan.token_lora_indices[token]]
-        digest, pages, _ = self._memory[handle.descriptor]
+        digest, pages, _ = self._memory[handle.descriptor_page]
         assert all(self._memory[page] == (digest, pages, handle) for page in pages)
         return digest
 

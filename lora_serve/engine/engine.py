@@ -99,9 +99,13 @@ class Engine:
     def _run_commands(self, *, wait: bool) -> None:
         """Run the commands that have arrived, in order. With `wait`, first wait for one."""
         if wait:
-            self._commands.get()()
+            self._run_next_command()
         for _ in range(self._commands.qsize()):
-            self._commands.get()()
+            self._run_next_command()
+
+    def _run_next_command(self) -> None:
+        command = self._commands.get()
+        command()
 
     def _stop(self) -> None:
         self._is_open = False

@@ -38,7 +38,7 @@ class ToolChoice(NamedTuple):
     allows_parallel_calls: bool
 
 
-ModelChoice = str | AdapterSum
+ModelRef = str | AdapterSum
 """The name of the base model or of an adapter, or a sum. An empty name means the base model."""
 Prompt = str | Sequence[int] | Conversation
 
@@ -48,7 +48,7 @@ class GenerationInput:
     """A request to continue each of some prompts `n` times."""
 
     info: RequestInfo
-    model: ModelChoice
+    model: ModelRef
     prompts: Sequence[Prompt]
     prompt_param: str
     """The request's field that the prompts came in, for errors to name."""

@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from lora_serve.adapters.sums import weighted_sum
 from lora_serve.errors import AdapterError, RequestError
 from lora_serve.identity import AdapterInfo, Digest
-from lora_serve.serving.inputs import AdapterSum, ModelChoice
+from lora_serve.serving.inputs import AdapterSum, ModelRef
 from lora_serve.serving.offload import off_loop_if
 from lora_serve.serving.service import Service
 from lora_serve.text.chat_template import Conversation, fit_to_template
@@ -74,7 +74,7 @@ class ModelResolver:
         self._own_tokenizers: LRUCache[Path, Tokenizer] = LRUCache(_NUM_KEPT_TOKENIZERS)
         self._loads: WeakValueDictionary[Path, _TokenizerLoad] = WeakValueDictionary()
 
-    async def resolve(self, choice: ModelChoice) -> ResolvedModel:
+    async def resolve(self, choice: ModelRef) -> ResolvedModel:
         """Return what the names stand for now. A later load under one of them changes nothing."""
         if isinstance(choice, AdapterSum):
             return await self._with_tokenizer(_SUM_LABEL, await self._sum(choice))

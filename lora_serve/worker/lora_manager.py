@@ -53,7 +53,7 @@ class WorkerLoRAManager:
         self.residents: dict[int, _Resident] = {}
         """By the page of their descriptor."""
 
-        # An adapter above the limit counts as the limit, so it lasts from its read to its copy.
+        # An adapter above the limit counts as the limit, or it would always be read again to copy.
         limit = _GPU_HOST_CACHE_BYTES if cuda else _CPU_HOST_CACHE_BYTES
         self.host_cache: LRUCache[Digest, HostAdapter] = LRUCache(
             limit, getsizeof=lambda adapter: min(len(adapter.packed.bytes), limit)
@@ -79,13 +79,13 @@ class WorkerLoRAManager:
             self._cuda.copy(adapter.packed, self.pool, pages)
         else:
             adapter.packed.write(self.pool, pages)
-        loaded = LoadedAdapter(handle.descriptor, adapter.layout)
+        loaded = LoadedAdapter(handle.descriptor_page, adapter.layout)
         with self._lock:
-            self.residents[handle.descriptor] = _Resident(handle.generation, loaded)
+            self.residents[handle.descriptor_page] = _Resident(handle.generation, loaded)
 
     def look_up(self, handle: AdapterHandle) -> LoadedAdapter:
         """Return the adapter that a plan names, or refuse a handle whose pages were reused."""
-        resident = self.residents.get(handle.descriptor)
+        resident = self.residents.get(handle.descriptor_page)
         if resident is None or resident.generation != handle.generation:
             found = f"generation {resident.generation}" if resident else "no adapter"
             raise InvalidPlanError(f"the step plan names {handle}, but that page holds {found}")
@@ -94,9 +94,9 @@ class WorkerLoRAManager:
     def drop_from_pool(self, handle: AdapterHandle) -> None:
         """Refuse `handle` from now on. Its pages may already hold a later adapter, which stays."""
         with self._lock:
-            resident = self.residents.get(handle.descriptor)
+            resident = self.residents.get(handle.descriptor_page)
             if resident and resident.generation == handle.generation:
-                del self.residents[handle.descriptor]
+                del self.residents[handle.descriptor_page]
 
     def drop_from_host(self, digest: Digest) -> None:
         with self._lock:

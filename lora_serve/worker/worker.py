@@ -128,7 +128,7 @@ class Worker:
         lora_manager = WorkerLoRAManager(
             self._adapter_source, self._base, self._model.shard, pool, self._cuda
         )
-        # A recording cannot hold a collective. A GPU's graphs are captured in the warm-up.
+        # A recording cannot hold a collective. A GPU's graphs come later, from `self_check.py`.
         graph_config = None
         if isinstance(self._backend, RecordingBackend) and self._model.tp_group.tp_size == 1:
             graph_config = GraphConfig(self._backend.capture, CPU_SIZES, captures_every_step=True)

@@ -96,7 +96,8 @@ def test_a_small_adapter_inherits_nothing_from_the_one_before_it(model, lora):
         llm.generate([PROMPT], greedy(), lora(r=16))
         (completion,) = llm.generate([PROMPT], greedy(), small)
         assert (
-            len({entry.descriptor for plan in llm.executor.plans for entry in plan.adapters}) == 1
+            len({entry.descriptor_page for plan in llm.executor.plans for entry in plan.adapters})
+            == 1
         )
     assert_matches_peft(model, small, completion)
 

@@ -214,6 +214,7 @@ def _dot_rows(
             for k in range(0, num_left, REGISTER_LANES):
                 sums = add_dots(sums, x, column + k, num_left - k, weights + k, TILE_COLUMNS)
             break
+        # Each turn of the loop prefetches as many 2-byte weights of a later tile as it reads.
         ahead = tile + _LOOKAHEAD_ELEMENTS
         for k in range(0, TILE_COLUMNS, REGISTER_LANES):
             sums = add_dots(sums, x, column + k, REGISTER_LANES, weights + k, TILE_COLUMNS)
@@ -225,6 +226,7 @@ def _dot_rows(
 @routine
 def _expand(y: Rows, shrunk: Rows, num_rows: int, pool: PoolView, b: _Strip) -> None:
     """y[i] += shrunk[i][:TILE_ROWS] @ b"""
+    # The bytes to prefetch with each term: one register block's row of 2-byte weights, or a line.
     pace = 2 * BLOCK_COLUMNS if num_rows > 2 else _LINE_BYTES
     for tile_number in range(_num_tiles(b.num_columns)):
         tile = _find_tile(pool, b.descriptor, b.first_tile + tile_number)
@@ -263,8 +265,9 @@ def _find_tile(pool: PoolView, descriptor: int, tile: int) -> Pointer:
         list_page_number = _divide(word, pool.page_words)
         word -= list_page_number * pool.page_words
         words = pool.words + words[pool.page_list_word + list_page_number] * pool.page_words
-    place = (words[word] - page_number) * pool.tiles_per_page + tile
-    return pool.weights + place * TILE_ELEMENTS
+    page = words[word]
+    tile_in_page = tile - page_number * pool.tiles_per_page
+    return pool.weights + (page * pool.tiles_per_page + tile_in_page) * TILE_ELEMENTS
 
 
 @routine

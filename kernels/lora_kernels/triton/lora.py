@@ -36,7 +36,7 @@ from lora_kernels.triton.paging import (
 from lora_kernels.triton.products import RANKS, bgmv_expand, bgmv_shrink, sgmv_expand, sgmv_shrink
 
 MAX_SEGMENT_LEN = 64
-_MAX_DECODE_ROWS = 512
+_MAX_FEW_ROWS = 512
 _MAX_SHRINKERS = tl.constexpr(64)
 _SPANS_PER_SEARCH = tl.constexpr(128)
 
@@ -75,9 +75,9 @@ def add_lora(y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping)
     if not (len(segments.rows) and len(segments.spans) and mapping.max_rank):
         return
 
-    is_decode = num_rows <= _MAX_DECODE_ROWS
-    tiling = _DECODE if is_decode else _PREFILL
-    num_teams = len(segments.rows) if is_decode else len(segments.spans)
+    has_few_rows = num_rows <= _MAX_FEW_ROWS
+    tiling = _DECODE if has_few_rows else _PREFILL
+    num_teams = len(segments.rows) if has_few_rows else len(segments.spans)
     num_rank_blocks = ceil_div(mapping.max_rank, RANKS.value)
     max_splits = min(tiling.max_splits, power_of_two(ceil_div(in_features, tiling.columns)))
     num_column_blocks = sum(ceil_div(width, tiling.columns) for width in projection.widths)
@@ -97,7 +97,7 @@ def add_lora(y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping)
         "spans": segments.spans,
         "num_segments": len(segments.spans),
         "first_site": projection.first_site,
-        "TEAM_PER_ROW": is_decode,
+        "TEAM_PER_ROW": has_few_rows,
         "NUM_SITES": num_sites,
         "MAX_SPLITS": max_splits,
         "ROWS": tiling.rows,

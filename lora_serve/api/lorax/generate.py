@@ -9,7 +9,7 @@ from lora_serve.api.lorax.protocol import GenerateParameters, GenerateRequest
 from lora_serve.api.reply import reply
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import RequestError
-from lora_serve.serving.inputs import AdapterSum, GenerationInput, ModelChoice, RequestInfo
+from lora_serve.serving.inputs import AdapterSum, GenerationInput, ModelRef, RequestInfo
 
 PATHS = ("/", "/generate", "/generate_stream")
 
@@ -49,7 +49,7 @@ def _generation_input(
     response_format = parameters.response_format
     return GenerationInput(
         info=info,
-        model=_model_choice(parameters),
+        model=_model_ref(parameters),
         prompts=[request.inputs],
         prompt_param="inputs",
         params=_sampling_params(parameters, stream=stream),
@@ -58,7 +58,7 @@ def _generation_input(
     )
 
 
-def _model_choice(parameters: GenerateParameters) -> ModelChoice:
+def _model_ref(parameters: GenerateParameters) -> ModelRef:
     merged = parameters.merged_adapters
     if merged is None:
         return parameters.adapter_id

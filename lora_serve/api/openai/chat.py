@@ -87,7 +87,7 @@ def _generation_input(
     tool_choice = _tool_choice(request)
     return GenerationInput(
         info=info,
-        model=request.model_choice(base_name),
+        model=request.model_ref(base_name),
         prompts=[request.conversation(with_tools=tool_choice is not None)],
         prompt_param="messages",
         params=request.sampling_params(max_tokens=max_tokens, logprobs=logprobs),

@@ -62,7 +62,7 @@ def _generation_input(
     )
     return GenerationInput(
         info=info,
-        model=request.model_choice(base_name),
+        model=request.model_ref(base_name),
         prompts=request.prompts(),
         prompt_param="prompt",
         params=params,

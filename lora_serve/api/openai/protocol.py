@@ -9,7 +9,7 @@ from lora_serve.api.http.request_model import Name, RequestModel, Seed, Stop, St
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import RequestError
 from lora_serve.serving import limits
-from lora_serve.serving.inputs import AdapterSum, ModelChoice
+from lora_serve.serving.inputs import AdapterSum, ModelRef
 from lora_serve.text.output_processor import TextOptions
 from lora_serve.text.tokenizer import Json
 
@@ -89,7 +89,7 @@ class GenerationRequest(RequestModel):
     use_beam_search: Annotated[bool, only(False)] = False
     user: Any = None
 
-    def model_choice(self, base_name: str) -> ModelChoice:
+    def model_ref(self, base_name: str) -> ModelRef:
         if not self.adapters:
             return self.model
         if self.model != base_name:

@@ -88,20 +88,23 @@ class Dispatcher:
         has_repaired = False
         deadline = time.monotonic() + NO_REPLICA_SECONDS
         while True:
-            replica = await self._choose_replica(digest, full_replicas, deadline)
+            # A stream that has begun cannot be told 429, so it waits for room.
+            has_begun = bool(output_token_ids)
+            replica = await self._choose_replica(digest, full_replicas, deadline, has_begun)
             attempt = replace(request, output_token_ids=tuple(output_token_ids))
             try:
                 async with aclosing(self._clients[replica].generate(attempt)) as outputs:
                     async for output in outputs:
                         if output.error:
                             raise output.error
+                        full_replicas.clear()  # They may have room by the time it has to move.
                         output_token_ids.extend(token.id for token in output.tokens)
                         yield output
                 return
             except RefusedError as error:
-                if error.refusal is Refusal.FULL and not output_token_ids:
+                if error.refusal is Refusal.FULL and not has_begun:
                     full_replicas.add(replica)
-                else:  # a stream that has begun cannot be told 429, so it waits for room
+                else:
                     self._back_off(replica, REFUSED_BACKOFF_SECONDS)
             except DamagedCopyError:
                 if has_repaired or request.adapter is None:
@@ -115,7 +118,7 @@ class Dispatcher:
                 deadline = time.monotonic() + NO_REPLICA_SECONDS
 
     async def _choose_replica(
-        self, digest: Digest | None, full_replicas: set[ReplicaId], deadline: float
+        self, digest: Digest | None, full_replicas: set[ReplicaId], deadline: float, has_begun: bool
     ) -> ReplicaId:
         """Ask the router for a replica, and wait for one if none is usable."""
         while True:
@@ -128,7 +131,8 @@ class Dispatcher:
             )
             if replica:
                 return replica
-            if full_replicas or self._num_unrouted >= self._max_num_unrouted:
+            is_full = bool(full_replicas) or self._num_unrouted >= self._max_num_unrouted
+            if is_full and not has_begun:
                 raise OverloadedError("the queue is full; try again shortly")
             if time.monotonic() > deadline:
                 raise UnavailableError("no replica is running, or none can be reached")

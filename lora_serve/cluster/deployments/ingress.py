@@ -62,6 +62,7 @@ class Ingress:
         await has_table.wait()
 
     def __serve_build_asgi_app__(self) -> Any:
+        """Return the FastAPI app. Serve calls this, and gives the app the requests of its proxy."""
         from lora_serve.api.app import build_api
 
         service = self._service

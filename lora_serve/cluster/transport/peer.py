@@ -39,7 +39,7 @@ def remote_method(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaita
     return call
 
 
-def raise_if_refusal(result: Any) -> Any:
+def raise_if_error(result: Any) -> Any:
     """Undo `remote_method` on the caller's side."""
     if isinstance(result, LoraServeError):
         raise result

@@ -9,7 +9,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from lora_serve.cluster.ray_compat import by_reference
-from lora_serve.cluster.transport.peer import PeerLostError, raise_if_refusal
+from lora_serve.cluster.transport.peer import PeerLostError, raise_if_error
 
 
 class DeploymentPeer:
@@ -21,8 +21,10 @@ class DeploymentPeer:
     async def call(self, method: str, *args: object) -> Any:
         response = getattr(self._handle, method).remote(*args)
         try:
-            return raise_if_refusal(await response)
+            return raise_if_error(await response)
         except (RayError, RayServeException) as error:
+            if _is_bug_in_method(error):
+                raise
             raise PeerLostError(type(error).__name__) from error
         except asyncio.CancelledError:
             response.cancel()
@@ -37,11 +39,19 @@ class ActorPeer:
 
     async def call(self, method: str, *args: object) -> Any:
         try:
-            return raise_if_refusal(await getattr(self._actor, method).remote(*args))
-        except RayTaskError:  # a bug in the method, which the actor has survived
-            raise
+            return raise_if_error(await getattr(self._actor, method).remote(*args))
         except RayError as error:
+            if _is_bug_in_method(error):
+                raise
             raise PeerLostError(type(error).__name__) from error
 
     def kill(self) -> None:
         ray.kill(self._actor)
+
+
+def _is_bug_in_method(error: Exception) -> bool:
+    """Whether the method itself raised, which the peer has survived."""
+    if not isinstance(error, RayTaskError):
+        return False
+    is_rays_own = isinstance(error.cause, RayError | RayServeException)
+    return not is_rays_own

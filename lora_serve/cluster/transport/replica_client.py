@@ -139,6 +139,9 @@ class ReplicaClient:
             await asyncio.wait([self._reader], timeout=CRASH_MESSAGE_SECONDS)
             queue.put_nowait(ReplicaLostError())
             return
+        except Exception as error:  # This request fails, and the replica stays in use.
+            queue.put_nowait(error)
+            return
         if refusal:
             queue.put_nowait(RefusedError(refusal))
         else:

@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from lora_serve.cluster.setup import Setup
-from lora_serve.cluster.transport.peer import raise_if_refusal
+from lora_serve.cluster.transport.peer import raise_if_error
 from lora_serve.cluster.workers.worker_actor import StartedWorker, WorkerActor, WorkerLocation
 from lora_serve.cluster.workers.worker_group import WorkerGroup
 from lora_serve.errors import ConfigError
@@ -44,12 +44,12 @@ class RayExecutor(WorkerGroup):
         with tempfile.TemporaryDirectory(prefix="lora-serve-") as scratch:
             rendezvous = f"{scratch}/ranks"
             starts = [
-                actor.start.remote(setup, rank, gpus, rendezvous, key)
-                for rank, actor in enumerate(actors)
+                actor.start.remote(setup, tp_rank, gpus, rendezvous, key)
+                for tp_rank, actor in enumerate(actors)
             ]
             # Take them as they end, since one worker's failure leaves the others waiting for it.
             for start in asyncio.as_completed(starts):
-                raise_if_refusal(await start)
+                raise_if_error(await start)
         return cls(actors, locations, await asyncio.gather(*starts), key)
 
     def kill(self) -> None:

@@ -56,18 +56,18 @@ class WorkerActor:
         return WorkerLocation(context.get_node_id(), os.getpid(), gpus)
 
     def start(
-        self, setup: Setup, rank: int, gpus: list[str], rendezvous: str, key: bytes
+        self, setup: Setup, tp_rank: int, gpus: list[str], rendezvous: str, key: bytes
     ) -> StartedWorker | LoraServeError:
-        """Load the weights and warm up, together with the other ranks. `gpus` has all of theirs."""
+        """Load the weights and warm up, together with the other workers, whose `gpus` it gets."""
         log_to_stderr()
         if gpus:
             own_gpu = self.locate().gpus[0]
             logger.info(
-                "shard %d of %d has GPU %s among %s", rank, len(gpus), own_gpu, ",".join(gpus)
+                "shard %d of %d has GPU %s among %s", tp_rank, len(gpus), own_gpu, ",".join(gpus)
             )
         _prepare_process(setup, gpus)
         try:
-            worker = build_worker(setup, rank, bool(gpus), rendezvous)
+            worker = build_worker(setup, tp_rank, bool(gpus), rendezvous)
         except LoraServeError as error:
             return error
         gc.freeze()
@@ -80,8 +80,8 @@ class WorkerActor:
         )
 
 
-def build_worker(setup: Setup, rank: int, on_gpu: bool, rendezvous: str) -> "Worker":
-    """Join the other ranks through the file `rendezvous`, load this rank's shard, and warm up."""
+def build_worker(setup: Setup, tp_rank: int, on_gpu: bool, rendezvous: str) -> "Worker":
+    """Join the other workers through the file `rendezvous`, load this one's shard, and warm up."""
     with without_collection():
         import torch
 
@@ -91,8 +91,8 @@ def build_worker(setup: Setup, rank: int, on_gpu: bool, rendezvous: str) -> "Wor
         from lora_serve.worker.startup.settings import choose_device
         from lora_serve.worker.worker import Worker
 
-    device = choose_device(setup.config, reserved_gpu=rank) if on_gpu else torch.device("cpu")
-    tp_group = init_tp_group(rendezvous, rank, setup.config.tensor_parallel_size, device)
+    device = choose_device(setup.config, reserved_gpu=tp_rank) if on_gpu else torch.device("cpu")
+    tp_group = init_tp_group(rendezvous, tp_rank, setup.config.tensor_parallel_size, device)
     open_weights = partial(Checkpoint, setup.base.folder(weights=True), setup.base.spec)
     adapters = AdapterStore(store_location(setup.state_dir))
     worker = Worker(setup.config, open_weights, adapters, tp_group, device)

@@ -21,7 +21,7 @@ STEP_SECONDS = 300
 
 
 class WorkerGroup:
-    """Is an `Executor` that sends each call to the `WorkerServer` of every rank.
+    """Is an `Executor` that sends each call to the `WorkerServer` of every worker.
 
     Each thread has connections of its own, on which replies come in the order of its calls.
     """
@@ -36,11 +36,11 @@ class WorkerGroup:
 
     def result(self) -> StepResult:
         replies = {}
-        for rank, reply in self._replies(STEP_SECONDS):
+        for tp_rank, reply in self._replies(STEP_SECONDS):
             # Raise at once: workers that wait for a failed one in a collective would never answer.
             if isinstance(reply, Exception):
                 raise reply
-            replies[rank] = reply
+            replies[tp_rank] = reply
         return replies[0]
 
     def read_adapter(self, info: AdapterInfo) -> AdapterSize:
@@ -74,7 +74,7 @@ class WorkerGroup:
                 connection.send_bytes(data)
 
     def _replies(self, timeout_seconds: float | None) -> Iterator[tuple[int, Any]]:
-        """Yield each rank with its reply to this thread's oldest open call, as they arrive."""
+        """Yield each tp_rank with its reply to this thread's oldest open call, as they arrive."""
         started = time.monotonic()
         pending = dict(enumerate(self._connections()))
         while pending:
@@ -84,13 +84,14 @@ class WorkerGroup:
             ready = wait(list(pending.values()), seconds_left)
             if not ready:
                 raise ExecutorLostError(f"a worker did not answer within {timeout_seconds} s")
-            for rank in [rank for rank, connection in pending.items() if connection in ready]:
+            answered = [tp_rank for tp_rank, connection in pending.items() if connection in ready]
+            for tp_rank in answered:
                 with _reporting_death():
-                    reply = pending.pop(rank).recv()
-                yield rank, reply
+                    reply = pending.pop(tp_rank).recv()
+                yield tp_rank, reply
 
     def _connections(self) -> list[Connection]:
-        """Return this thread's connection to each rank, connecting on first use."""
+        """Return this thread's connection to each worker, connecting on first use."""
         if not hasattr(self._per_thread, "connections"):
             self._per_thread.connections = [
                 Client(address, "AF_UNIX", self._key) for address in self._addresses

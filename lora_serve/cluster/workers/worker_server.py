@@ -86,9 +86,10 @@ class WorkerServer:
 class _ReplySender:
     """Sends one connection's replies in order, without waiting for the replica to read them.
 
-    With two steps in flight, the replica may be writing a large plan while the worker writes a
-    large result. If both waited for room in the socket, neither would read. So a large reply goes
-    out from another thread. A small one needs no room, and is spared the time that a thread takes.
+    An `Executor` lets its caller submit a step before it has taken the last one's result. The
+    replica would then be writing a plan while the worker writes a result, and if both waited for
+    room in the socket, neither would read. So a large reply goes out from another thread. A small
+    one needs no room, and is spared the time that a thread takes.
     """
 
     def __init__(self, connection: Connection) -> None:

@@ -14,7 +14,7 @@ from lora_serve.identity import AdapterInfo, Digest
 class AdapterHandle(NamedTuple):
     """How a step plan names an adapter that lies in the pool."""
 
-    descriptor: int
+    descriptor_page: int
     """The adapter's first page, which says where the rest lies."""
     generation: int
     """Tells this copy from any other that has lain at that page."""
@@ -73,7 +73,7 @@ class AdapterCache:
     def add(self, info: AdapterInfo, size: AdapterSize) -> CachedAdapter:
         """Give an adapter its pages. It is not ready until the workers have copied it there."""
         pages = self._allocator.allocate(size.num_pages)
-        handle = AdapterHandle(descriptor=pages[0], generation=next(self._generations))
+        handle = AdapterHandle(descriptor_page=pages[0], generation=next(self._generations))
         adapter = CachedAdapter(info, handle, pages, size.num_draft_heads)
         self.adapters[info.digest] = adapter
         self.num_pages += len(pages)

@@ -1,4 +1,4 @@
-"""Admission for requests whose adapters are too large for the adapter budget.
+"""Starts the requests whose adapters are too large for the adapter budget.
 
 Such a request may need most of the pool. If it held the head of the queue until that is free,
 everybody would wait for the longest running stream. So later requests pass it. Once the earlier
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lora_serve.engine.sched.scheduler import Scheduler
 
 
-class OversizedAdmission:
+class OversizedQueue:
     """The part of the scheduler that runs first in each step, before any tokens are given out."""
 
     def __init__(self, scheduler: "Scheduler") -> None:
@@ -28,7 +28,7 @@ class OversizedAdmission:
         self._cache = scheduler.adapter_cache
         self._capacity = scheduler.capacity
 
-    def admit(self) -> bool:
+    def start_next(self) -> bool:
         """Start the oversized sequences that can start, and reject those that never could.
 
         Returns True while room is held for one whose adapter is loading. No other may start then.

@@ -10,14 +10,14 @@ class SchedulingPolicy(Protocol):
     """Orders the waiting queue, and picks the victims of pre-emption."""
 
     def enqueue(self, waiting: list[Sequence], seq: Sequence) -> None:
-        """Put a sequence in its place in the queue, whose front is admitted first."""
+        """Put a sequence in its place in the queue, whose front starts first."""
 
     def pick_victim(self, running: list[Sequence]) -> Sequence:
-        """Choose the sequence to pre-empt. `running` is in the order of admission."""
+        """Choose the sequence to pre-empt. `running` is in the order of starting."""
 
 
 class FCFSPolicy:
-    """First come, first served. The sequence that was admitted last is pre-empted first."""
+    """First come, first served. The sequence that started last is pre-empted first."""
 
     def enqueue(self, waiting: list[Sequence], seq: Sequence) -> None:
         insort(waiting, seq, key=_queue_order)

@@ -13,7 +13,7 @@ from lora_serve.engine.cache.manager import CacheManager
 from lora_serve.engine.cache.page_allocator import PageAllocator
 from lora_serve.engine.capacity import MAX_NUM_SCORED_TOKENS, Capacity
 from lora_serve.engine.request import Request
-from lora_serve.engine.sched.oversized import OversizedAdmission
+from lora_serve.engine.sched.oversized import OversizedQueue
 from lora_serve.engine.sched.policy import SchedulingPolicy
 from lora_serve.engine.sequence import ScheduledSeq, Sequence
 from lora_serve.engine.stats import Counters
@@ -46,7 +46,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self._policy = policy
         self._counters = counters
-        self._oversized = OversizedAdmission(self)
+        self._oversized = OversizedQueue(self)
         self._rejected: list[Sequence] = []
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._arrivals = count()
@@ -59,7 +59,7 @@ class Scheduler:
         self._scored_token_budget = MAX_NUM_SCORED_TOKENS
         num_preemptions = self._counters.num_preemptions
 
-        is_room_held = self._oversized.admit()
+        is_room_held = self._oversized.start_next()
         self._grow_running()
         batch = self._schedule_running()
         if is_room_held:
@@ -189,12 +189,13 @@ class Scheduler:
     def _load_adapter(self, seq: Sequence) -> list[CachedAdapter] | None:
         """Bring a waiting sequence's adapter one stage nearer to the pool.
 
-        Returns the adapters that have to drain first, or None if it is KV that has to go.
+        Returns the busy adapters that have to drain to make room for it, which are none while it
+        is being read or copied. Returns None if no adapters would free enough, so KV has to go.
         """
         info = seq.request.adapter
         assert info
         size = self.adapter_loader.read(info, is_urgent=seq is self.waiting[0])
-        if size is None:
+        if size is None:  # It is still being read.
             return []
 
         victims = self.adapter_cache.victims_for_adapter(size.num_pages)

@@ -45,7 +45,7 @@ class Embedding:
                 continue
             targets, rows = upload_all(y.device, tokens[is_replaced], places[is_replaced])
             values = loras.pool.gather(
-                adapter.descriptor, replaced.values, rows[:, None], self._all_columns
+                adapter.descriptor_page, replaced.values, rows[:, None], self._all_columns
             )
             y[targets] = values.to(y.dtype)
 
@@ -55,8 +55,10 @@ class Embedding:
             factors = adapter.layout.lookup_factors[self._role]
             targets, columns = upload_all(y.device, tokens, ids[tokens])
             all_ranks = torch.arange(factors.a.num_rows, device=y.device)
-            shrunk = loras.pool.gather(adapter.descriptor, factors.a, all_ranks, columns[:, None])
+            shrunk = loras.pool.gather(
+                adapter.descriptor_page, factors.a, all_ranks, columns[:, None]
+            )
             expanded = backend.paged_linear(
-                shrunk.to(y.dtype), loras.pool, adapter.descriptor, factors.b
+                shrunk.to(y.dtype), loras.pool, adapter.descriptor_page, factors.b
             )
             y[targets] += expanded * factors.scale

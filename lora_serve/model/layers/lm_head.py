@@ -65,7 +65,7 @@ class LMHead:
             replaced = adapter.layout.replaced_rows[Role.HEAD]
             rows, columns = upload_all(backend.device, tokens, replaced.ids)
             local_logits[rows[:, None], columns] = backend.paged_linear(
-                hidden_states[rows], loras.pool, adapter.descriptor, replaced.values
+                hidden_states[rows], loras.pool, adapter.descriptor_page, replaced.values
             )
 
     def _append_added_tokens(
@@ -78,7 +78,7 @@ class LMHead:
             vocab_size = adapter.layout.vocab_size
             rows = upload(backend.device, tokens)
             added = backend.paged_linear(
-                hidden_states[rows], loras.pool, adapter.descriptor, weight
+                hidden_states[rows], loras.pool, adapter.descriptor_page, weight
             )
             logits = pad(logits, (0, max(0, vocab_size - logits.shape[1])))
             logits[rows, self._vocab_size : vocab_size] = added.float()

@@ -16,7 +16,7 @@ from lora_serve.model.transfer import upload_all
 class LoadedAdapter(NamedTuple):
     """An adapter that lies in this shard's pool."""
 
-    descriptor: int
+    descriptor_page: int
     """Its first page."""
     layout: AdapterLayout
 
@@ -112,7 +112,7 @@ class LoRABatch:
             start = end
 
         site_shift = 0
-        loras = [(adapter.descriptor, site_shift) for adapter in self.adapters]
+        loras = [(adapter.descriptor_page, site_shift) for adapter in self.adapters]
         return HostMapping(
             loras=np.array(loras, np.int32).reshape(-1, LORA_WORDS),
             token_lora_indices=self.token_lora_indices,

@@ -86,9 +86,9 @@ def _head_logits(
         x = hidden_states
         for block in head.blocks:
             with_ones = pad(x, (0, BIAS_COLUMNS), value=1)
-            x = x + silu(backend.paged_linear(with_ones, pool, adapter.descriptor, block))
+            x = x + silu(backend.paged_linear(with_ones, pool, adapter.descriptor_page, block))
         if head.output:
-            x = backend.paged_linear(x, pool, adapter.descriptor, head.output)
+            x = backend.paged_linear(x, pool, adapter.descriptor_page, head.output)
         outputs.append(x)
     if heads[0].output:
         return lm_head.gather(torch.cat(outputs))

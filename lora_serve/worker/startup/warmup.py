@@ -69,7 +69,7 @@ def dummy_adapters_loaded(
         first_page += len(pages)
         if first_page >= runner.capacity.num_pages:
             raise ConfigError("the pool is too small for the warm-up; raise --pool-memory")
-        handle = AdapterHandle(descriptor=pages[0], generation=0)
+        handle = AdapterHandle(descriptor_page=pages[0], generation=0)
         lora_manager.copy_to_pool(adapter, pages, handle)
         loaded.append(CachedAdapter(info, handle, pages))
     yield loaded

@@ -195,6 +195,55 @@ async def test_a_full_replica_refuses_a_new_request_but_a_begun_one_waits_for_ro
 
 
 @in_loop
+async def test_a_begun_stream_may_move_to_the_replica_that_once_refused_it():
+    moved = make_request("moved")
+    async with running_cluster() as cluster:
+        once_full = await cluster.add_replica(max_num_requests=1, pause_at_step=1)
+        occupant = cluster.start(make_request("occupant"))
+        await until(lambda: occupant.token_ids)
+        doomed = await cluster.add_replica(pause_at_step=1)
+        await until(lambda: not cluster.dispatcher._unusable_replicas())
+        cluster.publish(cluster.replicas.by_id, others_load={"replica 1": 50})
+        generation = cluster.start(moved)
+        await until(lambda: generation.token_ids)
+        assert moved in once_full.requests
+
+        once_full.executor.resumed.set()
+        await occupant
+        doomed.kill()
+        assert await generation == expected_output(moved)
+
+
+@in_loop
+async def test_begun_streams_wait_for_a_replacement_however_many_they_are():
+    requests = [make_request(f"id {number}", max_tokens=50) for number in range(4)]
+    async with running_cluster() as cluster:
+        first = await cluster.add_replica()
+        await cluster.start(make_request())
+        first.executor.pause_at_step = len(first.executor.plans) + 40
+        generations = list(map(cluster.start, requests))
+        await until(lambda: all(generation.token_ids for generation in generations))
+        first.kill()
+        await until(lambda: not cluster.dispatcher.load.total())
+        await cluster.add_replica()
+        assert await asyncio.gather(*generations) == list(map(expected_output, requests))
+
+
+@in_loop
+async def test_a_call_that_raises_fails_its_request_alone():
+    async def raise_a_bug(*args):
+        raise KeyError("a bug")
+
+    async with running_cluster() as cluster:
+        replica = await cluster.add_replica()
+        replica.generate = raise_a_bug
+        with pytest.raises(KeyError, match="a bug"):
+            await asyncio.wait_for(cluster.start(make_request()), 10)
+        del replica.generate
+        assert await cluster.start(make_request()) == expected_output(make_request())
+
+
+@in_loop
 async def test_only_so_many_requests_wait_for_a_replica():
     async with running_cluster() as cluster:
         assert not cluster.dispatcher.has_replica()

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from lora_serve.cluster.transport.peer import raise_if_refusal, remote_method
+from lora_serve.cluster.transport.peer import raise_if_error, remote_method
 from lora_serve.errors import ConflictError
 from tests.asyncio_helpers import in_loop
 
@@ -17,7 +17,7 @@ async def test_a_refusal_travels_as_a_result_but_a_bug_is_raised():
 
     result = await fail(ConflictError("taken"))
     with pytest.raises(ConflictError, match="taken"):
-        raise_if_refusal(result)
+        raise_if_error(result)
     with pytest.raises(KeyError):
         await fail(KeyError())
 
