@@ -11,6 +11,7 @@ from torch import Tensor
 from lora_kernels.metadata import (
     AttentionLayer,
     AttentionMetadata,
+    DeltaNetLayer,
     LoRAMapping,
     Projection,
     Routing,
@@ -18,7 +19,8 @@ from lora_kernels.metadata import (
 )
 from lora_kernels.pool import PagedMatrix, Pool
 
-Activation = Literal["swiglu", "gelu_tanh"]
+Activation = Literal["swiglu", "geglu_tanh", "gelu_tanh"]
+Gate = Literal["sigmoid", "silu", "gelu_tanh"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class LinearWeights:
 
 @dataclass(frozen=True)
 class NormWeights:
-    """A LayerNorm or an RMSNorm. Its tensors are in the backend's `activation_dtype`."""
+    """A LayerNorm or an RMSNorm. Its tensors are float32, in which Gemma's 1 + w loses no bits."""
 
     weight: Tensor
     bias: Tensor | None
@@ -111,12 +113,34 @@ class Backend(ABC):
     def norm_heads(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Return x, with head h of each row replaced by h / sqrt(mean(h * h) + eps) * weight[h].
 
-        `weight` is [num_heads, head_dim]. Any further heads of x, such as v's, are only copied.
+        `weight` is float32 [num_heads, head_dim]. Any further heads of x are only copied.
         """
 
     @abstractmethod
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        """Return silu(left half) * right half for swiglu, or GELU in its tanh approximation."""
+        """Return silu(left half) * right half, gelu(left half) * right half, or gelu(x).
+
+        GELU is always its tanh approximation.
+        """
+
+    @abstractmethod
+    def gate(self, x: Tensor, gates: Tensor, function: Gate) -> Tensor:
+        """Return x * function(gates).
+
+        `gates` has one column for all of x's, or one for each and then any that are ignored.
+        """
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: float) -> None:
+        """x *= factor. x may also be float32 logits."""
+
+    @abstractmethod
+    def softcap(self, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap), for float32 logits. A NaN stays one."""
+
+    @abstractmethod
+    def add(self, x: Tensor, other: Tensor) -> None:
+        """x += other"""
 
     # Attention
 
@@ -127,8 +151,9 @@ class Backend(ABC):
         """Rotate q in place, and write v and the rotated k to their pages.
 
         `qkv` is [num_tokens, (num_heads + 2 * num_kv_heads) * head_dim]. `cos_sin` is float32
-        [positions, head_dim]: the cosines and then the sines of the angles by which a head's first
-        half turns towards its second.
+        [rope positions, rotary_dim]. A head's first rotary_dim features turn, and any others pass.
+        A row has the cosines and then the sines of the angles by which the first half of those
+        features turns towards the second.
         """
 
     @abstractmethod
@@ -139,14 +164,45 @@ class Backend(ABC):
         position, and the blocks before its first token's window, may hold anything.
         """
 
+    # Recurrent layers
+
+    @abstractmethod
+    def delta_net(
+        self, qkv: Tensor, zba: Tensor, layer: DeltaNetLayer, batch: AttentionMetadata
+    ) -> Tensor:
+        """Run a gated delta net over each sequence, and return [num_tokens, value heads * dim].
+
+        `qkv` has all q heads, then all k, then all v. The last columns of `zba` are a b for each
+        value head, and then an a for each. Value head j uses key head j * num_key_heads //
+        num_value_heads. With S the head's [key_dim, value_dim] state, which starts as zeros, and
+        with the convolution seeing zeros before position 0, each token does this in float32:
+
+            q, k, v = silu(causal convolution of qkv, channel by channel)
+            q = q / sqrt(q @ q + 1e-6) / sqrt(key_dim)
+            k = k / sqrt(k @ k + 1e-6)
+            S = S * exp(-decay_rate * softplus(a + dt_bias))
+            S = S + outer(k, sigmoid(b) * (v - k @ S))
+            result = q @ S
+
+        The state that is stored is the one after `batch.state_lens` tokens. Tokens go one by one in
+        a prefill too, so that chunking changes no bit.
+        """
+
     # Mixtures of experts
 
     @abstractmethod
-    def route(self, router_logits: Tensor, top_k: int, renormalise: bool) -> Routing:
+    def route(
+        self,
+        router_logits: Tensor,
+        top_k: int,
+        renormalise: bool,
+        expert_scales: Tensor | None = None,
+    ) -> Routing:
         """Choose each token's `top_k` largest logits, and weigh them by a softmax.
 
         The softmax is over the chosen logits if `renormalise`, and otherwise over all. Among equal
-        logits the first wins. A NaN counts as the largest, and makes the token's weights NaN.
+        logits the first wins. A NaN counts as the largest, and makes the token's weights NaN. Last,
+        each weight is multiplied by its expert's float32 scale, if there are any.
         """
 
     def repeat_rows(self, x: Tensor, times: int) -> Tensor:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from lora_kernels.pool import Pool
+from lora_kernels.pool import Pool, ceil_div
 
 KEY, START, COUNT = range(3)
 SPAN_WORDS = 3
@@ -58,15 +58,20 @@ class Projection(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class AttentionMetadata:
-    """Says where each token stands in its sequence, and where that sequence keeps its KV."""
+    """Says where each token stands in its sequence, and where that keeps its KV and its state."""
 
     pool: Pool
     positions: Tensor
     """[num_tokens] A sequence's tokens are adjacent, and have consecutive positions."""
+    rope_positions: Tensor
+    """[num_tokens] Each token's row of the rotary tables. Only LongRoPE moves it off `positions`."""
     token_seq_indices: Tensor
     """[num_tokens] The sequence of each token."""
     query_start_loc: Tensor
     """[num_seqs + 1] Sequence i has the tokens from `query_start_loc[i]` up to the next start."""
+    state_lens: Tensor
+    """[num_seqs] How many of a sequence's tokens go into the state that it keeps: at least one, if
+    it has any. The rest are drafts."""
     block_tables: Tensor
     """The block tables of every cache group and sequence, end to end."""
     block_table_starts: Tensor
@@ -108,6 +113,59 @@ class AttentionLayer(NamedTuple):
     window: int | None
     """How many positions a token attends to, its own included. None means all."""
     place: KVPlace
+    softcap: float | None = None
+    """If set, a scaled score s becomes softcap * tanh(s / softcap)."""
+    shares_kv: bool = False
+    """Whether `place` is an earlier layer's. Then `qkv` is only q, and nothing is stored."""
+
+
+class StatePlace(NamedTuple):
+    """Where one layer's recurrent state lies in a block of its cache group.
+
+    Each value head has a *cell* of `state_cell_bytes`, whose contents are the backend's own affair.
+    Head h has cell c = first_cell + h, which is cell c % cells_per_page of the block's page
+    c // cells_per_page.
+
+    A sequence's block table in that group has two blocks. A step reads the first, unless the
+    sequence starts at position 0, and writes the second. They are usually the same pages.
+    """
+
+    group: int
+    pages_per_block: int
+    first_cell: int
+    cells_per_page: int
+
+
+class DeltaNetLayer(NamedTuple):
+    """One shard's part of one gated delta-net layer. Its tensors are float32."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_weight: Tensor
+    """[conv_width, channels of q, k and v] The last row weighs the present token."""
+    decay_rate: Tensor
+    """[num_value_heads] exp(A_log)"""
+    dt_bias: Tensor
+    """[num_value_heads]"""
+    place: StatePlace
+
+    @property
+    def cell_bytes(self) -> int:
+        return state_cell_bytes(self.key_dim, self.value_dim, self.conv_weight.shape[0])
+
+
+def state_cell_bytes(key_dim: int, value_dim: int, conv_width: int) -> int:
+    """Return the room for one value head's state, and for the convolution's earlier inputs.
+
+    Those are the inputs of its own q, k and v, so that heads share nothing. All is float32, and
+    each row may be padded to a multiple of 16.
+    """
+    padded_key_dim = ceil_div(key_dim, 16) * 16
+    padded_value_dim = ceil_div(value_dim, 16) * 16
+    num_conv_inputs = (conv_width - 1) * (2 * padded_key_dim + padded_value_dim)
+    return 4 * (key_dim * padded_value_dim + num_conv_inputs)
 
 
 class Routing(NamedTuple):

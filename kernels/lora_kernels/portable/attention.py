@@ -14,10 +14,12 @@ def store_kv(
     """Rotate q and k in place, and write k and v to their pages."""
     heads = qkv.view(len(qkv), -1, layer.head_dim)
     if cos_sin is not None:
-        q_and_k = heads[:, : layer.num_heads + layer.num_kv_heads]
-        cos, sin = cos_sin[batch.positions, None].chunk(2, dim=-1)
+        q_and_k = heads[:, : layer.num_heads + layer.num_kv_heads, : cos_sin.shape[1]]
+        cos, sin = cos_sin[batch.rope_positions, None].chunk(2, dim=-1)
         first, second = q_and_k.chunk(2, dim=-1)
         q_and_k.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+    if layer.shares_kv:
+        return
     table_starts = batch.block_table_starts[layer.place.group][batch.token_seq_indices]
     pages = _find_pages(table_starts, batch.positions, layer, batch)
     _kv_cache(layer, batch)[pages, batch.positions % BLOCK_SIZE] = heads[:, layer.num_heads :]
@@ -45,12 +47,27 @@ def attend(qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tens
 
     distance = query_positions[:, None, :, None] - context
     is_visible = (distance >= 0) & (distance < window)
-    padded = scaled_dot_product_attention(
-        queries, keys, values, is_visible, scale=layer.scale, enable_gqa=True
-    )
+    if layer.softcap is None:
+        padded = scaled_dot_product_attention(
+            queries, keys, values, is_visible, scale=layer.scale, enable_gqa=True
+        )
+    else:
+        padded = _capped_attention(queries, keys, values, is_visible, layer.scale, layer.softcap)
     seq_starts = batch.query_start_loc[batch.token_seq_indices]
     offsets_in_seq = torch.arange(len(qkv), device=qkv.device) - seq_starts
     return padded.transpose(1, 2)[batch.token_seq_indices, offsets_in_seq].flatten(1)
+
+
+def _capped_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, is_visible: Tensor, scale: float, cap: float
+) -> Tensor:
+    """Attend in separate steps, since torch's fused attention cannot cap its scores."""
+    group_size = queries.shape[1] // keys.shape[1]
+    keys = keys.repeat_interleave(group_size, dim=1).float()
+    values = values.repeat_interleave(group_size, dim=1).float()
+    scores = cap * torch.tanh(queries.float() @ keys.mT * scale / cap)
+    weights = scores.masked_fill(~is_visible, -torch.inf).softmax(dim=-1)
+    return (weights @ values).to(queries.dtype)
 
 
 def _find_pages(

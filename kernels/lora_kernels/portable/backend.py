@@ -1,23 +1,33 @@
 """The portable backend. It is slow, and is the reference against which Triton's is checked."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lora_kernels.interface import Activation, Backend, LinearWeights, NormWeights
+from lora_kernels.interface import Activation, Backend, Gate, LinearWeights, NormWeights
 from lora_kernels.metadata import (
     COUNT,
     KEY,
     START,
     AttentionLayer,
     AttentionMetadata,
+    DeltaNetLayer,
     LoRAMapping,
     Projection,
     Routing,
     Segments,
 )
 from lora_kernels.pool import PagedMatrix, Pool
-from lora_kernels.portable import attention, lora
+from lora_kernels.portable import attention, delta_net, lora
+
+_GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
+    "sigmoid": torch.sigmoid,
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 class PortableBackend(Backend):
@@ -40,9 +50,10 @@ class PortableBackend(Backend):
         if add is not None:
             x += add
         if norm.subtracts_mean:
-            return functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)
-        y = functional.rms_norm(x, x.shape[1:], norm.weight, norm.eps)
-        return y if norm.bias is None else y + norm.bias
+            y = functional.layer_norm(x.float(), x.shape[1:], norm.weight, norm.bias, norm.eps)
+            return y.to(x.dtype)
+        y = functional.rms_norm(x.float(), x.shape[1:], norm.weight, norm.eps)
+        return (y if norm.bias is None else y + norm.bias).to(x.dtype)
 
     def norm_heads(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         num_heads, head_dim = weight.shape
@@ -53,9 +64,21 @@ class PortableBackend(Backend):
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         if activation == "gelu_tanh":
-            return functional.gelu(x, approximate="tanh")
-        gate, up = x.chunk(2, dim=1)
-        return functional.silu(gate) * up
+            return _GATES["gelu_tanh"](x)
+        gates, up = x.chunk(2, dim=1)
+        return _GATES["silu" if activation == "swiglu" else "gelu_tanh"](gates) * up
+
+    def gate(self, x: Tensor, gates: Tensor, function: Gate) -> Tensor:
+        return (x * _GATES[function](gates[:, : x.shape[1]].float())).to(x.dtype)
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        x *= factor
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        x.div_(cap).tanh_().mul_(cap)
+
+    def add(self, x: Tensor, other: Tensor) -> None:
+        x += other
 
     def store_kv(
         self, qkv: Tensor, cos_sin: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
@@ -65,7 +88,18 @@ class PortableBackend(Backend):
     def attend(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
         return attention.attend(qkv, layer, batch)
 
-    def route(self, router_logits: Tensor, top_k: int, renormalise: bool) -> Routing:
+    def delta_net(
+        self, qkv: Tensor, zba: Tensor, layer: DeltaNetLayer, batch: AttentionMetadata
+    ) -> Tensor:
+        return delta_net.delta_net(qkv, zba, layer, batch)
+
+    def route(
+        self,
+        router_logits: Tensor,
+        top_k: int,
+        renormalise: bool,
+        expert_scales: Tensor | None = None,
+    ) -> Routing:
         logits = router_logits.float()
         # `topk` would leave the order of equal logits open.
         expert_ids = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
@@ -73,6 +107,8 @@ class PortableBackend(Backend):
             weights = logits.gather(1, expert_ids).softmax(dim=1)
         else:
             weights = logits.softmax(dim=1).gather(1, expert_ids)
+        if expert_scales is not None:
+            weights = weights * expert_scales[expert_ids]
         return Routing(expert_ids.int().contiguous(), weights)
 
     def grouped_linear(self, x: Tensor, linear: LinearWeights, experts: Segments) -> Tensor:
