@@ -33,6 +33,12 @@ class Capacity:
     max_num_batched_tokens: int
     max_loras: int | None = None
     cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    long_rope_len: int | None = None
+    """Under LongRoPE, a sequence with more tokens than this is long.
+
+    All its positions then use the long rotary table, which follows the short one's `long_rope_len`
+    rows.
+    """
 
     @property
     def spare_page(self) -> int:
@@ -51,15 +57,21 @@ class Capacity:
         return bisect_right(lengths, self.num_pages - self.adapter_budget, key=self.num_pages_for)
 
     def num_pages_for(self, num_tokens: int) -> int:
-        """Return the most pages of KV that a sequence holds on its way to `num_tokens`."""
-        num_blocks = num_blocks_for(num_tokens)
+        """Return the most pages that a sequence holds on its way to `num_tokens`.
+
+        Of states it holds two at most: its own, and the snapshot from which it goes on.
+        """
         return sum(
-            min(num_blocks, self.max_num_live_blocks(group)) * group.pages_per_block
+            min(
+                group.table_len(num_tokens), self.max_num_live_blocks(group) * group.pages_per_block
+            )
             for group in self.cache_groups
         )
 
     def max_num_live_blocks(self, group: CacheGroup) -> int:
         """Return the most blocks of `group` that one sequence can read or write in a step."""
+        if group.is_state:
+            return 2
         if group.window is None:
             return num_blocks_for(self.max_model_len)
         num_tokens = group.window - 1 + self.max_num_batched_tokens

@@ -1,12 +1,12 @@
 """Plans for steps that serve nobody: warm-up, self-checks and graph capture."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import cycle, islice
 from typing import NamedTuple
 
 from lora_serve.engine.cache.adapter_cache import CachedAdapter
-from lora_serve.engine.cache.spec import CacheGroup, num_blocks_for
+from lora_serve.engine.cache.spec import CacheGroup
 from lora_serve.engine.capacity import MAX_NUM_SCORED_TOKENS, Capacity
 from lora_serve.engine.plan import StepPlan
 from lora_serve.engine.request import Request
@@ -34,7 +34,8 @@ def dummy_plan(
 ) -> StepPlan:
     """Build a plan as real ones are built. Its KV goes to `pages`, over and over if they run out.
 
-    Each sequence takes the next pages for all its blocks in every group, whatever the window.
+    Each sequence takes the next pages for all its blocks in every group, whatever the window. Its
+    state is read and written in one block.
     """
     page_supply = cycle(pages)
     batch = []
@@ -53,8 +54,7 @@ def dummy_plan(
         seq.num_computed_tokens = dummy.num_computed_tokens
         seq.adapter = dummy.adapter
         for group in cache_groups:
-            num_pages = num_blocks_for(seq_len) * group.pages_per_block
-            seq.block_tables.append(array("i", islice(page_supply, num_pages)))
+            seq.block_tables.append(_take_block_table(page_supply, group, seq_len))
         batch.append(ScheduledSeq(seq, dummy.num_tokens))
     return build_plan(batch, step_id=None)
 
@@ -78,3 +78,10 @@ def warm_up_plans(capacity: Capacity, adapter: CachedAdapter, pages: range) -> l
         token_budget -= chunk_len
 
     return [dummy_plan(batch, pages, capacity.cache_groups) for batch in (decodes, prefills)]
+
+
+def _take_block_table(pages: Iterator[int], group: CacheGroup, seq_len: int) -> "array[int]":
+    if group.is_state:
+        block = array("i", islice(pages, group.pages_per_block))
+        return block + block
+    return array("i", islice(pages, group.table_len(seq_len)))

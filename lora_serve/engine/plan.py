@@ -107,6 +107,10 @@ class StepPlan:
     """[num_tokens]"""
     query_start_loc: Ints
     """[num_seqs + 1] Where each sequence's tokens start."""
+    state_lens: Ints
+    """[num_seqs] How many of those go into its recurrent state: all but the drafts."""
+    rope_offsets: Ints
+    """[num_seqs] What is added to its positions to find their rows of the rotary tables."""
     block_tables: Ints
     """The pages of every block table, end to end: by cache group, and then by sequence."""
     block_table_starts: Ints
@@ -156,6 +160,10 @@ class StepPlan:
         _check((self.positions == consecutive).all(), "positions")
         _check(_are_within(self.positions, 0, capacity.max_model_len), "positions")
 
+        _check(len(self.state_lens) == len(query_lens), "state_lens")
+        _check(((self.state_lens > 0) & (self.state_lens <= query_lens)).all(), "state_lens")
+        self._validate_rope_offsets(first_positions + query_lens, capacity.long_rope_len)
+
         table_shape = (len(capacity.cache_groups), len(self.query_start_loc))
         _check(self.block_table_starts.shape == table_shape, "block_table_starts")
         for group, starts in zip(capacity.cache_groups, self.block_table_starts, strict=True):
@@ -167,14 +175,28 @@ class StepPlan:
         _check(num_logits == len(self.target_token_ids) == len(self.sampling), "logits counts")
         _check(len(self.slots) == len(query_lens), "slots")
 
+    def _validate_rope_offsets(self, seq_lens: Ints, long_rope_len: int | None) -> None:
+        """Check that each sequence has one of the two tables, and stays within a short one."""
+        _check(len(self.rope_offsets) == len(seq_lens), "rope_offsets")
+        if long_rope_len is None:
+            _check(not self.rope_offsets.any(), "rope_offsets")
+            return
+        is_short = self.rope_offsets == 0
+        _check((is_short | (self.rope_offsets == long_rope_len)).all(), "rope_offsets")
+        if self.step_id is not None:  # A warm-up may run on into the long table.
+            _check((seq_lens[is_short] <= long_rope_len).all(), "rope_offsets")
+
     def _validate_block_tables(
         self, group: CacheGroup, starts: Ints, first_positions: Ints, spare_page: int
     ) -> None:
         """Check that one group has a real page for every position that is read or written."""
         _check(starts[0] >= 0 and starts[-1] <= len(self.block_tables), "block_table_starts")
         table_lens = starts[1:] - starts[:-1]
-        last_blocks = self.positions[self.query_start_loc[1:] - 1] // BLOCK_SIZE
-        _check((last_blocks < table_lens // group.pages_per_block).all(), "block_table_starts")
+        if group.is_state:
+            _check((table_lens == 2 * group.pages_per_block).all(), "block_table_starts")
+        else:
+            last_blocks = self.positions[self.query_start_loc[1:] - 1] // BLOCK_SIZE
+            _check((last_blocks < table_lens // group.pages_per_block).all(), "block_table_starts")
 
         pages = self.block_tables[starts[0] : starts[-1]]
         if group.window is not None:

@@ -30,6 +30,8 @@ class Sequence:
         """How many tokens have their KV in the pool. It chases `len(token_ids)`."""
         self.num_cached_tokens: int | None = None
         """How much of the prompt the prefix cache gave at the first start."""
+        self.rope_offset = 0
+        """Where its rotary table starts. Only a long sequence under LongRoPE has another."""
 
         self.is_running = False
         self.adapter: CachedAdapter | None = None

@@ -31,7 +31,7 @@ def build_plan(batch: list[ScheduledSeq], step_id: int | None) -> StepPlan:
     token_indices = np.arange(query_start_loc[-1], dtype=np.int32)
     positions = token_indices + (first_positions - query_start_loc[:-1]).repeat(query_lens)
 
-    inputs = _TokensAndLogits()
+    inputs = _TokensAndLogits(len(batch))
     for seq, num_tokens in batch:
         inputs.add(seq, num_tokens)
     sampling = np.frombuffer(b"".join([seq.packed_sampling for seq in seqs]), SAMPLING_DTYPE)
@@ -44,6 +44,8 @@ def build_plan(batch: list[ScheduledSeq], step_id: int | None) -> StepPlan:
         input_ids=_ints(inputs.input_ids),
         positions=positions,
         query_start_loc=query_start_loc,
+        state_lens=query_lens - inputs.nums_draft_tokens,
+        rope_offsets=_ints([seq.rope_offset for seq in seqs]),
         block_tables=block_tables,
         block_table_starts=block_table_starts,
         adapters=adapters,
@@ -62,11 +64,12 @@ def build_plan(batch: list[ScheduledSeq], step_id: int | None) -> StepPlan:
 class _TokensAndLogits:
     """Collects the tokens that each sequence feeds, and the logits that it wants back."""
 
-    def __init__(self) -> None:
+    def __init__(self, num_seqs: int) -> None:
         self.input_ids = array("i")
         self.logits_indices = array("i")
         self.target_token_ids = array("i")
         self.nums_logits: list[int] = []
+        self.nums_draft_tokens = np.zeros(num_seqs, np.int32)
         self.grammar_masks: list[GrammarMask] = []
         self.drafters: list[Drafter] = []
 
@@ -90,6 +93,7 @@ class _TokensAndLogits:
         scored = range(max(start, seq.first_needed_logits), min(end, last_position))
         sampled = range(last_position, end)  # the last token, and then the drafts
         num_draft_tokens = max(0, len(sampled) - 1)
+        self.nums_draft_tokens[len(self.nums_logits)] = num_draft_tokens
 
         position_to_index = len(self.input_ids) - start
         self.logits_indices.extend(position + position_to_index for position in scored)
