@@ -18,7 +18,9 @@ from lora_kernels.pool import ceil_div
 from lora_kernels.triton.jit import kernel, power_of_two
 from lora_kernels.triton.kv_cache import cache_arguments
 from lora_kernels.triton.paging import BLOCK_SIZE
+from lora_kernels.triton.pointwise import tanh
 
+_LOG2_E = math.log2(math.e)
 _MAX_DECODE_LEN = 8
 """A sequence that checks drafts has a few tokens in the step, and is still decoding."""
 _STEP_BYTES = 16384
@@ -80,7 +82,8 @@ def _launch(
         min_query_len=query_lens.start,
         max_query_len=query_lens.stop - 1,
         WINDOW=layer.window,
-        SCALE=layer.scale * math.log2(math.e),
+        SCALE=layer.scale * _LOG2_E,
+        SOFTCAP=None if layer.softcap is None else layer.softcap * _LOG2_E,
         LANES=num_lanes,
         STEP=_positions_per_step(qkv, layer),
         COLUMNS=_padded_head_dim(layer),
@@ -130,16 +133,18 @@ def attend_to_pages(
     PAGE_ELEMENTS: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
+    NUM_QKV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     SCALE: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     LANES: tl.constexpr,
     STEP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Write softmax(scale * q @ k.T) @ v to `y`, or to `partials` for a split of the context.
 
-    SCALE includes log2(e), since the exponentials are powers of two.
+    SCALE and SOFTCAP include log2(e), since the exponentials are powers of two.
     """
     GROUP_SIZE: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
     seq, query_len, first_token, num_tokens = _find_chunk(
@@ -159,7 +164,7 @@ def attend_to_pages(
     is_inside = is_live[:, None] & (columns < HEAD_DIM)
     tokens = (first_token + lanes // GROUP_SIZE).to(tl.int64)
     heads = kv_head * GROUP_SIZE + lanes % GROUP_SIZE
-    heads_in_qkv = tokens * (NUM_HEADS + 2 * NUM_KV_HEADS) + heads
+    heads_in_qkv = tokens * NUM_QKV_HEADS + heads
     queries = tl.load(qkv + heads_in_qkv[:, None] * HEAD_DIM + columns, mask=is_inside, other=0.0)
     query_positions = (first_position + lanes // GROUP_SIZE)[:, None]
     block_table = block_tables + tl.load(block_table_starts + seq) + page_in_block
@@ -183,6 +188,8 @@ def attend_to_pages(
         if WINDOW is not None:
             is_visible &= key_positions[None, :] > query_positions - WINDOW
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * SCALE
+        if SOFTCAP is not None:
+            scores = SOFTCAP * tanh(scores * (1 / SOFTCAP))
         scores = tl.where(is_visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         weights = tl.exp2(scores - new_peak[:, None])

@@ -3,17 +3,27 @@
 import torch
 from torch import Tensor
 
-from lora_kernels.interface import Activation, Backend, LinearWeights, NormWeights
+from lora_kernels.interface import Activation, Backend, Gate, LinearWeights, NormWeights
 from lora_kernels.metadata import (
     AttentionLayer,
     AttentionMetadata,
+    DeltaNetLayer,
     LoRAMapping,
     Projection,
     Routing,
     Segments,
 )
 from lora_kernels.pool import PagedMatrix, Pool
-from lora_kernels.triton import attention, experts, kv_cache, lora, rowwise, variants
+from lora_kernels.triton import (
+    attention,
+    delta_net,
+    experts,
+    kv_cache,
+    lora,
+    pointwise,
+    rowwise,
+    variants,
+)
 from lora_kernels.triton.experts import grouped_linear
 from lora_kernels.triton.jit import INTERPRETED, require_toolchain
 
@@ -50,7 +60,19 @@ class TritonBackend(Backend):
         return rowwise.norm_heads(_contiguous(x), _contiguous(weight), eps)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        return rowwise.activate(_contiguous(x), activation)
+        return pointwise.activate(_contiguous(x), activation)
+
+    def gate(self, x: Tensor, gates: Tensor, function: Gate) -> Tensor:
+        return pointwise.gate(_contiguous(x), _contiguous(gates), function)
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        pointwise.update(_contiguous(x), "scale", number=factor)
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        pointwise.update(_contiguous(x), "softcap", number=cap)
+
+    def add(self, x: Tensor, other: Tensor) -> None:
+        pointwise.update(_contiguous(x), "add", other=_contiguous(other))
 
     def store_kv(
         self, qkv: Tensor, cos_sin: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
@@ -60,8 +82,20 @@ class TritonBackend(Backend):
     def attend(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
         return attention.attend(_contiguous(qkv), layer, batch)
 
-    def route(self, router_logits: Tensor, top_k: int, renormalise: bool) -> Routing:
-        return experts.route(_contiguous(router_logits), top_k, renormalise)
+    def delta_net(
+        self, qkv: Tensor, zba: Tensor, layer: DeltaNetLayer, batch: AttentionMetadata
+    ) -> Tensor:
+        _contiguous(layer.conv_weight)
+        return delta_net.delta_net(_contiguous(qkv), _contiguous(zba), layer, batch)
+
+    def route(
+        self,
+        router_logits: Tensor,
+        top_k: int,
+        renormalise: bool,
+        expert_scales: Tensor | None = None,
+    ) -> Routing:
+        return experts.route(_contiguous(router_logits), top_k, renormalise, expert_scales)
 
     def grouped_linear(self, x: Tensor, linear: LinearWeights, experts: Segments) -> Tensor:
         return grouped_linear(_contiguous(x), linear, experts)

@@ -9,10 +9,9 @@ from torch import Tensor
 from lora_kernels.interface import LinearWeights
 from lora_kernels.metadata import Routing, Segments
 from lora_kernels.pool import ceil_div
-from lora_kernels.triton.jit import kernel, power_of_two
+from lora_kernels.triton.jit import ELEMENTS_PER_PROGRAM, kernel, power_of_two
 from lora_kernels.triton.lora import MAX_SEGMENT_LEN
 from lora_kernels.triton.paging import read_span
-from lora_kernels.triton.rowwise import ELEMENTS_PER_PROGRAM
 
 _NEIGHBOURS = tl.constexpr(8)
 """Segments that go through the weights together, so that their rows and the weights stay in L2."""
@@ -31,7 +30,9 @@ _FEW_ROWS = _Tiling(rows=16, columns=32, step_bytes=512)
 _MANY_ROWS = _Tiling(rows=MAX_SEGMENT_LEN, columns=128, step_bytes=128)
 
 
-def route(router_logits: Tensor, top_k: int, renormalise: bool) -> Routing:
+def route(
+    router_logits: Tensor, top_k: int, renormalise: bool, expert_scales: Tensor | None
+) -> Routing:
     """Launch `choose_experts`, with whole tokens in each program."""
     num_tokens, num_experts = router_logits.shape
     expert_ids = router_logits.new_empty((num_tokens, top_k), dtype=torch.int32)
@@ -42,6 +43,7 @@ def route(router_logits: Tensor, top_k: int, renormalise: bool) -> Routing:
         expert_ids,
         weights,
         router_logits,
+        expert_scales,
         num_tokens,
         NUM_EXPERTS=num_experts,
         TOP_K=top_k,
@@ -90,6 +92,7 @@ def choose_experts(
     expert_ids: tl.tensor,
     weights: tl.tensor,
     router_logits: tl.tensor,
+    expert_scales: tl.tensor,
     num_tokens: tl.int32,
     NUM_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -97,7 +100,7 @@ def choose_experts(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Choose each token's TOP_K experts, and weigh them by a softmax of the logits."""
+    """Choose each token's TOP_K experts, and weigh them. `expert_scales` may be None."""
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     experts = tl.arange(0, COLUMNS)[None, :]
     is_live = tokens < num_tokens
@@ -120,6 +123,8 @@ def choose_experts(
     if RENORMALISE:
         terms = tl.where(places < TOP_K, terms, 0.0)
     totals = tl.sum(terms, axis=1)
+    if expert_scales is not None:
+        terms *= tl.load(expert_scales + experts, mask=is_expert, other=0.0)
     for place in tl.static_range(TOP_K):
         term = tl.sum(tl.where(places == place, terms, 0.0), axis=1)
         tl.store(weights + tokens * TOP_K + place, term / totals, mask=is_live)

@@ -9,6 +9,8 @@ import triton.language as tl
 
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 """Triton reads TRITON_INTERPRET as each function is defined, its own first of all."""
+ELEMENTS_PER_PROGRAM = 1024
+"""That is one 128-bit load by each thread of four warps."""
 
 
 class Kernel:

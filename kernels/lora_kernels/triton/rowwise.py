@@ -1,15 +1,12 @@
-"""Norms and activations, each in one pass over memory and computed in float32."""
+"""The norms, each in one pass over memory and computed in float32."""
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from lora_kernels.interface import Activation, NormWeights
+from lora_kernels.interface import NormWeights
 from lora_kernels.pool import ceil_div
-from lora_kernels.triton.jit import kernel, power_of_two
-
-ELEMENTS_PER_PROGRAM = 1024
-"""That is one 128-bit load by each thread of four warps."""
+from lora_kernels.triton.jit import ELEMENTS_PER_PROGRAM, kernel, power_of_two
 
 
 def norm(x: Tensor, norm: NormWeights, add: Tensor | None) -> Tensor:
@@ -56,20 +53,6 @@ def norm_heads(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return y
 
 
-def activate(x: Tensor, activation: Activation) -> Tensor:
-    """Launch `apply_activation`."""
-    num_rows, in_width = x.shape
-    is_gated = activation == "swiglu"
-    width = in_width // 2 if is_gated else in_width
-    y = x.new_empty(num_rows, width)
-    columns = min(power_of_two(width), ELEMENTS_PER_PROGRAM)
-    rows = ELEMENTS_PER_PROGRAM // columns
-    apply_activation[ceil_div(num_rows, rows), ceil_div(width, columns)](
-        y, x, num_rows, IS_GATED=is_gated, WIDTH=width, ROWS=rows, COLUMNS=columns
-    )
-    return y
-
-
 @kernel("y", "x", "add", "weight", "bias")
 def add_and_normalise(
     y: tl.tensor,
@@ -98,9 +81,9 @@ def add_and_normalise(
     if SUBTRACTS_MEAN:
         values = tl.where(is_inside, values - tl.sum(values, axis=1)[:, None] / WIDTH, 0.0)
     values *= tl.rsqrt(tl.sum(values * values, axis=1)[:, None] / WIDTH + EPS)
-    values *= tl.load(weight + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+    values *= tl.load(weight + columns, mask=columns < WIDTH, other=0.0)
     if bias is not None:
-        values += tl.load(bias + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
+        values += tl.load(bias + columns, mask=columns < WIDTH, other=0.0)
     tl.store(y + elements, values, mask=is_inside)
 
 
@@ -124,30 +107,5 @@ def normalise_heads(
     is_normed = (heads < NUM_NORMED_HEADS) & (columns < HEAD_DIM)
     values = tl.load(x + elements, mask=is_inside, other=0.0).to(tl.float32)
     normed = values * tl.rsqrt(tl.sum(values * values, axis=1)[:, None] / HEAD_DIM + EPS)
-    normed *= tl.load(weight + heads * HEAD_DIM + columns, mask=is_normed, other=0.0).to(tl.float32)
+    normed *= tl.load(weight + heads * HEAD_DIM + columns, mask=is_normed, other=0.0)
     tl.store(y + elements, tl.where(is_normed, normed, values), mask=is_inside)
-
-
-@kernel("y", "x")
-def apply_activation(
-    y: tl.tensor,
-    x: tl.tensor,
-    num_rows: tl.int32,
-    IS_GATED: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """y = silu(left half) * right half if IS_GATED, and otherwise GELU's tanh approximation."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    is_inside = (rows < num_rows) & (columns < WIDTH)
-    sources = x + rows * (WIDTH + IS_GATED * WIDTH) + columns
-    values = tl.load(sources, mask=is_inside, other=0.0).to(tl.float32)
-    if IS_GATED:
-        up = tl.load(sources + WIDTH, mask=is_inside, other=0.0).to(tl.float32)
-        values *= tl.sigmoid(values) * up
-    else:
-        # (1 + tanh(u)) / 2 is sigmoid(2 u), and the constant is 2 sqrt(2 / pi).
-        values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
-    tl.store(y + rows * WIDTH + columns, values, mask=is_inside)
