@@ -50,6 +50,13 @@ def delta_net(qkv: Tensor, zba: Tensor, layer: DeltaNetLayer, batch: AttentionMe
     return torch.stack(outputs)[offsets_in_seq, batch.token_seq_indices].to(qkv.dtype)
 
 
+def stored_state(layer: DeltaNetLayer, batch: AttentionMetadata) -> tuple[Tensor, Tensor]:
+    """Return the states and earlier inputs that a step left, as [num_seqs, value heads, ...]."""
+    cells = _cells(layer, batch)[_find_cells(_TARGET_BLOCK, layer, batch)]
+    num_state_elements = layer.key_dim * layer.value_dim
+    return cells[..., :num_state_elements], cells[..., num_state_elements:]
+
+
 def _by_value_head(channels: Tensor, layer: DeltaNetLayer) -> Tensor:
     """Turn [rows, all q | all k | all v] into [rows, value heads, the head's q | k | v]."""
     key_size = layer.num_key_heads * layer.key_dim
