@@ -12,9 +12,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lora_kernels.interface import Backend
-from lora_kernels.metadata import AttentionLayer, AttentionMetadata, LoRAMapping, Routing
+from lora_kernels.metadata import (
+    AttentionLayer,
+    AttentionMetadata,
+    DeltaNetLayer,
+    LoRAMapping,
+    Routing,
+)
 from lora_kernels.pool import Pool
 from lora_kernels.portable import PortableBackend
+from lora_kernels.portable.delta_net import stored_state
 from lora_kernels.wrapper import BackendWrapper
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -27,7 +34,8 @@ class ComparingBackend(BackendWrapper):
     """Notes where `inner` differs from the reference.
 
     It does not raise, since the other workers wait in the step's collectives. `kv_pool` is the
-    reference's own, and needs only the pages in which the steps keep their KV.
+    reference's own, and needs only the pages in which the steps keep their KV and their state. So
+    each backend advances a state of its own, once.
     """
 
     def __init__(self, inner: Backend, kv_pool: Pool, max_rank: int) -> None:
@@ -66,10 +74,12 @@ class ComparingBackend(BackendWrapper):
             self._compare_routing(actual, expected)
         elif actual is not None:
             self._compare(operation, actual, expected)
+        if operation == "delta_net":
+            self._compare_state(*others[-2:])
         return actual
 
     def _for_reference(self, argument: Any) -> Any:
-        """Give the reference its own KV, and tight bounds, since it pays for loose ones."""
+        """Give the reference its own pool, and tight bounds, since it pays for loose ones."""
         if isinstance(argument, AttentionMetadata):
             return replace(
                 argument,
@@ -86,6 +96,16 @@ class ComparingBackend(BackendWrapper):
         if not torch.equal(actual.expert_ids, expected.expert_ids):
             self.differences.setdefault("route", "route chose other experts")
         self._compare("route", actual.weights, expected.weights)
+
+    def _compare_state(self, layer: DeltaNetLayer, batch: AttentionMetadata) -> None:
+        """Compare what was stored for later steps, with a row for each sequence and head."""
+        first_pages = batch.block_tables[batch.block_table_starts[layer.place.group]]
+        is_real = first_pages != batch.pool.spare_page  # All padding writes to that one page.
+        names = ("delta_net's state", "delta_net's convolution state")
+        actuals = stored_state(layer, batch)
+        expecteds = stored_state(layer, self._for_reference(batch))
+        for name, actual, expected in zip(names, actuals, expecteds, strict=True):
+            self._compare(name, actual[is_real].flatten(0, 1), expected[is_real].flatten(0, 1))
 
     def _compare(self, operation: str, actual: Tensor, expected: Tensor) -> None:
         lengths = expected.float().norm(dim=1)

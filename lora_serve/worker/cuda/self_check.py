@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import cycle
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 from lora_kernels.interface import Backend
 from lora_kernels.pool import Pool
 from lora_serve.engine.cache.adapter_cache import CachedAdapter
-from lora_serve.engine.cache.spec import BLOCK_SIZE, num_blocks_for
+from lora_serve.engine.cache.spec import BLOCK_SIZE
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.engine.plan import StepPlan
@@ -71,7 +72,7 @@ def check_and_capture(runner: ModelRunner, cuda: Cuda) -> ModelRunner:
         with _explaining("a CUDA graph failed", f"{NO_GRAPHS_VARIABLE}=1 serves without graphs"):
             for plan in capture_plans(capacity, adapters, captured.layers.buffers.sizes):
                 captured.step(plan)
-            difference = _replay_difference(captured, plans.decode)
+            difference = _replay_difference(captured, plans)
 
     if _on_any_worker(runner, bool(difference)):
         reason = difference or "a replay was wrong on another shard"
@@ -89,9 +90,13 @@ def runner_like(
 
 
 def kv_pages(capacity: Capacity) -> range:
-    """Return the pages in which the checks keep their KV. The dummy adapters lie after them."""
-    num_blocks = sum(num_blocks_for(length) for length in _prompt_lens(capacity))
-    return range(num_blocks * sum(group.pages_per_block for group in capacity.cache_groups))
+    """Return the pages for the checks' KV and state. The dummy adapters lie after them."""
+    num_pages = sum(
+        group.pages_per_block if group.is_state else group.table_len(length)
+        for length in _prompt_lens(capacity)
+        for group in capacity.cache_groups
+    )
+    return range(num_pages)
 
 
 def capture_plans(
@@ -114,7 +119,12 @@ def check_plans(capacity: Capacity, adapters: Sequence[CachedAdapter]) -> CheckP
         prefill = DummySeq(length, adapter=adapter, params=_WITH_LOGPROBS)
         prefills.append(prefill)
         decodes.append(prefill._replace(num_tokens=1, num_computed_tokens=length))
-    return CheckPlans(_plan(capacity, prefills), _plan(capacity, decodes))
+    return CheckPlans(_ending_in_drafts(_plan(capacity, prefills)), _plan(capacity, decodes))
+
+
+def _ending_in_drafts(plan: StepPlan) -> StepPlan:
+    """Keep each prompt's last token out of its state, since drafts have code of their own."""
+    return replace(plan, state_lens=np.maximum(plan.state_lens - 1, 1))
 
 
 def _plan(capacity: Capacity, dummies: Sequence[DummySeq]) -> StepPlan:
@@ -147,10 +157,17 @@ def _check_kernels(
         )
 
 
-def _replay_difference(captured: ModelRunner, decode: StepPlan) -> str:
+def _replay_difference(captured: ModelRunner, plans: CheckPlans) -> str:
     """Describe how a replay differs from the same launches made one by one, if it does."""
-    expected = np.nan_to_num(runner_like(captured, UNCAPTURED).step(decode).top_logprobs)
-    actual = np.nan_to_num(captured.step(decode).top_logprobs)
+    uncaptured = runner_like(captured, UNCAPTURED)
+
+    def decode_with(runner: ModelRunner) -> np.ndarray:
+        # Captures have overwritten the pages, and each decode step advances any recurrent state.
+        uncaptured.step(plans.prefill)
+        return np.nan_to_num(runner.step(plans.decode).top_logprobs)
+
+    expected = decode_with(uncaptured)
+    actual = decode_with(captured)
     errors = np.abs(actual - expected).max(axis=1)
     if (errors <= 4 * TOLERANCES[captured.backend.activation_dtype]).all():
         return ""
