@@ -2,7 +2,8 @@
 
 The simulated worker remembers what was written to each page. A token's KV holds a hash of all the
 tokens up to it, and every step checks all the KV that it reads, so one wrong, stale or shared page
-fails the test or changes the output.
+fails the test or changes the output. A recurrent state is such a hash too, and must agree with the
+KV. Under LongRoPE the hash starts from the rotary table.
 """
 
 import zlib
@@ -25,6 +26,7 @@ from lora_serve.worker.sample.seq_slots import SeqSlots
 
 VOCAB_SIZE = 3
 FULL = CacheGroup()
+STATE = CacheGroup(pages_per_block=3, is_state=True)
 
 
 def adapter(name, pages=2):
@@ -32,15 +34,17 @@ def adapter(name, pages=2):
     return AdapterInfo(name, num_parameters=pages, vocab_size=VOCAB_SIZE)
 
 
-def hash_tokens(digest, token_ids):
-    return zlib.crc32(bytes(list(token_ids)), zlib.crc32(repr(digest).encode()))
+def hash_tokens(digest, token_ids, is_long=False):
+    namespace = repr(digest) + " long" * bool(is_long)
+    return zlib.crc32(bytes(list(token_ids)), zlib.crc32(namespace.encode()))
 
 
-def expected_output(request):
+def expected_output(request, long_rope_len=None):
     digest = request.adapter and request.adapter.digest
     token_ids = list(request.prompt_token_ids)
     for _ in range(request.max_tokens):
-        token_ids.append(hash_tokens(digest, token_ids) % VOCAB_SIZE)
+        is_long = long_rope_len and len(token_ids) > long_rope_len
+        token_ids.append(hash_tokens(digest, token_ids, is_long) % VOCAB_SIZE)
     return token_ids[len(request.prompt_token_ids) :]
 
 
@@ -50,6 +54,14 @@ class KV(NamedTuple):
     place: tuple
     """Its cache group, and the page's place in the block."""
     previous_hash: int
+    hash: int
+
+
+class State(NamedTuple):
+    """What one page of a recurrent state holds."""
+
+    place: tuple
+    num_tokens: int
     hash: int
 
 
@@ -70,10 +82,11 @@ class SimulatedExecutor:
 
         seq_indices = np.arange(len(plan.query_lens)).repeat(plan.query_lens)
         hashes = [self._forward(plan, seq, token) for token, seq in enumerate(seq_indices)]
+        self._advance_states(plan, hashes)
         for penalised in self._slots.advance(plan):
             token = plan.logits_indices[penalised.logits_row]
             history = penalised.history.tolist()
-            assert hash_tokens(self._digest(plan, token), history) == hashes[token]
+            assert self._hash(plan, seq_indices[token], history) == hashes[token]
 
         token_ids = [
             hashes[token] % VOCAB_SIZE if target < 0 else target
@@ -106,12 +119,14 @@ class SimulatedExecutor:
         position = int(plan.positions[token])
         hashes = set()
         for group_id, group in enumerate(self.capacity.cache_groups):
+            if group.is_state:
+                continue
             start, end = plan.block_table_starts[group_id, seq : seq + 2]
             for page in range(group.pages_per_block):
                 pages = plan.block_tables[start + page : end : group.pages_per_block].tolist()
                 place = (group_id, page)
                 first = max(0, position - group.window + 1) if group.window else 0
-                previous = hash_tokens(self._digest(plan, token), []) if first == 0 else None
+                previous = self._hash(plan, seq, []) if first == 0 else None
                 for earlier in range(first, position):
                     kv = self._memory[pages[earlier // BLOCK_SIZE]][earlier % BLOCK_SIZE]
                     assert kv.place == place and previous in (None, kv.previous_hash)
@@ -121,6 +136,38 @@ class SimulatedExecutor:
                 hashes.add(own)
         (agreed,) = hashes
         return agreed
+
+    def _advance_states(self, plan, hashes):
+        """Run each state over its tokens. No sequence may write a page that another one names."""
+        users = defaultdict(set)
+        written = []
+        for group_id, group in enumerate(self.capacity.cache_groups):
+            if not group.is_state:
+                continue
+            for seq, start in enumerate(plan.block_table_starts[group_id, :-1]):
+                table = plan.block_tables[start : start + 2 * group.pages_per_block]
+                for page, (source, target) in enumerate(table.reshape(2, -1).T.tolist()):
+                    self._advance_state(plan, seq, (group_id, page), source, target, hashes)
+                    users[source].add(seq)
+                    users[target].add(seq)
+                    written.append(target)
+        assert all(len(users[page]) == 1 for page in written)
+
+    def _advance_state(self, plan, seq, place, source, target, hashes):
+        first = plan.query_start_loc[seq]
+        position = plan.positions[first]
+        state = self._memory[source] if position else State(place, 0, self._hash(plan, seq, []))
+        assert isinstance(state, State) and state[:2] == (place, position)
+        for index in range(plan.query_lens[seq]):
+            own = zlib.crc32(bytes([plan.input_ids[first + index]]), state.hash)
+            assert own == hashes[first + index]
+            state = State(place, state.num_tokens + 1, own)
+            if index + 1 == plan.state_lens[seq]:
+                self._memory[target] = state
+
+    def _hash(self, plan, seq, token_ids):
+        digest = self._digest(plan, plan.query_start_loc[seq])
+        return hash_tokens(digest, token_ids, is_long=plan.rope_offsets[seq])
 
     def _write(self, page, position, kv):
         if not isinstance(self._memory.get(page), dict):
@@ -177,10 +224,10 @@ class Simulation:
         max_num_batched_tokens=32,
         max_loras=None,
         groups=(FULL,),
+        long_rope_len=None,
     ):
-        self.capacity = Capacity(
-            pages, 1, max_model_len, max_num_seqs, max_num_batched_tokens, max_loras, groups
-        )
+        limits = (max_model_len, max_num_seqs, max_num_batched_tokens, max_loras)
+        self.capacity = Capacity(pages, 1, *limits, groups, long_rope_len)
         self.executor = SimulatedExecutor(self.capacity)
         self.pending = PendingTasks()
         self.core = EngineCore(self.executor, self.capacity, self.pending, AnythingMatcher)
@@ -210,6 +257,18 @@ class Simulation:
 
     def tokens(self, request_id):
         return [token.id for output in self.outputs[request_id] for token in output.tokens]
+
+    def is_right(self, request_id):
+        """Tell whether a request has given all its tokens, and the right ones."""
+        expected = expected_output(self.requests[request_id], self.capacity.long_rope_len)
+        return self.tokens(request_id) == expected
+
+    def num_cached_tokens(self, prompt, max_tokens=1, *args, **params):
+        """Run a request to its end, and return how much of its prompt came from the cache."""
+        request_id = self.submit(prompt, max_tokens, *args, **params)
+        self.run()
+        assert self.is_right(request_id)
+        return self.outputs[request_id][0].num_cached_tokens
 
     def step(self, finish_tasks=True):
         while finish_tasks and self.pending:

@@ -46,6 +46,11 @@ class Capacity:
         return self.num_pages
 
     @property
+    def has_state(self) -> bool:
+        """Whether the model has recurrent layers."""
+        return self.cache_groups[-1].is_state
+
+    @property
     def adapter_budget(self) -> int:
         """Pages that adapters never give up to KV. They may use more while KV needs none."""
         return self.num_pages // ADAPTER_SHARE
@@ -55,6 +60,12 @@ class Capacity:
         """The longest sequence, up to `max_model_len`, that fits beside the adapter budget."""
         lengths = range(1, self.max_model_len + 1)
         return bisect_right(lengths, self.num_pages - self.adapter_budget, key=self.num_pages_for)
+
+    def rope_offset_for(self, num_tokens: int) -> int:
+        """Return where the rotary table of a sequence with `num_tokens` starts."""
+        if self.long_rope_len is None or num_tokens <= self.long_rope_len:
+            return 0
+        return self.long_rope_len
 
     def num_pages_for(self, num_tokens: int) -> int:
         """Return the most pages that a sequence holds on its way to `num_tokens`.

@@ -27,7 +27,7 @@ class Sequence:
         self.draft_token_ids: list[int] = []
         """Speculative tokens, which the next step verifies."""
         self.num_computed_tokens = 0
-        """How many tokens have their KV in the pool. It chases `len(token_ids)`."""
+        """How many tokens are in the pool, as KV and in its state. It chases `len(token_ids)`."""
         self.num_cached_tokens: int | None = None
         """How much of the prompt the prefix cache gave at the first start."""
         self.rope_offset = 0
@@ -40,13 +40,17 @@ class Sequence:
         """Where the workers keep its tokens and penalties while it runs, if it has penalties."""
         self.is_slot_filled = False
 
-        # `CacheManager` alone writes these three.
+        # `CacheManager` alone writes these five.
         self.block_tables: list[array[int]] = []
         """For each cache group: the pages of block 0, then those of block 1, and so on."""
         self.num_allocated_tokens = 0
         """How many tokens the block tables of all groups reach."""
         self.num_committed_tokens = 0
         """`num_computed_tokens` when blocks were last cached and released."""
+        self.snapshot_positions: list[int] = []
+        """After how many tokens its recurrent state is yet to be cached. A chunk ends at each."""
+        self.last_snapshot_position = 0
+        """The same for the latest snapshot that it has started from or taken, or 0."""
 
         self.packed_sampling = pack_sampling(request)
         self.has_penalties = has_penalties(params)
@@ -58,8 +62,7 @@ class Sequence:
         self.num_unscored_tokens = len(request.prompt_token_ids) - 1 if scores_prompt else 0
         """How many prompt tokens still need a log-probability."""
 
-        namespace = repr((self.digest, request.cache_salt))
-        self._hash_chain = [hashlib.sha256(namespace.encode()).digest()]
+        self._hash_chain = [self._hash_namespace()]
 
     @property
     def num_output_tokens(self) -> int:
@@ -70,8 +73,14 @@ class Sequence:
         """The earliest position whose logits are still needed. No cached block can replace it."""
         return len(self.token_ids) - 1 - self.num_unscored_tokens
 
+    def set_rope_offset(self, rope_offset: int) -> None:
+        """Change to another rotary table. All its KV then differs, and so do its blocks' hashes."""
+        assert not self.is_running
+        self.rope_offset = rope_offset
+        self._hash_chain = [self._hash_namespace()]
+
     def block_hash(self, block: int) -> bytes:
-        """Name a full block by the adapter, the salt and every token up to the block's end."""
+        """Name a full block by the adapter, the salt, the rotary table and all tokens so far."""
         chain = self._hash_chain
         while len(chain) <= block + 1:
             start = (len(chain) - 1) * BLOCK_SIZE
@@ -88,6 +97,10 @@ class Sequence:
         if self.num_output_tokens >= request.max_tokens:
             return "length"
         return None
+
+    def _hash_namespace(self) -> bytes:
+        namespace = repr((self.digest, self.request.cache_salt, self.rope_offset))
+        return hashlib.sha256(namespace.encode()).digest()
 
 
 class ScheduledSeq(NamedTuple):

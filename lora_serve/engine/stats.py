@@ -28,7 +28,7 @@ class EngineStats:
     num_running: int = 0
     pool_bytes: int = 0
     kv_bytes: int = 0
-    """Held by running sequences. Idle prefix blocks do not count."""
+    """Held by running sequences, recurrent states included. Idle prefix blocks do not count."""
     adapter_bytes: int = 0
     adapter_budget_bytes: int = 0
     resident: frozenset[Digest] = frozenset()

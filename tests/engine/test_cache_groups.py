@@ -66,30 +66,23 @@ def test_a_sequence_longer_than_the_pool_runs_in_a_window_and_a_chunk():
     assert not sim.core.counters.num_preemptions
 
 
-def num_cached_tokens(sim, prompt):
-    request = sim.submit(prompt, 1)
-    sim.run()
-    assert sim.tokens(request) == expected_output(sim.requests[request])
-    return sim.outputs[request][0].num_cached_tokens
-
-
 @pytest.mark.parametrize("groups", [(WINDOW,), (FULL, CacheGroup(32, pages_per_block=3))])
 def test_blocks_that_the_window_has_left_still_serve_a_shorter_prefix(groups):
     sim = Simulation(pages=128, max_model_len=256, groups=groups)
-    assert num_cached_tokens(sim, PROMPT) == 0
-    assert num_cached_tokens(sim, PROMPT) == 192
-    assert num_cached_tokens(sim, PROMPT[:100]) == 96
+    assert sim.num_cached_tokens(PROMPT) == 0
+    assert sim.num_cached_tokens(PROMPT) == 192
+    assert sim.num_cached_tokens(PROMPT[:100]) == 96
 
 
 def test_a_hit_needs_only_its_last_window():
     sim = Simulation(pages=6, max_model_len=256, groups=(WINDOW,))
-    num_cached_tokens(sim, PROMPT)
-    assert num_cached_tokens(sim, PROMPT) == 192
-    assert num_cached_tokens(sim, PROMPT[:100]) == 0
+    sim.num_cached_tokens(PROMPT)
+    assert sim.num_cached_tokens(PROMPT) == 192
+    assert sim.num_cached_tokens(PROMPT[:100]) == 0
 
 
 def test_full_blocks_are_no_hit_once_their_window_is_evicted():
     sim = Simulation(pages=19, max_model_len=256, groups=(FULL, WINDOW))
-    num_cached_tokens(sim, PROMPT)
-    assert num_cached_tokens(sim, PROMPT) == 192
-    assert num_cached_tokens(sim, PROMPT[:100]) == 0
+    sim.num_cached_tokens(PROMPT)
+    assert sim.num_cached_tokens(PROMPT) == 192
+    assert sim.num_cached_tokens(PROMPT[:100]) == 0

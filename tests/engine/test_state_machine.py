@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from lora_serve.engine.cache import snapshots
 from lora_serve.engine.cache.spec import CacheGroup
-from tests.simulation import FULL, Simulation, adapter, expected_output
+from tests.simulation import FULL, STATE, Simulation, adapter, expected_output
 
 MAX_MODEL_LEN = 96
 CACHE_GROUPS = [
@@ -14,12 +15,22 @@ CACHE_GROUPS = [
     (CacheGroup(window=20),),
     (FULL, CacheGroup(window=17, pages_per_block=2)),
     (CacheGroup(window=33), CacheGroup(pages_per_block=2), CacheGroup(window=2)),
+    (FULL, STATE),
+    (FULL, CacheGroup(is_state=True)),
+    (CacheGroup(window=20), FULL, STATE, CacheGroup(is_state=True)),
 ]
 SEEDS = [
-    *range(40),
-    *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(40, 1000)),
+    *range(56),
+    *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(56, 1000)),
 ]
 PARAMS = [{}, {}, {"prompt_logprobs": 0}, {"repetition_penalty": 1.1}, {"grammar": "any"}]
+
+
+@pytest.fixture(autouse=True)
+def snapshots_in_short_prompts(monkeypatch):
+    monkeypatch.setattr(snapshots, "END_MARGIN", 2)
+    monkeypatch.setattr(snapshots, "MIN_JUNCTION_GAIN", 16)
+    monkeypatch.setattr(snapshots, "MIN_END_GAIN", 32)
 
 
 def small_simulation(rng, groups):
@@ -29,6 +40,7 @@ def small_simulation(rng, groups):
         "max_num_seqs": rng.randint(1, 8),
         "max_num_batched_tokens": rng.choice([8, 20, 100]),
         "max_loras": rng.choice([None, None, 1, 2, 4]),
+        "long_rope_len": rng.choice([None, None, 32, 45]),
     }
     capacity = replace(Simulation(**limits).capacity, cache_groups=groups)
     num_kv_pages = capacity.num_pages_for(MAX_MODEL_LEN)
@@ -81,10 +93,11 @@ def test_no_page_is_leaked_or_misshared_no_reference_is_left_and_nobody_starves(
         tokens = sim.tokens(request_id)
         is_broken = request.adapter and request.adapter.digest == "broken"
         assert sim.ended[request_id] in ("aborted", "AdapterError" if is_broken else "length")
+        expected = expected_output(request, sim.capacity.long_rope_len)
         if sim.ended[request_id] != "length":
-            assert tokens == expected_output(request)[: len(tokens)]
+            assert tokens == expected[: len(tokens)]
             continue
-        assert tokens == expected_output(request)
+        assert tokens == expected
         if request.params.prompt_logprobs is not None:
             scored = sim.outputs[request_id][0].prompt_logprobs
             assert tuple(token.id for token in scored) == request.prompt_token_ids[1:]

@@ -1,4 +1,4 @@
-"""The sequences' KV blocks, in every cache group."""
+"""The sequences' KV blocks and recurrent states, in every cache group."""
 
 from array import array
 
@@ -6,12 +6,13 @@ from lora_serve.engine.cache.adapter_cache import AdapterCache
 from lora_serve.engine.cache.page_allocator import PageAllocator
 from lora_serve.engine.cache.prefix_cache import BlockKey, CachedBlock
 from lora_serve.engine.cache.spec import BLOCK_SIZE, CacheGroup, num_blocks_for
+from lora_serve.engine.cache.states import StateManager
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.sequence import Sequence
 
 
 class CacheManager:
-    """Fills and empties the sequences' block tables. It is all that the scheduler knows of KV.
+    """Fills and empties the sequences' block tables. It is all that the scheduler knows of them.
 
     A running sequence meets `match_prefix` once, then `allocate` and `commit` around its steps,
     and `free` at the end.
@@ -24,14 +25,19 @@ class CacheManager:
         self._allocator = allocator
         self._prefix_cache = allocator.prefix_cache
         self._adapter_cache = adapter_cache
-        self._groups = dict(enumerate(capacity.cache_groups))
-        self._window_groups = {
-            group_id: group for group_id, group in self._groups.items() if group.window
-        }
+
+        groups = list(enumerate(capacity.cache_groups))
+        self._groups = {group_id: group for group_id, group in groups if not group.is_state}
+        self._window_groups = {group_id: group for group_id, group in groups if group.window}
+        state_groups = {group_id: group for group_id, group in groups if group.is_state}
+        self._states = None
+        if state_groups:
+            self._states = StateManager(state_groups, allocator, adapter_cache)
 
     def match_prefix(self, seq: Sequence) -> int:
         """Start the block tables from the longest cached prefix, and return its length."""
-        num_blocks = self._find_longest_hit(seq)
+        num_kv_blocks = self._find_kv_hit(seq)
+        num_blocks = self._shorten_to_snapshot(seq, num_kv_blocks)
         num_tokens = num_blocks * BLOCK_SIZE
         seq.block_tables = []
         for group_id, group in self._groups.items():
@@ -43,10 +49,22 @@ class CacheManager:
                 pages.extend(cached.pages)
             self._allocator.share(pages)
             seq.block_tables.append(self._spare_entries(group, first_block) + pages)
+        if self._states:
+            self._states.start(seq, num_tokens, num_kv_blocks * BLOCK_SIZE)
 
         seq.num_committed_tokens = num_tokens
         seq.num_allocated_tokens = num_tokens
         return num_tokens
+
+    def awaits_snapshot(self, seq: Sequence) -> bool:
+        """Tell whether a waiting sequence would get a longer hit once a running one is further.
+
+        So the choices of one request, or a burst with one system prompt, compute their prefix once.
+        """
+        position = self._states.find_planned_snapshot(seq) if self._states else 0
+        if not position:
+            return False
+        return position > self._shorten_to_snapshot(seq, self._find_kv_hit(seq)) * BLOCK_SIZE
 
     def allocate(self, seq: Sequence, num_tokens: int) -> bool:
         """Make room for the sequence's first `num_tokens`, in every group or in none.
@@ -65,12 +83,16 @@ class CacheManager:
             max(0, nums_blocks[group_id] * group.pages_per_block - len(seq.block_tables[group_id]))
             for group_id, group in self._groups.items()
         ]
-        if not self._adapter_cache.make_room_for_kv(sum(nums_missing_pages)):
+        num_state_pages = self._states.num_missing_pages(seq) if self._states else 0
+        if not self._adapter_cache.make_room_for_kv(sum(nums_missing_pages) + num_state_pages):
             return False
 
-        for block_table, num_pages in zip(seq.block_tables, nums_missing_pages, strict=True):
-            block_table.extend(self._allocator.allocate(num_pages))
-        seq.num_allocated_tokens = min(nums_blocks) * BLOCK_SIZE
+        for group_id, num_pages in enumerate(nums_missing_pages):
+            seq.block_tables[group_id].extend(self._allocator.allocate(num_pages))
+        if self._states:
+            self._states.allocate(seq)
+        num_blocks = min(nums_blocks, default=num_blocks_for(num_tokens))
+        seq.num_allocated_tokens = num_blocks * BLOCK_SIZE
         return True
 
     def commit(self, seq: Sequence) -> None:
@@ -91,8 +113,15 @@ class CacheManager:
                 self._allocator.free(block_table[entries])
                 block_table[entries] = self._spare_entries(group, num_blocks)
 
+        if self._states:
+            self._states.commit(seq)
+            if start // BLOCK_SIZE < end // BLOCK_SIZE:
+                self._states.refresh(seq)
+
     def free(self, seq: Sequence) -> None:
         """Give back all the sequence's pages. Its full blocks stay in the prefix cache."""
+        if self._states:
+            self._states.stop(seq)
         self._allocator.free(self.held_pages(seq))
         seq.block_tables = []
         seq.num_committed_tokens = 0
@@ -104,15 +133,29 @@ class CacheManager:
         for group_id, group in self._groups.items():
             first_block = group.first_live_block(seq.num_committed_tokens)
             pages += seq.block_tables[group_id][first_block * group.pages_per_block :]
+        if self._states:
+            pages += self._states.held_pages(seq)
         return pages
 
-    def _find_longest_hit(self, seq: Sequence) -> int:
-        """Return the length in blocks of the longest prefix that every group can serve."""
+    def _find_kv_hit(self, seq: Sequence) -> int:
+        """Return the length in blocks of the longest prefix that every group of KV can serve."""
         num_blocks = seq.first_needed_logits // BLOCK_SIZE
         for group_id in self._groups.keys() - self._window_groups.keys():
             num_blocks = self._find_first_miss(seq, group_id, num_blocks)
+        return self._shorten_to_whole_windows(seq, num_blocks)
 
-        # A shorter hit needs an earlier window, so go back until all windows are whole.
+    def _shorten_to_snapshot(self, seq: Sequence, num_blocks: int) -> int:
+        """Return the longest part of a hit in KV from which the recurrent layers can go on too."""
+        if not self._states:
+            return num_blocks
+        while True:
+            snapshot = self._states.find_snapshot(seq, num_blocks)
+            num_blocks = self._shorten_to_whole_windows(seq, snapshot)
+            if num_blocks == snapshot:
+                return num_blocks
+
+    def _shorten_to_whole_windows(self, seq: Sequence, num_blocks: int) -> int:
+        """Go back until all windows are cached. A shorter hit needs an earlier window."""
         while True:
             first_miss = min(
                 (self._find_first_miss(seq, each, num_blocks) for each in self._window_groups),
@@ -136,8 +179,16 @@ class CacheManager:
     def _cache_block(self, seq: Sequence, block: int) -> None:
         for group_id, group in self._groups.items():
             key = BlockKey(group_id, seq.block_hash(block))
-            pages = seq.block_tables[group_id][_entries(group, block, 1)]
-            self._prefix_cache.insert(CachedBlock(key, tuple(pages), seq.digest))
+            block_table = seq.block_tables[group_id]
+            entries = _entries(group, block, 1)
+            if self._states and (cached := self._prefix_cache.get(key)):
+                # For want of a snapshot, this KV was computed again. The sequence holds the cached
+                # copy from now on, or that could be evicted from under its own snapshots.
+                self._allocator.share(cached.pages)
+                self._allocator.free(block_table[entries])
+                block_table[entries] = array("i", cached.pages)
+            else:
+                self._prefix_cache.insert(CachedBlock(key, tuple(block_table[entries]), seq.digest))
 
     def _last_reachable_block(self, seq: Sequence, group: CacheGroup) -> int:
         first_block = group.first_live_block(seq.num_committed_tokens)

@@ -1,4 +1,4 @@
-"""The full KV blocks that later sequences can reuse."""
+"""The full KV blocks, and the snapshots of recurrent state, that later sequences can reuse."""
 
 from collections import OrderedDict, defaultdict
 from typing import NamedTuple
@@ -58,6 +58,12 @@ class PrefixCache:
 
     def mark_held(self, page: int) -> None:
         self._idle_pages.pop(page, None)
+
+    def touch(self, block: CachedBlock) -> None:
+        """Make a block the last to be evicted, if it is idle."""
+        if block.pages[0] in self._idle_pages:
+            for page in block.pages:
+                self._idle_pages.move_to_end(page)
 
     def evict_oldest(self) -> tuple[int, ...]:
         """Forget the block that has been idle longest, and return its pages."""

@@ -120,7 +120,7 @@ def _typical_seq_bytes(spec: CacheSpec) -> int:
 def _page_sizes(layers: Sequence[LayerCache | LayerState], min_page_bytes: int) -> set[int]:
     """Return the sizes worth trying. The best page fits some layers' KV or some cells exactly.
 
-    A page grows by no more than a cell for the sake of states, since each adapter takes whole pages.
+    A page grows by no more than a cell for the sake of states, since adapters take whole pages.
     """
     kv_layers = [layer for layer in layers if isinstance(layer, LayerCache)]
     cell_sizes = {layer.cell_bytes for layer in layers if isinstance(layer, LayerState)}

@@ -22,6 +22,8 @@ def update_from_result(
         for drafter, token_ids in zip(plan.drafters, result.draft_token_ids, strict=True)
     }
     logits_bounds = pairwise(plan.logits_start_loc.tolist())
+    has_state = scheduler.capacity.has_state
+    has_long_rope = scheduler.capacity.long_rope_len is not None
 
     outputs = []
     for (seq, num_tokens), (first_row, end_row) in zip(batch, logits_bounds, strict=True):
@@ -39,14 +41,17 @@ def update_from_result(
             scheduler.remove(seq)
             continue
 
-        num_rejected_tokens = output.num_draft_tokens - output.num_accepted_tokens
-        scheduler.advance(seq, num_tokens - num_rejected_tokens)
+        # No draft goes into a recurrent state, so the next step feeds accepted ones again.
+        num_kept_drafts = 0 if has_state else output.num_accepted_tokens
+        scheduler.advance(seq, num_tokens - output.num_draft_tokens + num_kept_drafts)
         outputs.append(output)
         if output.finish_reason:
             scheduler.remove(seq)
-        elif first_sampled_row in new_drafts:
-            max_num_drafts = seq.request.max_tokens - seq.num_output_tokens - 1
-            seq.draft_token_ids = new_drafts[first_sampled_row][:max_num_drafts]
+            continue
+        if has_long_rope:
+            scheduler.switch_rope_if_long(seq)
+        if first_sampled_row in new_drafts:
+            seq.draft_token_ids = new_drafts[first_sampled_row][: scheduler.max_num_drafts(seq)]
     return outputs
 
 

@@ -23,7 +23,7 @@ from lora_serve.errors import RequestError
 class Scheduler:
     """Moves sequences between `waiting` and `running`. It sees no tensors and starts no threads.
 
-    A running sequence holds its KV blocks, a slot and a reference to its adapter. A waiting one
+    A running sequence holds its blocks, a slot and a reference to its adapter. A waiting one
     holds nothing, and while its adapter is on its way it keeps nobody else waiting.
     """
 
@@ -80,6 +80,7 @@ class Scheduler:
         """Queue a request, and start to read its adapter."""
         request = _fit_to_context(request, self.capacity.max_model_len)
         seq = Sequence(request, next(self._arrivals))
+        seq.set_rope_offset(self.capacity.rope_offset_for(len(seq.token_ids)))
         self.seqs[request.id] = seq
         self._policy.enqueue(self.waiting, seq)
         self._counters.num_requests += 1
@@ -90,7 +91,7 @@ class Scheduler:
         return seq
 
     def start(self, seq: Sequence, adapter: CachedAdapter | None) -> bool:
-        """Make a waiting sequence a running one. False if there is no room for its KV."""
+        """Make a waiting sequence a running one. False if there is no room for its blocks."""
         self.running.append(seq)
         seq.is_running = True
         seq.slot = self._free_slots.pop()
@@ -114,6 +115,25 @@ class Scheduler:
         seq.num_computed_tokens += num_tokens
         seq.is_slot_filled = True
         self.cache_manager.commit(seq)
+
+    def switch_rope_if_long(self, seq: Sequence) -> None:
+        """Send a sequence back to the queue if its new tokens have made it long under LongRoPE.
+
+        All its positions change their table, so it is computed again, as in transformers.
+        """
+        rope_offset = self.capacity.rope_offset_for(len(seq.token_ids))
+        if rope_offset != seq.rope_offset:
+            self._stop(seq)
+            seq.set_rope_offset(rope_offset)
+            self._policy.enqueue(self.waiting, seq)
+
+    def max_num_drafts(self, seq: Sequence) -> int:
+        """Return how many drafts may follow a sequence, within its length and its rotary table."""
+        num_drafts = seq.request.max_tokens - seq.num_output_tokens - 1
+        long_rope_len = self.capacity.long_rope_len
+        if long_rope_len is None or seq.rope_offset:
+            return num_drafts
+        return min(num_drafts, long_rope_len - len(seq.token_ids))
 
     def preempt(self, seq: Sequence) -> None:
         """Send a running sequence back to the queue. It will recompute what is no longer cached."""
@@ -157,7 +177,7 @@ class Scheduler:
         return batch
 
     def _schedule_waiting(self) -> list[ScheduledSeq]:
-        """Start sequences in the queue's order, passing those whose adapters are not ready."""
+        """Start sequences in the queue's order, passing those that await an adapter or a state."""
         batch = []
         # Adapters that must go once their sequences end. They take no later sequence, or steady
         # traffic would keep out for ever the adapter that needs their room.
@@ -180,6 +200,8 @@ class Scheduler:
                 if adapter is None or not adapter.is_ready or adapter in draining:
                     continue
 
+            if self.cache_manager.awaits_snapshot(seq):
+                continue
             if not self.start(seq, adapter):
                 break
             if num_tokens := self._spend_budget(seq):
@@ -220,6 +242,8 @@ class Scheduler:
                 num_tokens += num_draft_tokens
         if num_tokens > self._token_budget:
             num_tokens = self._token_budget
+        if seq.snapshot_positions:
+            num_tokens = min(num_tokens, seq.snapshot_positions[0] - seq.num_computed_tokens)
 
         if seq.num_unscored_tokens:
             num_without_logits = seq.first_needed_logits - seq.num_computed_tokens
