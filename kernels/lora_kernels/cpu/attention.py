@@ -29,6 +29,7 @@ from lora_kernels.cpu.simd.vector import (
     load,
     splat,
     store,
+    tanh,
     total,
 )
 from lora_kernels.cpu.views import BatchView, LayerView
@@ -50,21 +51,22 @@ class _SequenceKV(NamedTuple):
 
 
 def store_kv(
-    part: Part, qkv: Pointer, cos_sin: Pointer, layer: LayerView, batch: BatchView
+    part: Part, qkv: Pointer, cos_sin: Pointer, rotary_dim: int, layer: LayerView, batch: BatchView
 ) -> None:
     """Rotate q and k in place, unless `cos_sin` is null, and write k and v to their pages."""
     head_dim = layer.head_dim
-    num_rotated_heads = layer.num_heads + layer.num_kv_heads
+    num_rotated_heads = layer.num_heads + layer.num_stored_heads
     for token in share(part, batch.num_tokens):
-        heads = qkv + token * (num_rotated_heads + layer.num_kv_heads) * head_dim
+        heads = qkv + token * (num_rotated_heads + layer.num_stored_heads) * head_dim
         position = batch.positions[token]
         if not is_null(cos_sin):
+            turns = cos_sin + batch.rope_positions[token] * rotary_dim
             for head in range(num_rotated_heads):
-                _rotate(heads + head * head_dim, cos_sin + position * head_dim, head_dim // 2)
+                _rotate(heads + head * head_dim, turns, rotary_dim // 2)
 
         kv = _find_kv(layer, batch, batch.token_seq_indices[token])
         slot = position % BLOCK_SIZE
-        for kv_head in range(layer.num_kv_heads):
+        for kv_head in range(layer.num_stored_heads):
             key = heads + (layer.num_heads + kv_head) * head_dim
             keys = _keys(kv, position, kv_head)
             for i in range(head_dim):
@@ -81,11 +83,12 @@ def attend(
     scratch: Pointer,
     max_scores: int,
     scale: float,
+    softcap: float,
     window: int,
     layer: LayerView,
     batch: BatchView,
 ) -> None:
-    """y = softmax(scale * q @ k.T) @ v
+    """y = softmax(scale * q @ k.T) @ v, with the scores capped unless `softcap` is 0.
 
     A *query* is one head of one token. Those that share a KV head are numbered token by token, and
     are taken MAX_ROWS at a time from the start of their sequence, to read its KV together.
@@ -93,7 +96,7 @@ def attend(
     `scratch` is [num_parts, MAX_ROWS, max_scores].
     """
     group_size = layer.num_heads // layer.num_kv_heads
-    num_qkv_heads = layer.num_heads + 2 * layer.num_kv_heads
+    num_qkv_heads = layer.num_heads + 2 * layer.num_stored_heads
     own_scratch = scratch + part.number * MAX_ROWS * max_scores
     heads_in_qkv = stack(MAX_ROWS, np.int64)
     heads_in_y = stack(MAX_ROWS, np.int64)
@@ -132,7 +135,9 @@ def attend(
 
             for i in range(num_queries):
                 first_seen = max(0, context_lens[i] - window)
-                _softmax(scores[i], start, first_seen, context_lens[i], end, scale)
+                if softcap:
+                    _squash(scores[i], first_seen, context_lens[i], scale / softcap)
+                _softmax(scores[i], start, first_seen, context_lens[i], end, softcap or scale)
 
             for position in range(start, end, BLOCK_SIZE):
                 next_position = min(position + BLOCK_SIZE, end - 1)
@@ -159,6 +164,13 @@ def _rotate(head: Pointer, cos_sin: Pointer, half: int) -> None:
         second = load(head + half, i, half, 0)
         store(head, i, half, first * cos - second * sin)
         store(head + half, i, half, second * cos + first * sin)
+
+
+@routine
+def _squash(scores: Pointer, start: int, end: int, scale: float) -> None:
+    """scores[start:end] = tanh(scale * scores[start:end])"""
+    for i in range(start, end, LANES):
+        store(scores, i, i + LANES, tanh(load(scores, i, end, 0) * scale))
 
 
 @routine

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kernels.cpu import attention, experts, lora, rowwise
+from lora_kernels.cpu import attention, delta_net, elementwise, experts, lora, norms
 from lora_kernels.cpu.linear import linear as linear_kernel
 from lora_kernels.cpu.linear import pack_panels
 from lora_kernels.cpu.runtime.launch import Flattened, Launcher
@@ -17,6 +17,7 @@ from lora_kernels.cpu.simd.vector import LANES
 from lora_kernels.cpu.views import (
     SegmentsView,
     view_batch,
+    view_delta_net,
     view_layer,
     view_mapping,
     view_pool,
@@ -24,12 +25,13 @@ from lora_kernels.cpu.views import (
     view_segments,
 )
 from lora_kernels.host import Arena
-from lora_kernels.interface import Activation, LinearWeights, NormWeights, RecordingBackend
+from lora_kernels.interface import Activation, Gate, LinearWeights, NormWeights, RecordingBackend
 from lora_kernels.metadata import (
     LORA_WORDS,
     SPAN_WORDS,
     AttentionLayer,
     AttentionMetadata,
+    DeltaNetLayer,
     LoRAMapping,
     Projection,
     Routing,
@@ -111,7 +113,7 @@ class CpuBackend(RecordingBackend):
         num_rows, width = x.shape
         y = self._empty(num_rows, width)
         self._launch(
-            rowwise.norm,
+            norms.norm,
             y,
             x,
             add,
@@ -129,22 +131,45 @@ class CpuBackend(RecordingBackend):
         num_heads, head_dim = weight.shape
         y = self._empty(num_rows, width)
         self._launch(
-            rowwise.norm_heads, y, x, num_rows, width, weight, num_heads, head_dim, float(eps)
+            norms.norm_heads, y, x, num_rows, width, weight, num_heads, head_dim, float(eps)
         )
         return y
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         num_rows, in_width = x.shape
-        is_gated = activation == "swiglu"
-        width = in_width // 2 if is_gated else in_width
+        if activation == "gelu_tanh":
+            y = self._empty(num_rows, in_width)
+            self._launch(elementwise.gelu_tanh, y, x, x.numel())
+            return y
+        width = in_width // 2
         y = self._empty(num_rows, width)
-        self._launch(rowwise.swiglu if is_gated else rowwise.gelu_tanh, y, x, num_rows, width)
+        function = elementwise.FUNCTIONS["silu" if activation == "swiglu" else "gelu_tanh"]
+        self._launch(elementwise.gate_halves, y, x, num_rows, width, function)
         return y
+
+    def gate(self, x: Tensor, gates: Tensor, function: Gate) -> Tensor:
+        num_rows, width = x.shape
+        y = self._empty(num_rows, width)
+        number = elementwise.FUNCTIONS[function]
+        self._launch(elementwise.gate, y, x, num_rows, width, gates, gates.shape[1], number)
+        return y
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        self._launch(elementwise.scale, x, x.numel(), float(factor))
+
+    def softcap(self, x: Tensor, cap: float) -> None:
+        self._launch(elementwise.softcap, x, x.numel(), float(cap))
+
+    def add(self, x: Tensor, other: Tensor) -> None:
+        self._launch(elementwise.add, x, other, x.numel())
 
     def store_kv(
         self, qkv: Tensor, cos_sin: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata
     ) -> None:
-        self._launch(attention.store_kv, qkv, cos_sin, view_layer(layer), view_batch(batch))
+        rotary_dim = 0 if cos_sin is None else cos_sin.shape[1]
+        self._launch(
+            attention.store_kv, qkv, cos_sin, rotary_dim, view_layer(layer), view_batch(batch)
+        )
 
     def attend(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
         y = self._empty(qkv.shape[0], layer.num_heads * layer.head_dim)
@@ -158,13 +183,38 @@ class CpuBackend(RecordingBackend):
             scores,
             max_scores,
             float(layer.scale),
+            float(layer.softcap or 0),
             layer.window or max_scores,
             view_layer(layer),
             view_batch(batch),
         )
         return y
 
-    def route(self, router_logits: Tensor, top_k: int, renormalise: bool) -> Routing:
+    def delta_net(
+        self, qkv: Tensor, zba: Tensor, layer: DeltaNetLayer, batch: AttentionMetadata
+    ) -> Tensor:
+        y = self._empty(qkv.shape[0], layer.num_value_heads * layer.value_dim)
+        scratch = self._empty(self._launch.num_threads, delta_net.workspace_size(layer))
+        self._launch(
+            delta_net.delta_net,
+            y,
+            qkv,
+            zba,
+            zba.shape[1],
+            scratch,
+            scratch.shape[1],
+            view_delta_net(layer),
+            view_batch(batch),
+        )
+        return y
+
+    def route(
+        self,
+        router_logits: Tensor,
+        top_k: int,
+        renormalise: bool,
+        expert_scales: Tensor | None = None,
+    ) -> Routing:
         num_tokens, num_experts = router_logits.shape
         expert_ids = self._empty(num_tokens, top_k, dtype=torch.int32)
         weights = self._empty(num_tokens, top_k)
@@ -177,6 +227,7 @@ class CpuBackend(RecordingBackend):
             num_experts,
             top_k,
             renormalise,
+            expert_scales,
         )
         return Routing(expert_ids, weights)
 

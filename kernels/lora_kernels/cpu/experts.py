@@ -4,7 +4,7 @@ import numpy as np
 
 from lora_kernels.cpu.runtime.jit import Part, routine
 from lora_kernels.cpu.runtime.parts import share
-from lora_kernels.cpu.simd.memory import Pointer
+from lora_kernels.cpu.simd.memory import Pointer, is_null
 from lora_kernels.cpu.simd.product import MAX_ROWS
 from lora_kernels.cpu.simd.vector import LANES, copy, load, store
 from lora_kernels.cpu.views import SegmentsView
@@ -20,8 +20,12 @@ def route(
     num_experts: int,
     top_k: int,
     renormalise: bool,
+    expert_scales: Pointer,
 ) -> None:
-    """Choose each token's `top_k` experts, and weigh them by a softmax of the logits."""
+    """Choose each token's `top_k` experts, and weigh them by a softmax of the logits.
+
+    The weights are then multiplied by `expert_scales`, unless that is null.
+    """
     for token in share(part, num_tokens):
         logits = router_logits + token * num_experts
         chosen = expert_ids + token * top_k
@@ -34,6 +38,8 @@ def route(
             denominator += np.exp(logits[expert] - peak)
         for i in range(top_k):
             weights[token * top_k + i] = np.exp(logits[chosen[i]] - peak) / denominator
+            if not is_null(expert_scales):
+                weights[token * top_k + i] *= expert_scales[chosen[i]]
 
 
 def repeat_rows(part: Part, y: Pointer, x: Pointer, num_rows: int, width: int, times: int) -> None:

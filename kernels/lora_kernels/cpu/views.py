@@ -22,6 +22,7 @@ from lora_kernels.metadata import (
     START,
     AttentionLayer,
     AttentionMetadata,
+    DeltaNetLayer,
     LoRAMapping,
     Projection,
     Segments,
@@ -83,6 +84,8 @@ class LayerView(NamedTuple):
     num_heads: int
     num_kv_heads: int
     head_dim: int
+    num_stored_heads: int
+    """How many key heads `qkv` has, and how many value heads: none if the KV is another layer's."""
     group: int
     pages_per_block: int
     page_in_block: int
@@ -90,16 +93,37 @@ class LayerView(NamedTuple):
     """Where the layer's KV starts in its page."""
 
 
+class DeltaNetView(NamedTuple):
+    """A kernel's view of a `DeltaNetLayer`, and of its `StatePlace`."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    conv_weight: Pointer
+    decay_rate: Pointer
+    dt_bias: Pointer
+    group: int
+    pages_per_block: int
+    first_cell: int
+    cells_per_page: int
+    cell_size: int
+    """In floats."""
+
+
 class BatchView(NamedTuple):
-    """A kernel's view of `AttentionMetadata`, and of the KV in its pool."""
+    """A kernel's view of `AttentionMetadata`, and of the KV and the states in its pool."""
 
     kv: Pointer
     page_elements: int
     num_tokens: int
     num_seqs: int
     positions: Pointer
+    rope_positions: Pointer
     token_seq_indices: Pointer
     query_start_loc: Pointer
+    state_lens: Pointer
     block_tables: Pointer
     block_table_starts: Pointer
 
@@ -156,12 +180,31 @@ def view_layer(layer: AttentionLayer) -> Flattened:
         num_heads=layer.num_heads,
         num_kv_heads=layer.num_kv_heads,
         head_dim=layer.head_dim,
+        num_stored_heads=0 if layer.shares_kv else layer.num_kv_heads,
         group=layer.place.group,
         pages_per_block=layer.place.pages_per_block,
         page_in_block=layer.place.page,
         first_element=layer.place.offset // torch.float32.itemsize,
     )
     return Flattened(view)
+
+
+def view_delta_net(layer: DeltaNetLayer) -> DeltaNetView:
+    return DeltaNetView(
+        num_key_heads=layer.num_key_heads,
+        num_value_heads=layer.num_value_heads,
+        key_dim=layer.key_dim,
+        value_dim=layer.value_dim,
+        conv_width=layer.conv_weight.shape[0],
+        conv_weight=layer.conv_weight,
+        decay_rate=layer.decay_rate,
+        dt_bias=layer.dt_bias,
+        group=layer.place.group,
+        pages_per_block=layer.place.pages_per_block,
+        first_cell=layer.place.first_cell,
+        cells_per_page=layer.place.cells_per_page,
+        cell_size=layer.cell_bytes // torch.float32.itemsize,
+    )
 
 
 @_cache_weakly
@@ -172,8 +215,10 @@ def view_batch(batch: AttentionMetadata) -> Flattened:
         num_tokens=batch.positions.shape[0],
         num_seqs=batch.num_seqs,
         positions=batch.positions,
+        rope_positions=batch.rope_positions,
         token_seq_indices=batch.token_seq_indices,
         query_start_loc=batch.query_start_loc,
+        state_lens=batch.state_lens,
         block_tables=batch.block_tables,
         block_table_starts=batch.block_table_starts,
     )

@@ -136,13 +136,28 @@ def copy(target: Pointer, source: Pointer, count: int) -> None:
 
 @routine
 def exp(x: Vector) -> Vector:
-    """Return e^x within two ulps, as 2^n * e^r with |r| <= ln(2) / 2. It saturates at |x| = 80."""
+    """Return e^x within two ulps. It saturates at |x| = 80."""
+    power, r, series = _expand_exp(x)
+    return fma(series, r, 1.0) * power
+
+
+@routine
+def tanh(x: Vector) -> Vector:
+    """Return tanh(x) within a few ulps. It starts from e^2x - 1, so that nothing cancels near 0."""
+    power, r, series = _expand_exp(x + x)
+    less_one = fma(series * r, power, power - 1.0)
+    return less_one / (less_one + 2.0)
+
+
+@routine
+def _expand_exp(x: Vector) -> tuple[Vector, Vector, Vector]:
+    """Return 2^n, r and a series, such that e^x = 2^n * (1 + r * series) and |r| <= ln(2) / 2."""
     x = _smaller(larger(x, -80.0), 80.0)
     rounder = 1.5 * 2.0**23
     n = fma(x, 1.4426950408889634, rounder) - rounder
     # ln(2) is in two parts, the first of which is exact in few bits.
     r = fma(n, 2.12194440e-4, fma(n, -0.693359375, x))
     series = splat(1 / 5040)
-    for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
+    for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0):
         series = fma(series, r, coefficient)
-    return series * _power_of_two(n)
+    return _power_of_two(n), r, series

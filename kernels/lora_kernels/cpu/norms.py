@@ -1,11 +1,11 @@
-"""Norms and activations."""
+"""Norms."""
 
 import numpy as np
 
 from lora_kernels.cpu.runtime.jit import Part, routine
 from lora_kernels.cpu.runtime.parts import share
 from lora_kernels.cpu.simd.memory import Pointer, is_null, pointer
-from lora_kernels.cpu.simd.vector import LANES, copy, exp, fma, load, splat, store, total
+from lora_kernels.cpu.simd.vector import LANES, copy, fma, load, splat, store, total
 
 
 def norm(
@@ -50,28 +50,6 @@ def norm_heads(
         for start in range(0, normed_width, head_dim):
             _normalise(outputs + start, inputs + start, head_dim, weight + start, no_bias, eps, 0)
         copy(outputs + normed_width, inputs + normed_width, width - normed_width)
-
-
-def swiglu(part: Part, y: Pointer, x: Pointer, num_rows: int, width: int) -> None:
-    """y = silu(left half of x) * right half of x, where a half has `width` columns."""
-    for row in share(part, num_rows):
-        gates = x + row * 2 * width
-        ups = gates + width
-        outputs = y + row * width
-        for i in range(0, width, LANES):
-            gate = load(gates, i, width, 0)
-            store(outputs, i, width, gate / (1.0 + exp(0.0 - gate)) * load(ups, i, width, 0))
-
-
-def gelu_tanh(part: Part, y: Pointer, x: Pointer, num_rows: int, width: int) -> None:
-    """y = GELU(x), in its tanh approximation. (1 + tanh(u)) / 2 is the sigmoid of 2u."""
-    for row in share(part, num_rows):
-        inputs = x + row * width
-        outputs = y + row * width
-        for i in range(0, width, LANES):
-            value = load(inputs, i, width, 0)
-            inner = value * fma(value * value, 0.044715, 1.0)
-            store(outputs, i, width, value / (1.0 + exp(inner * -np.sqrt(8 / np.pi))))
 
 
 @routine
