@@ -22,6 +22,11 @@ MODELS = {
         num_experts=128,
         top_k=8,
         expert_size=768,
+        rotary_dim=128,
+        num_key_heads=16,
+        num_value_heads=32,
+        key_dim=128,
+        value_dim=128,
     ),
     "wide-heads-and-a-window": LayerSizes(
         hidden_size=2560,
@@ -32,6 +37,11 @@ MODELS = {
         num_experts=8,
         top_k=2,
         expert_size=1024,
+        rotary_dim=64,
+        num_key_heads=16,
+        num_value_heads=16,
+        key_dim=128,
+        value_dim=128,
     ),
 }
 

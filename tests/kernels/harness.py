@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from lora_kernels.metadata import AttentionMetadata, LoRAMapping
+from lora_kernels.metadata import AttentionMetadata, DeltaNetLayer, LoRAMapping
 from lora_kernels.packed_adapter import AdapterPacker
 from lora_kernels.pool import BLOCK_SIZE, Pool, PoolLayout, ceil_div
 
@@ -36,6 +36,8 @@ def ints(values, device=CPU):
 
 
 def assert_close(actual, expected):
+    """Compare float32 or int32 results with expected ones, which may be float64."""
+    expected = expected.float() if expected.dtype == torch.float64 else expected
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
 
 
@@ -44,14 +46,31 @@ def random_weight(dtype, *shape):
     return (torch.randn(shape) / shape[-1] ** 0.5).to(dtype).float()
 
 
-def random_cos_sin(num_positions, head_dim):
-    angles = torch.randn(num_positions, head_dim // 2)
+def random_cos_sin(num_positions, rotary_dim):
+    angles = torch.randn(num_positions, rotary_dim // 2)
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
 def kv_bytes(num_kv_heads, head_dim, dtype=torch.float32):
     """Return the size of one layer's KV for one block."""
     return 2 * num_kv_heads * BLOCK_SIZE * head_dim * dtype.itemsize
+
+
+def random_delta_net(
+    num_key_heads, num_value_heads, key_dim, value_dim, place, conv_width=4, device=CPU
+):
+    """Return a layer whose heads forget slowly, so that a wrong state shows for many tokens."""
+    num_channels = 2 * num_key_heads * key_dim + num_value_heads * value_dim
+    return DeltaNetLayer(
+        num_key_heads,
+        num_value_heads,
+        key_dim,
+        value_dim,
+        conv_weight=torch.randn(conv_width, num_channels).to(device),
+        decay_rate=(0.2 * torch.rand(num_value_heads)).to(device),
+        dt_bias=torch.randn(num_value_heads).to(device),
+        place=place,
+    )
 
 
 class LoRA(NamedTuple):
@@ -129,21 +148,27 @@ class Pages:
         segments = backend.group_rows(lora_indices, len(descriptors))
         return LoRAMapping(self.pool, loras, lora_indices, segments, max_rank)
 
-    def batch(self, chunks, *groups):
+    def batch(self, chunks, *groups, state_lens=None, rope_shifts=None):
         """Describe a step that computes a range of positions for each sequence.
 
-        Each cache group is a list with a block table for each sequence.
+        Each cache group is a list with a block table for each sequence. Unless `state_lens`
+        says otherwise, no token is a draft. `rope_shifts` move each sequence in the rotary tables.
         """
+        query_lens = [len(chunk) for chunk in chunks]
+        shifted_chunks = zip(chunks, rope_shifts or [0] * len(chunks), strict=True)
+        rope_positions = [position + shift for chunk, shift in shifted_chunks for position in chunk]
         tables = list(chain(*groups))
         table_starts = list(accumulate(map(len, tables[:-1]), initial=0))
         seq_indices = [seq for seq, chunk in enumerate(chunks) for _ in chunk]
         return AttentionMetadata(
             self.pool,
             positions=ints(list(chain(*chunks)), self.device),
+            rope_positions=ints(rope_positions, self.device),
             token_seq_indices=ints(seq_indices, self.device),
-            query_start_loc=ints(list(accumulate(map(len, chunks), initial=0)), self.device),
+            query_start_loc=ints(list(accumulate(query_lens, initial=0)), self.device),
+            state_lens=ints(state_lens or query_lens, self.device),
             block_tables=ints(list(chain(*tables)), self.device),
             block_table_starts=ints(table_starts, self.device).view(len(groups), -1),
-            max_query_len=max(map(len, chunks)),
+            max_query_len=max(query_lens),
             max_seq_len=max(chunk.stop for chunk in chunks),
         )

@@ -46,9 +46,9 @@ def test_a_token_has_the_same_bits_alone_as_in_a_batch(backend):
     alone = []
     tokens = iter(x.split(1))
     for prompt, lora_index in zip(PROMPTS, LORA_INDICES, strict=True):
-        block_table = layer.take_block_table()
+        block_tables = layer.take_block_tables()
         for position in prompt:
-            step = layer.step([range(position, position + 1)], [lora_index], [block_table])
+            step = layer.step([range(position, position + 1)], [lora_index], [block_tables])
             alone.append(layer(next(tokens), *step))
     assert torch.equal(torch.cat(alone), together)
 

@@ -52,6 +52,17 @@ def test_route(backend, num_tokens, num_experts, top_k, renormalise):
 
 
 @either_softmax
+def test_expert_scales_change_the_weights_but_not_the_choice(backend, renormalise):
+    logits = torch.randn(7, 11)
+    scales = 3 * torch.randn(11)
+    routing = backend.route(logits, 3, renormalise, scales)
+    for token, row in enumerate(logits.tolist()):
+        chosen, weights = route_by_formula(row, 3, renormalise)
+        assert routing.expert_ids[token].tolist() == chosen
+        assert_close(routing.weights[token], torch.tensor(weights) * scales[chosen])
+
+
+@either_softmax
 def test_the_first_of_equal_logits_wins(backend, renormalise):
     logits = torch.randint(3, (20, 37)).float()
     logits[0] = 0.0
