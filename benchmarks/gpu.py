@@ -4,6 +4,7 @@ accuracy  The whole engine in 16 bits, at Llama-3-8B's widths with random weight
           transformers and PEFT, or against the formula in plain torch where those are missing.
 speed     The whole engine at Llama-3-8B's shapes, with as many of its layers as the card holds.
 operator  The LoRA operator at width 4096 on Punica's workloads, beside gather + bmm and a loop.
+delta_net The gated delta net at Qwen3.5-9B's shape, in decode and prefill, beside plain torch.
 tests     The tests of tests/gpu that use the device.
 
 With --smoke it runs at a toy size, which also works on the CPU with TRITON_INTERPRET=1.
@@ -19,10 +20,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import torch
 import triton
-from harness.gpu import accuracy, operator, speed
+from harness.gpu import accuracy, delta_net, operator, speed
 from harness.gpu.reference import best_reference
 from harness.gpu.timer import Timer
 from harness.pairs import Result
@@ -33,6 +35,8 @@ DEVICE_TESTS = ["tests/gpu/test_triton_kernels.py", "tests/gpu/test_generation.p
 SMOKE_TESTS = ["tests/gpu/test_triton_kernels.py::test_a_view_is_refused"]
 BYTES_PER_TEST_WORKER = 10 * 2**30
 """One test places pages beyond 8 GiB."""
+
+Row = TypeVar("Row", bound=NamedTuple)
 
 
 @dataclass(frozen=True)
@@ -105,12 +109,7 @@ def measure_operator(bench: Bench) -> None:
     bench.report.note(
         bytes_per_second=timer.bytes_per_second, kernel_latency_us=timer.kernel_latency_us
     )
-    print(*(f"{name:>13}" for name in operator.Row._fields))
-    rows = []
-    for row in operator.measure(timer, operator.SMOKE if bench.is_smoke else operator.FULL):
-        cells = (f"{value:>13.3g}" if isinstance(value, float) else f"{value:>13}" for value in row)
-        print(*cells, flush=True)
-        rows.append(row)
+    rows = print_table(operator.measure(timer, operator.SMOKE if bench.is_smoke else operator.FULL))
     bench.report.note(operator=[row._asdict() for row in rows])
 
     over_floor = statistics.median(row.ours_us / row.floor_us for row in rows)
@@ -123,6 +122,33 @@ def measure_operator(bench: Bench) -> None:
         Result("median time over the faster peer's", [over_peers]),
     ]
     bench.add("Operator", results)
+
+
+@torch.inference_mode()
+def measure_delta_net(bench: Bench) -> None:
+    size = delta_net.SMOKE if bench.is_smoke else delta_net.FULL
+    rows = print_table(delta_net.measure(Timer(bench.device), size))
+    bench.report.note(delta_net=[row._asdict() for row in rows])
+
+    results = [
+        Result("worst error beside plain torch", [max(row.error for row in rows)], at_most=0.01)
+    ]
+    for row in rows:
+        title = f"{row.sequences} x {row.tokens_each} tokens, time over the floor"
+        results.append(Result(title, [row.ours_us / row.floor_us]))
+    bench.add("Delta net", results)
+
+
+def print_table(rows: Iterable[Row]) -> list[Row]:
+    """Print each row as it comes, and return them all."""
+    printed: list[Row] = []
+    for row in rows:
+        if not printed:
+            print(*(f"{name:>13}" for name in row._fields))
+        cells = (f"{value:>13.3g}" if isinstance(value, float) else f"{value:>13}" for value in row)
+        print(*cells, flush=True)
+        printed.append(row)
+    return printed
 
 
 def run_tests(bench: Bench) -> None:
@@ -147,6 +173,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
     "accuracy": check_accuracy,
     "speed": measure_speed,
     "operator": measure_operator,
+    "delta_net": measure_delta_net,
     "tests": run_tests,
 }
 

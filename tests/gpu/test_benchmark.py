@@ -42,6 +42,7 @@ def test_the_gpu_benchmark_at_toy_size(tmp_path):
     assert all(result["met"] for result in results.values())
     assert results["Accuracy in bfloat16, tensor parallel 2, mixed steps"]["median"] > 5
     assert results["Speed with 2 layers, tensor parallel 2, decode with penalties"]["median"] > 0
+    assert results["Delta net, worst error beside plain torch"]["median"] < 1e-5
     assert results["GPU tests"]["median"] == 0
     assert [row["workload"] for row in report["operator"]] == [
         "Distinct",

@@ -24,6 +24,9 @@ _LOG2_E = math.log2(math.e)
 _MAX_DECODE_LEN = 8
 """A sequence that checks drafts has a few tokens in the step, and is still decoding."""
 _STEP_BYTES = 16384
+"""The keys of one step take so much shared memory, and a wide program's queries twice as much."""
+_MAX_LANES = 128
+_FOUR_WARPS_OUTPUTS = 8192
 _BUSY_PROGRAMS = 512
 _MAX_SPLITS = tl.constexpr(32)
 _SPLIT_POSITIONS = tl.constexpr(128)
@@ -44,7 +47,7 @@ def attend(qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tens
     max_short_len = narrow // group_size if batch.num_seqs > 1 else 0
     if max_short_len:
         _launch(y, qkv, layer, batch, narrow, range(1, max_short_len + 1))
-    wide = max(narrow, 2 * _positions_per_step(qkv, layer))
+    wide = max(narrow, min(2 * _STEP_BYTES // _head_bytes(qkv, layer), _MAX_LANES))
     _launch(y, qkv, layer, batch, wide, range(max_short_len + 1, len(qkv) + 1))
     return y
 
@@ -87,7 +90,7 @@ def _launch(
         LANES=num_lanes,
         STEP=_positions_per_step(qkv, layer),
         COLUMNS=_padded_head_dim(layer),
-        num_warps=4 if num_lanes < 64 else 8,
+        num_warps=_num_warps(num_lanes, layer),
         num_stages=3,
         **cache_arguments(layer, batch),
     )
@@ -106,10 +109,19 @@ def _padded_head_dim(layer: AttentionLayer) -> int:
     return max(16, power_of_two(layer.head_dim))
 
 
+def _head_bytes(qkv: Tensor, layer: AttentionLayer) -> int:
+    return _padded_head_dim(layer) * qkv.element_size()
+
+
+def _num_warps(num_lanes: int, layer: AttentionLayer) -> int:
+    """Use twice the warps for many lanes, or where four could not keep the output in registers."""
+    is_small = num_lanes < 64 and num_lanes * _padded_head_dim(layer) <= _FOUR_WARPS_OUTPUTS
+    return 4 if is_small else 8
+
+
 def _positions_per_step(qkv: Tensor, layer: AttentionLayer) -> int:
     """Count the keys and values that fit the smallest chip's shared memory at once."""
-    head_bytes = _padded_head_dim(layer) * qkv.element_size()
-    return min(max(_STEP_BYTES // head_bytes, 16), 64)
+    return min(max(_STEP_BYTES // _head_bytes(qkv, layer), 16), 64)
 
 
 @kernel("y", "partials", "qkv", "kv")

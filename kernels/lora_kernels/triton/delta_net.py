@@ -7,6 +7,7 @@ what another writes.
 
 A cell is laid out as the portable backend's, so that the self-check can compare the two: the state
 as [key_dim, value_dim], and then the convolution's earlier inputs as [conv_width - 1, q | k | v].
+The value heads of one key head all store its inputs, and the first one's are read.
 """
 
 from dataclasses import dataclass
@@ -212,9 +213,9 @@ def scan_tokens(
         _store_earlier_inputs(target, _Past(qkv, start, source, has_cell), first_draft, head, SIZES)
 
     keys = tl.arange(0, SIZES.key_columns)[:, None]
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    places = keys * SIZES.value_dim + columns
-    is_inside = (keys < SIZES.key_dim) & (columns < SIZES.value_dim)
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    places = keys * SIZES.value_dim + columns[None, :]
+    is_inside = (keys < SIZES.key_dim) & (columns < SIZES.value_dim)[None, :]
     state = tl.load(source + places, mask=is_inside & has_cell, other=0.0)
     state = _scan(state, y, convolved, decays, strengths, start, first_draft, head, columns, SIZES)
     tl.store(target + places, state, mask=is_inside)
@@ -241,9 +242,10 @@ def _scan(
         # Nothing else hides the wait for memory, so each token's inputs are asked for a turn early.
         inputs = _load_token(convolved, decays, strengths, token + 1, end, head, columns, SIZES)
         state *= decay
-        state += k * (strength * (v - tl.sum(k * state, axis=0)[None, :]))
+        correction = strength * (v - tl.sum(k[:, None] * state, axis=0))
+        state += k[:, None] * correction[None, :]
         results = y + (tl.cast(token, tl.int64) * SIZES.num_value_heads + head) * SIZES.value_dim
-        result = tl.sum(q * state, axis=0)[None, :]
+        result = tl.sum(q[:, None] * state, axis=0)
         tl.store(results + columns, result, mask=columns < SIZES.value_dim)
     return state
 
@@ -259,12 +261,16 @@ def _load_token(
     columns: tl.tensor,
     SIZES: tl.constexpr,
 ) -> tuple:
-    """Return what `convolve_inputs` left for a token, with q and k as columns. Zeros at `end`."""
+    """Return what `convolve_inputs` left for a token, or zeros if that is `end`.
+
+    If q and k were loaded as [key_dim, 1], the compiler would spread the state's rows over all the
+    threads to match, and the sums would take six times the shuffles.
+    """
     is_live = token < end
     token = tl.cast(token, tl.int64)
     q_channel, k_channel, v_channel = _first_channels(head, SIZES)
     row = convolved + token * SIZES.num_channels
-    keys = tl.arange(0, SIZES.key_columns)[:, None]
+    keys = tl.arange(0, SIZES.key_columns)
     is_key = is_live & (keys < SIZES.key_dim)
     return (
         tl.load(row + q_channel + keys, mask=is_key, other=0.0),
