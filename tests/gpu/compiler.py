@@ -9,6 +9,10 @@ from unittest.mock import patch
 import triton
 from triton.backends.compiler import GPUTarget
 
+SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+"""The most that a program may have."""
+ON_TENSOR_CORES = {"shrink", "expand", "attend_to_pages", "paged_product", "grouped_product"}
+
 
 class _AbsentGpu:
     """All that Triton asks of a driver before it launches."""
@@ -62,3 +66,22 @@ def describe(kernel, constants):
         "hopper_shapes": sorted(set(re.findall(r"wgmma\.mma_async\S*\.(m\d+n\d+)k", ptx))),
         "atomics": len(re.findall(r"\b(atom|red)\.", ptx)),
     }
+
+
+def assert_compiled_well(kernel, architecture):
+    """Check the description of a kernel for 16-bit activations."""
+    assert kernel["spilled_bytes"] == kernel["atomics"] == 0, kernel
+    assert kernel["shared_bytes"] <= SHARED_BYTES[architecture], kernel
+    assert bool(kernel["matrix_instructions"]) == (kernel["name"] in ON_TENSOR_CORES), kernel
+    assert kernel["wide_loads"], kernel
+    assert kernel["narrow_loads"] <= _num_needed_narrow_loads(kernel), kernel
+    # Triton has miscompiled this shape more than once.
+    assert "m64n8" not in kernel["hopper_shapes"], kernel
+
+
+def _num_needed_narrow_loads(kernel):
+    if kernel["name"] == "convolve_inputs":
+        return 2  # A head's a and b.
+    if kernel["name"] == "update_in_place":
+        return 16  # Only the last program runs them.
+    return int(kernel["constants"].get("HAS_ONE_COLUMN", False))  # A row's one gate.

@@ -11,11 +11,10 @@ from pathlib import Path
 import pytest
 import triton
 
+from tests.gpu.compiler import ON_TENSOR_CORES, SHARED_BYTES, assert_compiled_well
+
 pytestmark = pytest.mark.slow
 
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-"""The most that a program may have."""
-ON_TENSOR_CORES = {"shrink", "expand", "attend_to_pages", "paged_product", "grouped_product"}
 OTHERS = {
     "merge_splits",
     "rotate_and_store",
@@ -69,12 +68,7 @@ def test_every_launch_compiles_well(reports, case):
     assert {kernel["name"] for kernel in report["kernels"]} == (ON_TENSOR_CORES | OTHERS) - absent
     assert report["compiled_later"] == 0
     for kernel in report["kernels"]:
-        assert kernel["spilled_bytes"] == kernel["atomics"] == 0, kernel
-        assert kernel["shared_bytes"] <= SHARED_BYTES[architecture], kernel
-        assert bool(kernel["matrix_instructions"]) == (kernel["name"] in ON_TENSOR_CORES), kernel
-        assert kernel["wide_loads"] and not kernel["narrow_loads"], kernel
-        # Triton has miscompiled this shape more than once.
-        assert "m64n8" not in kernel["hopper_shapes"], kernel
+        assert_compiled_well(kernel, architecture)
     assert any(kernel["hopper_shapes"] for kernel in report["kernels"]) == (architecture == 90)
 
 

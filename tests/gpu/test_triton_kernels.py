@@ -11,10 +11,18 @@ import torch
 
 from lora_kernels import load_backend
 from lora_kernels.interface import NormWeights
-from lora_kernels.metadata import SPAN_WORDS, AttentionLayer, KVPlace, Projection, Segments
+from lora_kernels.metadata import (
+    SPAN_WORDS,
+    AttentionLayer,
+    KVPlace,
+    Projection,
+    Segments,
+    StatePlace,
+)
 from lora_kernels.pool import BLOCK_SIZE, ceil_div
+from lora_kernels.portable.delta_net import stored_state
 from tests.interpreter import DEVICE, checked_interpreter
-from tests.kernels.harness import Pages, ints, kv_bytes, random_cos_sin
+from tests.kernels.harness import Pages, ints, kv_bytes, random_cos_sin, random_delta_net
 
 SLOW = () if DEVICE.type == "cuda" else pytest.mark.exhaustive
 DTYPES = [
@@ -220,6 +228,64 @@ def test_attention(backend, portable, launches, num_heads, num_kv_heads, window,
     assert kernel_names(launches) == ["rotate_and_store", *kernels]
 
 
+@pytest.mark.parametrize(
+    ("head_dim", "rotary_dim", "softcap"), [(96, 96, None), (256, 64, 2.0), (512, 512, None)]
+)
+def test_wide_heads_in_a_layer_and_in_one_that_shares_its_kv(
+    backend, portable, launches, head_dim, rotary_dim, softcap
+):
+    chunks = [range(35), range(1)]
+    cos_sin = random_cos_sin(40, rotary_dim).to(DEVICE)
+    qkv = random(backend, 36, 4 * head_dim)
+    later_q = random(backend, 36, 2 * head_dim)
+
+    def attend_twice(backend):
+        dtype = backend.activation_dtype
+        pages, layer = second_layer_of_a_pool(dtype, 2, 1, head_dim, window=None)
+        layer = layer._replace(scale=head_dim**-0.5, softcap=softcap)
+        batch = pages.batch(chunks, [pages.take(3), pages.take(1)], rope_shifts=[5, 9])
+        results = []
+        for x, shares_kv in (qkv, False), (later_q, True):
+            x = x.to(dtype, copy=True)
+            backend.store_kv(x, cos_sin, layer._replace(shares_kv=shares_kv), batch)
+            results.append(backend.attend(x, layer._replace(shares_kv=shares_kv), batch))
+        return torch.cat(results)
+
+    assert_close(attend_twice(backend), attend_twice(portable))
+
+
+def check_delta_net(backend, portable, layer, steps, batch_of, exact_batch_of):
+    """Run each step's chunks on both backends, and compare the results and what is stored."""
+    for chunks in steps:
+        batch, exact_batch = batch_of(chunks), exact_batch_of(chunks)
+        qkv = random(backend, len(batch.positions), layer.conv_weight.shape[1])
+        zba = random(backend, len(qkv), 8 + 2 * layer.num_value_heads)
+        expected = portable.delta_net(qkv.float(), zba.float(), layer, exact_batch)
+        assert_close(backend.delta_net(qkv, zba, layer, batch), expected)
+        stored = zip(stored_state(layer, batch), stored_state(layer, exact_batch), strict=True)
+        for actual, exact in stored:
+            assert_close(actual, exact)
+
+
+def test_a_delta_net_whose_heads_are_split_among_programs(backend, portable, launches):
+    """The interpreter runs programs in turn, so one that read what another writes would fail."""
+    value_dim = 128 if DEVICE.type == "cuda" else 24
+    place = StatePlace(group=0, pages_per_block=2, first_cell=1, cells_per_page=2)
+    layer = random_delta_net(1, 2, 128, value_dim, place, device=DEVICE)
+
+    def batches_in_a_new_pool():
+        pages = Pages.full_of_nan(page_bytes=2 * layer.cell_bytes, num_pages=4, device=DEVICE)
+        block_tables = [2 * pages.take(2), 2 * pages.take(2)]
+        return lambda chunks: pages.batch(chunks, block_tables)
+
+    steps = [[range(9), range(1)], [range(9, 10), range(1, 3)]]
+    check_delta_net(
+        backend, portable, layer, steps, batches_in_a_new_pool(), batches_in_a_new_pool()
+    )
+    assert kernel_names(launches) == ["convolve_inputs", "scan_tokens"] * 2
+    assert launches[1].grid[0] > 1
+
+
 @pytest.mark.parametrize("num_rows", [3, 150])
 @pytest.mark.slow
 def test_grouped_linear(backend, portable, launches, num_rows):
@@ -234,8 +300,9 @@ def test_grouped_linear(backend, portable, launches, num_rows):
 @pytest.mark.parametrize("renormalise", [False, True])
 def test_route_and_combine(backend, portable, launches, renormalise):
     logits = random(backend, 21, 60).round(decimals=1)  # Many are equal.
-    routing = backend.route(logits, 4, renormalise)
-    expected = portable.route(logits, 4, renormalise)
+    expert_scales = random(backend, 60).float() if renormalise else None
+    routing = backend.route(logits, 4, renormalise, expert_scales)
+    expected = portable.route(logits, 4, renormalise, expert_scales)
     assert torch.equal(routing.expert_ids, expected.expert_ids)
     assert_close(routing.weights, expected.weights)
 
@@ -246,20 +313,38 @@ def test_route_and_combine(backend, portable, launches, renormalise):
 
 def test_rows_wider_than_a_program(backend, portable, pages, launches):
     x = random(backend, 3, 2200)
-    assert_close(backend.activate(x, "swiglu"), portable.activate(x.float(), "swiglu"))
+    for activation in "swiglu", "geglu_tanh":
+        assert_close(backend.activate(x, activation), portable.activate(x.float(), activation))
+    for gates in random(backend, 3, 1), random(backend, 3, 2216):
+        assert_close(backend.gate(x, gates, "silu"), portable.gate(x.float(), gates, "silu"))
 
-    weight = random(backend, 19, 100)
-    expected = portable.norm_heads(x.float(), weight.float(), 1e-5)
+    weight = random(backend, 19, 100).float()
+    expected = portable.norm_heads(x.float(), weight, 1e-5)
     assert_close(backend.norm_heads(x, weight, 1e-5), expected)
 
     add = random(backend, 3, 2200)
-    norm = NormWeights(random(backend, 2200), None, 1e-5, subtracts_mean=False)
-    expected = portable.norm((x + add).float(), replace(norm, weight=norm.weight.float()))
+    norm = NormWeights(random(backend, 2200).float(), None, 1e-5, subtracts_mean=False)
+    expected = portable.norm((x + add).float(), norm)
     assert_close(backend.norm(x, norm, add), expected)
 
     widths = (1100, 1030, 70)
     mapping = make_mapping(backend, pages, (1,), 8, widths, [0, -1, 0])
     check_affine(backend, portable, mapping, widths)
+
+
+@pytest.mark.parametrize("width", [1024, 1027], ids=["whole-programs", "a-part-more"])
+def test_updates_in_place(backend, launches, width):
+    x = random(backend, 2, width)
+    other = random(backend, 2, width)
+    expected = (x.float() + other) * 0.3
+    backend.add(x, other)
+    backend.scale(x, 0.3)
+    assert_close(x, expected)
+
+    logits = 40 * x.float()
+    expected = 30 * torch.tanh(logits / 30)
+    backend.softcap(logits, 30)
+    assert_close(logits, expected)
 
 
 def test_offsets_past_two_to_the_31_elements(backend, portable):
@@ -275,6 +360,18 @@ def test_offsets_past_two_to_the_31_elements(backend, portable):
         qkv = random(backend, 1, 48)
         backend.store_kv(qkv, None, layer, batch)
         assert_close(backend.attend(qkv, layer, batch), qkv[:, 32:].float())
+
+        delta_net = random_delta_net(1, 1, 16, 16, StatePlace(0, 1, 0, 1), device=DEVICE)
+        block_table = 2 * pages.take(1)
+        near_pages = Pages.full_of_nan(num_pages=1, device=DEVICE)
+        check_delta_net(
+            backend,
+            portable,
+            delta_net,
+            steps=[[range(2)], [range(2, 3)]],
+            batch_of=lambda chunks: pages.batch(chunks, [block_table]),
+            exact_batch_of=lambda chunks: near_pages.batch(chunks, [[0, 0]]),
+        )
 
 
 def test_a_view_is_refused(backend):

@@ -9,28 +9,31 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu.compiler import SHARED_BYTES, assert_compiled_well
 from tests.kernels.compile_layer import MODELS
 
 pytestmark = pytest.mark.slow
 
-MAX_SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 KERNELS = {
     "add_and_normalise",
     "apply_activation",
     "attend_to_pages",
     "choose_experts",
+    "convolve_inputs",
     "expand",
     "gain_and_bias",
     "grouped_product",
     "merge_splits",
     "normalise_heads",
     "rotate_and_store",
+    "scan_tokens",
     "shrink",
     "sum_experts",
+    "update_in_place",
 }
 CASES = [
     pytest.param(*case, marks=pytest.mark.exhaustive if number else ())
-    for number, case in enumerate(product(MODELS, ("bfloat16", "float16"), MAX_SHARED_BYTES))
+    for number, case in enumerate(product(MODELS, ("bfloat16", "float16"), SHARED_BYTES))
 ]
 
 
@@ -47,6 +50,4 @@ def test_a_layer_compiles_well(model, dtype, architecture):
     kernels = json.loads(run.stdout)
     assert {kernel["name"] for kernel in kernels} == KERNELS
     for kernel in kernels:
-        assert kernel["spilled_bytes"] == kernel["atomics"] == 0, kernel
-        assert kernel["shared_bytes"] <= MAX_SHARED_BYTES[architecture], kernel
-        assert kernel["wide_loads"] and not kernel["narrow_loads"], kernel
+        assert_compiled_well(kernel, architecture)
