@@ -49,9 +49,10 @@ class EngineConfig(BaseModel):
     def context_length(self, spec: ModelSpec) -> int:
         """Return `max_model_len`, checked against the model's limit, or the model's own length."""
         if self.max_model_len and self.max_model_len > spec.length_limit:
+            reason = f": {spec.length_limit_reason}" if spec.length_limit_reason else ""
             raise ConfigError(
                 f"max_model_len is {self.max_model_len}, "
-                f"but the model's limit is {spec.length_limit}"
+                f"but the model's limit is {spec.length_limit}{reason}"
             )
         return self.max_model_len or spec.max_position_embeddings
 

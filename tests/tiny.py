@@ -1,5 +1,6 @@
 """Tiny random models and adapters, saved by transformers and PEFT, and their results there."""
 
+import copy
 import json
 import re
 import warnings
@@ -10,6 +11,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.tiny_configs import CONFIGS, FAMILIES  # noqa: F401
+
 # Token ids 0 to 255 are the bytes. These three follow.
 START_TOKEN, END_TOKEN, PAD_TOKEN = 256, 257, 258
 VOCAB_SIZE = 259
@@ -19,68 +22,34 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
 
-# No two sizes are equal and none fills a kernel tile, so a swapped axis or a missing mask shows.
-_LLAMA = {
-    "model_type": "llama",
-    "hidden_size": 42,
-    "intermediate_size": 76,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 3,
-    "head_dim": 10,
-    "max_position_embeddings": 512,
-    "tie_word_embeddings": False,
-}
-_LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
-}
-FAMILIES = {
-    "llama": _LLAMA,
-    "llama3": _LLAMA | {"rope_parameters": _LLAMA3_ROPE, "tie_word_embeddings": True},
-    "mistral": _LLAMA | {"model_type": "mistral", "sliding_window": 7},
-    "qwen2": _LLAMA | {"model_type": "qwen2", "tie_word_embeddings": True},
-    "qwen3": _LLAMA | {"model_type": "qwen3"},
-    "gpt2": {
-        "model_type": "gpt2",
-        "n_embd": 60,
-        "n_inner": 76,
-        "n_layer": 2,
-        "n_head": 6,
-        "n_positions": 512,
-    },
-    "mixtral": _LLAMA | {"model_type": "mixtral", "num_local_experts": 5, "num_experts_per_tok": 2},
-    "qwen3_moe": _LLAMA
-    | {
-        "model_type": "qwen3_moe",
-        "num_experts": 5,
-        "num_experts_per_tok": 2,
-        "moe_intermediate_size": 26,
-    },
-}
-
 
 def make_model(folder, family="llama", *, seed=0, dtype=torch.float32, **config_overrides) -> Path:
-    """Save a random model of `FAMILIES` and its tokenizer. llama3, qwen2 and gpt2 tie the head."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    """Save a random model of `CONFIGS` and its tokenizer. Overrides are the decoder's."""
+    from transformers import AutoConfig
 
     tokens = {"vocab_size": VOCAB_SIZE, "bos_token_id": START_TOKEN, "eos_token_id": END_TOKEN}
-    config = AutoConfig.for_model(**tokens | FAMILIES[family] | config_overrides)
-    model = AutoModelForCausalLM.from_config(config)
+    settings = copy.deepcopy(CONFIGS[family])  # transformers writes into it
+    settings.get("text_config", settings).update(tokens | config_overrides)
+    config = AutoConfig.for_model(**settings)
+    model = _auto_class(settings).from_config(config)
+    hidden_size = config.get_text_config().hidden_size
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("bias"):
             parameter.data = 0.2 * noise
+        elif name.endswith("A_log"):  # so that a state remembers for long
+            parameter.data = noise - 2
+        elif "conv1d" in name:
+            parameter.data = 0.6 * noise
         elif parameter.dim() == 1:
             parameter.data = 1 + 0.2 * noise
         else:
             is_table = any(table in name for table in ("embed_tokens", "wte", "lm_head"))
-            parameter.data = noise * (2 if is_table else 1) / config.hidden_size**0.5
+            parameter.data = noise * (2 if is_table else 1) / hidden_size**0.5
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 0.9, generator=generator)
     _quieten()
     model.to(dtype).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
@@ -196,18 +165,23 @@ def logprobs_of(model, token_ids) -> torch.Tensor:
     return model(input_ids=torch.tensor([list(token_ids)])).logits[0].float().log_softmax(-1)
 
 
-def _load_base(model_folder, vocab_size=None):
-    from transformers import AutoModelForCausalLM
+def _auto_class(settings):
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+    return AutoModelForImageTextToText if "text_config" in settings else AutoModelForCausalLM
+
+
+def _load_base(model_folder, vocab_size=None):
     _quieten()
+    settings = json.loads((Path(model_folder) / "config.json").read_text())
     # The grouped implementation of experts needs aligned sizes.
-    model = AutoModelForCausalLM.from_pretrained(
+    model = _auto_class(settings).from_pretrained(
         model_folder,
         dtype=torch.float32,
         attn_implementation="eager",
         experts_implementation="eager",
     )
-    if vocab_size not in (None, model.config.vocab_size):
+    if vocab_size not in (None, model.config.get_text_config().vocab_size):
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
     return model.eval()
 

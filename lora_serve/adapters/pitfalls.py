@@ -5,7 +5,8 @@ from typing import Any
 
 from lora_serve.adapters.canonical import Adapter, Factors, Update
 from lora_serve.adapters.storage.files import MODEL_CONFIG
-from lora_serve.checkpoint.spec import ModelSpec, RopeSpec
+from lora_serve.checkpoint.layer_spec import RopeSpec
+from lora_serve.checkpoint.spec import ModelSpec
 
 
 def find_pitfalls(adapter: Adapter, model_config: dict[str, Any], spec: ModelSpec) -> Iterator[str]:
@@ -20,8 +21,8 @@ def find_pitfalls(adapter: Adapter, model_config: dict[str, Any], spec: ModelSpe
         else:
             yield f"{cause}, so it gives the base model's output"
 
-    for rope in {layer.mixer.rope for layer in spec.layers}:
-        if rope and (differences := _rope_differences(model_config, rope)):
+    for rope in spec.ropes:
+        if differences := _rope_differences(model_config, rope):
             yield (
                 f"the {MODEL_CONFIG} beside it has {differences}; that is ignored, as in PEFT, "
                 "so serve it on a base model with those rope settings if it was trained with them"

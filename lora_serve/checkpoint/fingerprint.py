@@ -77,7 +77,7 @@ def _stamp_weight_files(folder: Path) -> str:
 
 
 def _hash_weights(folder: Path, spec: ModelSpec) -> str:
-    """Hash each site's weight and bias, in the order of the modules' paths."""
+    """Hash each site's weight and bias, in the order of the modules' paths, and the constants."""
     # Processes that only read the registry do without torch.
     import torch
 
@@ -87,13 +87,19 @@ def _hash_weights(folder: Path, spec: ModelSpec) -> str:
     checkpoint = Checkpoint(folder, spec)
 
     def hash_site(site: Site) -> bytes:
+        if site in spec.constants:
+            return hash_tensors(checkpoint.constant(site))
+        return hash_tensors(checkpoint.stored(site), checkpoint.bias(site))
+
+    def hash_tensors(*tensors: torch.Tensor | None) -> bytes:
         hashed = hashlib.sha256()
-        for tensor in (checkpoint.stored(site), checkpoint.bias(site)):
+        for tensor in tensors:
             if tensor is not None:
                 hashed.update(tensor.contiguous().view(torch.uint8).numpy().data)
         return hashed.digest()
 
     sites = [site for path in sorted(spec.modules) for site in spec.modules[path].sites]
+    sites += sorted(spec.constants, key=spec.key_map.path)
     with ThreadPoolExecutor(_NUM_HASH_THREADS) as threads:
         return hashlib.sha256(b"".join(threads.map(hash_site, sites))).hexdigest()
 

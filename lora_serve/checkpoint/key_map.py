@@ -2,10 +2,33 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from lora_serve.checkpoint.spec import ModelSpec, Module, Role, Site
+
+# What a vision wrapper puts before its decoder's modules, in files old and new. Longest first.
+_WRAPPER_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.")
+# The wrapper's other children. Text never passes through them.
+_TOWERS = frozenset(
+    (
+        "visual",
+        "vision_tower",
+        "vision_embedder",
+        "embed_vision",
+        "multi_modal_projector",
+        "audio_tower",
+        "embed_audio",
+    )
+)
+_OUTER_ROLES = (
+    Role.EMBEDDING,
+    Role.POSITIONS,
+    Role.FINAL_NORM,
+    Role.PER_LAYER_EMBEDDING,
+    Role.PER_LAYER_INPUT,
+    Role.PER_LAYER_INPUT_NORM,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,8 +40,10 @@ class ExpertKeys:
     """
 
     block: str
-    """The path, within a layer, of the block that holds the router and the experts."""
-    names: Mapping[Role, str]
+    """The path, within a layer, of the block that holds the router and the experts, if any does."""
+    names: Mapping[Role, str] = field(
+        default_factory=lambda: {Role.GATE: "gate_proj", Role.UP: "up_proj", Role.DOWN: "down_proj"}
+    )
     """The names of one expert's projections."""
     router: str = "gate"
     stacked_block: str = "mlp"
@@ -64,19 +89,29 @@ class KeyMap:
     experts: ExpertKeys | None = None
     has_transposed_linears: bool = False
     """Whether the layers' linears are stored as [in_features, out_features], as in GPT-2."""
+    layers_with_k_as_v: frozenset[int] = frozenset()
+    """The layers whose key projection gives the value too."""
+    can_be_wrapped: bool = False
+    """Whether files may name the decoder as a part of a vision model. Paths never do."""
+
+    def with_names(self, names: Mapping[Role, str]) -> "KeyMap":
+        """Return the map with further roles, or with other paths for some."""
+        return replace(self, names={**self.names, **names})
 
     def path(self, site: Site) -> str:
-        """Return the path of the module that holds `site`."""
+        """Return the path of the module that holds `site`, or the key of a constant."""
         if site.role is Role.HEAD:
             return self.head
         if site.layer is None:
             return f"{self.trunk}.{self.names[site.role]}"
         layer = self._layer_path(site.layer)
         if self.experts and site.role is Role.ROUTER:
-            return f"{layer}.{self.experts.block}.{self.experts.router}"
+            return _join(layer, self.experts.block, self.experts.router)
         if self.experts and site.expert is not None:
             name = self.experts.names[site.role]
-            return f"{layer}.{self.experts.block}.experts.{site.expert}.{name}"
+            return _join(layer, self.experts.block, f"experts.{site.expert}.{name}")
+        if site.role is Role.V and site.layer in self.layers_with_k_as_v:
+            return f"{layer}.{self.names[Role.K]}"
         return f"{layer}.{self.names[site.role]}"
 
     def normalise_prefix(self, key: str) -> str | None:
@@ -86,19 +121,32 @@ class KeyMap:
         of a tensor that lies beside the model.
         """
         prefix = f"{self.trunk}."
-        bare = key.removeprefix(prefix).removeprefix(prefix)
+        bare = self.unwrap(key).removeprefix(prefix).removeprefix(prefix)
         child = bare.partition(".")[0]
         if child == self.head:
             return bare
-        outer_roles = (Role.EMBEDDING, Role.POSITIONS, Role.FINAL_NORM)
-        if child == self.layers or any(child == self.names.get(role) for role in outer_roles):
+        if child == self.layers or any(child == self.names.get(role) for role in _OUTER_ROLES):
             return prefix + bare
         return None
+
+    def unwrap(self, path: str) -> str:
+        """Translate a path from a vision wrapper's naming. Any other path is returned as is."""
+        if self.can_be_wrapped:
+            for prefix in _WRAPPER_PREFIXES:
+                if path.startswith(prefix):
+                    bare = path.removeprefix(prefix)
+                    return bare if bare.partition(".")[0] == self.head else f"{self.trunk}.{bare}"
+        return path
+
+    def is_in_tower(self, path: str) -> bool:
+        """Tell whether a module serves only a wrapper's images or sounds."""
+        child = path.removeprefix(f"{self.trunk}.").partition(".")[0]
+        return self.can_be_wrapped and child in _TOWERS
 
     def normalise_router(self, path: str) -> str:
         """Translate a router's path from the stacked layout. Any other path is returned as is."""
         if self.experts:
-            layer = self._layer_of(path, f"{self.experts.stacked_block}.{self.experts.router}")
+            layer = self._layer_of(path, _join(self.experts.stacked_block, self.experts.router))
             if layer is not None:
                 return self.path(Site(Role.ROUTER, layer))
         return path
@@ -106,7 +154,7 @@ class KeyMap:
     def stacks_in(self, path: str) -> dict[str, ExpertStack]:
         """Return the stacks of the module at `path`, by name. Only a layer's `experts` has any."""
         if self.experts:
-            layer = self._layer_of(path, f"{self.experts.stacked_block}.experts")
+            layer = self._layer_of(path, _join(self.experts.stacked_block, "experts"))
             if layer is not None:
                 stacks = self.experts.stacks
                 return {name: ExpertStack(layer, roles) for name, roles in stacks.items()}
@@ -129,3 +177,7 @@ class KeyMap:
             return None
         index, _, rest = path.removeprefix(prefix).partition(".")
         return int(index) if rest == name and re.fullmatch(r"0|[1-9][0-9]{0,8}", index) else None
+
+
+def _join(*names: str) -> str:
+    return ".".join(name for name in names if name)

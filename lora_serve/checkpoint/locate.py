@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from lora_serve.checkpoint.eos_tokens import read_eos_tokens
-from lora_serve.checkpoint.families import FAMILIES
+from lora_serve.checkpoint.families import FAMILIES, WRAPPERS
+from lora_serve.checkpoint.families.settings import check_per_layer_config
 from lora_serve.checkpoint.files import CONFIG, preferred_weights, read_json, weight_names
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.errors import ConfigError
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
+_CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,7 +60,8 @@ def read_spec(folder: Path) -> ModelSpec:
 
     try:
         config = CONFIG_MAPPING[family].from_dict(dict(settings))
-        eos_tokens = read_eos_tokens(folder, config)
+        check_per_layer_config(config.get_text_config())
+        eos_tokens = read_eos_tokens(folder, config.get_text_config())
         spec = FAMILIES[family](config)
     except ConfigError:
         raise
@@ -79,8 +82,9 @@ def _check_supported(settings: dict[str, Any]) -> None:
             f"architecture {family!r} is not supported; these are: {', '.join(FAMILIES)}"
         )
     architectures = settings.get("architectures") or []
+    endings = _CAUSAL_ENDINGS + (("ForConditionalGeneration",) if family in WRAPPERS else ())
     for architecture in architectures if isinstance(architectures, list) else [architectures]:
-        if not str(architecture).endswith(("ForCausalLM", "LMHeadModel")):
+        if not str(architecture).endswith(endings):
             raise ConfigError(
                 f"architecture {architecture!r} is not a causal language model; if it can "
                 f"generate, remove `architectures` from {CONFIG}"
@@ -90,10 +94,6 @@ def _check_supported(settings: dict[str, Any]) -> None:
         method = method or "unknown method"
         raise ConfigError(
             f"quantised checkpoints ({method}) are not supported; serve the original model"
-        )
-    if settings.get("per_layer_config"):
-        raise ConfigError(
-            "the model's per_layer_config is not supported: all layers must have one shape"
         )
 
 

@@ -4,12 +4,16 @@ A `ModelSpec` has three views. `layers` says what each layer computes. `sites` l
 with its widths and its sharding. `modules` groups the sites as checkpoints and adapters name them.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from lora_serve.checkpoint.layer_spec import AttentionSpec, LayerSpec, MlpSpec, RopeSpec
+
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from lora_serve.checkpoint.key_map import KeyMap
 
 NormType = Literal["rms_norm", "layer_norm"]
@@ -35,6 +39,41 @@ class Role(StrEnum):
     FINAL_NORM = "final_norm"
     HEAD = "head"
 
+    # Gemma 2 and later
+    ATTENTION_OUTPUT_NORM = "attention_output_norm"
+    MLP_OUTPUT_NORM = "mlp_output_norm"
+
+    # Qwen3.5
+    ATTENTION_GATE = "attention_gate"
+    SHARED_EXPERT_GATE = "shared_expert_gate"
+    DELTA_Q = "delta_q"
+    DELTA_K = "delta_k"
+    DELTA_V = "delta_v"
+    DELTA_Z = "delta_z"
+    DELTA_B = "delta_b"
+    DELTA_A = "delta_a"
+    DELTA_NORM = "delta_norm"
+    DELTA_O = "delta_o"
+
+    # Gemma 4
+    SHARED_EXPERT_OUTPUT_NORM = "shared_expert_output_norm"
+    EXPERTS_NORM = "experts_norm"
+    EXPERTS_OUTPUT_NORM = "experts_output_norm"
+    PER_LAYER_EMBEDDING = "per_layer_embedding"
+    PER_LAYER_INPUT = "per_layer_input"
+    PER_LAYER_INPUT_NORM = "per_layer_input_norm"
+    PER_LAYER_GATE = "per_layer_gate"
+    PER_LAYER_OUTPUT = "per_layer_output"
+    PER_LAYER_OUTPUT_NORM = "per_layer_output_norm"
+
+    # Those of `ModelSpec.constants`
+    DELTA_CONV = "delta_conv"
+    DELTA_A_LOG = "delta_a_log"
+    DELTA_DT_BIAS = "delta_dt_bias"
+    ROUTER_SCALE = "router_scale"
+    EXPERT_SCALES = "expert_scales"
+    LAYER_SCALE = "layer_scale"
+
     @property
     def is_norm(self) -> bool:
         return self in _NORMS
@@ -44,8 +83,13 @@ class Role(StrEnum):
         return self in _LOOKUPS
 
 
-_NORMS = frozenset((Role.ATTENTION_NORM, Role.Q_NORM, Role.K_NORM, Role.MLP_NORM, Role.FINAL_NORM))
-_LOOKUPS = frozenset((Role.EMBEDDING, Role.POSITIONS))
+_NORMS = frozenset(role for role in Role if role.endswith("_norm"))
+_LOOKUPS = frozenset((Role.EMBEDDING, Role.POSITIONS, Role.PER_LAYER_EMBEDDING))
+
+
+def mlp_input_roles(mlp: MlpSpec) -> tuple[Role, ...]:
+    """Return the projections whose outputs go into the activation."""
+    return (Role.GATE, Role.UP) if mlp.is_gated else (Role.UP,)
 
 
 class Site(NamedTuple):
@@ -87,13 +131,16 @@ class SiteSpec:
     out_features: int
     sharding: Sharding = Sharding.REPLICATED
     has_bias: bool = False
+    weight_offset: float = 0.0
+    """What a norm adds to its saved weight, in float32. Gemma's multiplies by 1 + weight."""
 
 
 @dataclass(frozen=True, slots=True)
 class Module:
     """The sites that checkpoints and adapters keep under one path.
 
-    A fused module, such as GPT-2's `c_attn`, has several. Their outputs lie one after another.
+    A fused module, such as GPT-2's `c_attn`, has several. As a rule their outputs lie one after
+    another.
     """
 
     sites: tuple[Site, ...]
@@ -103,6 +150,10 @@ class Module:
     has_bias: bool
     is_transposed: bool
     """Whether this is a linear that the checkpoint stores as [in_features, out_features]."""
+    num_interleaved_heads: int = 1
+    """The outputs go head by head, with every site's in each, as Qwen3.5's query and gate do."""
+    is_repeated: bool = False
+    """Whether every site takes all the outputs, as Gemma 4's key and value do."""
 
     @property
     def site(self) -> Site:
@@ -111,82 +162,16 @@ class Module:
 
     @property
     def out_features(self) -> int:
-        return sum(self.widths)
+        return self.widths[0] if self.is_repeated else sum(self.widths)
 
-    def output_slices(self) -> Iterator[tuple[Site, slice]]:
-        """Yield each site with its range of the module's outputs."""
-        start = 0
-        for site, width in zip(self.sites, self.widths, strict=True):
-            yield site, slice(start, start + width)
-            start += width
-
-
-@dataclass(frozen=True, slots=True)
-class RopeSpec:
-    """The frequencies of a rotary embedding. Only `llama3` reads the last three fields."""
-
-    theta: float
-    kind: Literal["default", "linear", "llama3"] = "default"
-    factor: float = 1.0
-    low_frequency_factor: float = 1.0
-    high_frequency_factor: float = 4.0
-    original_length: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class AttentionSpec:
-    """One layer's causal self-attention."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
-    scale: float
-    """What the scores are multiplied by before the softmax."""
-    rope: RopeSpec | None
-    window: int | None = None
-    """How many positions a token attends to, its own included. None means all."""
-    has_qk_norm: bool = False
-    """Whether each head's query and key are normalised before the rotation."""
-    has_qkv_bias: bool = False
-    has_output_bias: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class MoESpec:
-    """How a mixture of experts routes each token."""
-
-    num_experts: int
-    top_k: int
-    renormalise: bool
-    """Whether the chosen experts' weights are scaled to sum to one."""
-
-
-@dataclass(frozen=True, slots=True)
-class MlpSpec:
-    """One layer's MLP. With `moe`, the other fields describe each expert."""
-
-    intermediate_size: int
-    activation: Literal["swiglu", "gelu_tanh"]
-    has_bias: bool = False
-    moe: MoESpec | None = None
-
-    @property
-    def is_gated(self) -> bool:
-        """Whether there is a gate projection beside the up projection."""
-        return self.activation == "swiglu"
-
-    @property
-    def input_roles(self) -> tuple[Role, ...]:
-        """The projections whose outputs go into the activation."""
-        return (Role.GATE, Role.UP) if self.is_gated else (Role.UP,)
-
-
-@dataclass(frozen=True, slots=True)
-class LayerSpec:
-    """One pre-norm decoder layer: `x += mixer(norm(x))`, then `x += mlp(norm(x))`."""
-
-    mixer: AttentionSpec
-    mlp: MlpSpec
+    def share_of(self, site: Site, outputs: "Tensor") -> "Tensor":
+        """Return the site's rows of a tensor that has a row for each of the module's outputs."""
+        if len(self.sites) == 1 or self.is_repeated:
+            return outputs
+        num_heads = self.num_interleaved_heads
+        head_widths = [width // num_heads for width in self.widths]
+        shares = outputs.unflatten(0, (num_heads, -1)).split(head_widths, dim=1)
+        return shares[self.sites.index(site)].flatten(0, 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +183,9 @@ class ModelSpec:
     vocab_size: int
     hidden_size: int
     max_position_embeddings: int
+    """The context that is served unless another is asked for."""
+    length_limit: int
+    """The longest context that may be asked for."""
     layers: tuple[LayerSpec, ...]
     norm_type: NormType
     norm_eps: float
@@ -208,7 +196,19 @@ class ModelSpec:
     neighbours, as are gate and up, and a layer's experts follow one another."""
     modules: Mapping[str, Module]
     """By path, as in `model.layers.0.self_attn.q_proj`. Experts are listed one by one."""
+    constants: Mapping[Site, tuple[int, ...]]
+    """The shapes of the tensors that belong to no module, and that no adapter can change."""
+    unused_modules: frozenset[str]
+    """The paths of modules that files may hold, though the model never runs them."""
     key_map: "KeyMap"
+    embedding_multiplier: float = 1.0
+    logit_multiplier: float = 1.0
+    logit_softcap: float | None = None
+    """If set, a logit x becomes softcap * tanh(x / softcap)."""
+    overflows_float16: bool = False
+    """Whether the family's activations are known to pass float16's range."""
+    length_limit_reason: str = ""
+    """Why `length_limit` is below the config's own length, if it is."""
     eos_token_ids: frozenset[int] = frozenset()
     configured_eos_token_ids: frozenset[int] = frozenset()
     """Those that the configs alone give. An adapter's digest leaves these out, so their meaning
@@ -231,11 +231,14 @@ class ModelSpec:
         return self.tie_word_embeddings and not self.has_separate_head
 
     @property
-    def length_limit(self) -> int:
-        """The longest context that may be asked for. Linear rope stretches it by its factor."""
-        ropes = (layer.mixer.rope for layer in self.layers)
-        factors = [rope.factor for rope in ropes if rope and rope.kind == "linear"]
-        return int(self.max_position_embeddings * max([1, *factors]))
+    def ropes(self) -> set[RopeSpec]:
+        mixers = [layer.mixer for layer in self.layers]
+        return {mixer.rope for mixer in mixers if isinstance(mixer, AttentionSpec) and mixer.rope}
+
+    @property
+    def long_rope_len(self) -> int | None:
+        """Under LongRoPE, the length past which a sequence is computed with the long table."""
+        return next((rope.original_length for rope in self.ropes if rope.kind == "longrope"), None)
 
     @property
     def max_tp_size(self) -> int:

@@ -40,6 +40,9 @@ class Weights(Protocol):
     def bias(self, site: Site) -> Tensor | None:
         """Return the site's bias, if it has one."""
 
+    def constant(self, site: Site) -> Tensor:
+        """Return one of `ModelSpec.constants`."""
+
 
 class Checkpoint:
     """`Weights` from safetensors files. Only the bytes that a caller reads are ever loaded."""
@@ -68,16 +71,17 @@ class Checkpoint:
     def bias(self, site: Site) -> Tensor | None:
         return self._site_tensor(site, "bias") if self.spec.sites[site].has_bias else None
 
+    def constant(self, site: Site) -> Tensor:
+        return self._tensors[self.spec.key_map.path(site)]
+
     def _site_tensor(self, site: Site, name: str) -> Tensor:
-        """Return a view of the site's share of its module's `weight` or `bias`."""
+        """Return the site's share of its module's `weight` or `bias`."""
         path = self.spec.key_map.path(site)
         module = self.spec.modules[path]
         tensor = self._tensors[f"{path}.{name}"]
         if module.is_transposed:
             tensor = tensor.t()
-        if len(module.sites) == 1:
-            return tensor
-        return tensor.split(list(module.widths))[module.sites.index(site)]
+        return module.share_of(site, tensor)
 
     def _weight_key(self, site: Site) -> str:
         return f"{self.spec.key_map.path(site)}.weight"
@@ -121,14 +125,14 @@ class Checkpoint:
         module = stack.module(self.spec)
         num_experts = stack.num_experts(self.spec)
         _check_tensor(key, stacked, (num_experts, module.out_features, module.in_features))
-        for site, outputs in module.output_slices():
-            for expert in range(num_experts):
-                expert_key = self._weight_key(site._replace(expert=expert))
-                self._tensors[expert_key] = stacked[expert, outputs]
+        for site in module.sites:
+            for expert, weight in enumerate(module.share_of(site, stacked.transpose(0, 1)).unbind(1)):
+                self._tensors[self._weight_key(site._replace(expert=expert))] = weight
 
     def _check_against_spec(self) -> None:
         """Refuse a tensor that is missing, has the wrong shape, or has no place in the model."""
-        shapes: dict[str, tuple[int, ...]] = {}
+        key_map = self.spec.key_map
+        shapes = {key_map.path(site): shape for site, shape in self.spec.constants.items()}
         for path, module in self.spec.modules.items():
             shapes[f"{path}.weight"] = _saved_shape(module)
             if module.has_bias:
@@ -138,7 +142,8 @@ class Checkpoint:
                 raise ConfigError(f"the checkpoint lacks {key}; {self._advice_on_missing(key)}")
             _check_tensor(key, self._tensors[key], shape)
         for key in sorted(self._tensors.keys() - shapes.keys()):
-            if not _RECOMPUTED.fullmatch(key):
+            is_unused = key.rpartition(".")[0] in self.spec.unused_modules
+            if not is_unused and not _RECOMPUTED.fullmatch(key):
                 raise ConfigError(
                     f"the checkpoint holds {key}, which the {self.spec.family} model of its "
                     f"{CONFIG} lacks; correct the config, or drop the tensor by loading and "

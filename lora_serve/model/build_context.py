@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from lora_kernels.interface import Backend
-from lora_serve.checkpoint.spec import ModelSpec, RopeSpec, Site
+from lora_serve.checkpoint.layer_spec import RopeSpec
+from lora_serve.checkpoint.spec import ModelSpec, Site
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.engine.cache.spec import CacheSpec
 from lora_serve.model.distributed import TPGroup
@@ -23,7 +24,7 @@ class Dtypes(NamedTuple):
     """Of the base's embeddings and dense linears."""
     adapters: torch.dtype
     activations: torch.dtype
-    """Also of KV, norms and biases."""
+    """Also of KV and biases."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,13 @@ class BuildContext:
                 biases.append(bias[own.outputs])
         return torch.cat(biases) if biases else None
 
-    def to_device(self, vector: Tensor) -> Tensor:
-        """Copy a norm's weight or bias to the device."""
-        return vector.to(self.backend.device, self.dtypes.activations, copy=True)
+    def norm_weight(self, site: Site) -> Tensor:
+        """Return what a norm multiplies by, in float32 and on the device."""
+        return self.to_device(self.weights.dense(site)) + self.spec.sites[site].weight_offset
+
+    def to_device(self, tensor: Tensor) -> Tensor:
+        """Copy a small tensor, such as a norm's bias, to the device in float32."""
+        return tensor.to(self.backend.device, torch.float32, copy=True).contiguous()
 
     def cos_sin_cache(self, rope: RopeSpec, head_dim: int) -> Tensor:
         """Return a rotary table on the device. Layers that rotate alike share one."""

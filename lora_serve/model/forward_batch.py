@@ -1,6 +1,8 @@
 """The one input of the decoder layers, whether a step is eager, recorded or captured."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -9,12 +11,23 @@ from lora_kernels.metadata import AttentionMetadata
 from lora_serve.model.lora.mapping import LoRAMetadata
 
 
+class Embeddings(NamedTuple):
+    """What the decoder is given of a step's tokens."""
+
+    inputs_embeds: Tensor
+    """[num_tokens, hidden_size]"""
+    per_layer_inputs: Tensor | None = None
+    """[num_layers, num_tokens, per_layer_input_size] Only Gemma 4 has them."""
+
+
 @dataclass(frozen=True, slots=True)
 class ForwardBatch:
     """A step's tokens on the device. `worker/input_batch.py` builds it from a `StepPlan`."""
 
     inputs_embeds: Tensor
     """[num_tokens, hidden_size] The layers overwrite it: it becomes the residual stream."""
+    per_layer_inputs: Sequence[Tensor]
+    """[num_tokens, per_layer_input_size] for each layer, if the model has such inputs."""
     attn_metadata: AttentionMetadata
     lora: LoRAMetadata | None
     """None if no token has an adapter that acts in the layers."""

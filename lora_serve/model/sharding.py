@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from lora_serve.checkpoint.spec import AttentionSpec, ModelSpec, Role, Sharding, Site
+from lora_serve.checkpoint.layer_spec import AttentionSpec, DeltaNetSpec
+from lora_serve.checkpoint.spec import ModelSpec, Role, Sharding, Site
 from lora_serve.errors import ConfigError
 
 
@@ -21,7 +22,7 @@ class ShardSlice(NamedTuple):
 
 
 class ShardHeads(NamedTuple):
-    """The heads of one layer that a shard computes."""
+    """The heads of one layer that a shard computes. A delta net's are its value and key heads."""
 
     query: range
     kv: range
@@ -58,19 +59,21 @@ class ShardMap:
 
     def num_repeats(self, site: Site) -> int:
         """Count how often a site's weight applies along a row: a head's norm does once a head."""
-        if site.layer is None or site.role not in (Role.Q_NORM, Role.K_NORM):
+        if site.role is Role.PER_LAYER_INPUT_NORM:
+            return self.spec.num_layers
+        if site.layer is None or site.role not in (Role.Q_NORM, Role.K_NORM, Role.DELTA_NORM):
             return 1
         heads = self.heads[site.layer]
-        return len(heads.query if site.role == Role.Q_NORM else heads.kv)
+        return len(heads.kv if site.role is Role.K_NORM else heads.query)
 
     def output_width(self, site: Site) -> int:
         """Count the columns that a site writes on this shard."""
         return self.slices[site].out_features * self.num_repeats(site)
 
-    def _own_heads(self, attention: AttentionSpec) -> ShardHeads:
+    def _own_heads(self, mixer: AttentionSpec | DeltaNetSpec) -> ShardHeads:
         """Deal out the KV heads, each with its query heads. They need not divide evenly."""
-        num_kv_heads = attention.num_kv_heads
-        group_size = attention.num_heads // num_kv_heads
+        num_kv_heads = mixer.num_kv_heads
+        group_size = mixer.num_heads // num_kv_heads
         if self.tp_size <= num_kv_heads:
             kv = share(num_kv_heads, self.tp_size, self.tp_rank)
             return ShardHeads(range(kv.start * group_size, kv.stop * group_size), kv)
@@ -103,7 +106,10 @@ class ShardMap:
             features = share(num_features, self.tp_size, self.tp_rank)
             return slice(features.start, features.stop)
         assert site.layer is not None
-        head_dim = self.spec.layers[site.layer].mixer.head_dim
+        mixer = self.spec.layers[site.layer].mixer
         heads = self.heads[site.layer]
-        own = heads.kv if sharding == Sharding.COLUMN_BY_KV_HEADS else heads.query
-        return slice(own.start * head_dim, own.stop * head_dim)
+        if sharding == Sharding.COLUMN_BY_KV_HEADS:
+            own, head_width = heads.kv, num_features // mixer.num_kv_heads
+        else:
+            own, head_width = heads.query, num_features // mixer.num_heads
+        return slice(own.start * head_width, own.stop * head_width)

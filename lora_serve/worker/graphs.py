@@ -15,16 +15,15 @@ from lora_kernels.interface import Backend
 from lora_kernels.pool import Pool
 from lora_serve.adapters import limits
 from lora_serve.checkpoint.spec import Role
-from lora_serve.engine.cache.spec import num_blocks_for
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.plan import StepPlan
-from lora_serve.model.forward_batch import ForwardBatch
+from lora_serve.model.forward_batch import Embeddings, ForwardBatch
 from lora_serve.model.lora.mapping import LoRABatch, SiteMasks
 from lora_serve.model.sharding import ShardMap
 from lora_serve.model.transfer import staged
 from lora_serve.worker.input_batch import BatchShape, fill_tables, num_table_words, view_batch
 
-ATTENTION_ROLES = (Role.Q, Role.K, Role.V, Role.O)
+ATTENTION_ROLES = (Role.Q, Role.K, Role.V, Role.ATTENTION_GATE, Role.O)
 GPU_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 CPU_SIZES = range(1, 65)
 """On the CPU a padding token costs as much as a real one, and a capture very little."""
@@ -82,13 +81,19 @@ class GraphBuffers:
         ]
 
         max_size = self.sizes[-1]
-        pages_per_block = sum(group.pages_per_block for group in capacity.cache_groups)
-        self._max_num_pages = max_size * num_blocks_for(capacity.max_model_len) * pages_per_block
+        groups = capacity.cache_groups
+        max_table_len = sum(group.table_len(capacity.max_model_len) for group in groups)
+        self._max_num_pages = max_size * max_table_len
+        self._num_padding_pages = max(group.table_len(1) for group in groups)
         num_words = num_table_words(self.shape(max_size, SiteMasks()), self._max_num_pages)
         self._words = torch.zeros(num_words, dtype=torch.int32, device=backend.device)
         self._inputs_embeds = torch.zeros(
             max_size, shard.spec.hidden_size, dtype=backend.activation_dtype, device=backend.device
         )
+        self._per_layer_inputs = None
+        if input_size := shard.spec.layers[0].per_layer_input_size:
+            num_layers = shard.spec.num_layers
+            self._per_layer_inputs = self._inputs_embeds.new_zeros(num_layers, max_size, input_size)
 
     def shape(self, size: int, variant: SiteMasks) -> BatchShape:
         """Return the loosest bounds for `size` tokens: a graph keeps those it was captured with."""
@@ -96,6 +101,7 @@ class GraphBuffers:
             num_tokens=size,
             num_seqs=size,
             num_cache_groups=len(self._capacity.cache_groups),
+            num_padding_pages=self._num_padding_pages,
             num_loras=size,
             num_segments=size,
             max_query_len=min(size, MAX_QUERY_LEN),
@@ -117,17 +123,23 @@ class GraphBuffers:
         return self.shape(size, variant)
 
     def load(
-        self, shape: BatchShape, inputs_embeds: Tensor, plan: StepPlan, loras: LoRABatch
+        self, shape: BatchShape, embeddings: Embeddings, plan: StepPlan, loras: LoRABatch
     ) -> None:
         """Copy a step into the buffers."""
         words = staged(fill_tables(shape, plan, loras), self._backend.device)
         self._words[: len(words)].copy_(words, non_blocking=True)
-        num_tokens = len(inputs_embeds)
-        self._inputs_embeds[:num_tokens] = inputs_embeds
+        num_tokens = len(plan.input_ids)
+        self._inputs_embeds[:num_tokens] = embeddings.inputs_embeds
+        if self._per_layer_inputs is not None and embeddings.per_layer_inputs is not None:
+            self._per_layer_inputs[:, :num_tokens] = embeddings.per_layer_inputs
         if num_tokens < shape.num_tokens:
             self._inputs_embeds[num_tokens : shape.num_tokens].zero_()
 
     def view(self, shape: BatchShape) -> ForwardBatch:
         """Return the batch that the graph of this shape reads."""
-        inputs_embeds = self._inputs_embeds[: shape.num_tokens]
-        return view_batch(shape, self._words, inputs_embeds, self._pool, self._backend)
+        by_layer = self._per_layer_inputs
+        embeddings = Embeddings(
+            inputs_embeds=self._inputs_embeds[: shape.num_tokens],
+            per_layer_inputs=None if by_layer is None else by_layer[:, : shape.num_tokens],
+        )
+        return view_batch(shape, self._words, embeddings, self._pool, self._backend)

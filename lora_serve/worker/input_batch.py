@@ -13,16 +13,12 @@ from torch import Tensor
 from lora_kernels.interface import Backend
 from lora_kernels.metadata import LORA_WORDS, SPAN_WORDS, AttentionMetadata, LoRAMapping, Segments
 from lora_kernels.pool import Pool
-from lora_serve.engine.cache.spec import MAX_PAGES_PER_BLOCK
 from lora_serve.engine.plan import Ints, StepPlan
-from lora_serve.model.forward_batch import ForwardBatch
+from lora_serve.model.forward_batch import Embeddings, ForwardBatch
 from lora_serve.model.lora.mapping import LoRABatch, LoRAMetadata, SiteMasks
 from lora_serve.model.transfer import aligned
 
 Array = TypeVar("Array", Ints, Tensor)
-
-_NUM_PADDING_PAGES = MAX_PAGES_PER_BLOCK
-"""The block tables start with one block of the spare page, in which padding tokens store KV."""
 
 
 class BatchShape(NamedTuple):
@@ -34,6 +30,8 @@ class BatchShape(NamedTuple):
     num_tokens: int
     num_seqs: int
     num_cache_groups: int
+    num_padding_pages: int
+    """The block tables start with so many of the spare page. That is every padding token's table."""
     num_loras: int
     num_segments: int
     max_query_len: int
@@ -46,8 +44,10 @@ class _Tables(NamedTuple, Generic[Array]):
     """The parts of the array, on the host or on the device. `lora_kernels.metadata` has each."""
 
     positions: Array
+    rope_positions: Array
     token_seq_indices: Array
     query_start_loc: Array
+    state_lens: Array
     block_table_starts: Array
     loras: Array
     token_lora_indices: Array
@@ -65,6 +65,7 @@ def exact_shape(plan: StepPlan, loras: LoRABatch) -> BatchShape:
         num_tokens=len(plan.input_ids),
         num_seqs=len(query_lens),
         num_cache_groups=len(plan.block_table_starts),
+        num_padding_pages=0,
         num_loras=len(loras.adapters),
         num_segments=len(loras.host_mapping.segment_spans) if has_loras else 0,
         max_query_len=int(query_lens.max()),
@@ -77,7 +78,7 @@ def exact_shape(plan: StepPlan, loras: LoRABatch) -> BatchShape:
 def num_table_words(shape: BatchShape, num_pages: int) -> int:
     """Return the length of the array, if the block tables name `num_pages` pages in all."""
     num_fixed_words = sum(aligned(prod(dims)) for dims in _fixed_dims(shape))
-    return num_fixed_words + _NUM_PADDING_PAGES + num_pages
+    return num_fixed_words + shape.num_padding_pages + num_pages
 
 
 def fill_tables(shape: BatchShape, plan: StepPlan, loras: LoRABatch) -> Ints:
@@ -98,10 +99,14 @@ def fill_tables(shape: BatchShape, plan: StepPlan, loras: LoRABatch) -> Ints:
     tables.positions[:num_tokens] = plan.positions
     tables.token_seq_indices[:] = np.arange(shape.num_seqs).repeat(query_lens)
     tables.query_start_loc[1:] = query_lens.cumsum()
+    tables.rope_positions[:num_tokens] = plan.positions + plan.rope_offsets.repeat(plan.query_lens)
+    tables.state_lens[:] = query_lens
+    tables.state_lens[:num_seqs] = plan.state_lens
 
-    tables.block_tables[:_NUM_PADDING_PAGES] = loras.pool.spare_page
-    tables.block_tables[_NUM_PADDING_PAGES:] = plan.block_tables
-    tables.block_table_starts[:, :num_seqs] = plan.block_table_starts[:, :-1] + _NUM_PADDING_PAGES
+    num_padding_pages = shape.num_padding_pages
+    tables.block_tables[:num_padding_pages] = loras.pool.spare_page
+    tables.block_tables[num_padding_pages:] = plan.block_tables
+    tables.block_table_starts[:, :num_seqs] = plan.block_table_starts[:, :-1] + num_padding_pages
 
     if not shape.sites.is_empty:
         mapping = loras.host_mapping
@@ -114,15 +119,17 @@ def fill_tables(shape: BatchShape, plan: StepPlan, loras: LoRABatch) -> Ints:
 
 
 def view_batch(
-    shape: BatchShape, words: Tensor, inputs_embeds: Tensor, pool: Pool, backend: Backend
+    shape: BatchShape, words: Tensor, embeddings: Embeddings, pool: Pool, backend: Backend
 ) -> ForwardBatch:
     """Return the batch whose tables are views of `words`, the device's copy of the array."""
     tables = _split(shape, words)
     attn_metadata = AttentionMetadata(
         pool=pool,
         positions=tables.positions,
+        rope_positions=tables.rope_positions,
         token_seq_indices=tables.token_seq_indices,
         query_start_loc=tables.query_start_loc,
+        state_lens=tables.state_lens,
         block_tables=tables.block_tables,
         block_table_starts=tables.block_table_starts,
         max_query_len=shape.max_query_len,
@@ -138,7 +145,9 @@ def view_batch(
             max_rank=shape.max_rank,
         )
         lora = LoRAMetadata(mapping, shape.sites)
-    return ForwardBatch(inputs_embeds, attn_metadata, lora, backend)
+    inputs_embeds, by_layer = embeddings
+    per_layer_inputs = [] if by_layer is None else [inputs.contiguous() for inputs in by_layer]
+    return ForwardBatch(inputs_embeds, per_layer_inputs, attn_metadata, lora, backend)
 
 
 def _fixed_dims(shape: BatchShape) -> list[tuple[int, ...]]:
@@ -146,7 +155,9 @@ def _fixed_dims(shape: BatchShape) -> list[tuple[int, ...]]:
     return [
         (shape.num_tokens,),
         (shape.num_tokens,),
+        (shape.num_tokens,),
         (shape.num_seqs + 1,),
+        (shape.num_seqs,),
         (shape.num_cache_groups, shape.num_seqs),
         (shape.num_loras, LORA_WORDS),
         (shape.num_tokens,),

@@ -1,7 +1,9 @@
 """The one place that runs the decoder layers, and that chooses how."""
 
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 from torch import Tensor
 
 from lora_kernels.interface import Backend
@@ -9,6 +11,7 @@ from lora_kernels.pool import Pool
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.plan import StepPlan
 from lora_serve.model.causal_lm import CausalLM
+from lora_serve.model.forward_batch import Embeddings
 from lora_serve.model.lora.mapping import LoRABatch
 from lora_serve.model.transfer import staged
 from lora_serve.worker.graphs import GraphBuffers, GraphConfig, Replay
@@ -38,30 +41,31 @@ class LayerRunner:
             self.buffers = GraphBuffers(graph_config.sizes, model.shard, capacity, pool, backend)
         self._graphs: dict[BatchShape, Replay] = {}
 
-    def __call__(self, inputs_embeds: Tensor, plan: StepPlan, loras: LoRABatch) -> Tensor:
+    def __call__(self, embeddings: Embeddings, plan: StepPlan, loras: LoRABatch) -> Tensor:
         """Return the last hidden states. They are valid until the next step."""
         graph_shape = self.buffers.shape_for(plan, loras) if self.buffers else None
         if graph_shape:
-            return self._replay(graph_shape, inputs_embeds, plan, loras)
-        return self._run_once(inputs_embeds, plan, loras)
+            return self._replay(graph_shape, embeddings, plan, loras)
+        return self._run_once(embeddings, plan, loras)
 
     def _replay(
-        self, shape: BatchShape, inputs_embeds: Tensor, plan: StepPlan, loras: LoRABatch
+        self, shape: BatchShape, embeddings: Embeddings, plan: StepPlan, loras: LoRABatch
     ) -> Tensor:
         assert self.buffers and self.graph_config
         if shape not in self._graphs:
-            # A capture may run the layers, which then need a real step and overwrite its input.
-            self.buffers.load(shape, inputs_embeds, plan, loras)
+            # A capture may run the layers. That must not advance a recurrent state a second time.
+            spare_pages = np.full_like(plan.block_tables, self._pool.spare_page)
+            self.buffers.load(shape, embeddings, replace(plan, block_tables=spare_pages), loras)
             run_layers = partial(self._decoder, self.buffers.view(shape))
             self._graphs[shape] = self.graph_config.capture(run_layers)
-        self.buffers.load(shape, inputs_embeds, plan, loras)
-        return self._graphs[shape]()[: len(inputs_embeds)]
+        self.buffers.load(shape, embeddings, plan, loras)
+        return self._graphs[shape]()[: len(plan.input_ids)]
 
-    def _run_once(self, inputs_embeds: Tensor, plan: StepPlan, loras: LoRABatch) -> Tensor:
+    def _run_once(self, embeddings: Embeddings, plan: StepPlan, loras: LoRABatch) -> Tensor:
         device = self._backend.device
         shape = exact_shape(plan, loras)
         words = staged(fill_tables(shape, plan, loras), device).to(device, non_blocking=True)
-        batch = view_batch(shape, words, inputs_embeds, self._pool, self._backend)
+        batch = view_batch(shape, words, embeddings, self._pool, self._backend)
         if self.graph_config and self.graph_config.captures_every_step:
             # On the CPU even one play pays: the kernels then never wait for the interpreter.
             replay = self.graph_config.capture(partial(self._decoder, batch))

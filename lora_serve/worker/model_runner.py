@@ -53,8 +53,8 @@ class ModelRunner:
         if plan.input_ids.min() < 0 or (plan.input_ids >= vocab_sizes).any():
             raise InvalidPlanError("the step plan has a token outside its own vocabulary")
 
-        inputs_embeds = self.model.embed(plan.input_ids, plan.positions, loras, self.backend)
-        hidden_states = self.layers(inputs_embeds, plan, loras)
+        embeddings = self.model.embed(plan.input_ids, plan.positions, loras, self.backend)
+        hidden_states = self.layers(embeddings, plan, loras)
         penalty_inputs = self._slots.advance(plan)
         if not len(plan.logits_indices):
             return None

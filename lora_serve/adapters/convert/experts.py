@@ -56,9 +56,10 @@ def split_stack(
     b = saved.tensor(TensorKind.B, module.out_features, rank * num_experts)
     a_by_expert = a.view(num_experts, rank, module.in_features).unbind()
     b_by_expert = b.view(module.out_features, rank, num_experts).permute(2, 0, 1).contiguous()
-    for site, outputs in module.output_slices():
+    for site in module.sites:
+        site_b_by_expert = module.share_of(site, b_by_expert.transpose(0, 1)).unbind(1)
         for expert in range(num_experts):
-            factors = Factors(a_by_expert[expert], b_by_expert[expert, outputs], saved.scale)
+            factors = Factors(a_by_expert[expert], site_b_by_expert[expert], saved.scale)
             yield site._replace(expert=expert), Update(factors)
 
 

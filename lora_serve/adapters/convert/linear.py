@@ -1,6 +1,7 @@
 """Converts the modules of the decoder layers: linears and norms."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -35,9 +36,9 @@ def linear_updates(
         for kind in (TensorKind.LORA_BIAS, TensorKind.MAGNITUDE, TensorKind.BIAS)
         if saved.has(kind)
     }
-    for site, outputs in module.output_slices():
-        site_factors = Factors(factors.a, factors.b[outputs], factors.scale) if factors else None
-        site_vectors = {kind: vector[outputs] for kind, vector in vectors.items()}
+    for site in module.sites:
+        site_factors = replace(factors, b=module.share_of(site, factors.b)) if factors else None
+        site_vectors = {kind: module.share_of(site, vector) for kind, vector in vectors.items()}
         yield site, _site_update(saved.path, site, site_factors, site_vectors, base)
 
 
@@ -47,6 +48,8 @@ def norm_update(saved: SavedModule, module: Module, base: Weights) -> Update:
     gain = saved.weight_copy(module.out_features)
     if gain is None:
         gain = base.dense(module.site)
+    if offset := base.spec.sites[module.site].weight_offset:
+        gain = gain.float() + offset
     if saved.has(TensorKind.BIAS):
         return Update(gain=gain, bias=saved.tensor(TensorKind.BIAS, module.out_features))
     return Update(gain=gain, bias=base.bias(module.site))

@@ -5,7 +5,8 @@ from typing import Any
 from lora_serve.checkpoint.families.assemble import assemble
 from lora_serve.checkpoint.families.settings import require
 from lora_serve.checkpoint.key_map import KeyMap
-from lora_serve.checkpoint.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, Role
+from lora_serve.checkpoint.layer_spec import AttentionSpec, LayerSpec, MlpSpec
+from lora_serve.checkpoint.spec import ModelSpec, Role
 
 GPT2_KEYS = KeyMap(
     trunk="transformer",

@@ -5,9 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from lora_serve.checkpoint.families.assemble import assemble
-from lora_serve.checkpoint.families.settings import declared, read_rope, read_windows, require
+from lora_serve.checkpoint.families.rope import read_rope
+from lora_serve.checkpoint.families.settings import declared, read_attention, read_windows, require
 from lora_serve.checkpoint.key_map import ExpertKeys, KeyMap
-from lora_serve.checkpoint.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, MoESpec, Role
+from lora_serve.checkpoint.layer_spec import AttentionSpec, LayerSpec, MlpSpec, MoESpec
+from lora_serve.checkpoint.spec import ModelSpec, Role
 
 LLAMA_KEYS = KeyMap(
     trunk="model",
@@ -32,10 +34,7 @@ MIXTRAL_KEYS = replace(
     LLAMA_KEYS,
     experts=ExpertKeys("block_sparse_moe", {Role.GATE: "w1", Role.UP: "w3", Role.DOWN: "w2"}),
 )
-QWEN3_MOE_KEYS = replace(
-    LLAMA_KEYS,
-    experts=ExpertKeys("mlp", {Role.GATE: "gate_proj", Role.UP: "up_proj", Role.DOWN: "down_proj"}),
-)
+QWEN3_MOE_KEYS = replace(LLAMA_KEYS, experts=ExpertKeys("mlp"))
 
 
 def llama(config: Any) -> ModelSpec:
@@ -46,6 +45,31 @@ def mistral(config: Any) -> ModelSpec:
     # transformers runs a Mistral that has `layer_types` as a Ministral, which heeds them.
     windows = read_windows(config, getattr(config, "layer_types", None))
     return _llama_like(config, _attention(config), windows)
+
+
+def ministral3(config: Any) -> ModelSpec:
+    spec = _llama_like(config, _attention(config), read_windows(config))
+    # Its queries grow with their position, but not before this one.
+    limit = config.rope_parameters["original_max_position_embeddings"]
+    if not config.rope_parameters.get("llama_4_scaling_beta") or spec.length_limit <= limit:
+        return spec
+    return replace(
+        spec,
+        max_position_embeddings=min(limit, spec.max_position_embeddings),
+        length_limit=limit,
+        length_limit_reason="its llama_4_scaling_beta acts beyond that, and is not supported",
+    )
+
+
+def smollm3(config: Any) -> ModelSpec:
+    require(config, "hidden_act", "silu", "swish")
+    attention = _attention(config)
+    layers = []
+    for index, window in enumerate(_windows(config)):
+        # In spite of the setting's name, a 1 marks a layer that has rope.
+        rope = attention.rope if config.no_rope_layers[index] else None
+        layers.append(LayerSpec(replace(attention, rope=rope, window=window), _dense_mlp(config)))
+    return assemble(config, layers, LLAMA_KEYS, "rms_norm", config.rms_norm_eps)
 
 
 def qwen2(config: Any) -> ModelSpec:
@@ -91,17 +115,7 @@ def _llama_like(
 
 
 def _attention(config: Any) -> AttentionSpec:
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    has_bias = declared(config, "attention_bias", False)
-    return AttentionSpec(
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_key_value_heads,
-        head_dim=head_dim,
-        scale=head_dim**-0.5,
-        rope=read_rope(config.rope_parameters),
-        has_qkv_bias=has_bias,
-        has_output_bias=has_bias,
-    )
+    return read_attention(config, read_rope(config))
 
 
 def _windows(config: Any) -> list[int | None]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lora_serve.checkpoint.spec import RopeSpec
+from lora_serve.checkpoint.layer_spec import AttentionSpec, RopeSpec
 from lora_serve.errors import ConfigError
 
 
@@ -23,27 +23,27 @@ def declared(config: Any, setting: str, default: Any) -> Any:
     return getattr(config, setting) if hasattr(type(config), setting) else default
 
 
-def read_rope(parameters: dict[str, Any]) -> RopeSpec:
-    """Translate a config's `rope_parameters`."""
-    kind = parameters.get("rope_type", "default")
-    theta = parameters["rope_theta"]
-    if parameters.get("partial_rotary_factor", 1.0) != 1.0:
-        raise ConfigError("the model's partial_rotary_factor is not supported")
-    match kind:
-        case "default":
-            return RopeSpec(theta)
-        case "linear":
-            return RopeSpec(theta, kind, parameters["factor"])
-        case "llama3":
-            return RopeSpec(
-                theta,
-                kind,
-                factor=parameters["factor"],
-                low_frequency_factor=parameters["low_freq_factor"],
-                high_frequency_factor=parameters["high_freq_factor"],
-                original_length=parameters["original_max_position_embeddings"],
-            )
-    raise ConfigError(f"rope type {kind!r} is not supported; default, linear and llama3 are")
+def check_per_layer_config(config: Any) -> None:
+    """Refuse settings that differ from layer to layer, other than the two of Gemma 4's heads."""
+    is_gemma4 = config.model_type in ("gemma4_text", "gemma4_unified_text")
+    applied = {"head_dim", "num_key_value_heads"} if is_gemma4 else set()
+    if others := set(config.per_layer_attributes or ()) - applied:
+        raise ConfigError(f"the model's per_layer_config sets {min(others)}, which is not supported")
+
+
+def read_attention(config: Any, rope: RopeSpec | None) -> AttentionSpec:
+    """Return Llama's attention, at the config's sizes."""
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    has_bias = declared(config, "attention_bias", False)
+    return AttentionSpec(
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        scale=head_dim**-0.5,
+        rope=rope,
+        has_qkv_bias=has_bias,
+        has_output_bias=has_bias,
+    )
 
 
 def read_windows(config: Any, layer_types: Sequence[str] | None = None) -> list[int | None]:
@@ -51,4 +51,5 @@ def read_windows(config: Any, layer_types: Sequence[str] | None = None) -> list[
     kinds = layer_types or ["sliding_attention"] * config.num_hidden_layers
     if others := set(kinds) - {"sliding_attention", "full_attention"}:
         raise ConfigError(f"the model's layer_types holds {min(others)!r}, which is not supported")
-    return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
+    window = getattr(config, "sliding_window", None)
+    return [window if kind == "sliding_attention" else None for kind in kinds]

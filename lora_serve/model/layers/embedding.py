@@ -16,10 +16,12 @@ from lora_serve.model.transfer import upload, upload_all
 class Embedding:
     """A token or position embedding. Every shard holds all of it."""
 
-    def __init__(self, context: BuildContext, role: Role) -> None:
+    def __init__(self, context: BuildContext, role: Role, multiplier: float = 1.0) -> None:
         device = context.backend.device
         weight = context.weights.dense(Site(role))
         self._role = role
+        # Gemma was trained with its multiplier rounded like this.
+        self._multiplier = torch.tensor(multiplier, dtype=context.dtypes.activations).item()
         self._weight = weight.to(device, context.dtypes.weights, copy=True)
         self._all_columns = torch.arange(weight.shape[1], device=device)
         self._sites = FusedSites(context.shard, [Site(role)])
@@ -32,6 +34,8 @@ class Embedding:
         self._add_lora(y, ids, loras, backend)
         if loras.sites.affine & self._sites.mask and loras.metadata:
             backend.affine(y, y, self._sites.projection, loras.metadata.mapping)
+        if self._multiplier != 1:
+            y *= self._multiplier
         return y
 
     def _replace_rows(self, y: Tensor, ids: Ints, loras: LoRABatch) -> None:

@@ -22,6 +22,8 @@ class LMHead:
     def __init__(self, context: BuildContext) -> None:
         self._tp_group = context.tp_group
         self._vocab_size = context.spec.vocab_size
+        self._multiplier = context.spec.logit_multiplier
+        self._softcap = context.spec.logit_softcap
         self._linear = AdaptedLinear(context, [Role.HEAD], layer=None)
         base = self._linear.base
         num_common_tokens = min(max(NUM_COMMON_TOKENS, self._vocab_size // 6), base.out_features)
@@ -34,7 +36,12 @@ class LMHead:
         if loras.sites.overlaps(self._linear.sites.mask):
             self._linear.sites.adapt_linear(local_logits, hidden_states, loras.metadata, backend)
         logits = self.gather(local_logits).float()
-        return self._append_added_tokens(logits, hidden_states, loras, backend)
+        logits = self._append_added_tokens(logits, hidden_states, loras, backend)
+        if self._multiplier != 1:
+            backend.scale(logits, self._multiplier)
+        if self._softcap:
+            backend.softcap(logits, self._softcap)
+        return logits
 
     def draft_logits(self, hidden_states: Tensor, latest_token: int, backend: Backend) -> Tensor:
         """Return the base's logits of the common tokens, to spare most of a pass over the weight.

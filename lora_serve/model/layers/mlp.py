@@ -1,8 +1,8 @@
-"""The dense MLP."""
+"""The dense MLP, which is also a mixture's shared expert."""
 
 from torch import Tensor
 
-from lora_serve.checkpoint.spec import Role
+from lora_serve.checkpoint.spec import Role, mlp_input_roles
 from lora_serve.model.build_context import BuildContext
 from lora_serve.model.forward_batch import ForwardBatch
 from lora_serve.model.layers.linear import AdaptedLinear
@@ -14,7 +14,7 @@ class MLP:
     def __init__(self, context: BuildContext, layer: int) -> None:
         spec = context.spec.layers[layer].mlp
         self._activation = spec.activation
-        self.gate_up_proj = AdaptedLinear(context, spec.input_roles, layer)
+        self.gate_up_proj = AdaptedLinear(context, mlp_input_roles(spec), layer)
         self.down_proj = AdaptedLinear(context, [Role.DOWN], layer)
 
     def __call__(self, hidden_states: Tensor, batch: ForwardBatch) -> Tensor:

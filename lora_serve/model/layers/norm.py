@@ -1,22 +1,24 @@
 """Norms in which an adapter may put a weight and a bias of its own in place of the base's."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from lora_kernels.interface import NormWeights
-from lora_serve.checkpoint.spec import Role, Site
+from lora_kernels.interface import Backend, NormWeights
+from lora_serve.checkpoint.spec import Site
 from lora_serve.model.build_context import BuildContext
 from lora_serve.model.forward_batch import ForwardBatch
 from lora_serve.model.lora.fused_sites import FusedSites
+from lora_serve.model.lora.mapping import LoRAMetadata
 
 
 class AdaptedNorm:
     """An RMSNorm or a LayerNorm, fused with the residual add before it."""
 
     def __init__(self, context: BuildContext, site: Site) -> None:
-        weight = context.to_device(context.weights.dense(site))
+        weight = context.norm_weight(site)
         bias = context.weights.bias(site)
         self._base = NormWeights(
             weight=weight,
@@ -36,23 +38,25 @@ class AdaptedNorm:
         return y
 
 
-class QKNorm:
-    """The RMSNorms of each query head and each key head, as in Qwen3."""
+class HeadNorms:
+    """The RMSNorms of each head in a row, such as Qwen3's of the queries and then of the keys."""
 
-    def __init__(self, context: BuildContext, layer: int) -> None:
-        sites = [Site(Role.Q_NORM, layer), Site(Role.K_NORM, layer)]
+    def __init__(
+        self, context: BuildContext, sites: Sequence[Site], num_unweighted_heads: int = 0
+    ) -> None:
+        """The `num_unweighted_heads` that follow the sites' heads are normalised with no weight."""
         weights = [
-            context.weights.dense(site).expand(context.shard.num_repeats(site), -1)
-            for site in sites
+            context.norm_weight(site).expand(context.shard.num_repeats(site), -1) for site in sites
         ]
-        self._weight = context.to_device(torch.cat(weights))
+        weights.append(weights[0].new_ones(num_unweighted_heads, weights[0].shape[1]))
+        self._weight = torch.cat(weights)
         self._ones = torch.ones_like(self._weight)
         self._eps = context.spec.norm_eps
         self._sites = FusedSites(context.shard, sites)
 
-    def __call__(self, qkv: Tensor, batch: ForwardBatch) -> Tensor:
-        y = batch.backend.norm_heads(qkv, self._weight, self._eps)
-        if batch.lora and batch.lora.sites.affine & self._sites.mask:
-            unweighted = batch.backend.norm_heads(qkv, self._ones, self._eps)
-            batch.backend.affine(y, unweighted, self._sites.projection, batch.lora.mapping)
+    def __call__(self, x: Tensor, lora: LoRAMetadata | None, backend: Backend) -> Tensor:
+        y = backend.norm_heads(x, self._weight, self._eps)
+        if lora and lora.sites.affine & self._sites.mask:
+            unweighted = backend.norm_heads(x, self._ones, self._eps)
+            backend.affine(y, unweighted, self._sites.projection, lora.mapping)
         return y

@@ -10,9 +10,11 @@ from dataclasses import replace
 import torch
 
 from lora_kernels import pool
+from lora_kernels.metadata import state_cell_bytes
 from lora_kernels.pool import PoolLayout, ceil_div
+from lora_serve.checkpoint.layer_spec import AttentionSpec, DeltaNetSpec
 from lora_serve.config import EngineConfig
-from lora_serve.engine.cache.spec import BLOCK_SIZE, CacheSpec, LayerCache, lay_out_cache
+from lora_serve.engine.cache.spec import BLOCK_SIZE, CacheSpec, LayerCache, LayerState, lay_out_cache
 from lora_serve.engine.capacity import ADAPTER_SHARE, Capacity
 from lora_serve.errors import ConfigError
 from lora_serve.model.build_context import Dtypes
@@ -28,20 +30,36 @@ _MIN_CPU_POOL_BYTES = 2 * 2**30
 
 
 def lay_out_pool(shard: ShardMap, dtypes: Dtypes) -> tuple[CacheSpec, PoolLayout]:
-    """Choose the page size, and return how KV and how adapters lie in such pages.
-
-    Every shard leaves room for as many KV heads as any has, so that all agree on the pages.
-    """
-    layers = []
-    for layer in shard.spec.layers:
-        attention = layer.mixer
-        num_kv_heads = ceil_div(attention.num_kv_heads, shard.tp_size)
-        num_elements = 2 * num_kv_heads * BLOCK_SIZE * attention.head_dim
-        layers.append(LayerCache(num_elements * dtypes.activations.itemsize, attention.window))
+    """Choose the page size, and return how the layers' caches and the adapters lie in such pages."""
+    mixers = [layer.mixer for layer in shard.spec.layers]
+    owners = [_cache_owner(mixer, layer) for layer, mixer in enumerate(mixers)]
+    distinct_owners = sorted(set(owners))
+    caches = [_cache_of(mixers[layer], shard.tp_size, dtypes) for layer in distinct_owners]
 
     smallest = PoolLayout.smallest(len(shard.site_indices), dtypes.adapters, dtypes.activations)
-    cache_spec = lay_out_cache(layers, smallest.page_bytes, page_alignment=smallest.tile_bytes)
-    return cache_spec, replace(smallest, page_bytes=cache_spec.page_bytes)
+    cache_spec = lay_out_cache(caches, smallest.page_bytes, page_alignment=smallest.tile_bytes)
+    places = tuple(cache_spec.places[distinct_owners.index(owner)] for owner in owners)
+    return cache_spec._replace(places=places), replace(smallest, page_bytes=cache_spec.page_bytes)
+
+
+def _cache_owner(mixer: AttentionSpec | DeltaNetSpec, layer: int) -> int:
+    """Return the layer that writes the cache which this one reads."""
+    if isinstance(mixer, AttentionSpec) and mixer.kv_source_layer is not None:
+        return mixer.kv_source_layer
+    return layer
+
+
+def _cache_of(
+    mixer: AttentionSpec | DeltaNetSpec, tp_size: int, dtypes: Dtypes
+) -> LayerCache | LayerState:
+    """Size a layer's cache for as many heads as any shard has, so that all agree on the pages."""
+    num_kv_heads = ceil_div(mixer.num_kv_heads, tp_size)
+    if isinstance(mixer, DeltaNetSpec):
+        num_heads = num_kv_heads * mixer.num_heads // mixer.num_kv_heads
+        cell_bytes = state_cell_bytes(mixer.key_dim, mixer.value_dim, mixer.conv_width)
+        return LayerState(num_heads, cell_bytes)
+    num_elements = 2 * num_kv_heads * BLOCK_SIZE * mixer.head_dim
+    return LayerCache(num_elements * dtypes.activations.itemsize, mixer.window)
 
 
 def default_cpu_pool_bytes(capacity: Capacity) -> int:

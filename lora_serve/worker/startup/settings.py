@@ -83,6 +83,8 @@ def choose_dtypes(config: EngineConfig, spec: ModelSpec, device: torch.device) -
 def _storage_dtype(config: EngineConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
+    if spec.overflows_float16 and device.type != "cpu":
+        return torch.bfloat16
     if spec.dtype in ("bfloat16", "float16"):
         return getattr(torch, spec.dtype)
     # float16 keeps more bits of a float32 weight. A GPU also computes in this type, and there
@@ -108,4 +110,5 @@ def capacity_of(
         max_num_batched_tokens=max_num_batched_tokens,
         max_loras=config.max_loras,
         cache_groups=cache_spec.groups,
+        long_rope_len=spec.long_rope_len,
     )
