@@ -21,24 +21,24 @@ PROJECTIONS = (*ATTENTION, "gate_proj", "up_proj", "down_proj")
 
 
 @cache
-def base_model() -> ModelLocation:
-    return ModelLocation.find(MODEL)
+def base_model(model: str = MODEL) -> ModelLocation:
+    return ModelLocation.find(model)
 
 
-def targeted_modules(targets: Collection[str]) -> dict[str, Module]:
+def targeted_modules(targets: Collection[str], model: str = MODEL) -> dict[str, Module]:
     """Return the base model's modules whose last name is among `targets`, by path."""
-    modules = base_model().spec.modules
+    modules = base_model(model).spec.modules
     return {path: module for path, module in modules.items() if path.split(".")[-1] in targets}
 
 
-def write_lora(folder: Path, rank: int, targets: Collection[str], **options: bool) -> None:
+def write_lora(folder: Path, rank: int, targets: Collection[str], model: str = MODEL, **options: bool) -> None:
     """Write a random LoRA, with weights large enough to change the model's tokens.
 
     `options` are PEFT's `use_dora` and `lora_bias`.
     """
     rng = np.random.default_rng(zlib.crc32(folder.name.encode()))
     tensors = {}
-    for path, module in targeted_modules(targets).items():
+    for path, module in targeted_modules(targets, model).items():
         key = f"base_model.model.{path}"
         a = rng.standard_normal((rank, module.in_features), np.float32) * module.in_features**-0.5
         b = rng.standard_normal((module.out_features, rank), np.float32) * 0.2 * rank**-0.5
@@ -53,7 +53,7 @@ def write_lora(folder: Path, rank: int, targets: Collection[str], **options: boo
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": MODEL,
+        "base_model_name_or_path": model,
         "r": rank,
         "lora_alpha": rank,
         "target_modules": list(targets),
@@ -72,6 +72,7 @@ class AdapterSet:
     title: str
     ranks: Mapping[str, int]
     targets: Collection[str] = PROJECTIONS
+    model: str = MODEL
 
     @property
     def names(self) -> list[str]:
@@ -87,11 +88,22 @@ class AdapterSet:
 
     def _write(self, folder: Path) -> None:
         for name, rank in self.ranks.items():
-            write_lora(folder / name, rank, self.targets)
+            write_lora(folder / name, rank, self.targets, self.model)
 
 
 def standard_adapters(num_adapters: int) -> AdapterSet:
     return AdapterSet("standard", {f"standard-{i}": 16 for i in range(num_adapters)})
+
+
+def all_linear_adapters(model: str, num_adapters: int) -> AdapterSet:
+    """Name the standard adapters for another model, whose layers may have other linears."""
+    targets = {
+        path.rpartition(".")[2]
+        for path, module in base_model(model).spec.modules.items()
+        if module.site.layer is not None and not module.site.role.is_norm
+    }
+    ranks = standard_adapters(num_adapters).ranks
+    return AdapterSet(Path(model).name, ranks, sorted(targets), model)
 
 
 def small_adapters(num_adapters: int) -> AdapterSet:

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from ..cache import cached
-from ..inputs import AdapterSet, base_model
+from ..inputs import MODEL, AdapterSet, base_model
 
 VERSION = "0.3.38"
 CMAKE_OPTIONS = (
@@ -65,20 +65,20 @@ def _convert(script: str, output: Path, *arguments: str | Path) -> None:
     _run(sys.executable, _source() / script, "--outtype", "f16", "--outfile", output, *arguments)
 
 
-def gguf_model() -> Path:
+def gguf_model(model: str = MODEL) -> Path:
     """Return the base model as a GGUF file in float16."""
 
     def convert(folder: Path) -> None:
-        _convert("convert_hf_to_gguf.py", folder / "model.gguf", base_model().folder(weights=True))
+        _convert("convert_hf_to_gguf.py", folder / "model.gguf", base_model(model).folder(weights=True))
 
-    return cached(f"llama-{VERSION}/model", convert) / "model.gguf"
+    return cached(f"llama-{VERSION}/{Path(model).name}", convert) / "model.gguf"
 
 
 def gguf_adapters(adapters: AdapterSet) -> list[Path]:
     """Return the adapters as GGUF files in float16, in the order of their names."""
 
     def convert(folder: Path) -> None:
-        base = base_model().folder(weights=False)
+        base = base_model(adapters.model).folder(weights=False)
         for name in adapters.names:
             output = folder / f"{name}.gguf"
             _convert("convert_lora_to_gguf.py", output, "--base", base, adapters.folder / name)

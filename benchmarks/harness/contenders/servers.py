@@ -126,11 +126,11 @@ class Memory(NamedTuple):
 
 
 class LoraServe(Server):
-    """`lora-serve serve` on the benchmark model, with some flags."""
+    """`lora-serve serve` on a model, with some flags."""
 
-    def __init__(self, *flags: object, checkout: Path | None = None) -> None:
+    def __init__(self, *flags: object, model: str = MODEL, checkout: Path | None = None) -> None:
         """`checkout` holds another version of the code, to run in place of the installed one."""
-        command = [Path(sysconfig.get_path("scripts"), "lora-serve"), "serve", MODEL, *flags]
+        command = [Path(sysconfig.get_path("scripts"), "lora-serve"), "serve", model, *flags]
         if checkout:
             # Ray's workers import from the working directory first.
             root = checkout.resolve()
@@ -176,7 +176,7 @@ class LlamaServer(Server):
     def __init__(self, adapters: AdapterSet, num_slots: int, context_len: int) -> None:
         self._names = adapters.names
         options = {
-            "--model": llama_build.gguf_model(),
+            "--model": llama_build.gguf_model(adapters.model),
             "--lora": ",".join(map(str, llama_build.gguf_adapters(adapters))),
             "--parallel": num_slots,
             "--ctx-size": num_slots * context_len,
