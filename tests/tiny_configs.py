@@ -211,21 +211,30 @@ def _wrapper(model_type, text_config, vision_config):
 
 
 WRAPPERS = {
-    "qwen2_vl": _wrapper("qwen2_vl", _QWEN_VL, {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 60}),
+    "qwen2_vl": _wrapper(
+        "qwen2_vl", _QWEN_VL, {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 60}
+    ),
     "qwen2_5_vl": _wrapper("qwen2_5_vl", _QWEN_VL, _QWEN_TOWER | {"fullatt_block_indexes": [0]}),
     "qwen3_vl": _wrapper(
         "qwen3_vl",
-        _QWEN_VL | {"head_dim": 10, "rope_parameters": _QWEN_VL["rope_parameters"] | {"mrope_section": [3, 1, 1]}},
+        _QWEN_VL
+        | {
+            "head_dim": 10,
+            "rope_parameters": _QWEN_VL["rope_parameters"] | {"mrope_section": [3, 1, 1]},
+        },
         _QWEN_TOWER | {"deepstack_visual_indexes": [0]},
     ),
     "qwen3_5": _wrapper("qwen3_5", _QWEN3_5, _QWEN_TOWER),
     "qwen3_5_moe": _wrapper("qwen3_5_moe", _QWEN3_5_MOE, _QWEN_TOWER),
     "gemma3": _wrapper("gemma3", _GEMMA3, _TOWER) | {"mm_tokens_per_image": 4},
     "gemma4": _wrapper(
-        "gemma4", _GEMMA4, _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}
+        "gemma4",
+        _GEMMA4,
+        _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
     ),
     "gemma4_unified": _wrapper("gemma4_unified", _GEMMA4_UNIFIED, None),
-    "mistral3": _wrapper("mistral3", FAMILIES["mistral"], _TOWER | {"head_dim": 8}) | {"image_token_index": 258},
+    "mistral3": _wrapper("mistral3", FAMILIES["mistral"], _TOWER | {"head_dim": 8})
+    | {"image_token_index": 258},
 }
 """Vision models, each with a tower that text never passes through."""
 

@@ -31,7 +31,9 @@ def targeted_modules(targets: Collection[str], model: str = MODEL) -> dict[str, 
     return {path: module for path, module in modules.items() if path.split(".")[-1] in targets}
 
 
-def write_lora(folder: Path, rank: int, targets: Collection[str], model: str = MODEL, **options: bool) -> None:
+def write_lora(
+    folder: Path, rank: int, targets: Collection[str], model: str = MODEL, **options: bool
+) -> None:
     """Write a random LoRA, with weights large enough to change the model's tokens.
 
     `options` are PEFT's `use_dora` and `lora_bias`.

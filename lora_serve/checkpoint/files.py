@@ -17,8 +17,8 @@ _OTHER_WEIGHTS = (".bin", ".gguf", ".h5", ".msgpack", ".pt", ".pth", ".safetenso
 def read_json(path: Path) -> dict[str, Any]:
     """Read a file that must hold a JSON object."""
     try:
-        settings = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        settings = json.loads(path.read_bytes(), object_hook=_decode_float)
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise unreadable(path, error) from error
     if not isinstance(settings, dict):
         raise ConfigError(f"{path} must hold a JSON object")
@@ -62,6 +62,11 @@ def unreadable(path: Path, error: Exception) -> ConfigError:
     if path.suffix == ".safetensors":
         message += "; if it was cut short, download or copy it again"
     return ConfigError(message)
+
+
+def _decode_float(value: dict[str, Any]) -> Any:
+    """Read transformers' spelling of a number that JSON lacks: {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _checked_name(name: object, listed_in: Path) -> str:

@@ -126,7 +126,8 @@ class Checkpoint:
         num_experts = stack.num_experts(self.spec)
         _check_tensor(key, stacked, (num_experts, module.out_features, module.in_features))
         for site in module.sites:
-            for expert, weight in enumerate(module.share_of(site, stacked.transpose(0, 1)).unbind(1)):
+            weights = module.share_of(site, stacked.transpose(0, 1)).unbind(1)
+            for expert, weight in enumerate(weights):
                 self._tensors[self._weight_key(site._replace(expert=expert))] = weight
 
     def _check_against_spec(self) -> None:

@@ -32,7 +32,9 @@ class CausalLM:
         self.decoder = Decoder(context)
         self.lm_head = LMHead(context)
 
-    def embed(self, input_ids: Ints, positions: Ints, loras: LoRABatch, backend: Backend) -> Embeddings:
+    def embed(
+        self, input_ids: Ints, positions: Ints, loras: LoRABatch, backend: Backend
+    ) -> Embeddings:
         """Return the decoder's input."""
         hidden_states = self._embed_tokens(input_ids, loras, backend)
         if self._embed_positions:

@@ -40,7 +40,9 @@ class DecoderLayer:
         if spec.has_output_scale:
             self._output_scale = context.weights.constant(Site(Role.LAYER_SCALE, layer)).item()
 
-    def __call__(self, residual: Tensor, update: Tensor | None, batch: ForwardBatch) -> Tensor | None:
+    def __call__(
+        self, residual: Tensor, update: Tensor | None, batch: ForwardBatch
+    ) -> Tensor | None:
         """Take the update of the layer before, and return this layer's last if it is not added."""
         hidden_states = self.mixer_norm(residual, update, batch)
         output = self._tp_group.all_reduce(self.mixer(hidden_states, batch))

@@ -31,7 +31,7 @@ class BatchShape(NamedTuple):
     num_seqs: int
     num_cache_groups: int
     num_padding_pages: int
-    """The block tables start with so many of the spare page. That is every padding token's table."""
+    """The block tables start with so many of the spare page, as every padding token's table."""
     num_loras: int
     num_segments: int
     max_query_len: int

@@ -20,7 +20,11 @@ PROMPTS = [random.Random(length).choices(range(256), k=length) for length in (37
 @pytest.mark.parametrize("family", [*FAMILIES, "ministral3", "gemma4_unified_text"])
 def test_a_mixed_batch_matches_peft_on_one_and_two_shards(tmp_path, family):
     model = make_model(tmp_path / "model", family)
-    adapters = [make_adapter(tmp_path / "a", model, 1), None, make_adapter(tmp_path / "b", model, 2)]
+    adapters = [
+        make_adapter(tmp_path / "a", model, 1),
+        None,
+        make_adapter(tmp_path / "b", model, 2),
+    ]
     for shards, backend in (1, "cpu"), (2, "cpu"), (1, "portable"):
         with LocalLLM(model, shards, kernel_backend=backend, max_num_batched_tokens=24) as llm:
             llm.generate([[1]] * len(adapters), greedy(1), adapters)
@@ -111,7 +115,9 @@ def test_a_rope_stretches_the_limit_only_if_every_layer_has_it(tmp_path):
     assert spec_with(tmp_path / "b", "gemma3_text").length_limit == 512
 
 
-@pytest.mark.parametrize(("family", "on_gpu"), [("gemma3", torch.bfloat16), ("llama", torch.float16)])
+@pytest.mark.parametrize(
+    ("family", "on_gpu"), [("gemma3", torch.bfloat16), ("llama", torch.float16)]
+)
 def test_auto_never_computes_gemma_in_float16(tmp_path, family, on_gpu):
     spec = read_spec(make_model(tmp_path, family, dtype=torch.float16))
     config = EngineConfig(model="any")

@@ -69,7 +69,8 @@ def gguf_model(model: str = MODEL) -> Path:
     """Return the base model as a GGUF file in float16."""
 
     def convert(folder: Path) -> None:
-        _convert("convert_hf_to_gguf.py", folder / "model.gguf", base_model(model).folder(weights=True))
+        source = base_model(model).folder(weights=True)
+        _convert("convert_hf_to_gguf.py", folder / "model.gguf", source)
 
     return cached(f"llama-{VERSION}/{Path(model).name}", convert) / "model.gguf"
 

@@ -53,10 +53,13 @@ def _with_output_norms(
     scale = config.query_pre_attn_scalar**-0.5
     windows = read_windows(config, config.layer_types)
     layers = [
-        LayerSpec(replace(attention, scale=scale, window=window), _mlp(config), has_output_norms=True)
+        LayerSpec(
+            replace(attention, scale=scale, window=window), _mlp(config), has_output_norms=True
+        )
         for attention, window in zip(attentions, windows, strict=True)
     ]
-    return replace(_gemma_like(config, layers, key_map), logit_softcap=config.final_logit_softcapping)
+    spec = _gemma_like(config, layers, key_map)
+    return replace(spec, logit_softcap=config.final_logit_softcapping)
 
 
 def _gemma_like(config: Any, layers: Sequence[LayerSpec], key_map: KeyMap) -> ModelSpec:

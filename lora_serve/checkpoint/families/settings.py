@@ -28,7 +28,9 @@ def check_per_layer_config(config: Any) -> None:
     is_gemma4 = config.model_type in ("gemma4_text", "gemma4_unified_text")
     applied = {"head_dim", "num_key_value_heads"} if is_gemma4 else set()
     if others := set(config.per_layer_attributes or ()) - applied:
-        raise ConfigError(f"the model's per_layer_config sets {min(others)}, which is not supported")
+        raise ConfigError(
+            f"the model's per_layer_config sets {min(others)}, which is not supported"
+        )
 
 
 def read_attention(config: Any, rope: RopeSpec | None) -> AttentionSpec:

@@ -14,7 +14,13 @@ from lora_kernels.metadata import state_cell_bytes
 from lora_kernels.pool import PoolLayout, ceil_div
 from lora_serve.checkpoint.layer_spec import AttentionSpec, DeltaNetSpec
 from lora_serve.config import EngineConfig
-from lora_serve.engine.cache.spec import BLOCK_SIZE, CacheSpec, LayerCache, LayerState, lay_out_cache
+from lora_serve.engine.cache.spec import (
+    BLOCK_SIZE,
+    CacheSpec,
+    LayerCache,
+    LayerState,
+    lay_out_cache,
+)
 from lora_serve.engine.capacity import ADAPTER_SHARE, Capacity
 from lora_serve.errors import ConfigError
 from lora_serve.model.build_context import Dtypes
@@ -30,7 +36,7 @@ _MIN_CPU_POOL_BYTES = 2 * 2**30
 
 
 def lay_out_pool(shard: ShardMap, dtypes: Dtypes) -> tuple[CacheSpec, PoolLayout]:
-    """Choose the page size, and return how the layers' caches and the adapters lie in such pages."""
+    """Choose the page size, and return how the layers' caches and adapters lie in such pages."""
     mixers = [layer.mixer for layer in shard.spec.layers]
     owners = [_cache_owner(mixer, layer) for layer, mixer in enumerate(mixers)]
     distinct_owners = sorted(set(owners))
