@@ -122,11 +122,10 @@ def test_end_tokens_come_from_both_configs(edited):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"model_type": "gemma2"}, "'gemma2' is not supported.*llama"),
+        ({"model_type": "olmo2"}, "'olmo2' is not supported.*llama"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantised.*\(awq\)"),
         ({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, "quantised"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "'yarn'"),
         (
             {"drop": ["rope_parameters"], "rope_scaling": {"type": "dynamic", "factor": 2.0}},
             "'dynamic'",

@@ -11,6 +11,7 @@ from lora_serve.adapters.reader import read_adapter
 from lora_serve.checkpoint.families.assemble import assemble
 from lora_serve.checkpoint.families.llama import LLAMA_KEYS, MIXTRAL_KEYS
 from lora_serve.checkpoint.key_map import ExpertStack
+from lora_serve.checkpoint.layer_spec import DeltaNetSpec
 from lora_serve.checkpoint.locate import read_spec
 from lora_serve.checkpoint.spec import Role, Sharding, Site
 from lora_serve.checkpoint.weights import Checkpoint
@@ -97,13 +98,17 @@ def test_sites_have_their_weights_shapes_and_the_order_that_the_kernels_need(sav
         experts = range(layer.mlp.moe.num_experts) if layer.mlp.moe else [None]
         roles = (*GATE_UP, Role.DOWN) if layer.mlp.is_gated else (Role.UP, Role.DOWN)
         mlp = [Site(role, index, expert) for expert in experts for role in roles]
-        for run in ([Site(role, index) for role in QKV], mlp):
+        if isinstance(layer.mixer, DeltaNetSpec):
+            inputs = (Role.DELTA_Q, Role.DELTA_K, Role.DELTA_V)
+        else:
+            inputs = QKV if layer.mixer.kv_source_layer is None else (Role.Q,)
+        for run in ([Site(role, index) for role in inputs], mlp):
             start = order.index(run[0])
             assert order[start : start + len(run)] == run
 
     row_parallel = {site.role for site in order if spec.sites[site].sharding.is_row_parallel}
-    assert row_parallel == {Role.O, Role.DOWN}
-    assert spec.sites[Site(Role.K, 0)].sharding is Sharding.COLUMN_BY_KV_HEADS
+    assert row_parallel - {Role.DELTA_O} == {Role.O, Role.DOWN}
+    assert spec.sites[Site(Role.K, 1)].sharding is Sharding.COLUMN_BY_KV_HEADS
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from lora_kernels.cpu.runtime import launch
 from lora_serve import SamplingParams
 from tests.local import LocalLLM, greedy
 from tests.tiny import VARIANTS, make_medusa, make_model
+from tests.tiny_configs import FAMILIES
 
 SAMPLINGS = [
     {"temperature": 0},
@@ -31,10 +32,15 @@ SAMPLE = [
     ("mixtral", "float32", 2),
     ("mistral", "bfloat16", 1),
     ("qwen3_moe", "auto", 1),
+    ("qwen3_5_text", "auto", 1),
+    ("qwen3_5_moe_text", "float32", 2),
+    ("gemma2", "bfloat16", 2),
+    ("gemma4_text", "auto", 1),
+    ("phi3_longrope", "auto", 1),
 ]
 REST = [
     pytest.param(family, dtype, shards, marks=pytest.mark.exhaustive)
-    for family in ("llama", "mistral", "qwen3", "gpt2", "mixtral", "qwen3_moe")
+    for family in (*FAMILIES, "phi3_longrope")
     for dtype in ("auto", "float32", "bfloat16")
     for shards in (1, 2, 3)
     if (family, dtype, shards) not in SAMPLE

@@ -1,10 +1,11 @@
-"""SmolLM2-135M, with its 9 heads and 3 KV heads, and the example adapters."""
+"""SmolLM2-135M, with its 9 heads and 3 KV heads and the example adapters, and Granite 4.0."""
 
 from pathlib import Path
 
 import pytest
 
 from lora_serve import LLM
+from lora_serve.checkpoint.locate import ModelLocation
 from tests.local import LocalLLM, error_against, greedy
 from tests.tiny import logprobs_of, make_adapter, reference_model
 
@@ -49,3 +50,19 @@ def test_sixteen_bit_weights_give_the_same_bits_alone_and_batched(real_model):
         completion.tokens for completion in batched
     ]
     assert len({completion.text for completion in alone}) == 4
+
+
+@pytest.mark.exhaustive
+def test_granite_matches_peft_on_one_and_two_shards(tmp_path):
+    model = ModelLocation.find("ibm-granite/granite-4.0-350m").folder(weights=True)
+    adapters = [make_adapter(tmp_path / name, model, seed) for seed, name in enumerate("ab")]
+    adapters.append(None)
+    batches = []
+    for shards in 1, 2:
+        with LocalLLM(model, shards, **OPTIONS) as llm:
+            batches.append(llm.chat([CHAT] * len(adapters), greedy(8, prompt_logprobs=1), adapters))
+    assert len({completion.tokens[0].logprob for completion in batches[0]}) == len(adapters)
+    for adapter, *completions in zip(adapters, *batches, strict=True):
+        tokens = [*completions[0].prompt_token_ids, *completions[0].token_ids]
+        expected = logprobs_of(reference_model(model, adapter), tokens)
+        assert max(error_against(expected, completion) for completion in completions) < 1e-3
