@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lora_serve.checkpoint.fingerprint import take_fingerprint
 from lora_serve.checkpoint.locate import ModelLocation, read_spec
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.checkpoint.weights import Checkpoint
@@ -27,18 +28,44 @@ def assert_same_weights(folder, other_folder):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_spec_accounts_for_every_parameter_of_transformers(saved, family):
     checkpoint = opened(saved(family))
-    sites = [site for module in checkpoint.spec.modules.values() for site in module.sites]
-    tensors = [
-        t
-        for site in sites
-        for t in (checkpoint.stored(site), checkpoint.bias(site))
-        if t is not None
-    ]
+    tensors = list(map(checkpoint.constant, checkpoint.spec.constants))
+    for module in checkpoint.spec.modules.values():
+        for site in module.sites[:1] if module.is_repeated else module.sites:
+            tensors += [
+                t for t in (checkpoint.stored(site), checkpoint.bias(site)) if t is not None
+            ]
     theirs = tiny.reference_model(saved(family)).state_dict().values()
     assert torch.equal(
         *(torch.cat([t.flatten() for t in side]).sort().values for side in (tensors, theirs))
     )
     assert pickle.loads(pickle.dumps(checkpoint.spec)) == checkpoint.spec
+
+
+@pytest.mark.parametrize(
+    ("family", "key"),
+    [("qwen3_5_text", "linear_attn.A_log"), ("gemma4_text", "layer_scalar")],
+)
+def test_the_fingerprint_covers_constants(saved, edited, family, key):
+    key = f"model.layers.0.{key}"
+    other = edited(family, lambda tensors: tensors | {key: tensors[key] + 1})
+    first, second = (take_fingerprint(path, read_spec(path)) for path in (saved(family), other))
+    assert first.difference_from(second) == "other weights"
+
+
+def test_keys_and_values_of_a_layer_that_shares_anothers_are_ignored(saved, edited):
+    dead = {
+        f"model.layers.3.self_attn.{name}.weight": torch.zeros(3)
+        for name in ("k_proj", "v_proj", "k_norm")
+    }
+    assert_same_weights(edited("gemma4_text", lambda tensors: tensors | dead), saved("gemma4_text"))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mistral3", "qwen2_vl"])
+def test_a_vision_model_under_its_old_names_and_its_new(saved, tmp_path, family):
+    tiny.reference_model(saved(family)).save_pretrained(tmp_path, save_original_format=False)
+    old, new = (load_file(path / "model.safetensors").keys() for path in (saved(family), tmp_path))
+    assert old != new
+    assert_same_weights(tmp_path, saved(family))
 
 
 def test_gpt2s_fused_and_transposed_projection(saved):

@@ -4,6 +4,7 @@ import pytest
 
 from lora_kernels.cpu.runtime.launch import Launcher
 from lora_serve import LLM
+from lora_serve.checkpoint.locate import read_spec
 from lora_serve.model.layers.mlp import MLP
 from lora_serve.worker.startup.warmup import StrayTorchCallError
 from tests.local import assert_matches_peft, greedy
@@ -13,9 +14,7 @@ OPTIONS = {"dtype": "float32", "pool_memory": "32MiB", "max_num_seqs": 4}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_step_enters_the_kernels_once_for_the_layers_and_once_for_the_head(
-    tmp_path, monkeypatch, family
-):
+def test_a_step_enters_the_kernels_once_for_all_the_layers(tmp_path, monkeypatch, family):
     model = make_model(tmp_path / "model", family)
     adapter = make_adapter(tmp_path / "adapter", model)
     runs = []
@@ -28,7 +27,10 @@ def test_a_step_enters_the_kernels_once_for_the_layers_and_once_for_the_head(
     with LLM(model, **OPTIONS) as llm:
         monkeypatch.setattr(Launcher, "run", note_and_run)
         (completion,) = llm.generate([list(range(20))], greedy(3), adapter)
-    assert len(runs) == 3 * 2
+    spec = read_spec(model)
+    at_the_head = 1 + (spec.logit_multiplier != 1) + bool(spec.logit_softcap)
+    at_the_embedding = 3 if spec.layers[0].per_layer_input_size else 0
+    assert len(runs) == 3 * (at_the_embedding + 1 + at_the_head)
     assert_matches_peft(model, adapter, completion)
 
 
