@@ -18,7 +18,7 @@ BLOCK_SIZE = 16
 MAX_PAGES_PER_BLOCK = 8
 """Of KV. Smaller pages would waste less, but lengthen every block table and adapter's page list."""
 _TYPICAL_SEQ_LEN = 4096
-"""The length at which the waste in KV blocks is weighed against the waste in states."""
+"""The length at which the waste in full blocks is weighed against that in windows and states."""
 
 
 def num_blocks_for(num_tokens: int) -> int:
@@ -114,7 +114,11 @@ def lay_out_cache(
 
 
 def _typical_seq_bytes(spec: CacheSpec) -> int:
-    return spec.page_bytes * sum(group.table_len(_TYPICAL_SEQ_LEN) for group in spec.groups)
+    num_pages = 0
+    for group in spec.groups:
+        num_live_tokens = min(group.window or _TYPICAL_SEQ_LEN, _TYPICAL_SEQ_LEN)
+        num_pages += group.table_len(num_live_tokens)
+    return num_pages * spec.page_bytes
 
 
 def _page_sizes(layers: Sequence[LayerCache | LayerState], min_page_bytes: int) -> set[int]:
