@@ -89,11 +89,6 @@ class CacheSpec(NamedTuple):
     places: tuple[Place | StatePlace, ...]
     """One for each layer."""
 
-    @property
-    def block_bytes(self) -> int:
-        """The memory that one block of every group takes, unused ends of pages included."""
-        return self.page_bytes * sum(group.pages_per_block for group in self.groups)
-
 
 def lay_out_cache(
     layers: Sequence[LayerCache | LayerState], min_page_bytes: int, page_alignment: int

@@ -78,7 +78,10 @@ def default_cpu_pool_bytes(capacity: Capacity) -> int:
 
 def trial_pool_bytes(cache_spec: CacheSpec) -> int:
     """Return enough for a warm-up's few sequences and dummy adapters."""
-    return 64 * cache_spec.block_bytes + 2**27
+    num_pages = sum(
+        (8 if group.is_state else 64) * group.pages_per_block for group in cache_spec.groups
+    )
+    return num_pages * cache_spec.page_bytes + 2**27
 
 
 def fit_context(capacity: Capacity, config: EngineConfig, *, fills_the_gpu: bool) -> Capacity:
