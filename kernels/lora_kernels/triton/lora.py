@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from lora_kernels.metadata import LoRAMapping, Projection
-from lora_kernels.pool import ceil_div
+from lora_kernels.pool import TILE_COLUMNS, ceil_div
 from lora_kernels.triton.jit import kernel, power_of_two
 from lora_kernels.triton.paging import (
     A_TILE,
@@ -80,7 +80,9 @@ def add_lora(y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping)
     num_teams = len(segments.rows) if has_few_rows else len(segments.spans)
     num_rank_blocks = ceil_div(mapping.max_rank, RANKS.value)
     max_splits = min(tiling.max_splits, power_of_two(ceil_div(in_features, tiling.columns)))
-    num_column_blocks = sum(ceil_div(width, tiling.columns) for width in projection.widths)
+    # A gate with one output is read element by element, and a wide block of that would spill.
+    out_columns = min(tiling.columns, max(power_of_two(max(projection.widths)), TILE_COLUMNS))
+    num_column_blocks = sum(ceil_div(width, out_columns) for width in projection.widths)
     max_shrinkers = min(num_rank_blocks * max_splits, _MAX_SHRINKERS.value)
     num_shrinkers = min(ceil_div(tiling.num_programs, num_teams * num_sites), max_shrinkers)
     num_expanders = min(ceil_div(tiling.num_programs, num_teams), num_column_blocks)
@@ -101,14 +103,13 @@ def add_lora(y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping)
         "NUM_SITES": num_sites,
         "MAX_SPLITS": max_splits,
         "ROWS": tiling.rows,
-        "COLUMNS": tiling.columns,
         "PAGING": Paging.of(mapping.pool),
         # Loops are short, so latency is hidden by many resident programs, and not by pipelining.
         "num_stages": 1,
         "maxnreg": 128,
     }
     shrink[num_teams, num_shrinkers, num_sites](
-        x, IN_FEATURES=in_features, num_warps=tiling.shrink_warps, **shared
+        x, IN_FEATURES=in_features, COLUMNS=tiling.columns, num_warps=tiling.shrink_warps, **shared
     )
     expand[num_teams, num_expanders](
         y,
@@ -116,6 +117,7 @@ def add_lora(y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping)
         OUT_FEATURES=y.shape[1],
         WIDTHS=projection.widths,
         NUM_COLUMN_BLOCKS=num_column_blocks,
+        COLUMNS=out_columns,
         num_warps=tiling.expand_warps,
         **shared,
     )

@@ -74,13 +74,15 @@ def apply_activation(
     COLUMNS: tl.constexpr,
 ) -> None:
     """y = FUNCTION(x) * factors. `factors` may be None, and x may have one column for all."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    flat_rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    rows = flat_rows[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     is_inside = (rows < num_rows) & (columns < WIDTH)
     if HAS_ONE_COLUMN:
-        values = tl.load(x + rows * X_STRIDE, mask=rows < num_rows, other=0.0).to(tl.float32)
+        values = tl.load(x + flat_rows * X_STRIDE, mask=flat_rows < num_rows, other=0.0)[:, None]
     else:
-        values = tl.load(x + rows * X_STRIDE + columns, mask=is_inside, other=0.0).to(tl.float32)
+        values = tl.load(x + rows * X_STRIDE + columns, mask=is_inside, other=0.0)
+    values = values.to(tl.float32)
 
     if FUNCTION == "sigmoid":
         values = tl.sigmoid(values)
