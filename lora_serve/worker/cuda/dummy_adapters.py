@@ -16,13 +16,15 @@ _MAX_NUM_EXPERTS = 8
 def make_dummy_adapters(spec: ModelSpec) -> list[Adapter]:
     """Make an adapter for each variant of graph but the base's.
 
-    To stay small, they act only on the outermost layers and on a few experts.
+    To stay small, they act only on a few experts, and on the last layer and the first of each kind.
+    Each kind has widths of its own, for which the kernels must be compiled before serving.
     """
     generator = torch.Generator().manual_seed(0)
+    layers = {None, spec.num_layers - 1, *map(spec.layers.index, spec.layers)}
     sites = [
         site
         for site in spec.sites
-        if site.layer in (None, 0, spec.num_layers - 1)
+        if site.layer in layers
         and (site.expert or 0) < _MAX_NUM_EXPERTS
         and not site.role.is_lookup
     ]
