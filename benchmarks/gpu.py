@@ -31,7 +31,11 @@ from harness.pairs import Result
 from harness.script import Report, argument_parser
 
 ROOT = Path(__file__).parents[1]
-DEVICE_TESTS = ["tests/gpu/test_triton_kernels.py", "tests/gpu/test_generation.py"]
+DEVICE_TESTS = [
+    "tests/gpu/test_triton_kernels.py",
+    "tests/gpu/test_comparison.py",
+    "tests/gpu/test_generation.py",
+]
 SMOKE_TESTS = ["tests/gpu/test_triton_kernels.py::test_a_view_is_refused"]
 BYTES_PER_TEST_WORKER = 10 * 2**30
 """One test places pages beyond 8 GiB."""

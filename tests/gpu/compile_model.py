@@ -10,9 +10,11 @@ import sys
 from functools import partial
 
 import torch
+from transformers import AutoConfig
 
-from benchmarks.harness.gpu.model import LLAMA_3_8B, RandomWeights, spec_of
+from benchmarks.harness.gpu.model import RandomWeights
 from lora_serve.adapters.canonical import Adapter, Factors, MedusaHead, Update
+from lora_serve.checkpoint.families import FAMILIES
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.config import EngineConfig
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
@@ -23,18 +25,11 @@ from lora_serve.worker.cuda.dummy_adapters import make_dummy_adapters
 from lora_serve.worker.startup.warmup import dummy_adapters_loaded
 from lora_serve.worker.worker import Worker
 from tests.gpu.compiler import compiling, describe
+from tests.gpu.real_shapes import MODELS
 
 META = torch.device("meta")
-_MIXTRAL = {
-    "model_type": "mixtral",
-    "vocab_size": 32000,
-    "num_experts": 8,
-    "num_experts_per_tok": 2,
-}
-MODELS = {
-    "llama-3-8b": LLAMA_3_8B,
-    "mixtral-8x7b": LLAMA_3_8B | _MIXTRAL | {"sliding_window": None},
-}
+_MAX_NUM_LAYERS = 4
+"""More would only repeat the launches of these."""
 _SAMPLED = SamplingParams(top_p=0.9, min_p=0.1, presence_penalty=1, logit_bias={3: 1.0}, logprobs=2)
 
 
@@ -48,12 +43,21 @@ class FirstOf(TPGroup):
         return [x] * self.tp_size
 
 
+def zero_factors(rank, in_features, out_features):
+    return Factors(torch.zeros(rank, in_features), torch.zeros(out_features, rank), scale=1)
+
+
 def later_adapters(spec):
-    """Adapters with widths of their own: LoRAs on the embedding, and last a Medusa head."""
+    """A LoRA on every linear of the layers, LoRAs on the embedding, and last a Medusa head."""
     vocab_size, width = spec.vocab_size, spec.hidden_size
-    adapters = []
+    on_linears = {
+        site: Update(zero_factors(1, site_spec.in_features, site_spec.out_features))
+        for site, site_spec in spec.sites.items()
+        if site.layer in range(_MAX_NUM_LAYERS) and not site.role.is_norm and not site.expert
+    }
+    adapters = [Adapter(on_linears, vocab_size)]
     for rank in (5, 8, 16):
-        factors = Factors(torch.zeros(rank, vocab_size), torch.zeros(width, rank), scale=1)
+        factors = zero_factors(rank, vocab_size, width)
         adapters.append(Adapter({Site(Role.EMBEDDING): Update(factors)}, vocab_size))
     block = (
         torch.zeros(width, width, dtype=torch.bfloat16),
@@ -64,11 +68,12 @@ def later_adapters(spec):
 
 def compile_model(model, shards, dtype, architecture):
     config = EngineConfig(model=model, dtype=dtype, pool_memory="20GiB")
-    weights = partial(RandomWeights, spec_of(MODELS[model]), META)
+    model_config = AutoConfig.for_model(**MODELS[model])
+    spec = FAMILIES[model_config.model_type](model_config)
+    weights = partial(RandomWeights, spec, META)
     worker = Worker(config, weights, None, FirstOf(int(shards)), META)
-    del worker.runner.model.decoder.layers[2:]  # They would only repeat these launches.
+    del worker.runner.model.decoder.layers[_MAX_NUM_LAYERS:]
     runner = self_check.runner_like(worker.runner, self_check.UNCAPTURED)
-    spec = runner.model.shard.spec
     capacity = runner.capacity
     pages = self_check.kv_pages(capacity)
 
@@ -99,6 +104,7 @@ def compile_model(model, shards, dtype, architecture):
             later[-1].num_draft_heads = 1
             dummies = [DummySeq(1, 9, adapter) for adapter in later]
             step(dummy_plan(dummies, pages, capacity.cache_groups))
+            step(dummy_plan([DummySeq(600, 0, later[0])], pages, capacity.cache_groups))
     return {
         "kernels": [describe(*kernel) for kernel in kernels.values()],
         "compiled_later": len(kernels) - at_start,

@@ -73,8 +73,9 @@ def assert_compiled_well(kernel, architecture):
     assert kernel["spilled_bytes"] == kernel["atomics"] == 0, kernel
     assert kernel["shared_bytes"] <= SHARED_BYTES[architecture], kernel
     assert bool(kernel["matrix_instructions"]) == (kernel["name"] in ON_TENSOR_CORES), kernel
-    assert kernel["wide_loads"], kernel
-    assert kernel["narrow_loads"] <= _num_needed_narrow_loads(kernel), kernel
+    if all(width % 8 == 0 for width in kernel["constants"].get("WIDTHS", ())):
+        assert kernel["wide_loads"], kernel
+        assert kernel["narrow_loads"] <= _num_needed_narrow_loads(kernel), kernel
     # Triton has miscompiled this shape more than once.
     assert "m64n8" not in kernel["hopper_shapes"], kernel
 

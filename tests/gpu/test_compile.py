@@ -15,22 +15,49 @@ from tests.gpu.compiler import ON_TENSOR_CORES, SHARED_BYTES, assert_compiled_we
 
 pytestmark = pytest.mark.slow
 
-OTHERS = {
-    "merge_splits",
-    "rotate_and_store",
+IN_EVERY_MODEL = {
     "add_and_normalise",
     "apply_activation",
+    "attend_to_pages",
+    "expand",
     "gain_and_bias",
-    "choose_experts",
-    "sum_experts",
+    "merge_splits",
+    "paged_product",
+    "rotate_and_store",
+    "shrink",
 }
 FOR_EXPERTS = {"choose_experts", "grouped_product", "sum_experts"}
+FOR_GEMMA_4 = {"normalise_heads", "update_in_place"}
+FOR_QWEN3_5 = {"normalise_heads", "convolve_inputs", "scan_tokens"}
 LLAMA, MIXTRAL = "llama-3-8b", "mixtral-8x7b"
-SAMPLE = [(LLAMA, 1, "bfloat16", 90), (MIXTRAL, 2, "bfloat16", 89), (LLAMA, 2, "float16", 80)]
-"""Every value once. Each case takes about a minute."""
-CASES = [
-    pytest.param(case, marks=() if case in SAMPLE else pytest.mark.exhaustive)
-    for case in product((LLAMA, MIXTRAL), (1, 2), ("float16", "bfloat16"), SHARED_BYTES)
+FURTHER_KERNELS = {
+    LLAMA: set(),
+    MIXTRAL: FOR_EXPERTS,
+    "granite-3.3-8b": {"update_in_place"},
+    "phi-3-mini": set(),
+    "gemma-2-9b": {"update_in_place"},
+    "gemma-4-e2b": FOR_GEMMA_4,
+    "gemma-4-26b-a4b": FOR_GEMMA_4 | FOR_EXPERTS,
+    "qwen3.5-9b": FOR_QWEN3_5,
+    "qwen3.5-35b-a3b": FOR_QWEN3_5 | FOR_EXPERTS | {"update_in_place"},
+}
+
+SAMPLE = [
+    ("gemma-4-e2b", 1, "bfloat16", 90),
+    ("qwen3.5-35b-a3b", 2, "float16", 80),
+    (LLAMA, 2, "bfloat16", 89),
+]
+"""Every kernel, chip and type once. A case takes a minute or two."""
+OTHERS = [
+    *product((LLAMA, MIXTRAL), (1, 2), ("float16", "bfloat16"), SHARED_BYTES),
+    ("granite-3.3-8b", 1, "bfloat16", 89),
+    ("phi-3-mini", 1, "float16", 90),
+    ("gemma-2-9b", 2, "bfloat16", 80),
+    ("gemma-4-26b-a4b", 2, "bfloat16", 89),
+    ("qwen3.5-9b", 1, "bfloat16", 90),
+]
+CASES = SAMPLE + [
+    pytest.param(case, marks=pytest.mark.exhaustive) for case in OTHERS if case not in SAMPLE
 ]
 
 
@@ -64,8 +91,8 @@ def reports(request):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
 def test_every_launch_compiles_well(reports, case):
     (model, _, _, architecture), report = case, reports[case].result()
-    absent = FOR_EXPERTS if model == LLAMA else set()
-    assert {kernel["name"] for kernel in report["kernels"]} == (ON_TENSOR_CORES | OTHERS) - absent
+    names = {kernel["name"] for kernel in report["kernels"]}
+    assert names == IN_EVERY_MODEL | FURTHER_KERNELS[model]
     assert report["compiled_later"] == 0
     for kernel in report["kernels"]:
         assert_compiled_well(kernel, architecture)
@@ -83,8 +110,9 @@ def test_the_documented_ways_around_a_hopper_miscompile(monkeypatch):
 
 
 @pytest.mark.exhaustive
-def test_float32_fits_the_smallest_chip_and_stays_off_tensor_cores():
-    for kernel in compile_model((MIXTRAL, 1, "float32", 89))["kernels"]:
+@pytest.mark.parametrize("model", [MIXTRAL, "gemma-4-26b-a4b"])
+def test_float32_fits_the_smallest_chip_and_stays_off_tensor_cores(model):
+    for kernel in compile_model((model, 1, "float32", 89))["kernels"]:
         assert kernel["shared_bytes"] <= SHARED_BYTES[89], kernel
         assert not kernel["matrix_instructions"], kernel
 

@@ -125,6 +125,31 @@ def test_a_mixed_batch_matches_peft(tmp_path, launches, family, dtype):
     }
 
 
+SMALL_DELTA_NET = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
+"""The interpreter takes each head through each token in turn."""
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "model_settings"),
+    [
+        ("qwen3_5_moe_text", "float32", SMALL_DELTA_NET),
+        ("gemma4_text", "float32", {"num_attention_heads": 2, "num_key_value_heads": 1}),
+        pytest.param("qwen3_5_text", "bfloat16", {}, marks=UNLESS_ON_GPU),
+        pytest.param("gemma2", "bfloat16", {}, marks=UNLESS_ON_GPU),
+        pytest.param("granite", "float16", {}, marks=UNLESS_ON_GPU),
+        pytest.param("phi3", "float16", {}, marks=pytest.mark.exhaustive),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_other_families_match_peft(tmp_path, launches, family, dtype, model_settings):
+    generate_with_variants(tmp_path, family, ["dora"], dtype=dtype, **model_settings)
+
+
 @pytest.mark.parametrize(
     "dtype", [pytest.param(name, marks=UNLESS_ON_GPU) for name in ("float16", "bfloat16")]
 )

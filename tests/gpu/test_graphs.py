@@ -1,6 +1,7 @@
 """Graphs, the self-check and the pool's size, on a fake for CUDA."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -15,6 +16,7 @@ from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.errors import ConfigError
 from lora_serve.model.distributed import SingleRank
 from lora_serve.worker.cuda import self_check
+from lora_serve.worker.cuda.dummy_adapters import make_dummy_adapters
 from lora_serve.worker.graphs import GPU_SIZES, GraphConfig
 from lora_serve.worker.startup import memory, warmup
 from lora_serve.worker.worker import Worker
@@ -25,6 +27,12 @@ from tests.tiny import VARIANTS, make_adapter, make_model, reference_logprobs
 
 pytestmark = pytest.mark.skipif(DEVICE.type == "cuda", reason="test_generation runs real graphs")
 SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+SMALL_HYBRID = SMALL | {
+    "num_hidden_layers": 2,
+    "layer_types": ["full_attention", "linear_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+}
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +101,19 @@ def test_experts_drafts_and_gains_are_replayed(tmp_path, cuda):
         generate_and_check(llm, model, [dora, experts, medusa], [[1], [2], [4, 5]], tokens=3)
     assert any(drafts for plan in llm.executor.plans for _, drafts in plan.drafters)
     assert len(cuda.graphs) < len(cuda.replayed) == 3
+
+
+@pytest.mark.slow
+def test_a_state_is_carried_through_padded_replays_and_past_drafts(tmp_path, cuda):
+    model = make_model(tmp_path / "model", "qwen3_5_text", **SMALL_HYBRID)
+    medusa = VARIANTS["medusa_v2"](tmp_path / "medusa", model)
+    with LocalLLM(model, kernel_backend="triton") as llm:
+        llm.generate([[1]], greedy(1), [medusa])
+        capture_on_first_use(llm, cuda)
+        generate_and_check(llm, model, [None, medusa], [[1], [4, 5]], tokens=4)
+    assert any((plan.state_lens < plan.query_lens).any() for plan in llm.executor.plans)
+    assert len(cuda.graphs) < len(cuda.replayed)
+    assert all("scan_tokens" in graph.kernels for graph in cuda.graphs)
 
 
 def raising(error):
@@ -172,6 +193,45 @@ def test_the_check_covers_head_norms_experts_and_cache_groups(tmp_path, monkeypa
     monkeypatch.setattr(TritonBackend, "combine", lambda *args: combine(*args) * 0.9)
     with pytest.raises(ConfigError, match=r"norm_heads is off.*; route chose.*; combine is off"):
         open_worker(make_model(tmp_path / "moe", "qwen3_moe", **SMALL)).warm_up()
+
+
+@pytest.mark.usefixtures("only_the_checked_graph", "cuda")
+@pytest.mark.slow
+def test_the_check_keeps_the_graphs_of_a_delta_net_and_refuses_a_wrong_state(tmp_path, monkeypatch):
+    model = make_model(tmp_path, "qwen3_5_text", **SMALL_HYBRID)
+    worker = open_worker(model)
+    worker.warm_up()
+    assert has_graphs(worker)
+
+    delta_net = TritonBackend.delta_net
+
+    def keep_drafts(self, qkv, zba, layer, batch):
+        query_lens = batch.query_start_loc.diff()
+        return delta_net(self, qkv, zba, layer, replace(batch, state_lens=query_lens))
+
+    monkeypatch.setattr(TritonBackend, "delta_net", keep_drafts)
+    with pytest.raises(ConfigError, match="GPU: delta_net's state is off"):
+        open_worker(model).warm_up()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("only_the_checked_graph", "cuda")
+@pytest.mark.parametrize(
+    "family", ["granite", "phi3", "gemma2", "gemma4_text", "gemma4_moe", "qwen3_5_moe_text"]
+)
+def test_other_families_pass_the_check(tmp_path, family):
+    worker = open_worker(make_model(tmp_path, family), max_num_batched_tokens=3)
+    worker.warm_up()
+    assert has_graphs(worker)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
+def test_the_dummy_adapters_reach_every_kind_of_layer(tmp_path, family):
+    spec = read_spec(make_model(tmp_path, family))
+    on_attention, on_linears, _ = make_dummy_adapters(spec)
+    assert on_attention.updates
+    reached = {spec.layers[site.layer] for site in on_linears.updates if site.layer is not None}
+    assert reached == set(spec.layers)
 
 
 @pytest.mark.usefixtures("only_the_checked_graph")

@@ -38,7 +38,13 @@ def launch_nothing(*args, **constants):
 
 
 @pytest.mark.parametrize(
-    ("family", "more"), [("qwen3_moe", "experts_split"), ("gpt2", "positions")]
+    ("family", "more"),
+    [
+        ("qwen3_moe", "experts_split"),
+        ("gpt2", "positions"),
+        ("qwen3_5_moe_text", "plain"),
+        ("gemma4_text", "plain"),
+    ],
 )
 def test_steps_run_on_the_meta_device(tmp_path, monkeypatch, family, more):
     model = make_model(tmp_path / "model", family)

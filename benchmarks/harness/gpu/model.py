@@ -74,26 +74,25 @@ class RandomWeights:
     def __init__(self, spec: ModelSpec, device: torch.device) -> None:
         self.spec = spec
         self._device = device
-        self._modules = {site: module for module in spec.modules.values() for site in module.sites}
 
     def stored(self, site: Site) -> Tensor:
-        module = self._modules[site]
+        in_features = self.spec.sites[site].in_features
+        out_features = self.spec.sites[site].out_features
         if site.role.is_norm:
-            return _draw(str(site), (module.out_features,), 0.1, self._device, mean=1)
+            return _draw(str(site), (out_features,), 0.1, self._device, mean=1)
         if site.role.is_lookup:
-            return _draw(str(site), (module.in_features, module.out_features), 1, self._device)
-        return _draw(
-            str(site),
-            (module.out_features, module.in_features),
-            module.in_features**-0.5,
-            self._device,
-        )
+            return _draw(str(site), (in_features, out_features), 1, self._device)
+        return _draw(str(site), (out_features, in_features), in_features**-0.5, self._device)
 
     def dense(self, site: Site, rows: slice = slice(None)) -> Tensor:
         return self.stored(site)[rows]
 
     def bias(self, site: Site) -> None:
         return None
+
+    def constant(self, site: Site) -> Tensor:
+        """These are small, and the model reads some on the host."""
+        return _draw(str(site), self.spec.constants[site], 0.1, torch.device("cpu"), mean=0.5)
 
 
 def random_adapter(spec: ModelSpec, number: int, rank: int) -> AdapterInfo:
