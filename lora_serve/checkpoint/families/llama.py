@@ -30,6 +30,8 @@ LLAMA_KEYS = KeyMap(
         Role.FINAL_NORM: "norm",
     },
 )
+# For the decoders of Mistral 3 and Qwen-VL, whose adapters also fit a text-only export.
+WRAPPED_KEYS = replace(LLAMA_KEYS, can_be_wrapped=True)
 MIXTRAL_KEYS = replace(
     LLAMA_KEYS,
     experts=ExpertKeys("block_sparse_moe", {Role.GATE: "w1", Role.UP: "w3", Role.DOWN: "w2"}),
@@ -44,11 +46,11 @@ def llama(config: Any) -> ModelSpec:
 def mistral(config: Any) -> ModelSpec:
     # transformers runs a Mistral that has `layer_types` as a Ministral, which heeds them.
     windows = read_windows(config, getattr(config, "layer_types", None))
-    return _llama_like(config, _attention(config), windows)
+    return _llama_like(config, _attention(config), windows, key_map=WRAPPED_KEYS)
 
 
 def ministral3(config: Any) -> ModelSpec:
-    spec = _llama_like(config, _attention(config), read_windows(config))
+    spec = _llama_like(config, _attention(config), read_windows(config), key_map=WRAPPED_KEYS)
     # Its queries grow with their position, but not before this one.
     limit = config.rope_parameters["original_max_position_embeddings"]
     if not config.rope_parameters.get("llama_4_scaling_beta") or spec.length_limit <= limit:
@@ -74,12 +76,12 @@ def smollm3(config: Any) -> ModelSpec:
 
 def qwen2(config: Any) -> ModelSpec:
     attention = replace(_attention(config), has_qkv_bias=True)
-    return _llama_like(config, attention, _windows(config))
+    return _llama_like(config, attention, _windows(config), key_map=WRAPPED_KEYS)
 
 
 def qwen3(config: Any) -> ModelSpec:
     attention = replace(_attention(config), has_qk_norm=True)
-    return _llama_like(config, attention, _windows(config))
+    return _llama_like(config, attention, _windows(config), key_map=WRAPPED_KEYS)
 
 
 def mixtral(config: Any) -> ModelSpec:
