@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from lora_serve.checkpoint.files import CONFIG, unreadable, weight_names
+from lora_serve.checkpoint.processor import read_processor_template
 from lora_serve.checkpoint.spec import ModelSpec, Site
 
 _TOKENIZER_FILES = (
@@ -110,6 +111,8 @@ def _hash_tokenizer(folder: Path) -> str:
         for path in sorted(folder.glob(pattern)):
             hashed.update(path.name.encode())
             hashed.update(hashlib.sha256(_without_layout(path)).digest())
+    if template := read_processor_template(folder):
+        hashed.update(template.encode(errors="replace"))
     return hashed.hexdigest()
 
 

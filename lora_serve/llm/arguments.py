@@ -8,6 +8,10 @@ from lora_serve.engine.coercion import as_integer, describe
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import RequestError
 from lora_serve.sandbox.grammars import check_grammar
+from lora_serve.text.chat_template import ONLY_TEXT
+
+_MEDIA = ("image", "image_url", "audio", "audio_url", "input_audio", "video", "video_url", "file")
+"""The types of part, and the keys in a part, for which vision templates print a placeholder."""
 
 
 def as_path(value: object, name: str) -> str:
@@ -25,12 +29,16 @@ def as_prompts(prompts: object) -> list[str | list[int]]:
 
 
 def as_conversations(conversations: object) -> list[list[Any]]:
-    """Return a list of conversations. Only the chat template judges their messages."""
+    """Return a list of conversations. Short of media, only the chat template judges messages."""
     items = _as_list(conversations, "conversations", "a list of messages")
     if items and isinstance(items[0], Mapping):
-        return [items]
+        items = [items]
     wanted = "a list of messages, or a list of such lists"
-    return [_as_list(item, "conversations", wanted) for item in items]
+    chats = [_as_list(item, "conversations", wanted) for item in items]
+    for chat in chats:
+        for message in chat:
+            _refuse_media(message)
+    return chats
 
 
 def params_for_each(params: object, num_prompts: int) -> Sequence[SamplingParams]:
@@ -53,6 +61,18 @@ def one_for_each(values: object, num_prompts: int, name: str) -> Sequence[Any]:
     if len(values) != num_prompts:
         raise RequestError(f"{name} has {len(values)} items for {num_prompts} prompts", name)
     return values
+
+
+def _refuse_media(message: object) -> None:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    for part in content if isinstance(content, list | tuple) else ():
+        if not isinstance(part, Mapping):
+            continue
+        for kind in _MEDIA:
+            if part.get("type") == kind or part.get(kind) is not None:
+                raise RequestError(
+                    f"a message has {kind!r} in it, but {ONLY_TEXT}", "conversations"
+                )
 
 
 def _as_prompt(prompt: object) -> str | list[int]:

@@ -121,7 +121,7 @@ class LLM:
     ) -> list[Completion]:
         """Reply to a list of `{"role": ..., "content": ...}` messages, or to each of several lists.
 
-        The chat template gets the messages as they are.
+        The chat template gets the messages as they are, but for content in a form that it drops.
         """
         chats = arguments.as_conversations(conversations)
         adapters = self._resolve_each(adapter, len(chats))

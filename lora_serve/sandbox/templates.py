@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 from lora_serve.errors import AdapterError, RequestError
+from lora_serve.sandbox.content_parts import fit_contents
 from lora_serve.sandbox.process import ForkServer, LimitError
 from lora_serve.sandbox.sandbox import Job, SandboxSettings, pack, tiers
 
@@ -143,6 +144,7 @@ def _compile(template: str) -> None:
 
 def _render(template: str, messages: Sequence[Any], arguments: Mapping[str, Any]) -> str:
     """Render the conversation, and blame any failure on the messages."""
+    messages = fit_contents(template, messages, _render_trial)
     try:
         text = _renderer().apply_chat_template(
             messages, chat_template=template, tokenize=False, **arguments
@@ -160,6 +162,12 @@ def _render(template: str, messages: Sequence[Any], arguments: Mapping[str, Any]
             f"the chat template gives more than {MAX_RENDERED_LENGTH} characters", "messages"
         )
     return text
+
+
+def _render_trial(template: str, messages: Sequence[Any]) -> str:
+    return _renderer().apply_chat_template(
+        messages, chat_template=template, tokenize=False, bos_token="", eos_token=""
+    )
 
 
 @cache

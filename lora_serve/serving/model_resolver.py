@@ -36,7 +36,8 @@ class ResolvedModel:
     async def render(self, conversation: Conversation, *, is_large: bool) -> str:
         """Return the prompt that the model's chat template makes of a conversation."""
         template = self.tokenizer.chat_template(tools=bool(conversation.tools)) or ""
-        fitted = await off_loop_if(is_large, partial(fit_to_template, conversation, template))
+        fit = partial(fit_to_template, conversation, template, self.tokenizer.has_processor)
+        fitted = await off_loop_if(is_large, fit)
         owner = self.adapter.digest if self.adapter else None
         job = self.tokenizer.render_chat(fitted.messages, fitted.tools, fitted.options, owner=owner)
         return await job.wait()

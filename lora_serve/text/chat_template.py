@@ -10,9 +10,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lora_serve.sandbox.content_parts import join_parts, may_read_parts
 from lora_serve.text.grammar import json_text
 from lora_serve.text.tokenizer import ChatOptions, Json
 from lora_serve.text.tool_calls import short_call_id
+
+ONLY_TEXT = "only text is served: no images, audio, video or files"
+"""Why any other part of a message is refused."""
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 _ID_LENGTH_CHECK = re.compile(r"id\W{0,8}length\s{0,8}!=\s{0,8}9\b")
@@ -24,15 +28,21 @@ class Conversation:
     """Messages and tools, in the form that transformers gives to a chat template."""
 
     messages: Sequence[Json]
-    """Each has a `role` and text as `content`, and may have `tool_calls` or `tool_call_id`."""
+    """Each has a `role`, and as `content` a text or a list of text parts. It may have `tool_calls`
+    or `tool_call_id`."""
     tools: Sequence[Json]
     options: ChatOptions
 
 
-def fit_to_template(conversation: Conversation, template: str) -> Conversation:
-    """Rewrite the parts of a conversation that the template would drop or refuse."""
+def fit_to_template(conversation: Conversation, template: str, has_processor: bool) -> Conversation:
+    """Rewrite the parts of a conversation that the template would drop or refuse.
+
+    A vision model's template joins a message's parts in its own way, as under its processor.
+    """
     messages = conversation.messages
     tools = conversation.tools
+    if not (has_processor and may_read_parts(template)):
+        messages = [_with_plain_text(message) for message in messages]
     if "developer" not in template:
         messages = [_developer_as_system(message) for message in messages]
     if any(map(_has_call_ids, messages)) and _ID_LENGTH_CHECK.search(template):
@@ -41,6 +51,11 @@ def fit_to_template(conversation: Conversation, template: str) -> Conversation:
         messages = _spell_out(messages, tools)
         tools = []
     return Conversation(messages, tools, conversation.options)
+
+
+def _with_plain_text(message: Json) -> Json:
+    content = message["content"]
+    return message if isinstance(content, str) else {**message, "content": join_parts(content)}
 
 
 def _developer_as_system(message: Json) -> Json:
@@ -74,17 +89,18 @@ def _spell_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
     spelt = [_spell_out_message(message) for message in messages]
     if tools:
         listing = "\n".join(map(_function_text, tools))
-        first = spelt[0]
+        first = _with_plain_text(spelt[0])
         spelt[0] = {**first, "content": f"{_TOOLS_HEADING}\n{listing}\n\n{first['content']}"}
     return spelt
 
 
 def _spell_out_message(message: Json) -> Json:
     if message["role"] == "tool":
-        return {"role": "user", "content": f"The function returned: {message['content']}"}
+        result = join_parts(message["content"])
+        return {"role": "user", "content": f"The function returned: {result}"}
     if "tool_calls" not in message:
         return message
-    lines = [message["content"], *map(_function_text, message["tool_calls"])]
+    lines = [join_parts(message["content"]), *map(_function_text, message["tool_calls"])]
     return {**message, "content": "\n".join(line for line in lines if line)}
 
 

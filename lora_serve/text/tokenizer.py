@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 from weakref import WeakValueDictionary
 
+from lora_serve.checkpoint.processor import has_processor
 from lora_serve.errors import AdapterError, ConfigError, RequestError
 from lora_serve.sandbox.process import LimitError
 from lora_serve.sandbox.sandbox import Job
@@ -45,6 +46,8 @@ class Tokenizer:
         loaded = LoadedVocabulary(folder)
         self.named_tokens = loaded.named_tokens
         """As in {"eos_token": "</s>"}."""
+        self.has_processor = has_processor(folder)
+        """Whether it is a vision model's, whose processor gives the template a message's parts."""
         self._chat_templates = loaded.chat_templates
         self._folder = folder
         self._loaded: LoadedVocabulary | None = loaded

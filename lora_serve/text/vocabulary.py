@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+from lora_serve.checkpoint.processor import read_processor_template
 from lora_serve.errors import ConfigError, RequestError
 
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
@@ -34,6 +35,9 @@ class LoadedVocabulary:
     def __init__(self, folder: Path) -> None:
         loaded = _load(folder)
         self.chat_templates: str | dict[str, str] | None = loaded.chat_template
+        if template := read_processor_template(folder):
+            named = self.chat_templates if isinstance(self.chat_templates, dict) else None
+            self.chat_templates = named | {"default": template} if named else template
         self.named_tokens: dict[str, str] = dict(loaded.special_tokens_map)
         self._backend: Any = loaded.backend_tokenizer
         # A tokenizer saved after training often still carries the trainer's settings.

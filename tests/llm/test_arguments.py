@@ -144,6 +144,12 @@ def test_a_bad_call_is_refused(llm, method, arguments):
         getattr(llm, method)(*arguments)
 
 
+@pytest.mark.parametrize("part", [{"type": "image"}, {"type": "audio", "url": "a"}, {"video": "a"}])
+def test_media_in_a_chat_is_refused(llm, part):
+    with pytest.raises(LoraServeError, match="only text is served"):
+        llm.chat([{"role": "user", "content": [{"type": "text", "text": "hi"}, part]}])
+
+
 def test_a_request_that_breaks_in_the_engine_fails_alone(llm):
     broken = SamplingParams()
     object.__setattr__(broken, "top_k", 1.5)

@@ -21,7 +21,18 @@ from lora_serve.adapters.peft.tokenizer_behaviour import (
     hash_json,
 )
 from lora_serve.adapters.peft.tokenizer_overlay import FileContents, overlay
-from lora_serve.adapters.storage.files import MODEL_CONFIG, is_tokenizer_file, list_folder
+from lora_serve.adapters.storage.files import (
+    MODEL_CONFIG,
+    TEMPLATE,
+    AdapterFiles,
+    is_tokenizer_file,
+    list_folder,
+)
+from lora_serve.checkpoint.processor import (
+    find_processor_template,
+    has_processor,
+    read_processor_template,
+)
 
 _NUM_CACHED_BEHAVIOURS = 1024
 
@@ -35,6 +46,14 @@ class OwnTokenizer:
     """None if it is the base tokenizer's."""
     archive: bytes
     """A zip of a whole tokenizer folder."""
+
+
+def read_tokenizer_files(files: AdapterFiles, base_folder: Path) -> FileContents:
+    """Read an adapter's tokenizer files. On a vision model, its processor's template counts too."""
+    own = {name: files.read(name) for name in filter(is_tokenizer_file, files.text_names)}
+    if not has_processor(base_folder):
+        return own
+    return _with_template(own, find_processor_template(files.read_json))
 
 
 def own_tokenizer(own: FileContents, base_folder: Path) -> OwnTokenizer | None:
@@ -69,7 +88,13 @@ def _is_archived(name: str) -> bool:
 @lru_cache(maxsize=4)
 def _base_files(folder: Path) -> FileContents:
     names = filter(_is_archived, list_folder(folder))
-    return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+    files = {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+    return _with_template(files, read_processor_template(folder))
+
+
+def _with_template(files: FileContents, template: str | None) -> FileContents:
+    """Put a processor's template, if there is one, where a tokenizer looks first."""
+    return {**files, TEMPLATE: template.encode(errors="replace")} if template else files
 
 
 @lru_cache(maxsize=4)

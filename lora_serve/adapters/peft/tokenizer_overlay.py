@@ -6,6 +6,7 @@ from typing import Any
 
 from lora_serve.adapters.storage.files import (
     MODEL_CONFIG,
+    TEMPLATE,
     VOCABULARY_FILES,
     is_named_template,
     parse_json,
@@ -18,7 +19,6 @@ FileContents = Mapping[str, bytes]
 ADDED_TOKENS = "added_tokens.json"
 _CONFIG = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
-_TEMPLATE = "chat_template.jinja"
 # Settings that would make transformers import code, or read a file outside the folder.
 _POINTERS = ("auto_map", "init_inputs", "vocab", "merges", "name_or_path", "custom_tokenizer")
 # Settings that change how text is split. A whole tokenizer that leaves one out means its default.
@@ -47,11 +47,11 @@ def overlay(own: FileContents, base: FileContents) -> dict[str, bytes]:
         own_config.pop("chat_template", None)
     config = _inherited_config(own, own_config, base) | own_config
     files = _inherited_files(own, own_config, base) | dict(own)
-    if _TEMPLATE not in files and any(map(is_named_template, files)):
+    if TEMPLATE not in files and any(map(is_named_template, files)):
         # Any template in a file makes transformers ignore the config's, the default included.
         default = config.get("chat_template")
         if isinstance(default, str):
-            files[_TEMPLATE] = default.encode(errors="replace")
+            files[TEMPLATE] = default.encode(errors="replace")
     files[_CONFIG] = _without_pointers(config)
     for name in files.keys() & {_SPECIAL_TOKENS, MODEL_CONFIG}:
         files[name] = _without_pointers(parse_json(name, files[name]))
@@ -87,7 +87,7 @@ def _inherited_files(
     if "eos_token" in own_config:
         dropped.add(_SPECIAL_TOKENS)
     if "chat_template" in own_config:
-        dropped.add(_TEMPLATE)
+        dropped.add(TEMPLATE)
     if _has_another_default_template(own, own_config, base):
         dropped.update(filter(is_named_template, base))
     files = {name: data for name, data in base.items() if name not in dropped}
@@ -105,10 +105,10 @@ def _has_another_default_template(
 
     The base's named templates go with its default. Beside another, they would mix two formats.
     """
-    if _TEMPLATE in own:
-        return own[_TEMPLATE] != base.get(_TEMPLATE)
+    if TEMPLATE in own:
+        return own[TEMPLATE] != base.get(TEMPLATE)
     if "chat_template" in own_config:
-        return own_config["chat_template"] != base.get(_TEMPLATE, b"").decode(errors="replace")
+        return own_config["chat_template"] != base.get(TEMPLATE, b"").decode(errors="replace")
     return False
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from lora_serve.adapters import limits
+from lora_serve.checkpoint.processor import PROCESSOR_FILES
 from lora_serve.errors import AdapterError
 
 T = TypeVar("T")
@@ -18,13 +19,14 @@ T = TypeVar("T")
 LORA_CONFIG = "adapter_config.json"
 MODEL_CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+TEMPLATE = "chat_template.jinja"
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json")
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    TEMPLATE,
 )
 TEMPLATE_FOLDER = "additional_chat_templates"
 """Holds the chat templates other than the default, as NAME.jinja. No other subfolder is read."""
@@ -43,6 +45,7 @@ _WEIGHT_SUFFIXES = (
 _TRAINER_STATE = ("optimizer", "scheduler", "rng_state", "scaler", "training_args", ".")
 _LFS_POINTER = b"version https://git-lfs"
 _TEXT_LIMITS = dict.fromkeys((LORA_CONFIG, MODEL_CONFIG, GENERATION_CONFIG), limits.CONFIG_BYTES)
+_TEXT_LIMITS |= dict.fromkeys(PROCESSOR_FILES, limits.CONFIG_BYTES)
 _TEXT_LIMITS |= dict.fromkeys(TOKENIZER_FILES, limits.TOKENIZER_BYTES)
 
 # Longer than a tick of the clock that stamps files, and than the pause between a save's files.

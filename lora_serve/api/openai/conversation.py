@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from lora_serve.api.http.body import count_nodes
 from lora_serve.api.http.request_model import RequestModel, only
 from lora_serve.errors import RequestError
 from lora_serve.serving import limits
-from lora_serve.text.chat_template import Conversation
+from lora_serve.text.chat_template import ONLY_TEXT, Conversation
 from lora_serve.text.tokenizer import ChatOptions
 
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
@@ -28,10 +28,16 @@ class _MessageModel(RequestModel):
     model_config = ConfigDict(extra="ignore")
 
 
+def _require_text(part_type: Any) -> Any:
+    if part_type != "text":
+        raise ValueError(f"is {part_type!r:.40}, but {ONLY_TEXT}")
+    return part_type
+
+
 class TextPart(_MessageModel):
     """A part of a message's content."""
 
-    type: Literal["text"]
+    type: Annotated[Literal["text"], BeforeValidator(_require_text)]
     text: str
 
 
@@ -109,8 +115,6 @@ class ConversationRequest(RequestModel):
 
 def _as_plain(message: Message) -> dict[str, Any]:
     fields = message.model_dump(exclude_none=True)
-    if not isinstance(message.content, str):
-        fields["content"] = "\n".join(part.text for part in message.content)
     if not message.tool_calls:
         del fields["tool_calls"]
     return fields

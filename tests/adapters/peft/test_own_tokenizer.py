@@ -6,6 +6,7 @@ from transformers import AutoTokenizer, LlamaTokenizer
 
 from lora_serve.adapters.peft import tokenizer_behaviour
 from lora_serve.adapters.peft.tokenizer import own_tokenizer
+from lora_serve.checkpoint.fingerprint import take_fingerprint
 from lora_serve.text.tokenizer import Tokenizer
 from tests import tiny
 from tests.adapters.zoo import DROP, update_json
@@ -324,3 +325,34 @@ def test_a_byte_order_mark_is_no_part_of_a_template(llama):
     template = "é{{ messages[0].content }}"
     marked = llama.edited(files={"chat_template.jinja": template.encode("utf-8-sig")})
     assert llama.add(marked) == llama.add(llama.edited(files={"chat_template.jinja": template}))
+
+
+def with_processor_template(folder):
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "<base>"}))
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_processors_template_counts_only_on_a_vision_model(zoo, llama, name):
+    wrapper = zoo("mistral3", edit_base=with_processor_template)
+    same = wrapper.edited(files={name: {"chat_template": "<base>"}})
+    assert wrapper.add(same) == wrapper.add(wrapper.adapter("plain"))
+
+    files = {name: {"chat_template": "<own>"}, "chat_template.jinja": "<tokenizer's>"}
+    info = wrapper.add(wrapper.edited(files=files))
+    own = Tokenizer(wrapper.folder).of_adapter(wrapper.store.tokenizer_folder(info.digest))
+    assert own.chat_template() == "<own>"
+    assert llama.add(llama.edited(files={name: files[name]})) == llama.add(llama.adapter("plain"))
+
+
+def test_an_adapters_tokenizer_inherits_the_template_of_the_bases_processor(zoo):
+    wrapper = zoo("mistral3", edit_base=with_processor_template)
+    info = wrapper.add(wrapper.edited(files={"tokenizer_config.json": {"eos_token": "<|pad|>"}}))
+    own = Tokenizer(wrapper.folder).of_adapter(wrapper.store.tokenizer_folder(info.digest))
+    assert own.chat_template() == "<base>"
+
+
+@pytest.mark.parametrize(("family", "is_counted"), [("mistral3", True), ("llama", False)])
+def test_a_processors_template_is_in_the_fingerprint_of_a_vision_model(zoo, family, is_counted):
+    models = zoo(family), zoo(family, edit_base=with_processor_template)
+    hashes = {take_fingerprint(model.folder, model.base.spec).tokenizer for model in models}
+    assert len(hashes) == 1 + is_counted
