@@ -56,6 +56,22 @@ def make_model(folder, family="llama", *, seed=0, dtype=torch.float32, **config_
     return Path(folder)
 
 
+def export_text_model(folder, wrapper_folder) -> Path:
+    """Save a vision model's decoder and head as a model of the text class."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    wrapper = _load_base(wrapper_folder)
+    settings = wrapper.config.text_config.to_dict()
+    settings["model_type"] = re.sub(r"(_5)?_vl_text$", "", settings["model_type"])
+    settings["tie_word_embeddings"] = wrapper.config.tie_word_embeddings
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+    model.model.load_state_dict(wrapper.model.language_model.state_dict())
+    model.lm_head.load_state_dict(wrapper.lm_head.state_dict())
+    model.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
 def make_tokenizer():
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -183,7 +199,16 @@ def _load_base(model_folder, vocab_size=None):
     )
     if vocab_size not in (None, model.config.get_text_config().vocab_size):
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        _unpad(model)
     return model.eval()
+
+
+def _unpad(model):
+    """Forget the padding token, which is the last, and so is gone from a trimmed vocabulary."""
+    model.config.get_text_config().pad_token_id = 0
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.padding_idx = None
 
 
 def _quieten():
@@ -192,44 +217,89 @@ def _quieten():
     logging.disable_progress_bar()
 
 
+_NORMS = [
+    *("input_layernorm", "post_attention_layernorm", "norm", "q_norm", "k_norm"),
+    *("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+    *(
+        "pre_feedforward_layernorm_2",
+        "post_feedforward_layernorm_1",
+        "post_feedforward_layernorm_2",
+    ),
+    *("per_layer_projection_norm", "post_per_layer_input_norm"),
+]
+
+
 @dataclass(frozen=True)
 class Names:
     """What a model calls its modules, and the facts that decide which variants fit it."""
 
     embedding: str
     attention: list[str]
+    """Some of the linears that mix tokens. The first splits into heads, and the last joins them."""
     norms: list[str]
     vocab_size: int
     tied: bool
     biased: bool
-    experts: bool
+    family: str = ""
+    experts: str | None = None
+    """The module of stacked experts."""
+    router: str | None = None
+    per_layer_embedding: str | None = None
+    excluded: str | None = None
+    """The modules that share a name with those of `attention`, and that PEFT cannot wrap."""
 
     @classmethod
     def of(cls, model_folder):
         config = json.loads((Path(model_folder) / "config.json").read_text())
-        family, vocab_size = config["model_type"], config["vocab_size"]
+        decoder = config.get("text_config", config)
+        family, vocab_size = decoder["model_type"], decoder["vocab_size"]
         if family == "gpt2":
-            return cls(
-                "wte", ["c_attn", "attn.c_proj"], ["ln_1", "ln_f"], vocab_size, True, True, False
-            )
+            attention = ["c_attn", "attn.c_proj"]
+            return cls("wte", attention, ["ln_1", "ln_f"], vocab_size, True, True, family)
+
+        is_gemma4 = family.startswith("gemma4")
+        attention = ["q_proj", "v_proj", "o_proj"]
+        if family == "phi3":
+            attention = ["qkv_proj", "o_proj"]
+        elif family.startswith("qwen3_5"):
+            attention = ["q_proj", "v_proj", "in_proj_qkv", "in_proj_a", "out_proj", "o_proj"]
+        elif is_gemma4:  # where the key may be the value too
+            attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+        has_experts = decoder.get("num_local_experts") or decoder.get("num_experts")
+        experts, router = ("experts", "router.proj") if is_gemma4 else ("mlp.experts", "mlp.gate")
+        has_second_table = decoder.get("hidden_size_per_layer_input")
         return cls(
             "embed_tokens",
-            ["q_proj", "v_proj", "o_proj"],
-            ["input_layernorm", "post_attention_layernorm", "norm", "q_norm", "k_norm"],
+            attention,
+            _NORMS,
             vocab_size,
             tied=config["tie_word_embeddings"],
-            biased=family == "qwen2" or config.get("attention_bias", False),
-            experts=family in ("mixtral", "qwen3_moe"),
+            biased=family == "qwen2" or decoder.get("attention_bias", False),
+            family=family,
+            experts=experts if has_experts else None,
+            router=router if has_experts else None,
+            per_layer_embedding="embed_tokens_per_layer" if has_second_table else None,
+            excluded=".*vision_tower.*" if config["model_type"] == "gemma4" else None,
         )
 
     @property
     def linears(self):
         """All that PEFT wraps as modules: fused experts take neither DoRA nor a bias."""
-        return self.attention if self.experts else "all-linear"
+        return self.attention if self.peft_converts_experts else "all-linear"
+
+    @property
+    def peft_converts_experts(self):
+        """Whether PEFT reads the names of single experts, and "all-linear", as the stacks."""
+        return self.family in ("mixtral", "qwen3_moe")
 
     @property
     def tables(self):
         return [self.embedding, "lm_head"]
+
+    def grown(self, num_added, modules_to_save=()):
+        """The settings of a larger vocabulary. PEFT saves a per-layer table only if told to."""
+        saved = [*modules_to_save, *filter(None, [self.per_layer_embedding])]
+        return {"vocab_size": self.vocab_size + num_added, "modules_to_save": saved or None}
 
 
 @dataclass(frozen=True)
@@ -241,7 +311,7 @@ class Variant:
     then: Callable[[Path, Path], object] = lambda folder, model_folder: None
 
     def fits(self, model_folder) -> bool:
-        return self.needs(Names.of(model_folder))
+        return bool(self.needs(Names.of(model_folder)))
 
     def __call__(self, folder, model_folder, seed=0) -> Path:
         if self.lora:
@@ -251,7 +321,8 @@ class Variant:
 
 
 def _on_attention(names, *more_targets, **settings):
-    return {"target_modules": [*names.attention, *more_targets], **settings}
+    targets = [*names.attention, *more_targets]
+    return {"target_modules": targets, "exclude_modules": names.excluded, **settings}
 
 
 def _add_tokenizer(folder, model_folder):
@@ -307,9 +378,8 @@ def split_experts(folder, model_folder):
 def _block_diagonal(names):
     from peft.tuners.lora.config import BdLoraConfig
 
-    blocks = BdLoraConfig(
-        target_modules_bd_a=["o_proj"], target_modules_bd_b=["q_proj", "v_proj"], nblocks=2
-    )
+    *inputs, output = names.attention
+    blocks = BdLoraConfig(target_modules_bd_a=[output], target_modules_bd_b=inputs, nblocks=2)
     return _on_attention(names, use_bdlora=blocks)
 
 
@@ -322,7 +392,19 @@ def _patterns(names):
     )
 
 
-_GATE_UP, _DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
+def _on_stacks(names, *stacks):
+    return {"target_modules": [], "target_parameters": [f"{names.experts}.{s}" for s in stacks]}
+
+
+def _new_tokens_in_both_tables(names):
+    tokens = [names.vocab_size + 1, 101, names.vocab_size]
+    return _on_attention(
+        names,
+        trainable_token_indices={names.embedding: tokens, names.per_layer_embedding: tokens[::-1]},
+        vocab_size=names.vocab_size + 2,
+        save_embedding_layers=False,
+    )
+
 
 VARIANTS = {
     "plain": Variant(lambda n: {}),
@@ -363,47 +445,46 @@ VARIANTS = {
             n,
             "lm_head",
             trainable_token_indices=[3, n.vocab_size, n.vocab_size + 1],
-            vocab_size=n.vocab_size + 2,
+            **n.grown(2),
         ),
         lambda n: n.tied,
     ),
     "larger_vocabulary_tied": Variant(
-        lambda n: _on_attention(
-            n, modules_to_save=[n.embedding], ensure_weight_tying=True, vocab_size=n.vocab_size + 2
-        ),
+        lambda n: _on_attention(n, ensure_weight_tying=True, **n.grown(2, [n.embedding])),
         lambda n: n.tied,
     ),
     "larger_vocabulary": Variant(
-        lambda n: _on_attention(n, modules_to_save=n.tables, vocab_size=n.vocab_size + 4),
+        lambda n: _on_attention(n, **n.grown(4, n.tables)),
         then=_add_tokenizer,
     ),
-    "larger_vocabulary_lora": Variant(
-        lambda n: _on_attention(n, *n.tables, vocab_size=n.vocab_size + 6)
-    ),
+    "larger_vocabulary_lora": Variant(lambda n: _on_attention(n, *n.tables, **n.grown(6))),
     "larger_vocabulary_dora": Variant(
-        lambda n: {"target_modules": n.tables, "use_dora": True, "vocab_size": n.vocab_size + 3}
+        lambda n: {"target_modules": n.tables, "use_dora": True, **n.grown(3)}
     ),
     "larger_vocabulary_tokens": Variant(
-        lambda n: _on_attention(
-            n, trainable_token_indices=[3, n.vocab_size + 1], vocab_size=n.vocab_size + 2
-        )
+        lambda n: _on_attention(n, trainable_token_indices=[3, n.vocab_size + 1], **n.grown(2))
     ),
     "smaller_vocabulary": Variant(
         lambda n: _on_attention(n, *n.tables, vocab_size=n.vocab_size - 1)
     ),
+    "per_layer_embedding": Variant(
+        lambda n: {"target_modules": [n.per_layer_embedding]}, lambda n: n.per_layer_embedding
+    ),
+    "per_layer_dora": Variant(
+        lambda n: {"target_modules": [n.per_layer_embedding], "use_dora": True},
+        lambda n: n.per_layer_embedding,
+    ),
+    "per_layer_tokens": Variant(_new_tokens_in_both_tables, lambda n: n.per_layer_embedding),
     "block_diagonal": Variant(_block_diagonal, lambda n: n.embedding != "wte"),
     "router": Variant(
-        lambda n: {"target_modules": [], "target_parameters": ["mlp.gate.weight"]},
+        lambda n: {"target_modules": [], "target_parameters": [f"{n.router}.weight"]},
         lambda n: n.experts,
     ),
     "experts_fused": Variant(
-        lambda n: {"target_modules": [], "target_parameters": [_DOWN, _GATE_UP]},
-        lambda n: n.experts,
+        lambda n: _on_stacks(n, "down_proj", "gate_up_proj"), lambda n: n.experts
     ),
-    "experts_gate_up": Variant(
-        lambda n: {"target_modules": [], "target_parameters": [_GATE_UP]}, lambda n: n.experts
-    ),
-    "experts_split": Variant(_on_attention, lambda n: n.experts, then=split_experts),
+    "experts_gate_up": Variant(lambda n: _on_stacks(n, "gate_up_proj"), lambda n: n.experts),
+    "experts_split": Variant(_on_attention, lambda n: n.peft_converts_experts, then=split_experts),
     "medusa_v1": Variant(
         None, then=lambda folder, model: make_medusa(folder, model, 1, 2, blocks=2)
     ),

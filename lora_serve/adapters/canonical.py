@@ -38,7 +38,7 @@ class Update:
         norm     y = gain * normalise(x) + bias       in place of the base's weight and bias
 
     On the head, `factors`, `gain` and `bias` span exactly the base's vocabulary, and the rows of
-    added tokens are final. On the embedding, `factors.a` spans the adapter's vocabulary.
+    added tokens are final. On a token embedding, `factors.a` spans the adapter's vocabulary.
     """
 
     factors: Factors | None = None

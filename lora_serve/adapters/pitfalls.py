@@ -8,6 +8,10 @@ from lora_serve.adapters.storage.files import MODEL_CONFIG
 from lora_serve.checkpoint.layer_spec import RopeSpec
 from lora_serve.checkpoint.spec import ModelSpec
 
+_LAYER_TYPES = ("sliding_attention", "full_attention")
+# What the older configs of Qwen2-VL and Phi-3 call their kinds of rope.
+_OTHER_NAMES = {"default": ("mrope",), "longrope": ("su", "yarn")}
+
 
 def find_pitfalls(adapter: Adapter, model_config: dict[str, Any], spec: ModelSpec) -> Iterator[str]:
     """Yield a warning for each pitfall. `model_config` is the config.json beside the adapter."""
@@ -21,12 +25,11 @@ def find_pitfalls(adapter: Adapter, model_config: dict[str, Any], spec: ModelSpe
         else:
             yield f"{cause}, so it gives the base model's output"
 
-    for rope in spec.ropes:
-        if differences := _rope_differences(model_config, rope):
-            yield (
-                f"the {MODEL_CONFIG} beside it has {differences}; that is ignored, as in PEFT, "
-                "so serve it on a base model with those rope settings if it was trained with them"
-            )
+    if differences := _rope_differences(model_config, spec):
+        yield (
+            f"the {MODEL_CONFIG} beside it has {', '.join(differences)}; that is ignored, as in "
+            "PEFT, so serve it on a base model with those rope settings if it was trained with them"
+        )
 
 
 def _is_zero(factors: Factors) -> bool:
@@ -40,20 +43,42 @@ def _acts_beyond_factors(update: Update) -> bool:
     return update.gain is not None or update.rows is not None or has_bias
 
 
-def _rope_differences(config: dict[str, Any], base: RopeSpec) -> str:
-    """List the rope settings of `config` that are given and differ from the base model's.
+def _rope_differences(config: dict[str, Any], spec: ModelSpec) -> list[str]:
+    """List how each rope of `config` differs from the most similar of the base model's."""
+    differences = []
+    base_ropes = sorted(spec.ropes, key=repr)
+    for rope in _configured_ropes(config):
+        if comparisons := [_compare_rope(rope, base_rope) for base_rope in base_ropes]:
+            closest = min(comparisons, key=len)
+            differences += closest
+    return differences
 
-    Both transformers 4's spelling and 5's are read.
-    """
+
+def _configured_ropes(config: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the settings of the decoder's ropes, from transformers 4's spelling or from 5's."""
+    if isinstance(config.get("text_config"), dict):
+        config = config["text_config"]
     rope = config.get("rope_scaling") or config.get("rope_parameters")
     rope = rope if isinstance(rope, dict) else {}
+    by_layer_type = [rope[name] for name in _LAYER_TYPES if isinstance(rope.get(name), dict)]
+    return by_layer_type or [
+        {"rope_theta": config.get("rope_theta")} | rope,
+        {"rope_theta": config.get("rope_local_base_freq")},  # Gemma 3's sliding layers
+    ]
+
+
+def _compare_rope(rope: dict[str, Any], base: RopeSpec) -> list[str]:
+    """Describe each setting of `rope` that is given and differs from the base's."""
+    kind = rope.get("rope_type", rope.get("type"))
+    if kind in _OTHER_NAMES.get(base.kind, ()):
+        kind = base.kind
     settings = {
-        "rope_type": (rope.get("rope_type", rope.get("type")), base.kind),
-        "rope_theta": (rope.get("rope_theta", config.get("rope_theta")), base.theta),
+        "rope_type": (kind, base.kind),
+        "rope_theta": (rope.get("rope_theta"), base.theta),
         "factor": (rope.get("factor"), base.factor),
     }
-    return ", ".join(
+    return [
         f"{name} {value!r:.40} (base: {base_value!r})"
         for name, (value, base_value) in settings.items()
         if value not in (None, base_value)
-    )
+    ]

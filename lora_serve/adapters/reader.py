@@ -9,17 +9,17 @@ from typing import Any
 
 from lora_serve.adapters.canonical import Adapter
 from lora_serve.adapters.convert.adapter import check_fit, convert, count_parameters, features
-from lora_serve.adapters.peft.config import parse_settings
-from lora_serve.adapters.peft.keys import MEDUSA, ModuleTensors, group_by_module
+from lora_serve.adapters.peft.config import LoraSettings, parse_settings
+from lora_serve.adapters.peft.keys import MEDUSA
+from lora_serve.adapters.peft.naming import DecoderModules, Naming, Skipped, select_decoder
 from lora_serve.adapters.peft.resolve import resolve_lora
-from lora_serve.adapters.peft.tokenizer import OwnTokenizer, own_tokenizer
+from lora_serve.adapters.peft.tokenizer import OwnTokenizer, own_tokenizer, read_tokenizer_files
 from lora_serve.adapters.pitfalls import find_pitfalls
 from lora_serve.adapters.storage.files import (
     GENERATION_CONFIG,
     LORA_CONFIG,
     MODEL_CONFIG,
     AdapterFiles,
-    is_tokenizer_file,
     list_folder,
     no_weights_error,
     read_consistently,
@@ -44,6 +44,8 @@ class ValidatedAdapter:
     stored_bytes: bytearray
     """The store's file, which the digest is taken of. Most tensors of `adapter` are views of it."""
     tokenizer_archive: bytes | None
+    naming: Naming
+    skipped: Skipped
     warnings: tuple[str, ...] = ()
     """What its author probably did not intend, though it is served as PEFT would run it."""
 
@@ -57,6 +59,8 @@ class _FolderContents:
     tokenizer: OwnTokenizer | None
     eos_token_ids: set[int]
     model_config: dict[str, Any]
+    naming: Naming
+    skipped: Skipped
 
 
 def read_adapter(
@@ -89,6 +93,8 @@ def read_adapter(
         stored=stored,
         stored_bytes=contents.stored_bytes,
         tokenizer_archive=tokenizer.archive if tokenizer else None,
+        naming=contents.naming,
+        skipped=contents.skipped,
         warnings=tuple(find_pitfalls(adapter, contents.model_config, base.spec)),
     )
 
@@ -99,11 +105,12 @@ def _read_files(
     """Check all that the small files and the headers can show, and only then read the tensors."""
     files.check_links()
     files.check_sizes(files.text_names)
-    stored = _resolve(files, base, ignored_settings)
+    settings = _read_settings(files, ignored_settings)
+    decoder = select_decoder(_open_tensors(files), base.spec)
+    stored = _resolve(decoder, settings, files.is_medusa(), base)
     check_fit(stored, base.spec)
 
-    tokenizer_names = filter(is_tokenizer_file, files.text_names)
-    tokenizer = own_tokenizer({name: files.read(name) for name in tokenizer_names}, base_folder)
+    tokenizer = own_tokenizer(read_tokenizer_files(files, base_folder), base_folder)
     eos_token_ids = _eos_token_ids(files.read_json(GENERATION_CONFIG), tokenizer)
     stored = replace(
         stored,
@@ -111,41 +118,67 @@ def _read_files(
         tokenizer=tokenizer.behaviour.signature if tokenizer else None,
     )
     stored_bytes, stored = stored.serialise()
-    model_config = files.read_json(MODEL_CONFIG)
-    return _FolderContents(stored, stored_bytes, tokenizer, eos_token_ids, model_config)
+    return _FolderContents(
+        stored=stored,
+        stored_bytes=stored_bytes,
+        tokenizer=tokenizer,
+        eos_token_ids=eos_token_ids,
+        model_config=files.read_json(MODEL_CONFIG),
+        naming=decoder.naming,
+        skipped=decoder.skipped,
+    )
+
+
+def _read_settings(files: AdapterFiles, ignored_settings: Collection[str]) -> LoraSettings | None:
+    """Read the LoRA's config. Only a folder of Medusa heads may lack one."""
+    if LORA_CONFIG in files:
+        return parse_settings(files.read_json(LORA_CONFIG), ignored_settings)
+    if not files.is_medusa():
+        raise AdapterError(_explain_missing_config(files))
+    return None
 
 
 def _resolve(
-    files: AdapterFiles, base: Weights, ignored_settings: Collection[str]
+    decoder: DecoderModules, settings: LoraSettings | None, is_medusa: bool, base: Weights
 ) -> StoredAdapter:
     """Match the configs with the tensors, which may be a LoRA's, Medusa heads, or both."""
-    settings = None
-    if LORA_CONFIG in files:
-        settings = parse_settings(files.read_json(LORA_CONFIG), ignored_settings)
-    is_medusa = files.is_medusa()
-    if not settings and not is_medusa:
-        raise AdapterError(_explain_missing_config(files))
-
-    modules = _open_modules(files)
+    modules = decoder.modules
     lora_paths = [path for path in modules if not path.startswith(MEDUSA)]
     if is_medusa and len(lora_paths) == len(modules):
         raise AdapterError(f"{MODEL_CONFIG} has medusa_num_heads, but there are no Medusa tensors")
     if settings and not lora_paths:
-        raise AdapterError(f"there is an {LORA_CONFIG}, but no LoRA tensors")
+        raise _no_effect(decoder.skipped, f"there is an {LORA_CONFIG}, but no LoRA tensors")
     if lora_paths and not settings:
         raise AdapterError(
             f"{lora_paths[0]} is no Medusa tensor, and there is no {LORA_CONFIG}; "
             "is it a full model?"
         )
 
-    stored = resolve_lora(modules, settings, base) if settings else StoredAdapter(modules, {})
+    stored = StoredAdapter(modules, scales={})
+    if settings:
+        stored = resolve_lora(modules, decoder.naming, settings, base)
     if not stored.modules:
-        raise AdapterError("it holds no tensor that changes the base model")
+        raise _no_effect(decoder.skipped, "it holds no tensor that changes the base model")
     return stored
 
 
-def _open_modules(files: AdapterFiles) -> dict[str, ModuleTensors]:
-    """List the tensors of all the weight files, by module."""
+def _no_effect(skipped: Skipped, otherwise: str) -> AdapterError:
+    """Make the refusal of an adapter that would give the base model's output."""
+    if skipped.num_in_tower:
+        return AdapterError(
+            "it adapts only the vision or audio tower, and only text is served, so it would give "
+            "the base model's output"
+        )
+    if skipped.num_unused:
+        return AdapterError(
+            "it adapts only the keys and values of layers that share another's, which never run, "
+            "so it would give the base model's output"
+        )
+    return AdapterError(otherwise)
+
+
+def _open_tensors(files: AdapterFiles) -> dict[str, RawTensor]:
+    """List the tensors of all the weight files."""
     names = files.weight_names()
     if not names:
         raise no_weights_error(list_folder(files.folder))
@@ -155,7 +188,7 @@ def _open_modules(files: AdapterFiles) -> dict[str, ModuleTensors]:
         for key, raw in read_weights(files, name).items():
             if tensors.setdefault(key, raw) != raw:
                 raise AdapterError(f"{key} is saved in two files, with different values")
-    return group_by_module(tensors)
+    return tensors
 
 
 def _explain_missing_config(files: AdapterFiles) -> str:

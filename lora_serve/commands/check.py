@@ -8,6 +8,7 @@ from typing import Any
 
 from lora_serve.adapters.convert.adapter import features
 from lora_serve.adapters.peft.keys import MEDUSA
+from lora_serve.adapters.peft.naming import Skipped
 from lora_serve.adapters.reader import ValidatedAdapter, read_adapter
 from lora_serve.adapters.storage.fetch import fetch
 from lora_serve.checkpoint.locate import ModelLocation
@@ -76,6 +77,7 @@ def _describe(validated: ValidatedAdapter, base: Weights) -> list[Line]:
         Line("ranks", _distinct(ranks)),
         Line("scales", _distinct(stored.scales.values())),
         Line("modules", _count_by_name(paths, base.spec)),
+        Line("skipped", _describe_skipped(validated.skipped)),
         Line("medusa", medusa),
         Line("vocabulary", vocabulary),
         Line("end tokens", _distinct(info.eos_token_ids)),
@@ -84,6 +86,14 @@ def _describe(validated: ValidatedAdapter, base: Weights) -> list[Line]:
         Line("digest", info.digest),
         *(Line("warning", warning) for warning in validated.warnings),
     ]
+
+
+def _describe_skipped(skipped: Skipped) -> str:
+    counts = {
+        "of the vision or audio tower, which text never passes through": skipped.num_in_tower,
+        "of keys and values in layers that share another's": skipped.num_unused,
+    }
+    return "; ".join(f"{count} tensors {place}" for place, count in counts.items() if count)
 
 
 def _distinct(numbers: Iterable[float]) -> str:

@@ -1,6 +1,5 @@
 """`lora-serve check --against-peft`: scores one text with the engine and with PEFT."""
 
-import tempfile
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +21,6 @@ _TEXT = (
 )
 _NUM_ALTERNATIVES = 5
 _NUM_OWN_TOKENS = 4
-_PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 _Logprobs = dict[tuple[int, int], float]
 """By position and token id."""
@@ -148,36 +146,14 @@ def _served_logprobs(subject: Subject, token_ids: list[int], dtype: str) -> _Log
 @torch.no_grad()
 def _peft_logprobs(subject: Subject, token_ids: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
     """Score the tokens in PEFT, without the adapter and with it. Each is [num_tokens, vocab]."""
-    from peft import PeftModel
-    from transformers import AutoModelForCausalLM
+    from lora_serve.commands.peft_model import load_adapter, load_base
 
     def score(model: torch.nn.Module) -> torch.Tensor:
         return model.eval()(input_ids=torch.tensor([token_ids])).logits[0].log_softmax(dim=-1)
 
-    model = AutoModelForCausalLM.from_pretrained(
-        subject.model_folder,
-        dtype=torch.float32,
-        attn_implementation="eager",
-        experts_implementation="eager",
-    )
-    vocab_size = subject.validated.info.vocab_size
-    if vocab_size != model.config.vocab_size:
-        model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    naming = subject.validated.naming
+    model = load_base(subject.model_folder, subject.spec, subject.validated.info.vocab_size)
     base = score(model)
     if not (subject.adapter_folder / LORA_CONFIG).exists():  # Medusa heads change no result
         return base, base
-    with tempfile.TemporaryDirectory() as links:
-        _link_for_peft(subject.adapter_folder, Path(links))
-        return base, score(PeftModel.from_pretrained(model, links))
-
-
-def _link_for_peft(folder: Path, links: Path) -> None:
-    """Link to the adapter's files under the names that PEFT reads.
-
-    It would look on the Hub for weights that are saved as model.safetensors.
-    """
-    targets = {name: name for name in (LORA_CONFIG, *_PEFT_WEIGHTS)}
-    if not any((folder / name).exists() for name in _PEFT_WEIGHTS):
-        targets["adapter_model.safetensors"] = "model.safetensors"
-    for link, name in targets.items():
-        (links / link).symlink_to((folder / name).absolute())
+    return base, score(load_adapter(model, subject.adapter_folder, naming))

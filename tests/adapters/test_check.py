@@ -1,13 +1,18 @@
+import json
 import re
 
 import pytest
 import torch
 
+from lora_serve.adapters.canonical import Adapter
 from lora_serve.adapters.peft.known_faults import known_peft_fault
+from lora_serve.adapters.pitfalls import find_pitfalls
+from lora_serve.checkpoint.locate import read_spec
 from lora_serve.cli import main
 from lora_serve.commands.check import check
 from lora_serve.errors import AdapterError
-from tests.adapters.zoo import DROP, WEIGHTS, old_layout
+from tests.adapters.zoo import DROP, WEIGHTS, as_tinker_saves_it, in_old_names, old_layout
+from tests.tiny_configs import CONFIGS
 
 
 def by_label(text):
@@ -105,6 +110,41 @@ def test_rope_settings_beside_the_adapter_get_a_warning(llama, config, expected)
     assert expected in lines["warning"] if expected else "warning" not in lines
 
 
+def rope_warnings(tmp_path, base_config, own_config):
+    (tmp_path / "config.json").write_text(json.dumps(base_config))
+    return list(find_pitfalls(Adapter({}, 0), own_config, read_spec(tmp_path)))
+
+
+OLD_ROPES = {
+    "gemma3_text": {
+        "rope_theta": 5e5,
+        "rope_local_base_freq": 2e4,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "qwen2_vl": {
+        "rope_theta": 5e5,
+        "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+    },
+    "phi3": {
+        "original_max_position_embeddings": 1024,
+        "rope_scaling": {"type": "su", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48},
+    },
+}
+
+
+def test_the_bases_own_config_beside_the_adapter_gets_no_warning(tmp_path):
+    old_configs = [{"model_type": family} | rope for family, rope in OLD_ROPES.items()]
+    families = "llama3", "granite", "phi3_longrope", "gemma3", "gemma4_moe", "qwen3_5", "qwen3_vl"
+    for config in *map(CONFIGS.get, families), *old_configs:
+        assert not rope_warnings(tmp_path, config, config), config["model_type"]
+
+
+def test_one_changed_rope_of_a_wrappers_two_gets_a_warning(tmp_path):
+    changed = json.loads(json.dumps(CONFIGS["gemma3"]).replace('"factor": 2.0', '"factor": 4.0'))
+    (warning,) = rope_warnings(tmp_path, CONFIGS["gemma3"], changed)
+    assert "has factor 4.0 (base: 2.0);" in warning
+
+
 def test_against_peft(llama, compare):
     weights = (llama.adapter("larger_vocabulary") / WEIGHTS).read_bytes()
     folder = llama.edited("larger_vocabulary", files={WEIGHTS: DROP, "model.safetensors": weights})
@@ -112,6 +152,49 @@ def test_against_peft(llama, compare):
     assert status == 0
     assert "within 0.001" in lines["PEFT"]
     assert float(lines["effect"].split()[-1]) > 0.1
+
+
+def test_a_skipped_tower_is_reported(zoo, llama):
+    wrapper = zoo("mistral3")
+    num_tensors = sum("language_model" not in key for key in wrapper.tensors())
+    skipped = summary(wrapper, wrapper.adapter("plain"))["skipped"]
+    assert skipped.startswith(f"{num_tensors} tensors of the vision or audio tower")
+    assert "skipped" not in summary(llama, llama.adapter("plain"))
+
+
+@pytest.mark.parametrize(
+    ("family", "variant"),
+    [
+        ("mistral3", "embedding_and_head"),
+        *(
+            pytest.param(family, variant, marks=pytest.mark.exhaustive)
+            for family in ("gemma3", "gemma4", "qwen3_5_moe", "qwen2_5_vl")
+            for variant in ("plain", "patterns", "trainable_tokens", "larger_vocabulary")
+        ),
+        *(
+            pytest.param("gemma3", variant, marks=pytest.mark.exhaustive)
+            for variant in ("tied_lora", "saved_tied", "trainable_tokens_under_head_lora")
+        ),
+    ],
+)
+def test_against_peft_gives_the_model_the_names_of_the_trainers(zoo, compare, family, variant):
+    wrapper, text = zoo(family), zoo(family, text_only=True)
+    of_wrapper = wrapper.adapter(variant)
+    cases = [(wrapper, of_wrapper), (text, of_wrapper), (wrapper, text.adapter(variant))]
+    if family in ("gemma3", "mistral3"):
+        cases.append((wrapper, in_old_names(wrapper, of_wrapper)))
+    for model, folder in cases:
+        status, lines = compare(model, folder, "--dtype", "float32")
+        assert "within 0.001" in lines["PEFT"]
+        assert float(lines["effect"].split()[-1]) > 0.1
+        assert status == 0
+
+
+def test_against_peft_passes_tinkers_form_with_a_note(zoo, compare):
+    qwen = zoo("qwen3_5_text")
+    status, lines = compare(qwen, as_tinker_saves_it(qwen)[0])
+    assert status == 0
+    assert "Tinker" in lines["note"]
 
 
 def test_against_peft_measures_the_dtype_that_is_served(llama, compare):

@@ -7,10 +7,12 @@ import torch
 from safetensors.torch import load_file, save
 
 from lora_serve.adapters.convert.adapter import tensors_of
+from lora_serve.adapters.peft.known_faults import known_peft_fault
 from lora_serve.checkpoint.spec import Role, Site
 from tests import tiny
 from tests.adapters.formula import canonical_logprobs
 from tests.adapters.zoo import DROP, PREFIX, Q, old_layout, prompt, update_json
+from tests.tiny_configs import WRAPPERS
 
 HEAD_COPY = f"{PREFIX}lm_head.base_layer.weight"
 EMBEDDING_COPY = f"{PREFIX}model.embed_tokens.base_layer.weight"
@@ -18,7 +20,7 @@ MEDUSA_FILE = "medusa_lm_head.safetensors"
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *WRAPPERS])
 def test_the_canonical_form_of_every_variant_computes_what_peft_does(zoo, family):
     model = zoo(family)
     for variant in model.variants:
@@ -119,6 +121,67 @@ def test_a_tied_config_over_two_different_tables(zoo):
 def test_a_saved_position_table_is_served(zoo):
     gpt2 = zoo("gpt2")
     gpt2.assert_matches_peft(gpt2.make(target_modules=["c_attn"], modules_to_save=["wpe"]))
+
+
+@pytest.mark.parametrize(
+    ("family", "module"),
+    [
+        ("qwen3_5_text", "layers.1.self_attn.q_proj"),
+        ("qwen3_5_text", "layers.0.linear_attn.in_proj_qkv"),
+        ("qwen3_5_text", "layers.0.input_layernorm"),
+        ("gemma4_moe", "layers.1.self_attn.k_proj"),
+    ],
+)
+def test_an_unchanged_copy_of_a_fused_linear_or_an_offset_norm_is_not_kept(zoo, family, module):
+    model = zoo(family)
+    weight = tiny.reference_model(model.folder).model.get_submodule(module).weight.data
+    key = f"{PREFIX}model.{module}.base_layer.weight"
+    plain = model.add(model.adapter("plain"))
+    assert model.add(model.edited(tensors={key: weight})) == plain
+    changed = model.edited(tensors={key: weight.roll(1, dims=0)})
+    if weight.dim() == 1:
+        assert model.add(changed) != plain
+    else:
+        model.assert_refuses(changed, "replaces a whole linear")
+
+
+def test_a_saved_16_bit_norm_gets_its_offset_in_float32(zoo):
+    qwen = zoo("qwen3_5_text")
+    halved = {key: tensor.bfloat16() for key, tensor in qwen.tensors("saved_norms").items()}
+    qwen.assert_matches_peft(qwen.edited("saved_norms", tensors=halved))
+
+
+def test_added_tokens_need_their_rows_of_the_per_layer_table_too(zoo):
+    gemma = zoo("gemma4_text")
+    folder = gemma.make(target_modules=["q_proj"], vocab_size=261)
+    gemma.assert_refuses(folder, "embed_tokens_per_layer were not saved; .* in modules_to_save")
+
+
+def test_a_delta_nets_convolution_cannot_be_replaced(zoo):
+    qwen = zoo("qwen3_5_text")
+    folder = qwen.make(target_modules=["q_proj"], modules_to_save=["conv1d"])
+    qwen.assert_refuses(folder, "conv1d cannot be adapted; merge")
+
+
+def test_single_experts_beside_a_shared_one_are_the_stacks_in_parts(zoo):
+    qwen = zoo("qwen3_5_moe_text")
+    tensors = {}
+    for key, tensor in qwen.tensors("experts_gate_up").items():
+        tensors[key] = DROP
+        for expert in range(5):
+            parts = (
+                [tensor.chunk(5)[expert]] * 2 if "lora_A" in key else tensor[:, expert::5].chunk(2)
+            )
+            for name, part in zip(("gate_proj", "up_proj"), parts, strict=True):
+                tensors[key.replace("experts.", f"experts.{expert}.{name}.")] = part
+    single = qwen.edited(
+        "experts_gate_up",
+        tensors=tensors,
+        target_modules=["gate_proj", "up_proj"],
+        target_parameters=DROP,
+    )
+    qwen.assert_matches_peft(single, reference=qwen.adapter("experts_gate_up"))
+    assert "skips this model's experts" in known_peft_fault(single, qwen.base.spec)
 
 
 def test_an_unchanged_copy_of_the_head_is_not_kept(llama):

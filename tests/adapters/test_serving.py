@@ -10,12 +10,30 @@ from lora_serve.checkpoint.locate import ModelLocation
 from tests import tiny
 from tests.adapters.zoo import prompt
 from tests.local import LocalLLM, error_against, greedy
+from tests.tiny_configs import WRAPPERS
 
 SETUPS = [(1, "cpu"), (2, "portable"), (2, "cpu"), (1, "portable")]
 PARAMS = greedy(4, prompt_logprobs=3)
 # Every variant runs on one of the first four with each shard count and backend.
-# The rest take turns.
 IN_FULL = ("llama", "qwen2", "gpt2", "mixtral")
+# Their close kin take turns.
+IN_THIRDS = ("llama3", "mistral", "qwen3", "qwen3_moe")
+# The others run the variants that meet what is new in them, on one setup each.
+OWN_CORNERS = {
+    "granite": ["dora_tables", "larger_vocabulary_lora", "lora_bias", "medusa_v1"],
+    "granitemoehybrid": ["dora", "trainable_tokens", "saved_tied"],
+    "phi3": ["dora", "lora_bias", "block_diagonal", "patterns"],
+    "gemma2": ["saved_norms", "tied_lora", "larger_vocabulary_dora"],
+    "qwen3_5_text": ["dora", "saved_norms", "lora_bias", "medusa_with_lora"],
+    "qwen3_5_moe_text": ["dora", "router", "experts_fused"],
+    "gemma4_text": [
+        *("per_layer_embedding", "per_layer_dora", "per_layer_tokens"),
+        *("larger_vocabulary", "smaller_vocabulary", "saved_norms", "dora"),
+    ],
+    "gemma4_moe": ["dora", "router", "experts_fused", "saved_norms"],
+    "gemma3": ["plain", "saved_norms", "trainable_tokens_under_head_lora"],
+    "qwen3_vl": ["patterns", "larger_vocabulary"],
+}
 
 
 def assert_served_as_by_peft(model, folders, completions):
@@ -46,33 +64,50 @@ def run_mixed(model, folders, shards, backend, **options):
 
 def matrix():
     for (number, family), (index, setup) in itertools.product(
-        enumerate(tiny.FAMILIES), enumerate(SETUPS)
+        enumerate([*tiny.FAMILIES, *WRAPPERS]), enumerate(SETUPS)
     ):
         name = f"{family}-{setup[0]}-{setup[1]}"
-        is_quick = setup[1] == "portable" and family in (
-            "llama",
-            "qwen2",
-        )  # nothing has to be compiled
+        # Nothing has to be compiled for these.
+        is_quick = setup[1] == "portable" and family in ("llama", "qwen2")
         marks = [] if is_quick else [pytest.mark.slow]
-        if family in IN_FULL and index // 2 == IN_FULL.index(family) % 2:
-            yield pytest.param(family, *setup, slice(None), id=name, marks=marks)
-        else:
-            yield pytest.param(family, *setup, slice(None), id=name, marks=pytest.mark.exhaustive)
-        if family not in IN_FULL and index // 2 == number % 2:
-            yield pytest.param(
-                family, *setup, slice(number % 3, None, 3), id=f"{name}-sample", marks=marks
-            )
+        is_whole = family in IN_FULL and index // 2 == IN_FULL.index(family) % 2
+        whole_marks = marks if is_whole else pytest.mark.exhaustive
+        yield pytest.param(family, *setup, slice(None), id=name, marks=whole_marks)
+        if family in IN_THIRDS and index // 2 == number % 2:
+            third = slice(number % 3, None, 3)
+            yield pytest.param(family, *setup, third, id=f"{name}-sample", marks=marks)
+        if family in OWN_CORNERS and index == number % len(SETUPS):
+            corners = OWN_CORNERS[family]
+            yield pytest.param(family, *setup, corners, id=f"{name}-sample", marks=marks)
 
 
 @pytest.mark.parametrize(("family", "shards", "backend", "sample"), list(matrix()))
 def test_variants_mixed_in_one_batch(zoo, family, shards, backend, sample):
     model = zoo(family)
-    folders = {name: model.adapter(name) for name in model.variants[sample]} | {"base": None}
+    names = model.variants[sample] if isinstance(sample, slice) else sample
+    folders = {name: model.adapter(name) for name in names} | {"base": None}
     assert_served_as_by_peft(model, folders, run_mixed(model, folders, shards, backend))
 
 
 def test_the_matrix_reaches_every_variant(zoo):
-    assert {name for family in IN_FULL for name in zoo(family).variants} == tiny.VARIANTS.keys()
+    in_full = {name for family in IN_FULL for name in zoo(family).variants}
+    assert in_full.union(*OWN_CORNERS.values()) == tiny.VARIANTS.keys()
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param("qwen3_5_text", marks=pytest.mark.slow),
+        *(
+            pytest.param(family, marks=pytest.mark.exhaustive)
+            for family in ("granite", "gemma3_text", "gemma4_text", "gemma4_moe")
+        ),
+    ],
+)
+def test_biases_on_attention(zoo, family):
+    model = zoo(family, attention_bias=True)
+    folders = {name: model.adapter(name) for name in ("dora_bias", "bias_lora_only", "bias_all")}
+    assert_served_as_by_peft(model, folders, run_mixed(model, folders, 2, "cpu"))
 
 
 @pytest.mark.parametrize("backend", [pytest.param("cpu", marks=pytest.mark.slow), "portable"])

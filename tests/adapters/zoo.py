@@ -1,6 +1,7 @@
 """Tiny models and their adapters, each made once, and ways to save an adapter with changes."""
 
 import json
+import re
 import shutil
 import warnings
 from functools import cache, cached_property
@@ -48,10 +49,60 @@ def old_layout(tensors, experts=5):
     return old
 
 
+def in_old_names(model, folder):
+    """Save an adapter of Gemma 3's or Mistral 3's wrapper as transformers 4.51 named things."""
+
+    def rename(text):
+        text = text.replace("model.language_model", "language_model.model")
+        return re.sub(r"model\.(vision_tower|multi_modal_projector)", r"\1", text)
+
+    def rename_key(key):
+        name = rename(key.removeprefix(PREFIX))
+        return PREFIX + re.sub("^lm_head", "language_model.lm_head", name)
+
+    config = rename((folder / CONFIG).read_text())
+    return model.edited(folder, rename=rename_key, files={CONFIG: config})
+
+
+def as_tinker_saves_it(model):
+    """Return an adapter of Qwen3.5 in Tinker's form, and the same one in PEFT's.
+
+    Tinker's q, k and v have an A each. Side by side they are one LoRA of three times the rank.
+    """
+    targets = ["in_proj_qkv", "in_proj_z", "lm_head"]
+    patterns = {"rank_pattern": {"in_proj_qkv": 12}, "alpha_pattern": {"in_proj_qkv": 18}}
+    folder = model.make(target_modules=targets, save_embedding_layers=False, **patterns)
+    net = model.base.spec.layers[0].mixer
+    widths = [net.num_kv_heads * net.key_dim] * 2 + [net.num_heads * net.value_dim]
+    fused = {}
+    split = {}
+    for key, tensor in model.tensors(folder).items():
+        if "in_proj_qkv" not in key:
+            continue
+        parts = tensor.chunk(3) if "lora_A" in key else [b[:, :4] for b in tensor.split(widths)]
+        fused[key] = tensor if "lora_A" in key else torch.block_diag(*parts)
+        split[key] = DROP
+        split |= {key.replace("qkv", name): part for name, part in zip("qkv", parts, strict=True)}
+
+    head = "model.embed_tokens" if model.base.spec.tie_word_embeddings else "lm_head"
+    tinkers = model.edited(
+        folder,
+        tensors=split,
+        rename=lambda key: key.replace("lm_head", head),
+        target_modules=["in_proj_q", "in_proj_k", "in_proj_v", "in_proj_z", head.split(".")[-1]],
+        rank_pattern={},
+        alpha_pattern={},
+    )
+    return tinkers, model.edited(folder, tensors=fused)
+
+
 class Model:
-    def __init__(self, root, family, edit_base=lambda folder: None, **overrides):
+    def __init__(self, root, family, edit_base=lambda folder: None, text_only=False, **overrides):
+        """With `text_only`, the model is the export of a vision model's decoder."""
         self.root = root
         self.folder = tiny.make_model(root / "base", family, **overrides)
+        if text_only:
+            self.folder = tiny.export_text_model(root / "text", self.folder)
         edit_base(self.folder)
         self.base = Checkpoint(self.folder, read_spec(self.folder))
         self.store = AdapterStore(str(root / "store"))

@@ -6,9 +6,9 @@ import torch
 
 from lora_serve.adapters.canonical import Adapter, Factors, Update
 from lora_serve.adapters.convert.embeddings import (
-    EMBEDDING,
     EMBEDDING_SITES,
     HEAD,
+    TOKEN_EMBEDDINGS,
     embedding_updates,
     find_vocab_size,
 )
@@ -17,6 +17,7 @@ from lora_serve.adapters.convert.linear import linear_updates, norm_update
 from lora_serve.adapters.convert.medusa import medusa_heads
 from lora_serve.adapters.convert.saved_module import SavedModule
 from lora_serve.adapters.peft.keys import COPIES, MEDUSA, TensorKind
+from lora_serve.adapters.peft.tinker import split_projection
 from lora_serve.adapters.storage.stored_adapter import StoredAdapter
 from lora_serve.checkpoint.spec import ModelSpec, Site
 from lora_serve.checkpoint.weights import Weights
@@ -29,13 +30,13 @@ def check_fit(stored: StoredAdapter, spec: ModelSpec) -> None:
     """Refuse an adapter of another model from its names and shapes, before any tensor is read."""
     vocab_size = find_vocab_size(stored.modules, spec)
     for path, tensors in stored.modules.items():
-        module = spec.modules.get(path)
+        module = spec.modules.get(path) or split_projection(path, spec)
         if module is None:
             if not path.startswith(MEDUSA) and not spec.key_map.stack_at(path):
                 raise _no_such_module(path, spec)
         elif TensorKind.A in tensors and not module.site.role.is_norm:
             rank = tensors[TensorKind.A].shape[0]
-            in_features = vocab_size if module.site == EMBEDDING else module.in_features
+            in_features = vocab_size if module.site in TOKEN_EMBEDDINGS else module.in_features
             out_features = vocab_size if module.site == HEAD else module.out_features
             saved = SavedModule.of(stored, path)
             saved.check_shape(TensorKind.A, rank, in_features)
@@ -50,7 +51,7 @@ def convert(stored: StoredAdapter, base: Weights) -> Adapter:
     adapts_embeddings = False
     for path in stored.modules:
         saved = SavedModule.of(stored, path)
-        module = spec.modules.get(path)
+        module = spec.modules.get(path) or split_projection(path, spec)
         if module is None:
             if path.startswith(MEDUSA):
                 medusa_modules[path] = saved
@@ -75,16 +76,22 @@ def convert(stored: StoredAdapter, base: Weights) -> Adapter:
 def _add_once(updates: dict[Site, Update], path: str, new: Iterable[tuple[Site, Update]]) -> None:
     for site, update in new:
         if updates.setdefault(site, update) is not update:
-            raise AdapterError(f"{path} is saved both fused and per expert")
+            raise AdapterError(f"{path} is saved both fused and in parts")
 
 
 def _no_such_module(path: str, spec: ModelSpec) -> AdapterError:
     """Make the refusal of a module that the model lacks, with its likely cause."""
+    key_map = spec.key_map
+    if f"{path}.weight" in map(key_map.path, spec.constants):
+        return AdapterError(
+            f"{path} cannot be adapted; merge the adapter into the base and serve the result as a "
+            "model"
+        )
     if path.partition(".")[0] in _TASK_HEADS:
         advice = (
             "it is the head of a classifier or a reward model, and only text generation is served"
         )
-    elif f"{spec.key_map.trunk}.{path}" in spec.modules:
+    elif f"{key_map.trunk}.{path}" in spec.modules or key_map.unwrap(path) in spec.modules:
         advice = (
             "it was trained on the model without its head, as for embeddings; train it as CAUSAL_LM"
         )

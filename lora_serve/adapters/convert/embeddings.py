@@ -18,12 +18,15 @@ from lora_serve.errors import AdapterError
 EMBEDDING = Site(Role.EMBEDDING)
 POSITIONS = Site(Role.POSITIONS)
 HEAD = Site(Role.HEAD)
-EMBEDDING_SITES = (EMBEDDING, POSITIONS, HEAD)
+PER_LAYER_EMBEDDING = Site(Role.PER_LAYER_EMBEDDING)
+TOKEN_EMBEDDINGS = (EMBEDDING, PER_LAYER_EMBEDDING)
+EMBEDDING_SITES = (*TOKEN_EMBEDDINGS, POSITIONS, HEAD)
 
 _LOOKUP_KINDS = FACTORS | COPIES | {TensorKind.MAGNITUDE, TensorKind.TOKENS}
 # For each tensor that has an axis for the tokens, which axis that is.
 _TOKEN_AXES = {
     EMBEDDING: {TensorKind.A: 1, TensorKind.WEIGHT: 0, TensorKind.BASE_WEIGHT: 0},
+    PER_LAYER_EMBEDDING: {TensorKind.A: 1, TensorKind.WEIGHT: 0, TensorKind.BASE_WEIGHT: 0},
     HEAD: {TensorKind.B: 0, TensorKind.WEIGHT: 0, TensorKind.BASE_WEIGHT: 0},
 }
 # Trimming drops padding rows. An adapter that lacks more was made for other tokens.
@@ -48,7 +51,9 @@ def embedding_updates(stored: StoredAdapter, base: Weights) -> tuple[dict[Site, 
     vocab_size = find_vocab_size(stored.modules, spec)
     if not any(_token_counts(stored.modules, spec)):
         # Added tokens that are all trainable need no saved weight. Only their ids show them then.
-        trained_ids = saved[EMBEDDING].token_ids + saved[HEAD].token_ids
+        trained_ids = [
+            token_id for site in saved.keys() & _TOKEN_AXES for token_id in saved[site].token_ids
+        ]
         vocab_size = max(vocab_size, max(trained_ids, default=0) + 1)
     if spec.tie_word_embeddings:
         saved[EMBEDDING], saved[HEAD] = _tie(saved[EMBEDDING], saved[HEAD], spec, vocab_size)
@@ -56,10 +61,12 @@ def embedding_updates(stored: StoredAdapter, base: Weights) -> tuple[dict[Site, 
     updates = {}
     for site, module in saved.items():
         base_weight = base.dense(site)
+        if site in _TOKEN_AXES:
+            _require_added_rows(site, module, spec.vocab_size, vocab_size)
         if site == HEAD:
             update = _head_update(module, base_weight, vocab_size)
         else:
-            num_rows = vocab_size if site == EMBEDDING else len(base_weight)
+            num_rows = vocab_size if site in TOKEN_EMBEDDINGS else len(base_weight)
             update = _lookup_update(module, base_weight, num_rows)
         if update.factors or update.rows:
             updates[site] = update
@@ -85,9 +92,8 @@ def _token_counts(
     modules: Mapping[str, ModuleTensors], spec: ModelSpec
 ) -> Iterator[tuple[str, int]]:
     """Yield the key of each tensor that has an axis for the tokens, and that axis's length."""
-    for site, axes in _TOKEN_AXES.items():
-        path = spec.key_map.path(site)
-        for kind, axis in axes.items():
+    for site, path in embedding_paths(spec).items():
+        for kind, axis in _TOKEN_AXES.get(site, {}).items():
             raw = modules.get(path, {}).get(kind)
             if raw and len(raw.shape) == 2:
                 yield f"{path}.{kind}", raw.shape[axis]
@@ -203,7 +209,6 @@ def _replace_rows(
         ids = torch.cat([changed_ids, torch.arange(num_shared, num_rows)])
         rows = ReplacedRows(ids, weight if len(ids) == num_rows else weight[ids])
     else:
-        _require_added_rows_trained(saved, num_base_rows, num_rows)
         weight = base_weight[:num_rows]
         rows = ReplacedRows(torch.arange(0), base_weight[:0])
     if saved.has(TensorKind.TOKENS):
@@ -211,15 +216,20 @@ def _replace_rows(
     return weight, (rows if len(rows.ids) else None)
 
 
-def _require_added_rows_trained(saved: SavedModule, num_base_rows: int, num_rows: int) -> None:
+def _require_added_rows(site: Site, saved: SavedModule, num_base_rows: int, num_rows: int) -> None:
+    """Refuse a grown table unless it was saved, or every added token is trainable in it."""
     added_ids = range(num_base_rows, num_rows)
     trained_ids = {token_id for token_id in saved.token_ids if token_id in added_ids}
-    if len(trained_ids) < num_rows - num_base_rows:
-        raise AdapterError(
-            f"the adapter has {num_rows} tokens and the base model {num_base_rows}, but the new "
-            f"rows of {saved.path} were not saved; save it with save_embedding_layers=True, "
-            "or list every new token in trainable_token_indices"
-        )
+    if not COPIES.isdisjoint(saved.tensors) or len(trained_ids) >= num_rows - num_base_rows:
+        return
+    advice = "save it with save_embedding_layers=True"
+    if site == PER_LAYER_EMBEDDING:  # which PEFT never saves unasked
+        advice = "train it with that table in modules_to_save"
+    raise AdapterError(
+        f"the adapter has {num_rows} tokens and the base model {num_base_rows}, but the new rows "
+        f"of {saved.path} were not saved; {advice}, or list every new token in "
+        "trainable_token_indices"
+    )
 
 
 def _with_trainable_tokens(saved: SavedModule, rows: ReplacedRows, num_rows: int) -> ReplacedRows:

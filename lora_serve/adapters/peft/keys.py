@@ -80,6 +80,11 @@ def is_as_peft_saves_it(key: str) -> bool:
     return prefix is not None and prefix[0] == "base_model.model." and not _WRAPPERS.search(key)
 
 
+def bare_key(key: str) -> str:
+    """Return the key without PEFT's prefix, and without the names of training wrappers."""
+    return _PREFIX.sub("", _WRAPPERS.sub("", key))
+
+
 @lru_cache(maxsize=1 << 16)  # adapters of one model share their keys
 def _parse_key(key: str) -> tuple[str, TensorKind] | None:
     """Return the module's path and the tensor's kind, or None if inference never reads it."""
@@ -89,8 +94,7 @@ def _parse_key(key: str) -> tuple[str, TensorKind] | None:
         return None
     if key.endswith((".lora_a", ".lora_b", ".lora_a.weight", ".lora_b.weight")):
         raise AdapterError(f"{key} is mlx-lm's or torchtune's own format; convert it to PEFT's")
-    bare_key = _PREFIX.sub("", _WRAPPERS.sub("", key))
-    match = _KEY.fullmatch(bare_key)
+    match = _KEY.fullmatch(bare_key(key))
     if not match:
         raise AdapterError(f"{key} is no kind of tensor that can be served")
     path = match["path"]

@@ -8,8 +8,10 @@ import torch
 from lora_serve.adapters import limits
 from lora_serve.adapters.convert import experts
 from lora_serve.adapters.convert.embeddings import EMBEDDING, HEAD, embedding_paths
+from lora_serve.adapters.peft import tinker
 from lora_serve.adapters.peft.config import USE_ITS_OWN_CONFIG, BlockDiagonal, LoraSettings
 from lora_serve.adapters.peft.keys import FACTORS, ModuleTensors, TensorKind
+from lora_serve.adapters.peft.naming import Naming
 from lora_serve.adapters.peft.patterns import PatternMatcher, is_listed
 from lora_serve.adapters.peft.saved_weights import drop_unchanged_copies, resolve_copies
 from lora_serve.adapters.storage.files import LORA_CONFIG
@@ -23,10 +25,14 @@ _LORA_KINDS = FACTORS | {TensorKind.LORA_BIAS, TensorKind.MAGNITUDE}
 
 
 def resolve_lora(
-    modules: dict[str, ModuleTensors], settings: LoraSettings, base: Weights
+    modules: dict[str, ModuleTensors], naming: Naming, settings: LoraSettings, base: Weights
 ) -> StoredAdapter:
     """Fold the config into the tensors, so that the result needs none. This changes `modules`."""
     spec = base.spec
+    if tinker.has_head_under_embedding(modules, spec):
+        embedding = spec.key_map.path(EMBEDDING)
+        modules[spec.key_map.head] = modules.pop(embedding)
+        naming = naming._replace(head=naming.saved_name(embedding))
     if spec.has_experts:
         modules = experts.name_stacks(modules, spec, settings.peft_version)
 
@@ -38,8 +44,8 @@ def resolve_lora(
     if settings.use_bdlora:
         _expand_blocks(adapted, settings.use_bdlora)
     matcher = PatternMatcher()
-    _check_targets(adapted, settings, spec, matcher)
-    scales = _resolve_scales(adapted, settings, spec, matcher)
+    _check_targets(adapted, naming, settings, spec, matcher)
+    scales = _resolve_scales(adapted, naming, settings, spec, matcher)
 
     # Only now, since the config's patterns know a router by the name that it was saved under.
     if spec.has_experts:
@@ -49,8 +55,8 @@ def resolve_lora(
         modules = {renamed[path]: tensors for path, tensors in modules.items()}
         scales = {renamed[path]: scale for path, scale in scales.items()}
 
-    resolve_copies(modules, settings, spec)
-    token_ids = _resolve_trainable_tokens(modules, settings, spec)
+    resolve_copies(modules, naming, settings, spec)
+    token_ids = _resolve_trainable_tokens(modules, naming, settings, spec)
     drop_unchanged_copies(modules, base)
     modules = {path: tensors for path, tensors in modules.items() if tensors}
     return StoredAdapter(modules, scales, token_ids)
@@ -108,13 +114,17 @@ def _expand_blocks(adapted: dict[str, ModuleTensors], settings: BlockDiagonal) -
 
 
 def _check_targets(
-    paths: Collection[str], settings: LoraSettings, spec: ModelSpec, matcher: PatternMatcher
+    paths: Collection[str],
+    naming: Naming,
+    settings: LoraSettings,
+    spec: ModelSpec,
+    matcher: PatternMatcher,
 ) -> None:
     """Refuse factors on a module that the config leaves out.
 
     PEFT would drop them in silence, though they were trained.
     """
-    sites = _sites_that_need_listing(paths, settings, spec)
+    sites = _sites_that_need_listing(paths, naming, settings, spec)
     targets = settings.target_modules
     # A default, a shorthand or another family's names select nothing. The tensors decide then.
     selected = matcher.select("target_modules", targets, sites) or sites.keys()
@@ -127,9 +137,9 @@ def _check_targets(
         layers = layers if isinstance(layers, list) else [layers]
         kept_layers = {None, *layers}
         left_out["layers_to_transform"] = {
-            path
-            for path, site in sites.items()
-            if site.layer not in kept_layers and path not in targets
+            name
+            for name, site in sites.items()
+            if site.layer not in kept_layers and name not in targets
         }
     for setting, names in left_out.items():
         if names:
@@ -139,38 +149,41 @@ def _check_targets(
 
 
 def _sites_that_need_listing(
-    paths: Collection[str], settings: LoraSettings, spec: ModelSpec
+    paths: Collection[str], naming: Naming, settings: LoraSettings, spec: ModelSpec
 ) -> dict[str, Site]:
-    """Pick the modules that PEFT adapts only if `target_modules` selects them."""
+    """Pick the modules that PEFT adapts only if `target_modules` selects them, by saved name."""
     # PEFT renames the targets among experts, and adds a tied head without listing it.
     exempt_roles = (Role.ROUTER, Role.HEAD) if settings.ensure_weight_tying else (Role.ROUTER,)
-    sites = {path: spec.modules[path].site for path in paths if path in spec.modules}
+    sites = {
+        naming.saved_name(path): spec.modules[path].site for path in paths if path in spec.modules
+    }
     return {
-        path: site
-        for path, site in sites.items()
+        name: site
+        for name, site in sites.items()
         if site.expert is None
         and site.role not in exempt_roles
-        and not _is_targeted_parameter(path, settings)
+        and not _is_targeted_parameter(name, settings)
     }
 
 
-def _is_targeted_parameter(path: str, settings: LoraSettings) -> bool:
+def _is_targeted_parameter(name: str, settings: LoraSettings) -> bool:
     targets = settings.target_parameters
-    return bool(targets) and is_listed(f"{path}.weight", targets)
+    return bool(targets) and is_listed(f"{name}.weight", targets)
 
 
 def _resolve_scales(
     adapted: dict[str, ModuleTensors],
+    naming: Naming,
     settings: LoraSettings,
     spec: ModelSpec,
     matcher: PatternMatcher,
 ) -> dict[str, float]:
     """Compute each module's scale from its rank and alpha, and check the rank against its A."""
-    # The patterns see a targeted parameter's name in place of its module's.
-    names = {
-        path: f"{path}.weight" if _is_targeted_parameter(path, settings) else path
-        for path in adapted
-    }
+    names = {}
+    for path in adapted:
+        name = naming.saved_name(path)
+        # The patterns see a targeted parameter's name in place of its module's.
+        names[path] = f"{name}.weight" if _is_targeted_parameter(name, settings) else name
     ranks = matcher.look_up("rank_pattern", settings.rank_pattern, names.values())
     alphas = matcher.look_up("alpha_pattern", settings.alpha_pattern, names.values())
     scales = {}
@@ -196,7 +209,7 @@ def _resolve_scales(
 
 
 def _resolve_trainable_tokens(
-    modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec
+    modules: dict[str, ModuleTensors], naming: Naming, settings: LoraSettings, spec: ModelSpec
 ) -> dict[str, list[int]]:
     """Return the ids of each module's trainable tokens, and check that just those were saved."""
     indices = settings.trainable_token_indices
@@ -206,12 +219,12 @@ def _resolve_trainable_tokens(
     paths = embedding_paths(spec)
     embedding = paths[EMBEDDING]
     head = paths[HEAD]
-    ids_by_name = indices if isinstance(indices, dict) else {embedding: indices}
+    ids_by_name = indices if isinstance(indices, dict) else {naming.saved_name(embedding): indices}
     token_ids = {
         path: ids
         for path in paths.values()
         for name, ids in ids_by_name.items()
-        if ids and is_listed(path, [name])
+        if ids and is_listed(naming.saved_name(path), [name])
     }
     if spec.tie_word_embeddings and embedding in token_ids:
         if head in saved:

@@ -9,6 +9,7 @@ import torch
 from lora_serve.adapters.convert.embeddings import EMBEDDING, HEAD, find_vocab_size
 from lora_serve.adapters.peft.config import USE_ITS_OWN_CONFIG, LoraSettings
 from lora_serve.adapters.peft.keys import ModuleTensors, TensorKind
+from lora_serve.adapters.peft.naming import Naming
 from lora_serve.adapters.peft.patterns import is_listed
 from lora_serve.adapters.storage.tensors import RawTensor
 from lora_serve.checkpoint.spec import ModelSpec
@@ -17,16 +18,17 @@ from lora_serve.errors import AdapterError
 
 
 def resolve_copies(
-    modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec
+    modules: dict[str, ModuleTensors], naming: Naming, settings: LoraSettings, spec: ModelSpec
 ) -> None:
     """Check the copies against `modules_to_save`, and give each its true `TensorKind`."""
-    _check_modules_to_save(modules, settings, spec)
+    listed = _modules_to_save(naming, settings, spec)
+    _check_modules_to_save(modules, listed, settings, spec)
     if settings.ensure_weight_tying and spec.tie_word_embeddings:
-        _drop_replaced_originals(modules, settings, spec)
+        _drop_replaced_originals(modules, listed, spec)
     for path, tensors in modules.items():
         # The key of a module that PEFT saved only for its size looks like one of `modules_to_save`.
         is_copied = TensorKind.WEIGHT in tensors and path in spec.modules
-        if is_copied and not is_listed(path, settings.modules_to_save):
+        if is_copied and path not in listed:
             copy = tensors.pop(TensorKind.WEIGHT)
             if tensors.setdefault(TensorKind.BASE_WEIGHT, copy) != copy:
                 raise AdapterError(f"{path}.weight is saved twice, with different values")
@@ -55,26 +57,33 @@ def drop_unchanged_copies(modules: dict[str, ModuleTensors], base: Weights) -> N
         del modules[path][TensorKind.BASE_WEIGHT]
 
 
+def _modules_to_save(naming: Naming, settings: LoraSettings, spec: ModelSpec) -> set[str]:
+    """Return the paths of the model's modules that `modules_to_save` selects."""
+    names = settings.modules_to_save
+    if not names:
+        return set()
+    return {path for path in spec.modules if is_listed(naming.saved_name(path), names)}
+
+
 def _check_modules_to_save(
-    modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec
+    modules: dict[str, ModuleTensors], listed: set[str], settings: LoraSettings, spec: ModelSpec
 ) -> None:
     copied = {path for path, tensors in modules.items() if TensorKind.WEIGHT in tensors}
-    if not settings.modules_to_save:
-        # A full model with a tied head lacks one module.
-        if len(copied & spec.modules.keys()) >= len(spec.modules) - 1:
-            raise AdapterError(
-                "the weights are a full model's, not an adapter's; serve it as the base model"
-            )
-        return
-    for path in spec.modules:
-        if is_listed(path, settings.modules_to_save) and path not in copied:
-            raise AdapterError(
-                f"modules_to_save names {path}, but {path}.weight is missing; {USE_ITS_OWN_CONFIG}"
-            )
+    # A full model with a tied head lacks one module.
+    is_whole = len(copied & spec.modules.keys()) >= len(spec.modules) - 1
+    if is_whole and not settings.modules_to_save:
+        raise AdapterError(
+            "the weights are a full model's, not an adapter's; serve it as the base model"
+        )
+    if missing := listed - copied:
+        path = min(missing)
+        raise AdapterError(
+            f"modules_to_save names {path}, but {path}.weight is missing; {USE_ITS_OWN_CONFIG}"
+        )
 
 
 def _drop_replaced_originals(
-    modules: dict[str, ModuleTensors], settings: LoraSettings, spec: ModelSpec
+    modules: dict[str, ModuleTensors], listed: set[str], spec: ModelSpec
 ) -> None:
     """Drop the base's tied weight where the adapter has replaced both of its sides.
 
@@ -82,8 +91,7 @@ def _drop_replaced_originals(
     """
     embedding_path = spec.key_map.path(EMBEDDING)
     head_path = spec.key_map.path(HEAD)
-    listed = settings.modules_to_save
-    if not is_listed(embedding_path, listed) or is_listed(head_path, listed):
+    if embedding_path not in listed or head_path in listed:
         return
     head = modules.get(head_path, {})
     replacement = head.get(TensorKind.WEIGHT)
@@ -98,8 +106,6 @@ def _equals_base_weight(path: str, copy: RawTensor, base: Weights) -> bool:
     saved = copy.tensor()
     if module.is_transposed and saved.dim() == 2:
         saved = saved.t()
-    weights = [base.dense(site) for site in module.sites]
-    lengths = [len(weight) for weight in weights]
-    if saved.shape != (sum(lengths), *weights[0].shape[1:]):
+    if len(module.sites) > 1 and saved.shape != (module.out_features, module.in_features):
         return False
-    return all(map(torch.equal, saved.split(lengths), weights))
+    return all(torch.equal(module.share_of(site, saved), base.dense(site)) for site in module.sites)
