@@ -34,7 +34,7 @@ def read_eos_tokens(folder: Path, config: Any) -> EosTokens:
     served = _listed_in(folder / CONFIG)
     if (folder / _GENERATION_CONFIG).exists():
         served |= _listed_in(folder / _GENERATION_CONFIG)
-    configured = served | _as_set(config.eos_token_id, folder / CONFIG)
+    configured = served | _as_set(getattr(config, "eos_token_id", None), folder / CONFIG)
 
     tokenizer = _load_tokenizer(folder)
     if tokenizer is not None:
