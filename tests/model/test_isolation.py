@@ -7,6 +7,7 @@ import pytest
 
 from lora_kernels.cpu.runtime import launch
 from lora_serve import SamplingParams
+from lora_serve.engine.cache import snapshots
 from tests.local import LocalLLM, greedy
 from tests.tiny import VARIANTS, make_medusa, make_model
 from tests.tiny_configs import FAMILIES
@@ -52,7 +53,10 @@ def bits(completions):
 
 
 @pytest.mark.parametrize(("family", "dtype", "shards"), SAMPLE + REST)
-def test_batch_chunks_cache_and_preemption_change_no_bit(tmp_path, family, dtype, shards):
+def test_batch_chunks_cache_and_preemption_change_no_bit(tmp_path, monkeypatch, family, dtype, shards):
+    # So that even these short prompts keep a snapshot of any recurrent state.
+    monkeypatch.setattr(snapshots, "END_MARGIN", 1)
+    monkeypatch.setattr(snapshots, "MIN_END_GAIN", 16)
     model, rng = make_model(tmp_path / "model", family), random.Random(0)
     made = [None, *(VARIANTS[name](tmp_path / name, model) for name in ADAPTERS)]
     adapters = made * 2
@@ -79,8 +83,9 @@ def test_batch_chunks_cache_and_preemption_change_no_bit(tmp_path, family, dtype
     with LocalLLM(model, shards, dtype=dtype) as llm:
         assert bits(llm.generate(prompts[::-1], params[::-1], adapters[::-1]))[::-1] == alone
 
+    num_cache_pages = min(8 * capacity.num_pages_for(1), 2 * capacity.num_pages_for(80))
     tight = {
-        "pool_memory": (largest + 8 * capacity.num_pages_for(1)) * capacity.page_bytes,
+        "pool_memory": (largest + num_cache_pages) * capacity.page_bytes,
         "max_model_len": 80,
         "max_num_batched_tokens": 13,
     }
