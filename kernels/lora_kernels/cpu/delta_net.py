@@ -12,8 +12,8 @@ import numpy as np
 
 from lora_kernels.cpu.elementwise import silu
 from lora_kernels.cpu.runtime.jit import Part, inlined, routine
-from lora_kernels.cpu.runtime.parts import claim
-from lora_kernels.cpu.simd.memory import Pointer, prefetch, widen
+from lora_kernels.cpu.runtime.parts import walk
+from lora_kernels.cpu.simd.memory import Pointer, fetch_and_increment, prefetch, widen
 from lora_kernels.cpu.simd.vector import LANES, Vector, copy, fma, load, splat, store, total
 from lora_kernels.cpu.views import BatchView, DeltaNetView
 from lora_kernels.metadata import DeltaNetLayer
@@ -21,6 +21,8 @@ from lora_kernels.pool import ceil_div
 
 _MAX_RUN = 32
 """How many tokens are convolved together, and then pass over each strip."""
+_TOKENS_AHEAD = 4
+"""How early a token's inputs are fetched. Rows lie too far apart for the processor to guess."""
 _SOURCE_BLOCK, _TARGET_BLOCK = range(2)
 _VECTOR_BYTES = 4 * LANES
 
@@ -62,6 +64,18 @@ class _Inputs(NamedTuple):
     qkv_width: int
 
 
+class _Step(NamedTuple):
+    """What one token does to one strip."""
+
+    q: Pointer
+    k: Pointer
+    next_k: Pointer
+    """The next token's, whose product with the strip is taken in the same pass."""
+    decay: Vector
+    correction: Vector
+    """sigmoid(b) * (v - k @ S)"""
+
+
 def workspace_size(layer: DeltaNetLayer) -> int:
     """Count the floats of a `_Workspace`."""
     row_size = LANES * (2 * ceil_div(layer.key_dim, LANES) + ceil_div(layer.value_dim, LANES))
@@ -88,11 +102,14 @@ def delta_net(
     num_heads = layer.num_value_heads
     qkv_width = 2 * layer.num_key_heads * layer.key_dim + num_heads * layer.value_dim
     y_width = num_heads * layer.value_dim
-    while True:
-        item = claim(part)
-        if item >= batch.num_seqs * num_heads:
+    items, num_taken = walk(part, num_heads * batch.num_seqs)
+    for item in items:
+        if fetch_and_increment(num_taken) >= len(items):
             return
-        seq, head = divmod(item, num_heads)
+        head, seq = divmod(item, batch.num_seqs)
+        next_item = item + items.step
+        next_head, next_seq = divmod(item if next_item == items.stop else next_item, batch.num_seqs)
+        next_source = _find_cell(layer, batch, next_seq, next_head, _SOURCE_BLOCK)
         token = widen(batch.query_start_loc[seq])
         end = widen(batch.query_start_loc[seq + 1])
         if token == end:
@@ -114,7 +131,7 @@ def delta_net(
             inputs = qkv + token * qkv_width
             _convolve(workspace, source, target, inputs, qkv_width, run_len, layer, head, sizes)
             outputs = y + (token * y_width + head * layer.value_dim)
-            _recur(outputs, y_width, source, target, workspace, run_len, sizes)
+            _recur(outputs, y_width, source, target, next_source, workspace, run_len, sizes)
             source = target
             token += run_len
 
@@ -182,6 +199,7 @@ def _filter(out: Pointer, inputs: _Inputs, weight: Pointer, run_len: int, width:
                 values = load(_input_row(inputs, token - inputs.num_earlier + tap), i, width, 0)
                 sums = fma(values, load(weight + tap * inputs.qkv_width, i, width, 0), sums)
             _store_whole(out + token * inputs.row_size, i, sums)
+            prefetch(inputs.present + ((token + _TOKENS_AHEAD) * inputs.qkv_width + i), 0)
 
 
 @inlined
@@ -209,48 +227,74 @@ def _recur(
     y_width: int,
     source: Pointer,
     target: Pointer,
+    next_source: Pointer,
     workspace: _Workspace,
     run_len: int,
     sizes: _Head,
 ) -> None:
     """Take the state in `source` through a run of tokens, and leave it in `target`.
 
-    A token makes one pass over a strip, in which it also works out the next token's k @ S. Each
-    sum is kept as two, of every other row, so that no addition waits for the one before.
+    Meanwhile the next strip is fetched, half by each of the two kinds of pass. After the last strip
+    that is the first of `next_source`.
     """
     strip_size = sizes.key_dim * LANES
     for column in range(0, sizes.value_dim, LANES):
         old = source + column * sizes.key_dim
         new = target + column * sizes.key_dim
-        ahead = old + strip_size
-        recalled = _recall(workspace.convolved + sizes.k_start, old, sizes.key_dim)
+        ahead = old + strip_size if column + LANES < sizes.value_dim else next_source
+        recalled = _recall(workspace.convolved + sizes.k_start, old, sizes.key_dim, ahead)
+        ahead = ahead + strip_size // 2
         for token in range(run_len):
             q = workspace.convolved + token * sizes.row_size
             k = q + sizes.k_start
             next_k = k + sizes.row_size if token + 1 < run_len else k
             decay = workspace.decays[token]
             error = _load_whole(q + sizes.v_start, column) - recalled * decay
-            update = error * workspace.write_strengths[token]
-
-            result = other_result = recalled = other_recalled = splat(0.0)
-            for i in range(sizes.key_dim):
-                row = fma(k[i], update, _load_whole(old, i * LANES) * decay)
-                _store_whole(new, i * LANES, row)
-                result, other_result = other_result, fma(q[i], row, result)
-                recalled, other_recalled = other_recalled, fma(next_k[i], row, recalled)
-                prefetch(ahead, i * _VECTOR_BYTES)
-            recalled = recalled + other_recalled
-            store(y + token * y_width, column, sizes.value_dim, result + other_result)
+            step = _Step(q, k, next_k, splat(decay), error * workspace.write_strengths[token])
+            result, recalled = _update(old, new, sizes.key_dim, step, ahead)
+            store(y + token * y_width, column, sizes.value_dim, result)
             old = new
 
 
 @inlined
-def _recall(k: Pointer, strip: Pointer, key_dim: int) -> Vector:
-    """Return k @ strip, summed in the order of `_recur`."""
-    sums = other_sums = splat(0.0)
-    for i in range(key_dim):
-        sums, other_sums = other_sums, fma(k[i], _load_whole(strip, i * LANES), sums)
-    return sums + other_sums
+def _update(
+    old: Pointer, new: Pointer, key_dim: int, step: _Step, ahead: Pointer
+) -> tuple[Vector, Vector]:
+    """new = old * decay + outer(k, correction). Return q @ new and next_k @ new.
+
+    Even and odd rows are summed apart, so that no addition waits for the one before.
+    """
+    even = odd = splat(0.0), splat(0.0)
+    for pair in range(key_dim // 2):
+        even = _update_row(old, new, 2 * pair, step, even)
+        odd = _update_row(old, new, 2 * pair + 1, step, odd)
+        prefetch(ahead, pair * _VECTOR_BYTES)
+    if key_dim % 2:
+        even = _update_row(old, new, key_dim - 1, step, even)
+    return even[0] + odd[0], even[1] + odd[1]
+
+
+@inlined
+def _update_row(
+    old: Pointer, new: Pointer, i: int, step: _Step, sums: tuple[Vector, Vector]
+) -> tuple[Vector, Vector]:
+    row = fma(step.k[i], step.correction, _load_whole(old, i * LANES) * step.decay)
+    _store_whole(new, i * LANES, row)
+    result, recalled = sums
+    return fma(step.q[i], row, result), fma(step.next_k[i], row, recalled)
+
+
+@inlined
+def _recall(k: Pointer, strip: Pointer, key_dim: int, ahead: Pointer) -> Vector:
+    """Return k @ strip, with the very bits that `_update` would give."""
+    even = odd = splat(0.0)
+    for pair in range(key_dim // 2):
+        even = fma(k[2 * pair], _load_whole(strip, 2 * pair * LANES), even)
+        odd = fma(k[2 * pair + 1], _load_whole(strip, (2 * pair + 1) * LANES), odd)
+        prefetch(ahead, pair * _VECTOR_BYTES)
+    if key_dim % 2:
+        even = fma(k[key_dim - 1], _load_whole(strip, (key_dim - 1) * LANES), even)
+    return even + odd
 
 
 @routine
