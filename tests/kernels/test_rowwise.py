@@ -9,6 +9,8 @@ from torch.nn import functional
 from lora_kernels.interface import NormWeights
 from tests.kernels.harness import assert_close
 
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered in exp")
+
 GATES = {
     "sigmoid": lambda x: 1 / (1 + (-x).exp()),
     "silu": lambda x: x / (1 + (-x).exp()),
