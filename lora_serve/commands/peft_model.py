@@ -57,6 +57,7 @@ class _TrainersModel(torch.nn.Module):
         self.config = PreTrainedConfig()
         self.config.update({"tie_word_embeddings": model.config.tie_word_embeddings})
         self._tied_weights_keys = {f"{self._head}.weight": f"{self._embedding}.weight"}
+        self.base_model_prefix = model.base_model_prefix
         self.prepare_inputs_for_generation = model.prepare_inputs_for_generation
 
     def get_input_embeddings(self) -> torch.nn.Module:

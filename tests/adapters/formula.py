@@ -70,6 +70,7 @@ def _set_table(layer, base, adapter, site):
         bias = torch.cat([bias, torch.zeros(len(table) - known)])
         _set(layer, torch.cat([weight, table[known:]])[:length], bias[:length])
     else:
+        layer.padding_idx = None  # it may be among the rows that were trimmed
         layer.weight = torch.nn.Parameter(_linear(table[:length].t(), None, update)[0].t())
 
 
