@@ -54,6 +54,8 @@ def _fit_content(template: str, message: Any, render: Render) -> Any:
         forms = [_Form.TEXT, _Form.ONE_PART]
     elif isinstance(content, list) and all(map(_is_text_part, content)):
         forms = [_Form.PARTS, _Form.TEXT, _Form.ONE_PART]
+        if message.get("role") == "tool":  # its branch is not tried, and often takes only text
+            forms = [_Form.TEXT, _Form.PARTS, _Form.ONE_PART]
     else:
         return message
     for form in forms:

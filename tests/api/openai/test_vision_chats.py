@@ -86,6 +86,13 @@ def test_each_role_gets_the_form_that_its_branch_prints(tmp_path):
     assert served_prompts(folder, in_parts, chat("a\nb", "cd", "e\nf")) == [expected] * 2
 
 
+def test_a_tools_result_in_parts_is_not_printed_as_a_list(tmp_path):
+    template = EITHER.replace("m.content is string", "m.content is string or m.role == 'tool'")
+    folder = save_model(tmp_path, {"chat_template.json": "{# tool_calls #}" + template})
+    messages = [{"role": "tool", "tool_call_id": "a", "content": parts("42")}]
+    assert served_prompts(folder, messages) == ["<s>tool:42</s>"]
+
+
 def test_a_text_model_ignores_a_processors_file_and_joins_parts_by_newlines(tmp_path):
     folder = save_model(tmp_path, {"chat_template.json": "!"}, model_type="llama")
     (folder / "chat_template.jinja").write_text(EITHER)
