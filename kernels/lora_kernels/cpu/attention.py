@@ -129,9 +129,12 @@ def attend(
 
             for position in range(start, end, BLOCK_SIZE):
                 keys = _keys(kv, position, kv_head)
-                next_keys = _keys(kv, min(position + BLOCK_SIZE, end - 1), kv_head)
+                if position + BLOCK_SIZE < end:
+                    needed_next = _keys(kv, position + BLOCK_SIZE, kv_head)
+                else:
+                    needed_next = _values(kv, start, kv_head)
                 block_scores = shifted(scores, position)
-                multiply_16(block_scores, queries, num_queries, keys, layer.head_dim, next_keys)
+                multiply_16(block_scores, queries, num_queries, keys, layer.head_dim, needed_next)
 
             for i in range(num_queries):
                 first_seen = max(0, context_lens[i] - window)
