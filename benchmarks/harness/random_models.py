@@ -42,6 +42,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "head_dim": 256,
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 16,
+        "mtp_num_hidden_layers": 1,  # A draft head, which transformers does not build.
         "rope_parameters": {
             "rope_type": "default",
             "rope_theta": 1e7,

@@ -70,7 +70,9 @@ def gguf_model(model: str = MODEL) -> Path:
 
     def convert(folder: Path) -> None:
         source = base_model(model).folder(weights=True)
-        _convert("convert_hf_to_gguf.py", folder / "model.gguf", source)
+        has_draft_head = "mtp_num_hidden_layers" in (source / "config.json").read_text()
+        flags = ["--no-mtp"] if has_draft_head else []
+        _convert("convert_hf_to_gguf.py", folder / "model.gguf", source, *flags)
 
     return cached(f"llama-{VERSION}/{Path(model).name}", convert) / "model.gguf"
 
