@@ -64,7 +64,7 @@ class AttentionMetadata:
     positions: Tensor
     """[num_tokens] A sequence's tokens are adjacent, and have consecutive positions."""
     rope_positions: Tensor
-    """[num_tokens] Each token's row of the rotary tables. Only LongRoPE moves it off `positions`."""
+    """[num_tokens] Each token's row of the rotary tables: its position, except under LongRoPE."""
     token_seq_indices: Tensor
     """[num_tokens] The sequence of each token."""
     query_start_loc: Tensor

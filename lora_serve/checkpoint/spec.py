@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from lora_serve.checkpoint.layer_spec import AttentionSpec, LayerSpec, MlpSpec, RopeSpec
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from lora_serve.checkpoint.key_map import KeyMap
 
 NormType = Literal["rms_norm", "layer_norm"]
@@ -163,15 +161,6 @@ class Module:
     @property
     def out_features(self) -> int:
         return self.widths[0] if self.is_repeated else sum(self.widths)
-
-    def share_of(self, site: Site, outputs: "Tensor") -> "Tensor":
-        """Return the site's rows of a tensor that has a row for each of the module's outputs."""
-        if len(self.sites) == 1 or self.is_repeated:
-            return outputs
-        num_heads = self.num_interleaved_heads
-        head_widths = [width // num_heads for width in self.widths]
-        shares = outputs.unflatten(0, (num_heads, -1)).split(head_widths, dim=1)
-        return shares[self.sites.index(site)].flatten(0, 1)
 
 
 @dataclass(frozen=True, slots=True)

@@ -81,7 +81,7 @@ class Checkpoint:
         tensor = self._tensors[f"{path}.{name}"]
         if module.is_transposed:
             tensor = tensor.t()
-        return module.share_of(site, tensor)
+        return share_of(module, site, tensor)
 
     def _weight_key(self, site: Site) -> str:
         return f"{self.spec.key_map.path(site)}.weight"
@@ -126,7 +126,7 @@ class Checkpoint:
         num_experts = stack.num_experts(self.spec)
         _check_tensor(key, stacked, (num_experts, module.out_features, module.in_features))
         for site in module.sites:
-            weights = module.share_of(site, stacked.transpose(0, 1)).unbind(1)
+            weights = share_of(module, site, stacked.transpose(0, 1)).unbind(1)
             for expert, weight in enumerate(weights):
                 self._tensors[self._weight_key(site._replace(expert=expert))] = weight
 
@@ -162,6 +162,16 @@ class Checkpoint:
         if key == self._weight_key(Site(Role.HEAD)):
             return f"if the head is the embedding, set tie_word_embeddings in {CONFIG}"
         return f"are {CONFIG} and the weights from one model?"
+
+
+def share_of(module: Module, site: Site, outputs: Tensor) -> Tensor:
+    """Return the site's rows of a tensor that has a row for each of its module's outputs."""
+    if len(module.sites) == 1 or module.is_repeated:
+        return outputs
+    num_heads = module.num_interleaved_heads
+    head_widths = [width // num_heads for width in module.widths]
+    shares = outputs.unflatten(0, (num_heads, -1)).split(head_widths, dim=1)
+    return shares[module.sites.index(site)].flatten(0, 1)
 
 
 def _map_tensors(folder: Path) -> dict[str, Tensor]:

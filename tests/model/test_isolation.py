@@ -53,7 +53,9 @@ def bits(completions):
 
 
 @pytest.mark.parametrize(("family", "dtype", "shards"), SAMPLE + REST)
-def test_batch_chunks_cache_and_preemption_change_no_bit(tmp_path, monkeypatch, family, dtype, shards):
+def test_batch_chunks_cache_and_preemption_change_no_bit(
+    tmp_path, monkeypatch, family, dtype, shards
+):
     # So that even these short prompts keep a snapshot of any recurrent state.
     monkeypatch.setattr(snapshots, "END_MARGIN", 1)
     monkeypatch.setattr(snapshots, "MIN_END_GAIN", 16)

@@ -10,7 +10,7 @@ _SOURCE_BLOCK, _TARGET_BLOCK = range(2)
 
 
 def delta_net(qkv: Tensor, zba: Tensor, layer: DeltaNetLayer, batch: AttentionMetadata) -> Tensor:
-    """Step all sequences through their tokens together. Tensors are [num_seqs, value heads, ...]."""
+    """Step all sequences through their tokens at once. Tensors are [num_seqs, value heads, ...]."""
     inputs = _by_value_head(qkv.float(), layer)
     conv_weight = _by_value_head(layer.conv_weight, layer).transpose(0, 1)
     b, a = zba[:, -2 * layer.num_value_heads :].float().chunk(2, dim=1)
@@ -80,7 +80,9 @@ def _cells(layer: DeltaNetLayer, batch: AttentionMetadata) -> Tensor:
     return cells[..., : layer.key_dim * layer.value_dim + num_conv_inputs]
 
 
-def _find_cells(block: int, layer: DeltaNetLayer, batch: AttentionMetadata) -> tuple[Tensor, Tensor]:
+def _find_cells(
+    block: int, layer: DeltaNetLayer, batch: AttentionMetadata
+) -> tuple[Tensor, Tensor]:
     """Return the page of each sequence and head in one of its two blocks, and the cell there."""
     place = layer.place
     cells = place.first_cell + torch.arange(layer.num_value_heads, device=batch.positions.device)

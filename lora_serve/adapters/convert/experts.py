@@ -14,6 +14,7 @@ from lora_serve.adapters.peft.keys import FACTORS, ModuleTensors, TensorKind
 from lora_serve.adapters.storage.tensors import RawTensor
 from lora_serve.checkpoint.key_map import ExpertStack
 from lora_serve.checkpoint.spec import ModelSpec, Role, Site
+from lora_serve.checkpoint.weights import share_of
 from lora_serve.errors import AdapterError
 
 _FIRST_UNTRANSPOSED_PEFT = Version("0.19.1")
@@ -57,7 +58,7 @@ def split_stack(
     a_by_expert = a.view(num_experts, rank, module.in_features).unbind()
     b_by_expert = b.view(module.out_features, rank, num_experts).permute(2, 0, 1).contiguous()
     for site in module.sites:
-        site_b_by_expert = module.share_of(site, b_by_expert.transpose(0, 1)).unbind(1)
+        site_b_by_expert = share_of(module, site, b_by_expert.transpose(0, 1)).unbind(1)
         for expert in range(num_experts):
             factors = Factors(a_by_expert[expert], site_b_by_expert[expert], saved.scale)
             yield site._replace(expert=expert), Update(factors)

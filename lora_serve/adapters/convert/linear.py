@@ -11,7 +11,7 @@ from lora_serve.adapters.canonical import Factors, Update
 from lora_serve.adapters.convert.saved_module import SavedModule
 from lora_serve.adapters.peft.keys import COPIES, FACTORS, TensorKind
 from lora_serve.checkpoint.spec import Module, Role, Site
-from lora_serve.checkpoint.weights import Weights
+from lora_serve.checkpoint.weights import Weights, share_of
 from lora_serve.errors import AdapterError
 
 _LINEAR_KINDS = FACTORS | {TensorKind.LORA_BIAS, TensorKind.MAGNITUDE}
@@ -37,8 +37,8 @@ def linear_updates(
         if saved.has(kind)
     }
     for site in module.sites:
-        site_factors = replace(factors, b=module.share_of(site, factors.b)) if factors else None
-        site_vectors = {kind: module.share_of(site, vector) for kind, vector in vectors.items()}
+        site_factors = replace(factors, b=share_of(module, site, factors.b)) if factors else None
+        site_vectors = {kind: share_of(module, site, vector) for kind, vector in vectors.items()}
         yield site, _site_update(saved.path, site, site_factors, site_vectors, base)
 
 

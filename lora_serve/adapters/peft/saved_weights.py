@@ -13,7 +13,7 @@ from lora_serve.adapters.peft.naming import Naming
 from lora_serve.adapters.peft.patterns import is_listed
 from lora_serve.adapters.storage.tensors import RawTensor
 from lora_serve.checkpoint.spec import ModelSpec
-from lora_serve.checkpoint.weights import Weights
+from lora_serve.checkpoint.weights import Weights, share_of
 from lora_serve.errors import AdapterError
 
 
@@ -108,4 +108,6 @@ def _equals_base_weight(path: str, copy: RawTensor, base: Weights) -> bool:
         saved = saved.t()
     if len(module.sites) > 1 and saved.shape != (module.out_features, module.in_features):
         return False
-    return all(torch.equal(module.share_of(site, saved), base.dense(site)) for site in module.sites)
+    return all(
+        torch.equal(share_of(module, site, saved), base.dense(site)) for site in module.sites
+    )
