@@ -81,7 +81,7 @@ def add_lora(y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping)
     num_rank_blocks = ceil_div(mapping.max_rank, RANKS.value)
     max_splits = min(tiling.max_splits, power_of_two(ceil_div(in_features, tiling.columns)))
     # A gate with one output is read element by element, and a wide block of that would spill.
-    out_columns = min(tiling.columns, max(power_of_two(max(projection.widths)), TILE_COLUMNS))
+    out_columns = TILE_COLUMNS if projection.widths == (1,) else tiling.columns
     num_column_blocks = sum(ceil_div(width, out_columns) for width in projection.widths)
     max_shrinkers = min(num_rank_blocks * max_splits, _MAX_SHRINKERS.value)
     num_shrinkers = min(ceil_div(tiling.num_programs, num_teams * num_sites), max_shrinkers)
