@@ -30,6 +30,7 @@ _YARN_ROPE = {
 }
 _GRANITE = _LLAMA | {
     "model_type": "granite",
+    "rms_norm_eps": 0.003,
     "attention_multiplier": 0.21,
     "embedding_multiplier": 2.5,
     "residual_multiplier": 0.7,
@@ -37,11 +38,17 @@ _GRANITE = _LLAMA | {
 }
 _PHI3 = {key: value for key, value in _LLAMA.items() if key != "head_dim"} | {
     "model_type": "phi3",
+    "rms_norm_eps": 0.003,
     "hidden_size": 60,
     "partial_rotary_factor": 0.6,
     "pad_token_id": None,
 }
-_GEMMA = _LLAMA | {"model_type": "gemma", "tie_word_embeddings": True, "pad_token_id": 258}
+_GEMMA = _LLAMA | {
+    "model_type": "gemma",
+    "rms_norm_eps": 0.003,
+    "tie_word_embeddings": True,
+    "pad_token_id": 258,
+}
 _GEMMA2 = _GEMMA | {
     "model_type": "gemma2",
     "sliding_window": 7,
@@ -87,6 +94,8 @@ _GEMMA4 = _GEMMA4_UNIFIED | {
 }
 _QWEN3_5 = _LLAMA | {
     "model_type": "qwen3_5_text",
+    # A random delta net's output can be near zero, and its norm would then magnify rounding.
+    "rms_norm_eps": 0.003,
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "rope_parameters": {
@@ -146,6 +155,7 @@ FAMILIES = {
     "smollm3": _LLAMA
     | {
         "model_type": "smollm3",
+        "rms_norm_eps": 0.003,
         "no_rope_layer_interval": 2,
         "use_sliding_window": True,
         "sliding_window": 7,

@@ -177,9 +177,7 @@ class Model:
     def assert_matches_peft(self, folder, reference=None):
         info = self.add(folder)
         expected = self.peft(reference or folder, *prompt(info.vocab_size))
-        # A tiny delta net magnifies the rounding of a merged weight.
-        tolerance = 1e-3 if self.base.spec.family.startswith("qwen3_5") else 1e-4
-        assert (self.logprobs(info) - expected).abs().max() < tolerance
+        assert (self.logprobs(info) - expected).abs().max() < 1e-4
 
     def assert_refuses(self, folder, reason):
         with pytest.raises(AdapterError, match=reason):

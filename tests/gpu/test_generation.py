@@ -139,8 +139,8 @@ SMALL_DELTA_NET = {
     [
         ("qwen3_5_moe_text", "float32", SMALL_DELTA_NET),
         ("gemma4_text", "float32", {"num_attention_heads": 2, "num_key_value_heads": 1}),
-        # In bfloat16, rounding alone moves this tiny model's log-probabilities by up to 1.
         pytest.param("qwen3_5_text", "float32", {}, marks=UNLESS_ON_GPU),
+        pytest.param("qwen3_5_text", "float16", SMALL_DELTA_NET, marks=UNLESS_ON_GPU),
         pytest.param("gemma2", "bfloat16", {}, marks=UNLESS_ON_GPU),
         pytest.param("granite", "float16", {}, marks=UNLESS_ON_GPU),
         pytest.param("phi3", "float16", {}, marks=pytest.mark.exhaustive),
