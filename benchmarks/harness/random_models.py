@@ -55,7 +55,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def random_model(name: str, settings: dict[str, Any]) -> Path:
-    """Return the folder of a model with these settings and SmolLM2's tokenizer."""
+    """Return the folder of a model with these settings and SmolLM2's tokenizer, padded."""
     return cached(f"models/{name}", partial(_write, settings))
 
 
@@ -74,3 +74,12 @@ def _write(settings: dict[str, Any], folder: Path) -> None:
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     for tokenizer_file in base_model().folder(weights=False).glob("tokenizer*"):
         shutil.copyfile(tokenizer_file, folder / tokenizer_file.name)
+    _pad_vocabulary(folder / "tokenizer.json", config.vocab_size)
+
+
+def _pad_vocabulary(path: Path, vocab_size: int) -> None:
+    """Give every row of the embedding a token. llama.cpp would drop the rows that have none."""
+    tokenizer = json.loads(path.read_bytes())
+    vocabulary = tokenizer["model"]["vocab"]
+    vocabulary |= {f"w{token_id}": token_id for token_id in range(len(vocabulary), vocab_size)}
+    path.write_text(json.dumps(tokenizer))

@@ -4,12 +4,14 @@ Ready-made builds often use no vector instructions past SSE3, which would make l
 peer. The llama-cpp-python source package holds llama.cpp and its converters.
 """
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..cache import cached
@@ -61,18 +63,19 @@ def server_binary() -> Path:
     return cached(f"llama-{VERSION}/server", _compile) / "llama-server"
 
 
-def _convert(script: str, output: Path, *arguments: str | Path) -> None:
-    _run(sys.executable, _source() / script, "--outtype", "f16", "--outfile", output, *arguments)
+def _convert(script: Sequence[Path], output: Path, *arguments: str | Path) -> None:
+    _run(sys.executable, *script, "--outtype", "f16", "--outfile", output, *arguments)
 
 
 def gguf_model(model: str = MODEL) -> Path:
     """Return the base model as a GGUF file in float16."""
 
     def convert(folder: Path) -> None:
-        source = base_model(model).folder(weights=True)
-        has_draft_head = "mtp_num_hidden_layers" in (source / "config.json").read_text()
-        flags = ["--no-mtp"] if has_draft_head else []
-        _convert("convert_hf_to_gguf.py", folder / "model.gguf", source, *flags)
+        base = base_model(model)
+        script = [_source() / "convert_hf_to_gguf.py"]
+        if base.spec.family.startswith("qwen3_5"):
+            script.insert(0, Path(__file__).with_name("convert_qwen3_5.py"))
+        _convert(script, folder / "model.gguf", base.folder(weights=True))
 
     return cached(f"llama-{VERSION}/{Path(model).name}", convert) / "model.gguf"
 
@@ -82,9 +85,16 @@ def gguf_adapters(adapters: AdapterSet) -> list[Path]:
 
     def convert(folder: Path) -> None:
         base = base_model(adapters.model).folder(weights=False)
+        config = json.loads((base / "config.json").read_bytes())
+        if config.pop("model_type") == "granitemoehybrid":
+            # The converter would take it for a Mamba, since transformers renames its `layer_types`.
+            # Without a `model_type`, it reads the file as it is.
+            base = folder
+            (base / "config.json").write_text(json.dumps(config))
+        script = [_source() / "convert_lora_to_gguf.py"]
         for name in adapters.names:
             output = folder / f"{name}.gguf"
-            _convert("convert_lora_to_gguf.py", output, "--base", base, adapters.folder / name)
+            _convert(script, output, "--base", base, adapters.folder / name)
 
     folder = cached(f"llama-{VERSION}/{adapters.key}", convert)
     return [folder / f"{name}.gguf" for name in adapters.names]
