@@ -18,6 +18,7 @@ KEY, START, COUNT = range(3)
 SPAN_WORDS = 3
 DESCRIPTOR, SITE_SHIFT = range(2)
 LORA_WORDS = 2
+SOURCE_BLOCK, TARGET_BLOCK = range(2)
 
 
 class Segments(NamedTuple):
@@ -126,8 +127,8 @@ class StatePlace(NamedTuple):
     Head h has cell c = first_cell + h, which is cell c % cells_per_page of the block's page
     c // cells_per_page.
 
-    A sequence's block table in that group has two blocks. A step reads the first, unless the
-    sequence starts at position 0, and writes the second. They are usually the same pages.
+    A sequence's block table in that group has two blocks. A step reads SOURCE_BLOCK, unless the
+    sequence starts at position 0, and writes TARGET_BLOCK. They are usually the same pages.
     """
 
     group: int

@@ -16,14 +16,13 @@ from lora_kernels.cpu.runtime.parts import walk
 from lora_kernels.cpu.simd.memory import Pointer, fetch_and_increment, prefetch, widen
 from lora_kernels.cpu.simd.vector import LANES, Vector, copy, fma, load, splat, store, total
 from lora_kernels.cpu.views import BatchView, DeltaNetView
-from lora_kernels.metadata import DeltaNetLayer
+from lora_kernels.metadata import SOURCE_BLOCK, TARGET_BLOCK, DeltaNetLayer
 from lora_kernels.pool import ceil_div
 
 _MAX_RUN = 32
 """How many tokens are convolved together, and then pass over each strip."""
 _TOKENS_AHEAD = 4
 """How early a token's inputs are fetched. Rows lie too far apart for the processor to guess."""
-_SOURCE_BLOCK, _TARGET_BLOCK = range(2)
 _VECTOR_BYTES = 4 * LANES
 
 
@@ -109,18 +108,18 @@ def delta_net(
         head, seq = divmod(item, batch.num_seqs)
         next_item = item + items.step
         next_head, next_seq = divmod(item if next_item == items.stop else next_item, batch.num_seqs)
-        next_source = _find_cell(layer, batch, next_seq, next_head, _SOURCE_BLOCK)
+        next_source = _find_cell(layer, batch, next_seq, next_head, SOURCE_BLOCK)
         token = widen(batch.query_start_loc[seq])
         end = widen(batch.query_start_loc[seq + 1])
         if token == end:
             continue
         first_draft = token + batch.state_lens[seq]
-        kept_cell = _find_cell(layer, batch, seq, head, _TARGET_BLOCK)
+        kept_cell = _find_cell(layer, batch, seq, head, TARGET_BLOCK)
         if batch.positions[token] == 0:
             source = kept_cell
             _clear(source, layer.cell_size)
         else:
-            source = _find_cell(layer, batch, seq, head, _SOURCE_BLOCK)
+            source = _find_cell(layer, batch, seq, head, SOURCE_BLOCK)
 
         while token < end:
             is_draft = token >= first_draft

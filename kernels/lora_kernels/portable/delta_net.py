@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from lora_kernels.metadata import AttentionMetadata, DeltaNetLayer
-
-_SOURCE_BLOCK, _TARGET_BLOCK = range(2)
+from lora_kernels.metadata import SOURCE_BLOCK, TARGET_BLOCK, AttentionMetadata, DeltaNetLayer
 
 
 def delta_net(qkv: Tensor, zba: Tensor, layer: DeltaNetLayer, batch: AttentionMetadata) -> Tensor:
@@ -22,7 +20,7 @@ def delta_net(qkv: Tensor, zba: Tensor, layer: DeltaNetLayer, batch: AttentionMe
     last_tokens = (batch.query_start_loc[1:] - 1).maximum(first_tokens)
     cells = _cells(layer, batch)
     is_new = (batch.positions[first_tokens] == 0)[:, None, None]
-    kept = torch.where(is_new, 0, cells[_find_cells(_SOURCE_BLOCK, layer, batch)])
+    kept = torch.where(is_new, 0, cells[_find_cells(SOURCE_BLOCK, layer, batch)])
     num_state_elements = layer.key_dim * layer.value_dim
     state = kept[..., :num_state_elements].unflatten(-1, (layer.key_dim, layer.value_dim))
     earlier_inputs = kept[..., num_state_elements:].unflatten(-1, (-1, inputs.shape[-1]))
@@ -43,7 +41,7 @@ def delta_net(qkv: Tensor, zba: Tensor, layer: DeltaNetLayer, batch: AttentionMe
 
         cell = torch.cat([state.flatten(2), earlier_inputs.flatten(2)], dim=-1)
         kept = torch.where((offset < batch.state_lens)[:, None, None], cell, kept)
-    cells[_find_cells(_TARGET_BLOCK, layer, batch)] = kept
+    cells[_find_cells(TARGET_BLOCK, layer, batch)] = kept
 
     seq_starts = batch.query_start_loc[batch.token_seq_indices]
     offsets_in_seq = torch.arange(len(qkv), device=qkv.device) - seq_starts
@@ -52,7 +50,7 @@ def delta_net(qkv: Tensor, zba: Tensor, layer: DeltaNetLayer, batch: AttentionMe
 
 def stored_state(layer: DeltaNetLayer, batch: AttentionMetadata) -> tuple[Tensor, Tensor]:
     """Return the states and earlier inputs that a step left, as [num_seqs, value heads, ...]."""
-    cells = _cells(layer, batch)[_find_cells(_TARGET_BLOCK, layer, batch)]
+    cells = _cells(layer, batch)[_find_cells(TARGET_BLOCK, layer, batch)]
     num_state_elements = layer.key_dim * layer.value_dim
     return cells[..., :num_state_elements], cells[..., num_state_elements:]
 

@@ -18,12 +18,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lora_kernels.metadata import AttentionMetadata, DeltaNetLayer
+from lora_kernels.metadata import SOURCE_BLOCK, TARGET_BLOCK, AttentionMetadata, DeltaNetLayer
 from lora_kernels.pool import Pool, ceil_div
 from lora_kernels.triton.jit import ELEMENTS_PER_PROGRAM, kernel, power_of_two
 
-_SOURCE_BLOCK = tl.constexpr(0)
-_TARGET_BLOCK = tl.constexpr(1)
+_SOURCE_BLOCK = tl.constexpr(SOURCE_BLOCK)
+_TARGET_BLOCK = tl.constexpr(TARGET_BLOCK)
 _STATE_ELEMENTS = 2048
 """That is 64 registers in each thread of one warp."""
 
