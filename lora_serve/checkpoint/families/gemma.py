@@ -7,12 +7,16 @@ from typing import Any
 from lora_serve.checkpoint.families.assemble import assemble
 from lora_serve.checkpoint.families.llama import LLAMA_KEYS
 from lora_serve.checkpoint.families.rope import read_rope
-from lora_serve.checkpoint.families.settings import read_attention, read_windows, require
+from lora_serve.checkpoint.families.settings import (
+    TANH_GELUS,
+    read_attention,
+    read_windows,
+    require,
+)
 from lora_serve.checkpoint.key_map import KeyMap
 from lora_serve.checkpoint.layer_spec import AttentionSpec, LayerSpec, MlpSpec
 from lora_serve.checkpoint.spec import ModelSpec, Role
 
-TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 # Llama's name for the MLP's norm is here that of a norm of the attention's output.
 GEMMA2_KEYS = LLAMA_KEYS.with_names(
     {

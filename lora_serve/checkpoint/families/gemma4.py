@@ -7,9 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from lora_serve.checkpoint.families.assemble import assemble
-from lora_serve.checkpoint.families.gemma import GEMMA3_KEYS, TANH_GELUS
+from lora_serve.checkpoint.families.gemma import GEMMA3_KEYS
 from lora_serve.checkpoint.families.rope import read_rope
-from lora_serve.checkpoint.families.settings import declared, read_attention, read_windows, require
+from lora_serve.checkpoint.families.settings import (
+    TANH_GELUS,
+    declared,
+    read_attention,
+    read_windows,
+    require,
+)
 from lora_serve.checkpoint.key_map import ExpertKeys
 from lora_serve.checkpoint.layer_spec import LayerSpec, MlpSpec, MoESpec, SharedExpertSpec
 from lora_serve.checkpoint.spec import ModelSpec, Role

@@ -3,7 +3,7 @@
 from typing import Any
 
 from lora_serve.checkpoint.families.assemble import assemble
-from lora_serve.checkpoint.families.settings import require
+from lora_serve.checkpoint.families.settings import TANH_GELUS, require
 from lora_serve.checkpoint.key_map import KeyMap
 from lora_serve.checkpoint.layer_spec import AttentionSpec, LayerSpec, MlpSpec
 from lora_serve.checkpoint.spec import ModelSpec, Role
@@ -29,7 +29,7 @@ GPT2_KEYS = KeyMap(
 
 
 def gpt2(config: Any) -> ModelSpec:
-    require(config, "activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+    require(config, "activation_function", *TANH_GELUS)
     require(config, "scale_attn_weights", True)
     require(config, "scale_attn_by_inverse_layer_idx", False)
     require(config, "add_cross_attention", False)

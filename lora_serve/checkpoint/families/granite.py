@@ -6,7 +6,7 @@ from typing import Any
 from lora_serve.checkpoint.families.assemble import assemble
 from lora_serve.checkpoint.families.llama import LLAMA_KEYS
 from lora_serve.checkpoint.families.rope import read_rope
-from lora_serve.checkpoint.families.settings import read_attention, require
+from lora_serve.checkpoint.families.settings import SILUS, read_attention, require
 from lora_serve.checkpoint.key_map import KeyMap
 from lora_serve.checkpoint.layer_spec import LayerSpec, MlpSpec, RopeSpec
 from lora_serve.checkpoint.spec import ModelSpec, Role
@@ -37,7 +37,7 @@ def granite4(config: Any) -> ModelSpec:
 
 
 def _granite_like(config: Any, rope: RopeSpec | None, mlp: MlpSpec, key_map: KeyMap) -> ModelSpec:
-    require(config, "hidden_act", "silu", "swish")
+    require(config, "hidden_act", *SILUS)
     attention = replace(read_attention(config, rope), scale=config.attention_multiplier)
     layer = LayerSpec(attention, mlp, residual_multiplier=config.residual_multiplier)
     layers = [layer] * config.num_hidden_layers

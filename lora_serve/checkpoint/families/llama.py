@@ -6,7 +6,13 @@ from typing import Any
 
 from lora_serve.checkpoint.families.assemble import assemble
 from lora_serve.checkpoint.families.rope import read_rope
-from lora_serve.checkpoint.families.settings import declared, read_attention, read_windows, require
+from lora_serve.checkpoint.families.settings import (
+    SILUS,
+    declared,
+    read_attention,
+    read_windows,
+    require,
+)
 from lora_serve.checkpoint.key_map import ExpertKeys, KeyMap
 from lora_serve.checkpoint.layer_spec import AttentionSpec, LayerSpec, MlpSpec, MoESpec
 from lora_serve.checkpoint.spec import ModelSpec, Role
@@ -30,7 +36,7 @@ LLAMA_KEYS = KeyMap(
         Role.FINAL_NORM: "norm",
     },
 )
-# For the decoders of Mistral 3 and Qwen-VL, whose adapters also fit a text-only export.
+# For the decoders of vision models, whose adapters also fit a text-only export.
 WRAPPED_KEYS = replace(LLAMA_KEYS, can_be_wrapped=True)
 MIXTRAL_KEYS = replace(
     LLAMA_KEYS,
@@ -64,7 +70,7 @@ def ministral3(config: Any) -> ModelSpec:
 
 
 def smollm3(config: Any) -> ModelSpec:
-    require(config, "hidden_act", "silu", "swish")
+    require(config, "hidden_act", *SILUS)
     attention = _attention(config)
     layers = []
     for index, window in enumerate(_windows(config)):
@@ -108,7 +114,7 @@ def _llama_like(
     key_map: KeyMap = LLAMA_KEYS,
 ) -> ModelSpec:
     """Build a decoder whose layers have `attention`, each with its own window and MLP."""
-    require(config, "hidden_act", "silu", "swish")
+    require(config, "hidden_act", *SILUS)
     mlps = mlps or [_dense_mlp(config)] * config.num_hidden_layers
     layers = [
         LayerSpec(replace(attention, window=windows[index]), mlp) for index, mlp in enumerate(mlps)

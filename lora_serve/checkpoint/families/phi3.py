@@ -6,7 +6,7 @@ from typing import Any
 from lora_serve.checkpoint.families.assemble import assemble
 from lora_serve.checkpoint.families.llama import LLAMA_KEYS
 from lora_serve.checkpoint.families.rope import read_rope
-from lora_serve.checkpoint.families.settings import read_attention, require
+from lora_serve.checkpoint.families.settings import SILUS, read_attention, require
 from lora_serve.checkpoint.layer_spec import LayerSpec, MlpSpec
 from lora_serve.checkpoint.spec import ModelSpec, Role
 
@@ -22,7 +22,7 @@ PHI3_KEYS = LLAMA_KEYS.with_names(
 
 
 def phi3(config: Any) -> ModelSpec:
-    require(config, "hidden_act", "silu", "swish")
+    require(config, "hidden_act", *SILUS)
     attention = read_attention(config, read_rope(config, partial=True))
     layer = LayerSpec(
         mixer=replace(attention, window=config.sliding_window),

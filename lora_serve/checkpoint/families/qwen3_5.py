@@ -4,9 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from lora_serve.checkpoint.families.assemble import assemble
-from lora_serve.checkpoint.families.llama import LLAMA_KEYS
+from lora_serve.checkpoint.families.llama import WRAPPED_KEYS
 from lora_serve.checkpoint.families.rope import read_rope
-from lora_serve.checkpoint.families.settings import read_attention, require
+from lora_serve.checkpoint.families.settings import (
+    SILUS,
+    read_attention,
+    require,
+    require_layer_types,
+)
 from lora_serve.checkpoint.key_map import ExpertKeys, KeyMap
 from lora_serve.checkpoint.layer_spec import (
     AttentionSpec,
@@ -19,7 +24,7 @@ from lora_serve.checkpoint.layer_spec import (
 from lora_serve.checkpoint.spec import ModelSpec, Role
 from lora_serve.errors import ConfigError
 
-QWEN3_5_KEYS = replace(LLAMA_KEYS, can_be_wrapped=True).with_names(
+QWEN3_5_KEYS = WRAPPED_KEYS.with_names(
     {
         Role.ATTENTION_GATE: "self_attn.q_proj",
         Role.DELTA_Q: "linear_attn.in_proj_qkv",
@@ -61,7 +66,7 @@ def qwen3_5_moe(config: Any) -> ModelSpec:
 
 
 def _hybrid(config: Any, mlp: MlpSpec, key_map: KeyMap) -> ModelSpec:
-    require(config, "hidden_act", "silu", "swish")
+    require(config, "hidden_act", *SILUS)
     attention = read_attention(config, read_rope(config, partial=True))
     mixers: dict[str, AttentionSpec | DeltaNetSpec] = {
         "full_attention": replace(attention, has_qk_norm=True, has_output_gate=True),
@@ -73,8 +78,7 @@ def _hybrid(config: Any, mlp: MlpSpec, key_map: KeyMap) -> ModelSpec:
             conv_width=config.linear_conv_kernel_dim,
         ),
     }
-    if others := set(config.layer_types) - mixers.keys():
-        raise ConfigError(f"the model's layer_types holds {min(others)!r}, which is not supported")
+    require_layer_types(config.layer_types, mixers)
     if "full_attention" not in config.layer_types:
         raise ConfigError("the model's layer_types has no full_attention, which is not supported")
     layers = [LayerSpec(mixers[layer_type], mlp) for layer_type in config.layer_types]

@@ -1,10 +1,14 @@
 """Reads the settings that the configs of several families spell alike."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from lora_serve.checkpoint.layer_spec import AttentionSpec, RopeSpec
 from lora_serve.errors import ConfigError
+
+# transformers' names for the two activations that the kernels have.
+SILUS = ("silu", "swish")
+TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 
 
 def require(config: Any, setting: str, *supported: object) -> None:
@@ -13,6 +17,12 @@ def require(config: Any, setting: str, *supported: object) -> None:
     if value not in supported:
         choices = " or ".join(map(repr, supported))
         raise ConfigError(f"the model's {setting}={value!r} is not supported, only {choices}")
+
+
+def require_layer_types(layer_types: Sequence[str], supported: Collection[str]) -> None:
+    """Refuse the model unless each of its layers has one of the `supported` types."""
+    if others := set(layer_types).difference(supported):
+        raise ConfigError(f"the model's layer_types holds {min(others)!r}, which is not supported")
 
 
 def declared(config: Any, setting: str, default: Any) -> Any:
@@ -51,7 +61,6 @@ def read_attention(config: Any, rope: RopeSpec | None) -> AttentionSpec:
 def read_windows(config: Any, layer_types: Sequence[str] | None = None) -> list[int | None]:
     """Return each layer's attention window. Without `layer_types`, every layer has the config's."""
     kinds = layer_types or ["sliding_attention"] * config.num_hidden_layers
-    if others := set(kinds) - {"sliding_attention", "full_attention"}:
-        raise ConfigError(f"the model's layer_types holds {min(others)!r}, which is not supported")
+    require_layer_types(kinds, ("sliding_attention", "full_attention"))
     window = getattr(config, "sliding_window", None)
     return [window if kind == "sliding_attention" else None for kind in kinds]
