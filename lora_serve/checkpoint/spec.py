@@ -211,6 +211,11 @@ class ModelSpec:
         return len(self.layers)
 
     @property
+    def distinct_layers(self) -> set[int]:
+        """The index of the first layer of each kind. Later ones launch the same kernels."""
+        return {self.layers.index(layer) for layer in self.layers}
+
+    @property
     def has_experts(self) -> bool:
         return any(layer.mlp.moe for layer in self.layers)
 

@@ -20,7 +20,7 @@ def make_dummy_adapters(spec: ModelSpec) -> list[Adapter]:
     Each kind has widths of its own, for which the kernels must be compiled before serving.
     """
     generator = torch.Generator().manual_seed(0)
-    layers = {None, spec.num_layers - 1, *map(spec.layers.index, spec.layers)}
+    layers = {None, spec.num_layers - 1, *spec.distinct_layers}
     sites = [
         site
         for site in spec.sites

@@ -79,11 +79,11 @@ def dummy_adapters_loaded(
 
 def _smallest_lora(spec: ModelSpec) -> Adapter:
     """Return a LoRA of rank 1 on a layer of each kind, which runs all a plain one's kernels."""
-    first_layers = {spec.layers.index(layer) for layer in spec.layers}
+    layers = spec.distinct_layers
     updates = {}
     for site, site_spec in spec.sites.items():
         is_projection = not site.role.is_norm and site.role != Role.ROUTER
-        if site.layer in first_layers and not site.expert and is_projection:
+        if site.layer in layers and not site.expert and is_projection:
             a = torch.zeros(1, site_spec.in_features)
             b = torch.zeros(site_spec.out_features, 1)
             updates[site] = Update(Factors(a, b, scale=1))
