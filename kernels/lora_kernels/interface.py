@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from lora_kernels.metadata import (
     Segments,
 )
 from lora_kernels.pool import PagedMatrix, Pool
+from lora_kernels.quantized import Weight, dense, fuse, take_rows
 
 Activation = Literal["swiglu", "geglu_tanh", "gelu_tanh"]
 Gate = Literal["sigmoid", "silu", "gelu_tanh"]
@@ -27,9 +28,16 @@ Gate = Literal["sigmoid", "silu", "gelu_tanh"]
 class LinearWeights:
     """A base linear, or a stack of experts' linears, as the backend that packed it laid it out."""
 
-    weight: Tensor
+    parts: tuple[Any, ...]
+    """Weights whose outputs lie side by side. There are several only if they differ in kind."""
     bias: Tensor | None
     out_features: int
+
+
+def dense_weight(linear: LinearWeights, dtype: torch.dtype) -> Tensor:
+    """Return the whole weight of a linear that `Backend.pack` made, in floating point."""
+    parts = [dense(part).to(dtype) for part in linear.parts]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)
 
 
 @dataclass(frozen=True)
@@ -60,24 +68,25 @@ class Backend(ABC):
 
     # Base weights
 
-    def pack(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> LinearWeights:
-        """Copy weights to the device as one linear, which keeps their dtype.
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None = None) -> LinearWeights:
+        """Copy weights to the device as one linear, which keeps their dtypes and their codes.
 
         Each part is [out_features, in_features], or a stack of those with one for each expert.
         The parts' outputs lie side by side, as those of q, k and v do.
         """
-        weight = torch.cat([part.to(self.device) for part in parts], dim=-2).contiguous()
+        fused = fuse([part.to(self.device) for part in parts])
         if bias is not None:
             bias = bias.to(self.device, self.activation_dtype, copy=True)
-        return LinearWeights(weight, bias, weight.shape[-2])
+        return LinearWeights(tuple(fused), bias, sum(part.shape[-2] for part in fused))
 
     def first_outputs(self, linear: LinearWeights, out_features: int) -> LinearWeights:
-        """Return a view of the first outputs of a linear that has no bias."""
-        return LinearWeights(linear.weight[:out_features], None, out_features)
+        """Return a view of the first outputs of a linear that has one part and no bias."""
+        (weight,) = linear.parts
+        return LinearWeights((take_rows(weight, slice(out_features)),), None, out_features)
 
     def linear(self, x: Tensor, linear: LinearWeights) -> Tensor:
-        """Return x @ weight.T + bias."""
-        return torch.nn.functional.linear(x, linear.weight.to(x.dtype), linear.bias)
+        """Return x @ weight.T + bias. Activations are never quantised."""
+        return torch.nn.functional.linear(x, dense_weight(linear, x.dtype), linear.bias)
 
     # Adapters
 

@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from lora_kernels.quantized import Weight
 from lora_serve.checkpoint.files import ADAPTER_CONFIG, CONFIG, unreadable, weight_names
 from lora_serve.checkpoint.key_map import ExpertStack
 from lora_serve.checkpoint.spec import ModelSpec, Module, Role, Site
@@ -26,13 +27,13 @@ class Weights(Protocol):
     """A base model's unsharded weights, shaped as `SiteSpec` says. Nobody may write to them.
 
     This is the seam for weight formats. The model takes `stored` and hands it to its backend.
-    Adapters take `dense`, and so never see a format. Every format read today is dense.
+    Adapters take `dense`, and so never see a format.
     """
 
     spec: ModelSpec
 
-    def stored(self, site: Site) -> Tensor:
-        """Return the weight in the checkpoint's own format. It slices by rows and columns."""
+    def stored(self, site: Site) -> Weight:
+        """Return the weight, dense or quantised as it will be served."""
 
     def dense(self, site: Site, rows: slice = ALL_ROWS) -> Tensor:
         """Return some rows of the weight as floating-point numbers."""

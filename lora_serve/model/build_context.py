@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lora_kernels.interface import Backend
+from lora_kernels.quantized import INPUT_ALIGNMENT, Weight
 from lora_serve.checkpoint.layer_spec import RopeSpec
 from lora_serve.checkpoint.spec import ModelSpec, Site
 from lora_serve.checkpoint.weights import Weights
@@ -44,10 +45,15 @@ class BuildContext:
     def spec(self) -> ModelSpec:
         return self.shard.spec
 
-    def linear_weight(self, site: Site) -> Tensor:
+    def linear_weight(self, site: Site) -> Weight:
         """Return the shard's slice of a linear, for `Backend.pack`."""
         own = self.shard.slices[site]
-        return self.weights.stored(site)[own.outputs, own.inputs].to(self.dtypes.weights)
+        weight = self.weights.stored(site)
+        if isinstance(weight, Tensor):
+            return weight[own.outputs, own.inputs].to(self.dtypes.weights)
+        if own.inputs.start % INPUT_ALIGNMENT or own.inputs.stop % INPUT_ALIGNMENT:
+            return weight.rows(own.outputs).dequantize()[:, own.inputs]
+        return weight.rows(own.outputs).columns(own.inputs)
 
     def linear_bias(self, sites: Sequence[Site]) -> Tensor | None:
         """Return the shard's slices of the biases of fused linears, side by side."""

@@ -7,6 +7,9 @@ from lora_serve.checkpoint.layer_spec import AttentionSpec, DeltaNetSpec
 from lora_serve.checkpoint.spec import ModelSpec, Role, Sharding, Site
 from lora_serve.errors import ConfigError
 
+MLP_ALIGNMENT = 32
+"""An MLP is cut at multiples of this, so that a quantised one keeps groups at least so large."""
+
 
 class ShardSlice(NamedTuple):
     """One shard's part of one site's weight."""
@@ -103,8 +106,9 @@ class ShardMap:
         """Return the shard's range of the axis along which a site is cut."""
         sharding = self.spec.sites[site].sharding
         if sharding in (Sharding.COLUMN, Sharding.ROW):
-            features = share(num_features, self.tp_size, self.tp_rank)
-            return slice(features.start, features.stop)
+            unit = 1 if site.role is Role.HEAD else self._mlp_unit(num_features)
+            units = share(num_features // unit, self.tp_size, self.tp_rank)
+            return slice(units.start * unit, units.stop * unit)
         assert site.layer is not None
         mixer = self.spec.layers[site.layer].mixer
         heads = self.heads[site.layer]
@@ -113,3 +117,8 @@ class ShardMap:
         else:
             own, head_width = heads.query, num_features // mixer.num_heads
         return slice(own.start * head_width, own.stop * head_width)
+
+    def _mlp_unit(self, num_features: int) -> int:
+        """Return how many of an MLP's features are dealt out together."""
+        num_units, left_over = divmod(num_features, MLP_ALIGNMENT)
+        return 1 if left_over or num_units < self.tp_size else MLP_ALIGNMENT

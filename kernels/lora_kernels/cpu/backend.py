@@ -38,6 +38,7 @@ from lora_kernels.metadata import (
     Segments,
 )
 from lora_kernels.pool import TILE_ROWS, PagedMatrix, Pool, ceil_div
+from lora_kernels.quantized import Weight, dense, fuse
 
 
 class CpuBackend(RecordingBackend):
@@ -71,14 +72,15 @@ class CpuBackend(RecordingBackend):
 
         return replay
 
-    def pack(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> LinearWeights:
-        weight = torch.cat(list(parts), dim=-2) if len(parts) > 1 else parts[0]
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None = None) -> LinearWeights:
+        (weight,) = fuse([dense(part) for part in parts])
+        assert isinstance(weight, Tensor)
         if bias is not None:
             bias = bias.to(torch.float32, copy=True)
-        return LinearWeights(pack_panels(weight, self._arena), bias, weight.shape[-2])
+        return LinearWeights((pack_panels(weight, self._arena),), bias, weight.shape[-2])
 
     def first_outputs(self, linear: LinearWeights, out_features: int) -> LinearWeights:
-        return LinearWeights(linear.weight, None, out_features)
+        return LinearWeights(linear.parts, None, out_features)
 
     def linear(self, x: Tensor, linear: LinearWeights) -> Tensor:
         return self._multiply(x, linear, _with_one_key(x.shape[0]))
@@ -300,7 +302,7 @@ class CpuBackend(RecordingBackend):
         out_features = linear.out_features
         y = self._empty(num_rows, out_features)
         self._launch(
-            linear_kernel, y, x, in_features, out_features, linear.weight, linear.bias, segments
+            linear_kernel, y, x, in_features, out_features, linear.parts[0], linear.bias, segments
         )
         return y
 

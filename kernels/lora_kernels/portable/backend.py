@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lora_kernels.interface import Activation, Backend, Gate, LinearWeights, NormWeights
+from lora_kernels.interface import (
+    Activation,
+    Backend,
+    Gate,
+    LinearWeights,
+    NormWeights,
+    dense_weight,
+)
 from lora_kernels.metadata import (
     COUNT,
     KEY,
@@ -119,8 +126,8 @@ class PortableBackend(Backend):
         row_experts[experts.rows] = (is_inside * spans[:, KEY]).sum(dim=1).int()
 
         y = x.new_zeros(len(x), linear.out_features)
-        for expert, weight in enumerate(linear.weight):
-            y = torch.where(row_experts[:, None] == expert, x @ weight.to(x.dtype).T, y)
+        for expert, weight in enumerate(dense_weight(linear, x.dtype)):
+            y = torch.where(row_experts[:, None] == expert, x @ weight.T, y)
         return y
 
     def combine(self, x: Tensor, weights: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from lora_kernels.interface import LinearWeights
+from lora_kernels.interface import LinearWeights, dense_weight
 from lora_kernels.metadata import Routing, Segments
 from lora_kernels.pool import ceil_div
 from lora_kernels.triton.jit import ELEMENTS_PER_PROGRAM, kernel, power_of_two
@@ -62,7 +62,7 @@ def grouped_linear(x: Tensor, linear: LinearWeights, experts: Segments) -> Tenso
     grouped_product[num_segments * ceil_div(linear.out_features, tiling.columns),](
         y,
         x,
-        linear.weight,
+        dense_weight(linear, x.dtype),
         experts.rows,
         experts.spans,
         num_segments,

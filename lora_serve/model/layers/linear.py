@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from lora_kernels.metadata import Segments
+from lora_kernels.quantized import stack_experts
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.model.build_context import BuildContext
 from lora_serve.model.forward_batch import ForwardBatch
@@ -36,7 +36,7 @@ class ExpertLinear:
         parts = []
         for role in roles:
             sites = [Site(role, layer, expert) for expert in range(num_experts)]
-            parts.append(torch.stack([context.linear_weight(site) for site in sites]))
+            parts.append(stack_experts([context.linear_weight(site) for site in sites]))
         self.base = context.backend.pack(parts)
         # The LoRA mapping shifts these to the sites of each row's own expert.
         self.sites = FusedSites(context.shard, [Site(role, layer, expert=0) for role in roles])
