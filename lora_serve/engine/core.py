@@ -1,6 +1,7 @@
 """The engine without its threads: requests in, one step at a time, outputs out."""
 
 import logging
+import time
 from dataclasses import replace
 from itertools import count
 
@@ -43,7 +44,13 @@ class EngineCore:
         self.counters = Counters()
         self.allocator = PageAllocator(capacity.num_pages)
         self.adapter_loader = AdapterLoader(
-            self.allocator, capacity, executor, background, self.counters, self._on_load_failure
+            self.allocator,
+            capacity,
+            executor,
+            background,
+            self.counters,
+            self._on_load_failure,
+            self._on_load_progress,
         )
         self.scheduler = Scheduler(
             capacity, self.allocator, self.adapter_loader, policy or FCFSPolicy(), self.counters
@@ -126,6 +133,12 @@ class EngineCore:
             awaited=frozenset(seq.digest for seq in self.scheduler.waiting if seq.digest),
             counters=replace(self.counters),
         )
+
+    def _on_load_progress(self, digest: Digest, began_at: float) -> None:
+        now = time.monotonic()
+        for seq in self.scheduler.waiting:
+            if seq.digest == digest:
+                seq.load_seconds += now - max(began_at, seq.arrived_at)
 
     def _on_load_failure(self, digest: Digest, error: Exception) -> None:
         failure = _explain(error, AdapterError, "the adapter could not be loaded")

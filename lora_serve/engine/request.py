@@ -22,7 +22,13 @@ class Request:
     choice: int = 0
     """Which of a prompt's `n` choices this is."""
     cache_salt: str = ""
-    """Only requests with the same salt share cached prefixes."""
+    """Only requests with the same salt and the same tenant share cached prefixes."""
+    tenant: str = ""
+    """Whose share of the replica it counts against. Empty on a server without tenants."""
+    tenant_weight: float = 1.0
+    """The size of that share, relative to the other tenants'."""
+    priority: int = 0
+    """Its place among the requests of the same share. Lower goes first."""
     output_token_ids: tuple[int, ...] = ()
     """What the client already has, when the request continues on another replica."""
 
@@ -41,6 +47,15 @@ class Token(NamedTuple):
 FinishReason = Literal["stop", "length"]
 
 
+class Timing(NamedTuple):
+    """What a replica spent on a request before its first output. The rest was queueing."""
+
+    load_seconds: float
+    """While it waited, its adapter was being read or copied for this long."""
+    prefill_seconds: float
+    """From its first start to its first output."""
+
+
 class Output(NamedTuple):
     """What one step added to a request. The last one has a `finish_reason` or an `error`."""
 
@@ -55,6 +70,10 @@ class Output(NamedTuple):
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
     error: LoraServeError | None = None
+    timing: Timing | None = None
+    """Only in the first output."""
+    replica: str | None = None
+    """Where it ran. The ingress adds this to the first output from each replica."""
 
     @property
     def is_last(self) -> bool:

@@ -1,6 +1,7 @@
 """A request as the scheduler tracks it."""
 
 import hashlib
+import time
 from array import array
 from typing import NamedTuple
 
@@ -20,6 +21,11 @@ class Sequence:
         self.arrival = arrival
         """Counts up with each request that the scheduler gets."""
         self.digest = request.adapter.digest if request.adapter else None
+        self.arrived_at = time.monotonic()
+        self.started_at = 0.0
+        """When it first ran. This and the next only explain its latency, and decide nothing."""
+        self.load_seconds = 0.0
+        """How long its adapter has been read or copied while it waited."""
         self.has_caused_load = False
         """Whether it waits for an adapter that was given pages on its account."""
 
@@ -80,7 +86,7 @@ class Sequence:
         self._hash_chain = [self._hash_namespace()]
 
     def block_hash(self, block: int) -> bytes:
-        """Name a full block by the adapter, the salt, the rotary table and all tokens so far."""
+        """Name a full block by the adapter, tenant, salt, rotary table and all tokens so far."""
         chain = self._hash_chain
         while len(chain) <= block + 1:
             start = (len(chain) - 1) * BLOCK_SIZE
@@ -99,7 +105,8 @@ class Sequence:
         return None
 
     def _hash_namespace(self) -> bytes:
-        namespace = repr((self.digest, self.request.cache_salt, self.rope_offset))
+        request = self.request
+        namespace = repr((self.digest, request.tenant, request.cache_salt, self.rope_offset))
         return hashlib.sha256(namespace.encode()).digest()
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lora_serve.engine.sampling_params import SamplingParams
+from lora_serve.serving.tenants.tenant import ANYONE, Tenant
 from lora_serve.text.chat_template import Conversation
 from lora_serve.text.output_processor import TextOptions
 from lora_serve.text.tokenizer import Json
@@ -18,6 +19,8 @@ class RequestInfo(NamedTuple):
     """The `X-Request-Id`. A client may send the same one twice."""
     is_large: bool
     """Whether work in proportion to the body's size would hold up the event loop."""
+    tenant: Tenant = ANYONE
+    """The caller, as its key says."""
 
 
 class AdapterSum(NamedTuple):
@@ -63,3 +66,9 @@ class GenerationInput:
     tool_choice: ToolChoice | None = None
     text_options: TextOptions = TextOptions()  # noqa: RUF009 (it is frozen)
     cache_salt: str = ""
+    priority: int = 0
+    """Its place among its tenant's requests. Lower goes first."""
+
+    @property
+    def tenant(self) -> Tenant:
+        return self.info.tenant

@@ -10,11 +10,12 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 
 from lora_serve.adapters.sums import weighted_sum
-from lora_serve.errors import AdapterError, RequestError
-from lora_serve.identity import AdapterInfo, Digest
+from lora_serve.errors import AdapterError, RequestError, UnknownModelError
+from lora_serve.identity import AdapterInfo, Digest, NamedAdapter
 from lora_serve.serving.inputs import AdapterSum, ModelRef
 from lora_serve.serving.offload import off_loop_if
 from lora_serve.serving.service import Service
+from lora_serve.serving.tenants.tenant import Tenant
 from lora_serve.text.chat_template import Conversation, fit_to_template
 from lora_serve.text.tokenizer import Tokenizer
 
@@ -75,16 +76,24 @@ class ModelResolver:
         self._own_tokenizers: LRUCache[Path, Tokenizer] = LRUCache(_NUM_KEPT_TOKENIZERS)
         self._loads: WeakValueDictionary[Path, _TokenizerLoad] = WeakValueDictionary()
 
-    async def resolve(self, choice: ModelRef) -> ResolvedModel:
+    async def resolve(self, choice: ModelRef, tenant: Tenant) -> ResolvedModel:
         """Return what the names stand for now. A later load under one of them changes nothing."""
         if isinstance(choice, AdapterSum):
-            return await self._with_tokenizer(_SUM_LABEL, await self._sum(choice))
+            return await self._with_tokenizer(_SUM_LABEL, await self._sum(choice, tenant))
         if not choice or choice == self._base_name:
             return await self._with_tokenizer(self._base_name, None)
-        adapter = await self._service.resolve(choice)
+        adapter = await self._adapter(choice, tenant)
         return await self._with_tokenizer(adapter.name, adapter.info)
 
-    async def _sum(self, choice: AdapterSum) -> AdapterInfo:
+    async def _adapter(self, asked: str, tenant: Tenant) -> NamedAdapter:
+        """Resolve one name. To a tenant, the names outside its patterns do not exist."""
+        if tenant.matches(asked):
+            adapter = await self._service.resolve(asked)
+            if tenant.matches(adapter.name):
+                return adapter
+        raise UnknownModelError(f"no model or adapter is named {asked!r}", "model")
+
+    async def _sum(self, choice: AdapterSum, tenant: Tenant) -> AdapterInfo:
         if any(name == self._base_name for name, _ in choice.scales):
             raise RequestError(
                 f"{choice.param} must name adapters, and {self._base_name!r} is the base model",
@@ -92,7 +101,7 @@ class ModelResolver:
             )
         parts = []
         for name, scale in choice.scales:
-            adapter = await self._service.resolve(name)
+            adapter = await self._adapter(name, tenant)
             parts.append((adapter.info, scale))
         return weighted_sum(parts)
 

@@ -41,7 +41,7 @@ class Pipeline:
         """
         if len(given.prompts) * given.n > limits.MAX_SEQUENCES:
             raise RequestError(f"prompts times n must be at most {limits.MAX_SEQUENCES}", "n")
-        model = await self._resolver.resolve(given.model)
+        model = await self._resolver.resolve(given.model, given.tenant)
         style = call_format(model.tokenizer) if given.tool_choice else PLAIN
         params = await _params_with_grammar(given, model.tokenizer, style)
 
@@ -139,6 +139,10 @@ class _ChoiceBuilder:
             self._model_limits,
             request_id=self._next_request_id(),
             cache_salt=self._given.cache_salt,
+        )
+        tenant = self._given.tenant
+        request = replace(
+            request, tenant=tenant.name, tenant_weight=tenant.weight, priority=self._given.priority
         )
         if self.choices:
             request = replace(request, prompt_token_ids=self._interned(request.prompt_token_ids))

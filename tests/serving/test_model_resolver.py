@@ -8,6 +8,7 @@ import pytest
 from lora_serve.errors import AdapterError
 from lora_serve.serving import model_resolver
 from lora_serve.serving.model_resolver import ModelResolver
+from lora_serve.serving.tenants.tenant import ANYONE
 from tests.api.scripted import adapter
 
 
@@ -35,7 +36,8 @@ def base(service):
 
 def resolve_at_once(resolver, *names):
     async def resolve():
-        return await asyncio.gather(*map(resolver.resolve, names), return_exceptions=True)
+        lookups = [resolver.resolve(name, ANYONE) for name in names]
+        return await asyncio.gather(*lookups, return_exceptions=True)
 
     return asyncio.run(resolve())
 

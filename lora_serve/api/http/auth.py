@@ -3,20 +3,33 @@
 import hashlib
 import hmac
 import ipaddress
+from typing import Annotated
 from urllib.parse import urlsplit
 
-from fastapi import Request
+from fastapi import Depends, Request
 from pydantic import SecretStr
 
 from lora_serve.api.http.errors import UnauthorizedError
 from lora_serve.config import ServerConfig
 from lora_serve.errors import ForbiddenError
+from lora_serve.serving.tenants.tenant import ADMIN, ANYONE, Tenant
 
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc")
 
 
+async def _caller(request: Request) -> Tenant:
+    return request.scope["tenant"]
+
+
+Caller = Annotated[Tenant, Depends(_caller)]
+"""The type of a route's parameter that gets the caller. `RequestInfo.tenant` is the same one."""
+
+
 class Access:
-    """Checks a request's key, as a FastAPI dependency that runs before the body is read."""
+    """Checks a request's key, and puts its `tenant` into the scope.
+
+    Each method is a FastAPI dependency, which runs before the body is read.
+    """
 
     def __init__(self, config: ServerConfig) -> None:
         self._api_key = config.api_key
@@ -25,6 +38,7 @@ class Access:
 
     async def require_client(self, request: Request) -> None:
         """Accept the API key or the admin key. Without an API key, accept everyone."""
+        request.scope["tenant"] = ANYONE
         if not self._api_key:
             return
         # Both are compared, so that the time does not tell which one matched.
@@ -43,6 +57,11 @@ class Access:
             _refuse_foreign_pages(request)
         else:
             raise ForbiddenError("the admin routes are off; start the server with --admin-key")
+        request.scope["tenant"] = ADMIN
+
+    async def require_pusher(self, request: Request) -> None:
+        """Accept those who may push, route and unload. The route must check the names."""
+        await self.require_admin(request)
 
 
 def _carries(request: Request, key: SecretStr | None) -> bool:

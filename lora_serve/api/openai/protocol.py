@@ -83,6 +83,7 @@ class GenerationRequest(RequestModel):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     cache_salt: str = Field("", max_length=limits.MAX_NAME_LENGTH)
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
 
     best_of: Annotated[int, only(1)] = 1
     min_tokens: Annotated[int, only(0)] = 0

@@ -26,7 +26,7 @@ class AdapterLoader:
     """Loads adapters into its `cache` in the background, so that no step waits for one.
 
     Pages are taken only after a read succeeds, so a broken adapter evicts nothing. `on_failure`
-    hears of each load that fails.
+    hears of each load that fails, and `on_progress` of each read or copy that ends, with its start.
     """
 
     def __init__(
@@ -37,6 +37,7 @@ class AdapterLoader:
         background: BackgroundTasks,
         counters: Counters,
         on_failure: Callable[[Digest, Exception], None],
+        on_progress: Callable[[Digest, float], None],
     ) -> None:
         self.cache = AdapterCache(allocator, capacity, self._on_evict)
         self.wanted: Counter[Digest] = Counter()
@@ -48,6 +49,7 @@ class AdapterLoader:
         self._background = background
         self._counters = counters
         self._on_failure = on_failure
+        self._on_progress = on_progress
         self._reading: set[Digest] = set()
         self._sizes: dict[Digest, AdapterSize] = {}
         """The adapters that have been read, and await pages."""
@@ -164,6 +166,7 @@ class AdapterLoader:
 
     def _on_read(self, digest: Digest, started: float, outcome: AdapterSize | Exception) -> None:
         self._counters.load_seconds += time.monotonic() - started
+        self._on_progress(digest, started)
         self._reading.remove(digest)
         is_prefetch = bool(self._prefetches) and self._prefetches[0].digest == digest
         if isinstance(outcome, Exception):
@@ -176,6 +179,7 @@ class AdapterLoader:
 
     def _on_copied(self, adapter: CachedAdapter, started: float, error: Exception | None) -> None:
         self._counters.load_seconds += time.monotonic() - started
+        self._on_progress(adapter.info.digest, started)
         if error:
             self.cache.remove(adapter)
             self._fail(adapter.info.digest, error)

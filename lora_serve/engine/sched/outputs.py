@@ -1,9 +1,10 @@
 """From a step's result to each sequence's new tokens."""
 
+import time
 from itertools import pairwise
 
 from lora_serve.engine.plan import StepPlan, StepResult
-from lora_serve.engine.request import FinishReason, Output, Token
+from lora_serve.engine.request import FinishReason, Output, Timing, Token
 from lora_serve.engine.sched.scheduler import Scheduler
 from lora_serve.engine.sequence import ScheduledSeq, Sequence
 from lora_serve.errors import GenerationError
@@ -87,7 +88,9 @@ def _accept_tokens(
         )
     if is_first_output:
         output = output._replace(
-            prompt_logprobs=tuple(seq.prompt_logprobs), num_cached_tokens=seq.num_cached_tokens or 0
+            prompt_logprobs=tuple(seq.prompt_logprobs),
+            num_cached_tokens=seq.num_cached_tokens or 0,
+            timing=Timing(seq.load_seconds, time.monotonic() - seq.started_at),
         )
     return output
 

@@ -4,6 +4,7 @@ There is no prefill phase and no decode phase. Each sequence's `num_computed_tok
 length, under one token budget for the step.
 """
 
+import time
 from dataclasses import replace
 from itertools import count
 
@@ -107,6 +108,7 @@ class Scheduler:
         self.waiting.remove(seq)
         seq.has_caused_load = False
         if seq.num_cached_tokens is None:
+            seq.started_at = time.monotonic()
             seq.num_cached_tokens = min(seq.num_computed_tokens, len(seq.request.prompt_token_ids))
         return True
 
