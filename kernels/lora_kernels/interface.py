@@ -74,7 +74,8 @@ class Backend(ABC):
         Each part is [out_features, in_features], or a stack of those with one for each expert.
         The parts' outputs lie side by side, as those of q, k and v do.
         """
-        fused = fuse([part.to(self.device) for part in parts])
+        copies = [part.to(self.device, copy=True) for part in parts]
+        fused = [weight.contiguous() for weight in fuse(copies)]
         if bias is not None:
             bias = bias.to(self.device, self.activation_dtype, copy=True)
         return LinearWeights(tuple(fused), bias, sum(part.shape[-2] for part in fused))

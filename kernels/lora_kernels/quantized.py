@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -32,9 +33,9 @@ class QuantizedWeight:
     """[out_features, num_groups] of float32, float16 or bfloat16."""
     group_size: int
     zeros: Tensor | int = 0
-    """uint8 in the shape of `scales`, or one number for all groups. Only unsigned codes have any."""
+    """uint8 in the shape of `scales`, or one number for all. Only unsigned codes have any."""
     table: Tensor | None = None
-    """The float32 values of the sixteen 4-bit codes, if those are not 0 to 15. It rules out zeros."""
+    """The float32 values of the 4-bit codes, if those are not 0 to 15. It rules out zeros."""
 
     def __post_init__(self) -> None:
         shape = (*self.codes.shape[:-1], ceil_div(self.in_features, self.group_size))
@@ -88,9 +89,12 @@ class QuantizedWeight:
             raise ValueError(f"groups of {self.group_size} do not split into {group_size}")
         return self._with_groups(self.codes, range(0, self.in_features, group_size))
 
-    def to(self, device: torch.device) -> "QuantizedWeight":
-        table = None if self.table is None else self.table.to(device)
-        return replace(self._map(lambda tensor: tensor.to(device)), table=table)
+    def to(self, device: torch.device, copy: bool = False) -> "QuantizedWeight":
+        table = None if self.table is None else self.table.to(device, copy=copy)
+        return replace(self._map(lambda tensor: tensor.to(device, copy=copy)), table=table)
+
+    def contiguous(self) -> "QuantizedWeight":
+        return self._map(Tensor.contiguous)
 
     def is_like(self, other: "Weight") -> bool:
         """Say whether one tensor of codes and one of scales could hold both weights."""
@@ -149,7 +153,7 @@ def stack_experts(experts: Sequence[Weight]) -> Weight:
 
 
 def fuse(parts: Sequence[Weight]) -> list[Weight]:
-    """Copy the neighbours that are of one kind into one weight each, outputs side by side.
+    """Join the neighbours that are of one kind into one weight each, outputs side by side.
 
     A part whose inputs or groups are not aligned for the products becomes dense.
     """
@@ -159,7 +163,7 @@ def fuse(parts: Sequence[Weight]) -> list[Weight]:
             runs[-1].append(part)
         else:
             runs.append([part])
-    return [_join(run, lambda tensors: torch.cat(tensors, dim=-2)) for run in runs]
+    return [run[0] if len(run) == 1 else _join(run, partial(torch.cat, dim=-2)) for run in runs]
 
 
 def _aligned_or_dense(weight: Weight) -> Weight:
@@ -175,7 +179,7 @@ def _are_alike(first: Weight, second: Weight) -> bool:
 
 
 def _join(alike: Sequence[Weight], join: Callable[[list[Tensor]], Tensor]) -> Weight:
-    """Apply `join` to dense weights, or to the codes, the scales and the zeros of quantised ones."""
+    """Apply `join` to dense weights, or to the codes, scales and zeros of quantised ones."""
     quantized = [weight for weight in alike if isinstance(weight, QuantizedWeight)]
     if not quantized:
         return join([dense(weight) for weight in alike])

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lora_kernels.cpu import attention, delta_net, elementwise, experts, lora, norms
-from lora_kernels.cpu.linear import linear as linear_kernel
-from lora_kernels.cpu.linear import pack_panels
+from lora_kernels.cpu.linear import Outputs
+from lora_kernels.cpu.packed_linear import DensePart, QuantizedPart
 from lora_kernels.cpu.runtime.launch import Flattened, Launcher
 from lora_kernels.cpu.runtime.scratch import Scratch
 from lora_kernels.cpu.simd.product import MAX_ROWS
@@ -38,7 +38,7 @@ from lora_kernels.metadata import (
     Segments,
 )
 from lora_kernels.pool import TILE_ROWS, PagedMatrix, Pool, ceil_div
-from lora_kernels.quantized import Weight, dense, fuse
+from lora_kernels.quantized import Weight, fuse
 
 
 class CpuBackend(RecordingBackend):
@@ -73,11 +73,15 @@ class CpuBackend(RecordingBackend):
         return replay
 
     def pack(self, parts: Sequence[Weight], bias: Tensor | None = None) -> LinearWeights:
-        (weight,) = fuse([dense(part) for part in parts])
-        assert isinstance(weight, Tensor)
+        packed = tuple(
+            DensePart(part, self._arena)
+            if isinstance(part, Tensor)
+            else QuantizedPart(part, self._arena)
+            for part in fuse(parts)
+        )
         if bias is not None:
             bias = bias.to(torch.float32, copy=True)
-        return LinearWeights((pack_panels(weight, self._arena),), bias, weight.shape[-2])
+        return LinearWeights(packed, bias, sum(part.out_features for part in packed))
 
     def first_outputs(self, linear: LinearWeights, out_features: int) -> LinearWeights:
         return LinearWeights(linear.parts, None, out_features)
@@ -298,12 +302,14 @@ class CpuBackend(RecordingBackend):
         self, x: Tensor, linear: LinearWeights, segments: SegmentsView | Flattened
     ) -> Tensor:
         """Multiply each segment's rows by the weight that its key names."""
-        num_rows, in_features = x.shape
-        out_features = linear.out_features
-        y = self._empty(num_rows, out_features)
-        self._launch(
-            linear_kernel, y, x, in_features, out_features, linear.parts[0], linear.bias, segments
-        )
+        width = linear.out_features
+        y = self._empty(x.shape[0], width)
+        first_column = 0
+        for part in linear.parts:
+            num_columns = min(part.out_features, width - first_column)
+            outputs = Outputs(y, width, first_column, num_columns, linear.bias)
+            part.multiply(outputs, x, segments, self._launch, self._empty)
+            first_column += num_columns
         return y
 
 

@@ -1,10 +1,12 @@
 """Base linears and experts, with their weights cut into panels of PANEL outputs."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kernels.cpu.runtime.jit import Part
+from lora_kernels.cpu.runtime.jit import Part, routine
 from lora_kernels.cpu.runtime.parts import walk
 from lora_kernels.cpu.simd.emit import REGISTER_LANES
 from lora_kernels.cpu.simd.memory import (
@@ -23,6 +25,17 @@ from lora_kernels.pool import ceil_div
 PANEL = 32
 _CACHED_INPUTS = 64 * 1024
 """How many floats of x a thread keeps in its cache while it streams the weights."""
+
+
+class Outputs(NamedTuple):
+    """The columns of y that one part of a linear gives."""
+
+    y: Pointer
+    width: int
+    first_column: int
+    num_columns: int
+    bias: Pointer
+    """For all of y's columns, or None."""
 
 
 def pack_panels(weight: Tensor, arena: Arena) -> Tensor:
@@ -44,14 +57,19 @@ def pack_panels(weight: Tensor, arena: Arena) -> Tensor:
     return panels.copy_(pairs.view_as(panels)).view(torch.uint32)
 
 
+@routine
+def count_chunks(num_segments: int, in_features: int) -> int:
+    """Count the chunks into which the segments must be cut, for each one's x to stay cached."""
+    segments_per_chunk = max(8, _CACHED_INPUTS // (in_features * MAX_ROWS))
+    return -(-num_segments // segments_per_chunk)
+
+
 def linear(
     part: Part,
-    y: Pointer,
+    outputs: Outputs,
     x: Pointer,
     in_features: int,
-    out_features: int,
     panels: Pointer,
-    bias: Pointer,
     segments: SegmentsView,
 ) -> None:
     """y[row] = x[row] @ weight[the key of the row's segment].T + bias
@@ -60,9 +78,8 @@ def linear(
     """
     line_bytes = PANEL * weight_bytes(panels)
     panel_bytes = in_features * line_bytes
-    num_panels = -(-out_features // PANEL)
-    segments_per_chunk = max(8, _CACHED_INPUTS // (in_features * MAX_ROWS))
-    num_chunks = -(-segments.num_segments // segments_per_chunk)
+    num_panels = -(-outputs.num_columns // PANEL)
+    num_chunks = count_chunks(segments.num_segments, in_features)
 
     items, num_taken = walk(part, num_chunks * num_panels)
     for item in items:
@@ -71,8 +88,8 @@ def linear(
         chunk, panel = divmod(item, num_panels)
         first_segment = segments.num_segments * chunk // num_chunks
         chunk_len = segments.num_segments * (chunk + 1) // num_chunks - first_segment
-        first_column = panel * PANEL
-        num_columns = min(PANEL, out_features - first_column)
+        first_column = outputs.first_column + panel * PANEL
+        num_columns = min(PANEL, outputs.num_columns - panel * PANEL)
         # While one panel is multiplied, the next is fetched, a portion of it by each segment.
         portion_bytes = -(-panel_bytes // chunk_len)
 
@@ -80,12 +97,12 @@ def linear(
             segment = read_segment(segments, first_segment + number)
             if segment.num_rows == 0:
                 continue
-            outputs = listed_rows(y + first_column, out_features, segment.rows, segment.num_rows)
+            y = listed_rows(outputs.y + first_column, outputs.width, segment.rows, segment.num_rows)
             weights = skip_bytes(panels, (segment.key * num_panels + panel) * panel_bytes)
             portion = cast(weights, np.uint8) + (items.step * panel_bytes + number * portion_bytes)
             num_passes = PANEL // BLOCK_COLUMNS if segment.num_rows > 2 else 1
             multiply(
-                out=outputs,
+                out=y,
                 left=listed_rows(x, in_features, segment.rows, segment.num_rows),
                 num_rows=segment.num_rows,
                 right=weights,
@@ -95,7 +112,7 @@ def linear(
                 accumulate=False,
                 ahead=Prefetch(portion, pace=-(-line_bytes // (chunk_len * num_passes))),
             )
-            if not is_null(bias):
+            if not is_null(outputs.bias):
                 for i in range(segment.num_rows):
                     for j in range(num_columns):
-                        outputs[i][j] += bias[first_column + j]
+                        y[i][j] += outputs.bias[first_column + j]

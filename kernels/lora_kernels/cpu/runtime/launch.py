@@ -20,6 +20,7 @@ from lora_kernels.cpu.runtime.parts import LINE_WORDS
 from lora_kernels.cpu.simd.memory import (
     BFLOAT16,
     BFLOAT16_PAIR,
+    FLOAT8,
     FLOAT16,
     Pointer,
     call_kernel,
@@ -39,6 +40,8 @@ _MAX_SPINS = 500_000
 _ELEMENT_TYPES = {
     torch.float32: types.float32,
     torch.int32: types.int32,
+    torch.int8: types.int8,
+    torch.float8_e4m3fn: FLOAT8,
     torch.float16: FLOAT16,
     torch.bfloat16: BFLOAT16,
     torch.uint32: BFLOAT16_PAIR,

@@ -12,11 +12,12 @@ from numba.core.registry import cpu_target
 
 from lora_kernels.cpu.simd.memory import BFLOAT16, FLOAT16, call
 
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
-_CONVERTS_HALVES = not _TRIPLE.startswith("x86") or {"+f16c", "+avx"} <= set(_FEATURES.split(","))
+_TRIPLE, _, _FEATURE_LIST = cpu_target.target_context.codegen().magic_tuple()
+FEATURES = frozenset(_FEATURE_LIST.split(","))
+_CONVERTS_HALVES = not _TRIPLE.startswith("x86") or FEATURES.issuperset({"+f16c", "+avx"})
 """Without F16C, LLVM would call a routine that numba does not link, and so jump to address 0."""
 
-REGISTER_LANES = 16 if "+avx512f" in _FEATURES else 8
+REGISTER_LANES = 16 if "+avx512f" in FEATURES else 8
 """What the register blocks are sized for: AVX-512's 32 registers, or AVX2's 16 narrower ones."""
 
 _FLOAT = ir.FloatType()
@@ -78,12 +79,22 @@ def emit_load(builder: Any, source: Any, element: Any, num_lanes: int) -> Any:
 
     if element == types.float32:
         return load_as(_FLOAT)
-    if element == FLOAT16 and _CONVERTS_HALVES:
-        return builder.fpext(load_as(ir.HalfType()), floats)
-    bits = builder.zext(load_as(ir.IntType(16)), integers)
-    if element == BFLOAT16:
-        return builder.bitcast(builder.shl(bits, integers([16] * num_lanes)), floats)
-    return _emit_widen_halves(builder, bits)
+    shorts = load_as(ir.IntType(16))
+    if element == FLOAT16:
+        return emit_widen_halves(builder, shorts)
+    assert element == BFLOAT16
+    bits = builder.zext(shorts, integers)
+    return builder.bitcast(builder.shl(bits, integers([16] * num_lanes)), floats)
+
+
+def emit_widen_halves(builder: Any, shorts: Any) -> Any:
+    """Convert 16-bit integers that hold the bits of float16 values to float32."""
+    num_lanes = shorts.type.count
+    if not _CONVERTS_HALVES:
+        bits = builder.zext(shorts, ir.VectorType(_INT32, num_lanes))
+        return _emit_widen_halves_by_hand(builder, bits)
+    halves = builder.bitcast(shorts, ir.VectorType(ir.HalfType(), num_lanes))
+    return builder.fpext(halves, ir.VectorType(_FLOAT, num_lanes))
 
 
 def emit_load_pairs(builder: Any, source: Any, num_lanes: int) -> Any:
@@ -142,7 +153,7 @@ def _emit_mask(builder: Any, count: Any, num_lanes: int) -> Any:
     return builder.icmp_signed("<", limit.type(list(range(num_lanes))), limit)
 
 
-def _emit_widen_halves(builder: Any, bits: Any) -> Any:
+def _emit_widen_halves_by_hand(builder: Any, bits: Any) -> Any:
     """Convert the bits of float16 values to float32, exactly, without an instruction for it."""
     num_lanes = bits.type.count
     floats = ir.VectorType(_FLOAT, num_lanes)

@@ -21,10 +21,13 @@ intrinsic: Any = extending.intrinsic
 widen: Any = np.int64
 """Converts an integer to the type of all the others, so that a routine is compiled only once."""
 
-# numba has no 16-bit floats, so integer types stand for them.
+# numba has no floats narrower than 32 bits, so integer types stand for them.
 FLOAT16 = types.int16
 BFLOAT16 = types.uint16
 BFLOAT16_PAIR = types.uint32
+FLOAT8 = types.uint8
+NIBBLES = types.int32
+"""Eight 4-bit codes."""
 
 _INT32 = ir.IntType(32)
 

@@ -1,0 +1,62 @@
+"""The parts of a linear as the CPU backend keeps them. Each launches its own product."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from lora_kernels.cpu.linear import Outputs, linear, pack_panels
+from lora_kernels.cpu.quantized_linear import WORKSPACE_SIZE, Inputs, quantized_linear, sum_spans
+from lora_kernels.cpu.quantized_panels import pack_quantized_panels
+from lora_kernels.cpu.runtime.launch import Flattened, Launcher
+from lora_kernels.cpu.views import SegmentsView
+from lora_kernels.host import Arena
+from lora_kernels.pool import ceil_div
+from lora_kernels.quantized import QuantizedWeight
+
+Allocate = Callable[..., Tensor]
+
+
+class DensePart:
+    """Floating-point weights."""
+
+    def __init__(self, weight: Tensor, arena: Arena) -> None:
+        self.out_features = weight.shape[-2]
+        self._panels = pack_panels(weight, arena)
+
+    def multiply(
+        self,
+        outputs: Outputs,
+        x: Tensor,
+        segments: SegmentsView | Flattened,
+        launch: Launcher,
+        empty: Allocate,
+    ) -> None:
+        launch(linear, outputs, x, x.shape[1], self._panels, segments)
+
+
+class QuantizedPart:
+    """Codes, with their scales."""
+
+    def __init__(self, weight: QuantizedWeight, arena: Arena) -> None:
+        self.out_features = weight.shape[-2]
+        self._panels = pack_quantized_panels(weight, arena)
+        self._flattened = Flattened(self._panels)
+
+    def multiply(
+        self,
+        outputs: Outputs,
+        x: Tensor,
+        segments: SegmentsView | Flattened,
+        launch: Launcher,
+        empty: Allocate,
+    ) -> None:
+        num_rows, in_features = x.shape
+        span = self._panels.span
+        num_spans = ceil_div(in_features, span)
+        has_offsets = self._panels.offsets is not None
+        span_sums = empty(num_rows, num_spans) if has_offsets else None
+        inputs = Inputs(x, in_features, span_sums, num_spans)
+        if has_offsets:
+            launch(sum_spans, inputs, num_rows, span)
+        workspaces = empty(launch.num_threads, WORKSPACE_SIZE)
+        launch(quantized_linear, outputs, inputs, self._flattened, segments, workspaces)
