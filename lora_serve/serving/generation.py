@@ -3,12 +3,14 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 
 from lora_serve.engine.request import Output, Request
 from lora_serve.errors import GenerationError, OverloadedError
 from lora_serve.serving import limits
 from lora_serve.serving.choice import Choice, Delta
+from lora_serve.serving.inputs import RequestInfo
+from lora_serve.serving.metering.meter import ChoiceMeter
 from lora_serve.serving.model_resolver import ResolvedModel
 from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.serving.service import Service
@@ -34,11 +36,14 @@ class Generation:
         self,
         choices: Sequence[Choice],
         model: ResolvedModel,
+        info: RequestInfo,
         service: Service,
         metrics: RequestMetrics,
     ) -> None:
         self.choices = choices
         self.model = model
+        self._info = info
+        self._prepared_at = time.monotonic()
         self._service = service
         self._metrics = metrics
         self._num_bytes_since_pause = 0
@@ -106,48 +111,31 @@ class Generation:
 
     async def _run(self, choice: Choice, deliver: _Deliver, *, waits_for_room: bool) -> None:
         """Run one choice. With `waits_for_room`, a full queue is tried again and not reported."""
-        label = self._metrics.count_request(self.model.label)
-        while True:
-            try:
-                return await self._process_outputs(choice, label, deliver)
-            except OverloadedError:
-                if choice.has_begun or not waits_for_room:
-                    raise
-            await asyncio.sleep(_RETRY_SECONDS)
+        meter = ChoiceMeter(choice, self.model.label, self._info, self._metrics, self._prepared_at)
+        with closing(meter):
+            while True:
+                try:
+                    return await self._process_outputs(choice, meter, deliver)
+                except OverloadedError:
+                    if choice.has_begun or not waits_for_room:
+                        raise
+                await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _process_outputs(self, choice: Choice, label: str, deliver: _Deliver) -> None:
+    async def _process_outputs(self, choice: Choice, meter: ChoiceMeter, deliver: _Deliver) -> None:
         """Send a choice to the service, and deliver a delta for each of its outputs."""
-        metrics = self._metrics
-        sent_at = time.monotonic()
-        first_token_at = sent_at
         async with aclosing(self._service.generate(choice.request)) as outputs:
             async for output in outputs:
                 if output.prompt_logprobs and not choice.has_begun:
                     await _keep_prompt_logprobs(choice, output)
                     output = output._replace(prompt_logprobs=())  # Frees the unpacked ones.
                 delta = choice.advance(output)
-                metrics.generated_tokens[label] += len(delta.tokens)
-                if delta.is_first:
-                    first_token_at = time.monotonic()
-                    self._count_start(choice, label, first_token_at - sent_at)
+                meter.observe(output, delta)
                 if delta.finish:
                     break  # After a stop string, closing `outputs` aborts the request.
                 deliver(delta)
             else:
                 raise GenerationError("the sequence ended without a reason")
-        self._count_finish(choice, time.monotonic() - first_token_at)
         deliver(delta)
-
-    def _count_start(self, choice: Choice, label: str, seconds_to_first_token: float) -> None:
-        self._metrics.first_token.observe(seconds_to_first_token)
-        self._metrics.prompt_tokens[label] += len(choice.request.prompt_token_ids)
-        self._metrics.cached_tokens[label] += choice.num_cached_tokens
-
-    def _count_finish(self, choice: Choice, decode_seconds: float) -> None:
-        if choice.num_output_tokens > 1:
-            self._metrics.per_token.observe(decode_seconds / (choice.num_output_tokens - 1))
-        self._metrics.drafts["accepted"] += choice.num_accepted_tokens
-        self._metrics.drafts["rejected"] += choice.num_draft_tokens - choice.num_accepted_tokens
 
 
 async def _keep_prompt_logprobs(choice: Choice, output: Output) -> None:

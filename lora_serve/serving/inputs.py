@@ -1,10 +1,11 @@
 """What a client asks to have generated, in the terms of no protocol."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lora_serve.engine.sampling_params import SamplingParams
+from lora_serve.serving.metering.record import RequestRecord
 from lora_serve.serving.tenants.tenant import ANYONE, Tenant
 from lora_serve.text.chat_template import Conversation
 from lora_serve.text.output_processor import TextOptions
@@ -12,7 +13,8 @@ from lora_serve.text.tokenizer import Json
 from lora_serve.text.tool_calls import Function
 
 
-class RequestInfo(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class RequestInfo:
     """What the ingress knows of a client's request, whatever its route."""
 
     request_id: str
@@ -21,6 +23,8 @@ class RequestInfo(NamedTuple):
     """Whether work in proportion to the body's size would hold up the event loop."""
     tenant: Tenant = ANYONE
     """The caller, as its key says."""
+    record: RequestRecord = field(default_factory=RequestRecord)
+    """What its log line will say."""
 
 
 class AdapterSum(NamedTuple):

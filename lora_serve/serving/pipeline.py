@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from lora_serve.serving.generation import Generation
 from lora_serve.serving.inputs import GenerationInput, Prompt
 from lora_serve.serving.model_resolver import ModelResolver, ResolvedModel
 from lora_serve.serving.offload import MAX_INLINE_ITEMS, off_loop_if
-from lora_serve.serving.request_metrics import RequestMetrics
+from lora_serve.serving.request_metrics import SUMS, RequestMetrics
 from lora_serve.serving.service import Service
 from lora_serve.text.chat_template import Conversation
 from lora_serve.text.grammar import json_grammar
@@ -41,7 +42,7 @@ class Pipeline:
         """
         if len(given.prompts) * given.n > limits.MAX_SEQUENCES:
             raise RequestError(f"prompts times n must be at most {limits.MAX_SEQUENCES}", "n")
-        model = await self._resolver.resolve(given.model, given.tenant)
+        model = await self._resolve(given)
         style = call_format(model.tokenizer) if given.tool_choice else PLAIN
         params = await _params_with_grammar(given, model.tokenizer, style)
 
@@ -52,7 +53,18 @@ class Pipeline:
             token_ids = await _tokenize(prompt, given, model)
             is_large = len(token_ids) * given.n + len(params.logit_bias) > MAX_INLINE_ITEMS
             await off_loop_if(is_large, partial(builder.add_prompt, token_ids))
-        return Generation(builder.choices, model, self._service, self._metrics)
+        return Generation(builder.choices, model, given.info, self._service, self._metrics)
+
+    async def _resolve(self, given: GenerationInput) -> ResolvedModel:
+        """Resolve the model, and note for the log what it is and how long that took."""
+        record = given.info.record
+        record.model = given.model if isinstance(given.model, str) else SUMS
+        began_at = time.monotonic()
+        model = await self._resolver.resolve(given.model, given.tenant)
+        record.resolve_seconds = time.monotonic() - began_at
+        record.model = record.model or model.label
+        record.digest = model.adapter.digest if model.adapter else None
+        return model
 
 
 async def _params_with_grammar(

@@ -3,21 +3,26 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import add
 
 BUCKET_SECONDS = (
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300,
 )  # fmt: skip
 MAX_MODEL_LABELS = 256
+MIN_LABELS_PER_TENANT = 8
+"""A tenant gets this many even when others have taken all of `MAX_MODEL_LABELS`."""
 OTHER_MODELS = "(other)"
+SUMS = "(sum)"
 
 
 @dataclass(slots=True)
 class Histogram:
     """Durations, counted in buckets."""
 
-    counts: Counter[int] = field(default_factory=Counter)
-    """By position in `BUCKET_SECONDS`."""
+    counts: list[int] = field(default_factory=lambda: [0] * (len(BUCKET_SECONDS) + 1))
+    """For each of `BUCKET_SECONDS`, and last for all that is longer."""
     total: float = 0.0
 
     def observe(self, seconds: float) -> None:
@@ -25,47 +30,96 @@ class Histogram:
         self.total += seconds
 
     def update(self, other: "Histogram") -> None:
-        self.counts.update(other.counts)
+        self.counts = list(map(add, self.counts, other.counts))
         self.total += other.total
+
+    def quantile(self, share: float) -> float | None:
+        """Estimate a quantile as Prometheus does, linearly within its bucket. None if empty."""
+        cumulative = list(accumulate(self.counts))
+        if not cumulative[-1]:
+            return None
+        rank = share * cumulative[-1]
+        bucket = bisect_left(cumulative, rank)
+        if bucket == len(BUCKET_SECONDS):
+            return BUCKET_SECONDS[-1]
+        lower = BUCKET_SECONDS[bucket - 1] if bucket else 0.0
+        upper = BUCKET_SECONDS[bucket]
+        share_above = (cumulative[bucket] - rank) / self.counts[bucket]
+        return upper - share_above * (upper - lower)
+
+
+@dataclass(slots=True)
+class ModelMetrics:
+    """What is counted under one model's label. A request counts once for each of its choices."""
+
+    first_tenant: str = ""
+    """The tenant whose request gave the model its label."""
+    num_requests: int = 0
+    num_prompt_tokens: int = 0
+    num_cached_tokens: int = 0
+    num_generated_tokens: int = 0
+    first_token: Histogram = field(default_factory=Histogram)
+    """From the request's arrival."""
+    per_token: Histogram = field(default_factory=Histogram)
+
+    def update(self, other: "ModelMetrics") -> None:
+        self.num_requests += other.num_requests
+        self.num_prompt_tokens += other.num_prompt_tokens
+        self.num_cached_tokens += other.num_cached_tokens
+        self.num_generated_tokens += other.num_generated_tokens
+        self.first_token.update(other.first_token)
+        self.per_token.update(other.per_token)
 
 
 @dataclass(slots=True)
 class RequestMetrics:
-    """The counts of replies, requests and tokens. A request counts once for each of its choices."""
+    """The counts of replies, requests and tokens."""
 
     replies: Counter[int] = field(default_factory=Counter)
     """By HTTP status."""
-    requests: Counter[str] = field(default_factory=Counter)
-    """This and the token counts are by model."""
-    prompt_tokens: Counter[str] = field(default_factory=Counter)
-    cached_tokens: Counter[str] = field(default_factory=Counter)
-    generated_tokens: Counter[str] = field(default_factory=Counter)
+    models: dict[str, ModelMetrics] = field(default_factory=dict)
+    """By label: a model's name, `SUMS` or `OTHER_MODELS`."""
+    tenant_prompt_tokens: Counter[str] = field(default_factory=Counter)
+    """As in a reply's `usage`: a prompt counts once for all its choices."""
+    tenant_output_tokens: Counter[str] = field(default_factory=Counter)
     drafts: Counter[str] = field(default_factory=Counter)
     """Draft tokens, as "accepted" or "rejected"."""
-    first_token: Histogram = field(default_factory=Histogram)
-    per_token: Histogram = field(default_factory=Histogram)
 
     def count_reply(self, status: int) -> None:
         self.replies[status] += 1
 
-    def count_request(self, model: str) -> str:
-        """Count a request, and return the label to count its tokens under.
+    def count_request(self, model: str, tenant: str = "") -> ModelMetrics:
+        """Count a request, and return what to count its tokens and times in.
 
-        Each label is a time series, so their number is bounded.
+        Each label is some forty time series, so their number is bounded.
         """
-        has_own_label = model in self.requests or len(self.requests) < MAX_MODEL_LABELS
+        has_own_label = model in self.models or self._has_free_label(tenant)
         label = model if has_own_label else OTHER_MODELS
-        self.requests[label] += 1
-        return label
+        if label not in self.models:
+            self.models[label] = ModelMetrics(first_tenant=tenant if has_own_label else "")
+        self.models[label].num_requests += 1
+        return self.models[label]
 
-    def snapshot(self) -> "RequestMetrics":
-        """Return a copy, to send to the other ingresses."""
-        return self.plus(())
+    def forget(self, names: Iterable[str]) -> None:
+        """Free the labels of adapters that are gone. Their running requests bring none back."""
+        for name in names:
+            if name not in (OTHER_MODELS, SUMS):
+                self.models.pop(name, None)
 
     def plus(self, others: Iterable["RequestMetrics"]) -> "RequestMetrics":
         """Return the sum of these counts and those of the other ingresses."""
         total = RequestMetrics()
         for metrics in (self, *others):
-            for part in fields(self):
-                getattr(total, part.name).update(getattr(metrics, part.name))
+            total.replies.update(metrics.replies)
+            total.tenant_prompt_tokens.update(metrics.tenant_prompt_tokens)
+            total.tenant_output_tokens.update(metrics.tenant_output_tokens)
+            total.drafts.update(metrics.drafts)
+            for label, model in metrics.models.items():
+                total.models.setdefault(label, ModelMetrics()).update(model)
         return total
+
+    def _has_free_label(self, tenant: str) -> bool:
+        if len(self.models) < MAX_MODEL_LABELS:
+            return True
+        num_own_labels = sum(model.first_tenant == tenant for model in self.models.values())
+        return num_own_labels < MIN_LABELS_PER_TENANT

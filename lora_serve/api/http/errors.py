@@ -13,6 +13,9 @@ from lora_serve.errors import LoraServeError
 
 logger = logging.getLogger("lora_serve.api")
 
+CLIENT_LEFT = 499
+"""The status that is logged and counted for a request whose client hung up."""
+
 
 class UnauthorizedError(LoraServeError):
     """The key is missing or wrong."""
@@ -88,6 +91,7 @@ def report_error(error: Exception, scope: Scope) -> ErrorReply:
     format_error: ErrorFormat = scope["error_format"]
     request_id = scope["request_id"]
     kind = next(_KINDS[ancestor] for ancestor in type(error).__mro__ if ancestor in _KINDS)
+    scope["record"].error = kind.code
 
     if not isinstance(error, LoraServeError):
         # The exception's message is left out, since it may quote a prompt.

@@ -1,7 +1,5 @@
 """What surrounds every request: its id, its log line, and the reply to a failure."""
 
-import logging
-import time
 import uuid
 from collections.abc import Mapping
 from urllib.parse import quote
@@ -10,15 +8,16 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lora_serve.api.http.errors import ErrorFormat, error_response, logger
+from lora_serve.api.http.errors import CLIENT_LEFT, ErrorFormat, error_response
+from lora_serve.api.http.request_log import log_request
+from lora_serve.serving.metering.record import RequestRecord
 from lora_serve.serving.request_metrics import RequestMetrics
 
 _MAX_ID_LENGTH = 128
-_CLIENT_LEFT = 499
 
 
 class RequestMiddleware:
-    """Puts `request_id` and `error_format` into the scope, answers failures, and logs the request.
+    """Puts `request_id`, `error_format` and `record` into the scope, answers failures, and logs.
 
     `error_formats` is by path, since a request can fail before it is routed. This is plain ASGI
     middleware, because Starlette's own kind costs a queue and a task switch for each chunk.
@@ -45,8 +44,8 @@ class RequestMiddleware:
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         scope["request_id"] = request_id
         scope["error_format"] = self._error_formats.get(path, self._default_error_format)
-        began_at = time.monotonic()
-        status = _CLIENT_LEFT
+        scope["record"] = RequestRecord()
+        status = CLIENT_LEFT
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -60,25 +59,17 @@ class RequestMiddleware:
         try:
             await self._app(scope, receive, send_with_id)
         except ClientDisconnect:
-            status = _CLIENT_LEFT
+            status = CLIENT_LEFT
         except Exception as error:
-            if status != _CLIENT_LEFT:
+            if status != CLIENT_LEFT:
                 raise  # A reply has begun, so it is too late for another.
             response = error_response(error, scope)
             await response(scope, receive, send_with_id)
         finally:
             self._metrics.count_reply(status)
-            _log_request(scope, status, time.monotonic() - began_at)
+            log_request(scope, status)
 
 
 def _safe_id(offered_id: str) -> str:
     """Make a client's id fit for logs and replies."""
     return quote(offered_id, safe="", encoding="latin-1")[:_MAX_ID_LENGTH]
-
-
-def _log_request(scope: Scope, status: int, seconds: float) -> None:
-    method = scope["method"]
-    is_poll = method == "GET" and status in (200, _CLIENT_LEFT, 503)
-    level = logging.DEBUG if is_poll else logging.INFO
-    request_id = scope["request_id"]
-    logger.log(level, "%s %s %.200a %d %.3fs", request_id, method, scope["path"], status, seconds)

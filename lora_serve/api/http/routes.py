@@ -36,9 +36,8 @@ class Routes(APIRouter):
         async def endpoint(http_request: Request) -> Response:
             body = await read_body(http_request)
             is_large = len(body) > _MAX_SMALL_BODY_BYTES
-            info = RequestInfo(
-                http_request.scope["request_id"], is_large, http_request.scope["tenant"]
-            )
+            scope = http_request.scope
+            info = RequestInfo(scope["request_id"], is_large, scope["tenant"], scope["record"])
             request = await parse_body(body, model)
             del body  # It may be megabytes, and the handler may run for minutes.
             async with until_disconnect(http_request.receive):

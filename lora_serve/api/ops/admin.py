@@ -7,6 +7,7 @@ from lora_serve.api.http.request_model import Name, RequestModel
 from lora_serve.api.http.responses import json_response
 from lora_serve.api.http.routes import Routes
 from lora_serve.api.ops.placement import describe_placement
+from lora_serve.api.ops.traffic import describe_traffic
 from lora_serve.errors import ConflictError
 from lora_serve.serving.inputs import RequestInfo
 
@@ -68,8 +69,6 @@ def add_routes(routes: Routes, context: Context) -> None:
 
     @routes.get("/v1/traffic")
     async def traffic() -> Response:
-        """Give the requests and generated tokens by model, over all ingresses."""
+        """Give the requests, generated tokens and latency by model, over all ingresses."""
         status = await service.status()
-        total = context.metrics.plus(status.other_ingresses)
-        body = {"requests": total.requests, "generated_tokens": total.generated_tokens}
-        return json_response(body)
+        return json_response(describe_traffic(context.metrics.plus(status.other_ingresses)))

@@ -47,7 +47,8 @@ def add_routes(routes: Routes, context: Context) -> None:
             status = await asyncio.wait_for(context.service.status(), _STATUS_SECONDS)
             other_ingresses = status.other_ingresses
         requests = context.metrics.plus(other_ingresses)
-        text = render_metrics(status, requests, context.config.max_loras)
+        # Hundreds of models' histograms would hold up the event loop.
+        text = await asyncio.to_thread(render_metrics, status, requests, context.config.max_loras)
         return Response(text, media_type="text/plain; version=0.0.4")
 
     for path, (name, media_type) in _PAGE_FILES.items():

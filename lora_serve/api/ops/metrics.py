@@ -20,6 +20,7 @@ from lora_serve.serving.request_metrics import (
     BUCKET_SECONDS,
     MAX_MODEL_LABELS,
     Histogram,
+    ModelMetrics,
     RequestMetrics,
 )
 from lora_serve.serving.service import ClusterStatus, ReplicaStatus
@@ -102,19 +103,42 @@ def render_metrics(
 
 def _request_metrics(counts: RequestMetrics) -> Iterator[Metric]:
     by_status = partial(_labelled, CounterMetricFamily, "status")
-    by_model = partial(_labelled, CounterMetricFamily, "model")
     by_outcome = partial(_labelled, CounterMetricFamily, "outcome")
     yield by_status("http_replies", "Replies; 499 means that the client left.", counts.replies)
-    yield by_model("requests", "Sequences asked for.", counts.requests)
-    yield by_model("prompt_tokens", "Prompt tokens.", counts.prompt_tokens)
-    yield by_model("cached_tokens", "Prompt tokens from the prefix cache.", counts.cached_tokens)
-    yield by_model("generated_tokens", "Generated tokens.", counts.generated_tokens)
-    yield by_outcome("draft_tokens", "Tokens that Medusa heads proposed.", counts.drafts)
-    yield _histogram(
-        "time_to_first_token_seconds", "Queue, adapter load and prefill.", counts.first_token
+    yield by_outcome("draft_tokens", "Tokens that were drafted.", counts.drafts)
+    yield _tenant_tokens(counts)
+    yield from _model_metrics(counts.models)
+
+
+def _tenant_tokens(counts: RequestMetrics) -> Metric:
+    family = CounterMetricFamily(
+        f"{_PREFIX}tenant_tokens", "Tokens, as in the replies' usage.", labels=["tenant", "kind"]
     )
-    yield _histogram(
-        "time_per_token_seconds", "Each sequence's mean after its first token.", counts.per_token
+    by_kind = {"prompt": counts.tenant_prompt_tokens, "output": counts.tenant_output_tokens}
+    for kind, by_tenant in by_kind.items():
+        for tenant, num_tokens in by_tenant.items():
+            family.add_metric([tenant, kind], num_tokens)
+    return family
+
+
+def _model_metrics(models: Mapping[str, ModelMetrics]) -> Iterator[Metric]:
+    def counter(name: str, meaning: str, read: Callable[[ModelMetrics], int]) -> Metric:
+        values = {label: read(model) for label, model in models.items()}
+        return _labelled(CounterMetricFamily, "model", name, meaning, values)
+
+    yield counter("requests", "Sequences asked for.", lambda m: m.num_requests)
+    yield counter("prompt_tokens", "Prompt tokens.", lambda m: m.num_prompt_tokens)
+    yield counter("cached_tokens", "Of those, from the cache.", lambda m: m.num_cached_tokens)
+    yield counter("generated_tokens", "Generated tokens.", lambda m: m.num_generated_tokens)
+    yield _histograms(
+        "time_to_first_token_seconds",
+        "From a request's arrival: the adapter's read, the queue and the prefill.",
+        {label: model.first_token for label, model in models.items()},
+    )
+    yield _histograms(
+        "time_per_token_seconds",
+        "Each sequence's mean after its first token.",
+        {label: model.per_token for label, model in models.items()},
     )
 
 
@@ -174,10 +198,10 @@ def _labelled(
     return family
 
 
-def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+def _histograms(name: str, meaning: str, by_model: Mapping[str, Histogram]) -> Metric:
+    family = HistogramMetricFamily(_PREFIX + name, meaning, labels=["model"])
     bounds = [str(float(bound)) for bound in BUCKET_SECONDS] + ["+Inf"]
-    counts = accumulate(histogram.counts[position] for position in range(len(bounds)))
-    buckets = list(zip(bounds, counts, strict=True))
-    return HistogramMetricFamily(
-        _PREFIX + name, meaning, buckets=buckets, sum_value=histogram.total
-    )
+    for label, histogram in by_model.items():
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        family.add_metric([label], buckets, histogram.total)
+    return family

@@ -92,6 +92,7 @@ class Dispatcher:
             has_begun = bool(output_token_ids)
             replica = await self._choose_replica(digest, full_replicas, deadline, has_begun)
             attempt = replace(request, output_token_ids=tuple(output_token_ids))
+            is_first_output = True
             try:
                 async with aclosing(self._clients[replica].generate(attempt)) as outputs:
                     async for output in outputs:
@@ -99,7 +100,8 @@ class Dispatcher:
                             raise output.error
                         full_replicas.clear()  # They may have room by the time it has to move.
                         output_token_ids.extend(token.id for token in output.tokens)
-                        yield output
+                        yield output._replace(replica=replica) if is_first_output else output
+                        is_first_output = False
                 return
             except RefusedError as error:
                 if error.refusal is Refusal.FULL and not has_begun:

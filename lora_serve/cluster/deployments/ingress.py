@@ -76,6 +76,7 @@ class ClusterService:
         self.limits = setup.limits
         self.traffic = RequestMetrics()
         self.drain = Drain()
+        self._base_name = setup.config.base_name
         self._controller = ControllerClient(controller, ingress_id, setup.model_id)
         self._dispatcher = Dispatcher(
             self._controller,
@@ -94,11 +95,14 @@ class ClusterService:
             arrivals=list(self._arrivals),
             digests_in_use=frozenset(self._ref_counts),
             load=self._dispatcher.load,
-            metrics=self.traffic.snapshot(),
+            metrics=self.traffic,
             is_drained=self.drain.has_begun and not self.drain.num_open_requests,
         )
         self._arrivals.clear()
+        # Taken before the poll, so that the table which answers it is newer than these labels.
+        labels = self.traffic.models.keys() - {self._base_name}
         response = await self._controller.sync(report)
+        self.traffic.forget(label for label in labels if label not in self._controller.table.names)
         self._dispatcher.follow(response)
         if response.is_draining:
             self.drain.has_begun = True

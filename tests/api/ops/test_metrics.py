@@ -22,18 +22,19 @@ def test_metrics_add_up_ingresses_and_replicas(scripted):
     scripted.complete(model=awkward, n=2, max_tokens=3)
     scripted.complete(model="nobody")
     other = RequestMetrics()
-    other.generated_tokens[other.count_request(awkward)] += 10
-    other.first_token.observe(1000)
-    scripted.service.other_ingresses = (pickle.loads(pickle.dumps(other.snapshot())),)
+    counted = other.count_request(awkward)
+    counted.num_generated_tokens += 10
+    counted.first_token.observe(1000)
+    scripted.service.other_ingresses = (pickle.loads(pickle.dumps(other)),)
 
     metrics = scrape(scripted)
     assert metrics["lora_serve_requests_total", awkward] == 3
     assert metrics["lora_serve_generated_tokens_total", awkward] == 16
     assert metrics["lora_serve_http_replies_total", "404"] == 1
     assert not any("nobody" in key for key in metrics)
-    assert metrics["lora_serve_time_to_first_token_seconds_bucket", "300.0"] == 2
-    assert metrics[("lora_serve_time_to_first_token_seconds_count",)] == 3
-    assert metrics[("lora_serve_time_per_token_seconds_count",)] == 2
+    assert metrics["lora_serve_time_to_first_token_seconds_bucket", "300.0", awkward] == 2
+    assert metrics["lora_serve_time_to_first_token_seconds_count", awkward] == 3
+    assert metrics["lora_serve_time_per_token_seconds_count", awkward] == 2
     assert metrics["lora_serve_adapter_loads_total", "replica-1"] == 4
     assert metrics[("lora_serve_table_version",)] == 7
     assert scrape(scripted)["lora_serve_requests_total", awkward] == 3

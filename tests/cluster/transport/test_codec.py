@@ -64,8 +64,7 @@ def test_an_error_of_no_known_kind_is_not_built():
 def test_reports_arrive_whole_and_their_metrics_still_add_up():
     metrics = RequestMetrics()
     metrics.count_reply(200)
-    metrics.count_request("Málaga")
-    metrics.first_token.observe(0.3)
+    metrics.count_request("Málaga").first_token.observe(0.3)
     busy = ingress_report(
         arrivals=["a", None], digests_in_use=frozenset("a"), load={"r": 2}, metrics=metrics
     )
