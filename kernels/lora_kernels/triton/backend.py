@@ -14,16 +14,8 @@ from lora_kernels.metadata import (
     Segments,
 )
 from lora_kernels.pool import PagedMatrix, Pool
-from lora_kernels.triton import (
-    attention,
-    delta_net,
-    experts,
-    kv_cache,
-    lora,
-    pointwise,
-    rowwise,
-    variants,
-)
+from lora_kernels.triton import delta_net, experts, lora, pointwise, rowwise, variants
+from lora_kernels.triton.attention import kv_cache, paged
 from lora_kernels.triton.experts import grouped_linear
 from lora_kernels.triton.jit import INTERPRETED, require_toolchain
 
@@ -80,7 +72,7 @@ class TritonBackend(Backend):
         kv_cache.store_kv(_contiguous(qkv), cos_sin, layer, batch)
 
     def attend(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
-        return attention.attend(_contiguous(qkv), layer, batch)
+        return paged.attend(_contiguous(qkv), layer, batch)
 
     def delta_net(
         self, qkv: Tensor, zba: Tensor, layer: DeltaNetLayer, batch: AttentionMetadata

@@ -16,7 +16,7 @@ from torch import Tensor
 from lora_kernels.metadata import AttentionLayer, AttentionMetadata
 from lora_kernels.pool import ceil_div
 from lora_kernels.triton.jit import kernel, power_of_two
-from lora_kernels.triton.kv_cache import cache_arguments
+from lora_kernels.triton.attention.kv_cache import cache_arguments
 from lora_kernels.triton.paging import BLOCK_SIZE
 from lora_kernels.triton.pointwise import tanh
 
