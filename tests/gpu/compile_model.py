@@ -24,7 +24,7 @@ from lora_serve.worker.cuda import self_check
 from lora_serve.worker.cuda.dummy_adapters import make_dummy_adapters
 from lora_serve.worker.startup.warmup import dummy_adapters_loaded
 from lora_serve.worker.worker import Worker
-from tests.gpu.compiler import compiling, describe
+from tests.gpu.compiler import compiling, describe, on_chip
 from tests.gpu.real_shapes import MODELS
 
 META = torch.device("meta")
@@ -71,7 +71,8 @@ def compile_model(model, shards, dtype, architecture):
     model_config = AutoConfig.for_model(**MODELS[model])
     spec = FAMILIES[model_config.model_type](model_config)
     weights = partial(RandomWeights, spec, META)
-    worker = Worker(config, weights, None, FirstOf(int(shards)), META)
+    with on_chip(int(architecture)):
+        worker = Worker(config, weights, None, FirstOf(int(shards)), META)
     del worker.runner.model.decoder.layers[_MAX_NUM_LAYERS:]
     runner = self_check.runner_like(worker.runner, self_check.UNCAPTURED)
     capacity = runner.capacity

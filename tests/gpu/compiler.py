@@ -9,9 +9,12 @@ from unittest.mock import patch
 import triton
 from triton.backends.compiler import GPUTarget
 
-SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-"""The most that a program may have."""
+from lora_kernels.triton.chip import A100, H100, L4, Chip
+
+CHIPS = {80: A100, 89: L4, 90: H100}
+SHARED_BYTES = {architecture: chip.shared_bytes for architecture, chip in CHIPS.items()}
 ON_TENSOR_CORES = {"shrink", "expand", "attend_to_pages", "paged_product", "grouped_product"}
+_BUFFER = r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x"
 
 
 class _AbsentGpu:
@@ -28,6 +31,11 @@ class _AbsentGpu:
 
     def get_current_target(self):
         return GPUTarget("cuda", self.architecture, 32)
+
+
+def on_chip(architecture):
+    """Have the backends that are made meanwhile size their launches for this GPU."""
+    return patch.object(Chip, "of", lambda device: CHIPS[architecture])
 
 
 @contextmanager
@@ -62,6 +70,7 @@ def describe(kernel, constants):
         "shared_bytes": kernel.metadata.shared,
         "wide_loads": len(re.findall(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg.*0x10", ptx)),
         "narrow_loads": len(re.findall(r"ld\.global\S*\.b16", ptx)),
+        "buffers": [int(count) for count in re.findall(_BUFFER, kernel.asm["ttgir"])],
         "matrix_instructions": len(re.findall(r"mma\.sync|wgmma\.mma_async", ptx)),
         "hopper_shapes": sorted(set(re.findall(r"wgmma\.mma_async\S*\.(m\d+n\d+)k", ptx))),
         "atomics": len(re.findall(r"\b(atom|red)\.", ptx)),
@@ -73,9 +82,12 @@ def assert_compiled_well(kernel, architecture):
     assert kernel["spilled_bytes"] == kernel["atomics"] == 0, kernel
     assert kernel["shared_bytes"] <= SHARED_BYTES[architecture], kernel
     assert bool(kernel["matrix_instructions"]) == (kernel["name"] in ON_TENSOR_CORES), kernel
-    if all(width % 8 == 0 for width in kernel["constants"].get("WIDTHS", ())):
+    is_aligned = all(width % 8 == 0 for width in kernel["constants"].get("WIDTHS", ()))
+    if is_aligned and kernel["name"] != "plan_tasks":
         assert kernel["wide_loads"], kernel
         assert kernel["narrow_loads"] <= _num_needed_narrow_loads(kernel), kernel
+    if kernel["name"] == "attend_to_pages" and kernel["constants"]["LANES"] == 16:
+        assert min(kernel["buffers"]) >= 2, kernel  # The next keys load while these are used.
     # Triton has miscompiled this shape more than once.
     assert "m64n8" not in kernel["hopper_shapes"], kernel
 

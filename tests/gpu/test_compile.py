@@ -23,6 +23,7 @@ IN_EVERY_MODEL = {
     "gain_and_bias",
     "merge_splits",
     "paged_product",
+    "plan_tasks",
     "rotate_and_store",
     "shrink",
 }

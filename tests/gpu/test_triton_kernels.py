@@ -179,7 +179,9 @@ def second_layer_of_a_pool(dtype, num_heads, num_kv_heads, head_dim, window):
     return pages, AttentionLayer(num_heads, num_kv_heads, head_dim, 0.2, window, place)
 
 
-SPLIT = ["attend_to_pages", "merge_splits"]
+WHOLE = ["plan_tasks", "attend_to_pages"]
+SPLIT = [*WHOLE, "merge_splits"]
+MIXED = ["plan_tasks", *WHOLE, "attend_to_pages"]
 
 
 @pytest.mark.parametrize(
@@ -187,16 +189,17 @@ SPLIT = ["attend_to_pages", "merge_splits"]
     [
         (4, 2, None, [range(699, 700), range(3, 4), range(127, 129)], SPLIT),
         (5, 1, 200, [range(520, 527), range(130, 131)], SPLIT),
-        (20, 1, None, [range(90, 92)], ["attend_to_pages"]),
+        (20, 1, None, [range(90, 92)], WHOLE),
         (
             6,
             2,
             70,
             [range(9, 10), range(100, 190), range(5), range(6), range(43)],
-            ["attend_to_pages"] * 2,
+            MIXED,
         ),
+        (4, 1, None, [range(300, 301), range(9), range(600, 640)], [*MIXED, "merge_splits"]),
     ],
-    ids=["split", "split-window-drafts", "wide-group", "prefill-beside-decode"],
+    ids=["split", "split-window-drafts", "wide-group", "prefill-beside-decode", "split-mixed"],
 )
 def test_attention(backend, portable, launches, num_heads, num_kv_heads, window, chunks, kernels):
     head_dim = 24

@@ -9,7 +9,7 @@ import sys
 import torch
 
 from lora_kernels import load_backend
-from tests.gpu.compiler import compiling, describe
+from tests.gpu.compiler import compiling, describe, on_chip
 from tests.kernels.layer import Layer, LayerSizes
 
 MODELS = {
@@ -47,7 +47,8 @@ MODELS = {
 
 
 def compile_layer(model, dtype, architecture):
-    backend = load_backend("triton", torch.device("meta"), getattr(torch, dtype))
+    with on_chip(int(architecture)):
+        backend = load_backend("triton", torch.device("meta"), getattr(torch, dtype))
     layer = Layer(backend, MODELS[model])
     with compiling(int(architecture)) as kernels:
         # So long a context is split. Nothing runs, so its block table may be too short.

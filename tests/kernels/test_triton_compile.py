@@ -25,6 +25,7 @@ KERNELS = {
     "grouped_product",
     "merge_splits",
     "normalise_heads",
+    "plan_tasks",
     "rotate_and_store",
     "scan_tokens",
     "shrink",

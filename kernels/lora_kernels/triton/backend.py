@@ -15,7 +15,9 @@ from lora_kernels.metadata import (
 )
 from lora_kernels.pool import PagedMatrix, Pool
 from lora_kernels.triton import delta_net, experts, lora, pointwise, rowwise, variants
-from lora_kernels.triton.attention import kv_cache, paged
+from lora_kernels.triton.attention import kv_cache
+from lora_kernels.triton.attention.paged import PagedAttention
+from lora_kernels.triton.chip import Chip
 from lora_kernels.triton.experts import grouped_linear
 from lora_kernels.triton.jit import INTERPRETED, require_toolchain
 
@@ -25,7 +27,10 @@ class TritonBackend(Backend):
 
     max_segment_len = lora.MAX_SEGMENT_LEN
 
-    def __init__(self, device: torch.device, activation_dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, activation_dtype: torch.dtype, chip: Chip | None = None
+    ) -> None:
+        """`chip` sizes the launches for another GPU than the device's own."""
         if device.type == "cpu" and not INTERPRETED:
             raise RuntimeError(
                 "the triton backend needs a GPU; to run it in Triton's interpreter, which is slow, "
@@ -35,6 +40,8 @@ class TritonBackend(Backend):
             _require_supported_gpu(device)
             require_toolchain()
         super().__init__(device, activation_dtype)
+        self.chip = chip or Chip.of(device)
+        self._attention = PagedAttention(self.chip)
 
     def add_lora(self, y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping) -> None:
         lora.add_lora(_contiguous(y), _contiguous(x), projection, mapping)
@@ -72,7 +79,7 @@ class TritonBackend(Backend):
         kv_cache.store_kv(_contiguous(qkv), cos_sin, layer, batch)
 
     def attend(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
-        return paged.attend(_contiguous(qkv), layer, batch)
+        return self._attention(_contiguous(qkv), layer, batch)
 
     def delta_net(
         self, qkv: Tensor, zba: Tensor, layer: DeltaNetLayer, batch: AttentionMetadata

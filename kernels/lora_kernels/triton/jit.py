@@ -21,6 +21,7 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[..., None], aligned: tuple[str, ...]) -> None:
+        self.name = function.__name__
         varying = [
             name
             for name, parameter in inspect.signature(function).parameters.items()

@@ -15,15 +15,13 @@ from lora_kernels.triton.paging import BLOCK_SIZE
 
 
 def cache_arguments(layer: AttentionLayer, batch: AttentionMetadata) -> dict[str, Any]:
-    """Return the arguments with which a kernel finds one layer's KV for each token.
+    """Return the arguments with which a kernel finds one layer's KV for each sequence.
 
     The offset counts runs of BLOCK_SIZE elements, which tells the compiler how it is aligned.
     """
     kv = batch.pool.kv
     return {
         "kv": kv,
-        "positions": batch.positions,
-        "token_seq_indices": batch.token_seq_indices,
         "block_tables": batch.block_tables,
         "block_table_starts": batch.block_table_starts[layer.place.group],
         "page_in_block": layer.place.page,
@@ -50,7 +48,9 @@ def store_kv(
     rotate_and_store[len(qkv), ceil_div(_num_qkv_heads(layer), heads_per_program)](
         qkv,
         cos_sin,
+        batch.positions,
         batch.rope_positions,
+        batch.token_seq_indices,
         ROTARY_DIM=rotary_dim,
         HEADS=heads_per_program,
         PAIR_COLUMNS=pair_columns,
@@ -67,10 +67,10 @@ def _num_qkv_heads(layer: AttentionLayer) -> int:
 def rotate_and_store(
     qkv: tl.tensor,
     cos_sin: tl.tensor,
-    rope_positions: tl.tensor,
-    kv: tl.tensor,
     positions: tl.tensor,
+    rope_positions: tl.tensor,
     token_seq_indices: tl.tensor,
+    kv: tl.tensor,
     block_tables: tl.tensor,
     block_table_starts: tl.tensor,
     page_in_block: tl.int32,

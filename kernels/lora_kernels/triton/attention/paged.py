@@ -1,116 +1,182 @@
 """Paged attention with a running softmax, for prefill and decode alike.
 
-A program takes one KV head and a *chunk*: a few tokens of one sequence. Its *lanes* are those
-tokens times the query heads that share the KV head, so each key and value is read once for all of
-them. When there are too few programs to occupy the chip, each context is split among several, and
-a second launch merges their results.
+A program takes one KV head and one task of `plan.py`: a chunk of a sequence's tokens, and a split
+of their context. Its *lanes* are those tokens times the query heads that share the KV head, so each
+key and value is read once for all of them.
 """
 
 import math
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
 from lora_kernels.metadata import AttentionLayer, AttentionMetadata
 from lora_kernels.pool import ceil_div
-from lora_kernels.triton.jit import kernel, power_of_two
 from lora_kernels.triton.attention.kv_cache import cache_arguments
+from lora_kernels.triton.attention.merge import FLOOR, merge
+from lora_kernels.triton.attention.plan import MAX_SPLITS, Cut, Plan, make_plan, read_task
+from lora_kernels.triton.chip import Chip
+from lora_kernels.triton.jit import kernel, power_of_two
 from lora_kernels.triton.paging import BLOCK_SIZE
 from lora_kernels.triton.pointwise import tanh
 
 _LOG2_E = math.log2(math.e)
 _MAX_DECODE_LEN = 8
 """A sequence that checks drafts has a few tokens in the step, and is still decoding."""
-_STEP_BYTES = 16384
-"""The keys of one step take so much shared memory, and a wide program's queries twice as much."""
-_MAX_LANES = 128
 _FOUR_WARPS_OUTPUTS = 8192
-_BUSY_PROGRAMS = 512
-_MAX_SPLITS = tl.constexpr(32)
-_SPLIT_POSITIONS = tl.constexpr(128)
-"""A split takes a multiple of this, and so a whole number of the kernel's steps."""
-_FLOOR = tl.constexpr(-1e30)
-"""Below every score, but finite: a lane that has seen nothing yet must not compute inf - inf."""
+_MAX_SCORES = 4096
+"""Before Hopper the queries stay in registers too, and more scores than this would spill."""
 
 
-def attend(qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
-    """Attend with narrow programs for the sequences that decode, and wide ones for the others."""
-    y = qkv.new_empty(len(qkv), layer.num_heads * layer.head_dim)
-    group_size = layer.num_heads // layer.num_kv_heads
-    narrow = max(16, power_of_two(group_size))
-    if batch.max_query_len <= _MAX_DECODE_LEN:
-        _launch(y, qkv, layer, batch, narrow, range(1, batch.max_query_len + 1), may_split=True)
+class Tiling(NamedTuple):
+    """The sizes of one kind of program, and how many of them a step is cut for."""
+
+    max_lanes: int
+    step_bytes: int
+    """The keys of one step take at most so much shared memory, and the queries twice as much."""
+    num_buffers: int
+    """So many steps' keys and values are in shared memory or on their way, if they fit."""
+    min_split_len: int
+    min_programs: int
+    max_programs: int
+    """For each multiprocessor: the bounds on the shares into which the work is divided."""
+
+
+NARROW = Tiling(
+    max_lanes=16,
+    step_bytes=16384,
+    num_buffers=2,
+    min_split_len=128,
+    min_programs=2,
+    max_programs=8,
+)
+# A wide program's partial results are large, so it is split only to occupy the chip.
+WIDE = Tiling(
+    max_lanes=128,
+    step_bytes=16384,
+    num_buffers=2,
+    min_split_len=512,
+    min_programs=2,
+    max_programs=2,
+)
+
+
+class _Launch(NamedTuple):
+    cut: Cut
+    num_lanes: int
+    num_stages: int
+
+
+class PagedAttention:
+    """Launches attention, and plans each step once for all the layers of a kind."""
+
+    def __init__(self, chip: Chip) -> None:
+        self._chip = chip
+        self.is_simple = False
+        """If set, no context is split and no load is pipelined."""
+        self._plans: WeakKeyDictionary[
+            AttentionMetadata, dict[tuple[Cut, ...], tuple[AttentionLayer, Plan]]
+        ] = WeakKeyDictionary()
+
+    def __call__(self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata) -> Tensor:
+        """Attend with narrow programs for the sequences that decode, and wide ones for the rest."""
+        launches = self._choose_launches(qkv, layer, batch)
+        plan = self._plan(tuple(launch.cut for launch in launches), layer, batch)
+        y = qkv.new_empty(len(qkv), layer.num_heads * layer.head_dim)
+        partials_shape = max(plan.num_partials, 1), layer.num_heads
+        partials = qkv.new_empty((*partials_shape, layer.head_dim), dtype=torch.float32)
+        log_totals = qkv.new_empty(partials_shape, dtype=torch.float32)
+        for launch, tasks in zip(launches, plan.tasks, strict=True):
+            attend_to_pages[len(tasks) * layer.num_kv_heads,](
+                y,
+                partials,
+                log_totals,
+                qkv,
+                tasks,
+                WINDOW=layer.window,
+                SCALE=layer.scale * _LOG2_E,
+                SOFTCAP=None if layer.softcap is None else layer.softcap * _LOG2_E,
+                LANES=launch.num_lanes,
+                STEP=launch.cut.step_len,
+                COLUMNS=_padded_head_dim(layer),
+                num_warps=_num_warps(launch.num_lanes, layer),
+                num_stages=launch.num_stages,
+                maxnreg=255,  # Left alone, the assembler spills to stay at a round number.
+                **cache_arguments(layer, batch),
+            )
+        if plan.num_partials:
+            merge(y, partials, log_totals, plan.token_partials)
         return y
-    # The wide programs that suit prefill would waste most of their lanes on a decoding sequence.
-    max_short_len = narrow // group_size if batch.num_seqs > 1 else 0
-    if max_short_len:
-        _launch(y, qkv, layer, batch, narrow, range(1, max_short_len + 1))
-    wide = max(narrow, min(2 * _STEP_BYTES // _head_bytes(qkv, layer), _MAX_LANES))
-    _launch(y, qkv, layer, batch, wide, range(max_short_len + 1, len(qkv) + 1))
-    return y
 
+    def _plan(self, cuts: tuple[Cut, ...], layer: AttentionLayer, batch: AttentionMetadata) -> Plan:
+        """Make a plan in the first layer of its kind, and hand the later ones the same.
 
-def _launch(
-    y: Tensor,
-    qkv: Tensor,
-    layer: AttentionLayer,
-    batch: AttentionMetadata,
-    num_lanes: int,
-    query_lens: range,
-    may_split: bool = False,
-) -> None:
-    """Attend for the sequences whose number of tokens in the step is in `query_lens`."""
-    chunk_len = num_lanes // (layer.num_heads // layer.num_kv_heads)
-    num_chunks = batch.num_seqs
-    if query_lens.stop - 1 > chunk_len:
-        num_chunks += ceil_div(len(qkv), chunk_len)
-    max_context = min(batch.max_seq_len, layer.window or batch.max_seq_len)
-    useful_splits = ceil_div(_BUSY_PROGRAMS, num_chunks * layer.num_kv_heads) if may_split else 1
-    num_splits = min(
-        useful_splits, ceil_div(max_context, _SPLIT_POSITIONS.value), _MAX_SPLITS.value
-    )
+        That layer plans each time that it comes, since the batch's tensors may be overwritten.
+        """
+        plans = self._plans.setdefault(batch, {})
+        if cuts not in plans or plans[cuts][0] == layer:
+            plans[cuts] = layer, make_plan(cuts, batch)
+        return plans[cuts][1]
 
-    num_partials = len(qkv) * layer.num_heads * num_splits if num_splits > 1 else 1
-    partials = qkv.new_empty((num_partials, layer.head_dim), dtype=torch.float32)
-    log_totals = qkv.new_empty(num_partials, dtype=torch.float32)
-    attend_to_pages[num_chunks, layer.num_kv_heads, num_splits](
-        y,
-        partials,
-        log_totals,
-        qkv,
-        batch.query_start_loc,
-        batch.num_seqs,
-        min_query_len=query_lens.start,
-        max_query_len=query_lens.stop - 1,
-        WINDOW=layer.window,
-        SCALE=layer.scale * _LOG2_E,
-        SOFTCAP=None if layer.softcap is None else layer.softcap * _LOG2_E,
-        LANES=num_lanes,
-        STEP=_positions_per_step(qkv, layer),
-        COLUMNS=_padded_head_dim(layer),
-        num_warps=_num_warps(num_lanes, layer),
-        num_stages=3,
-        **cache_arguments(layer, batch),
-    )
-    if num_splits > 1:
-        merge_splits[len(qkv) * layer.num_heads,](
-            y,
-            partials,
-            log_totals,
-            num_splits,
-            HEAD_DIM=layer.head_dim,
-            COLUMNS=_padded_head_dim(layer),
+    def _choose_launches(
+        self, qkv: Tensor, layer: AttentionLayer, batch: AttentionMetadata
+    ) -> list[_Launch]:
+        head_bytes = _padded_head_dim(layer) * qkv.element_size()
+        longest = batch.max_query_len
+        if longest <= _MAX_DECODE_LEN:
+            return [self._describe(NARROW, range(1, longest + 1), layer, head_bytes)]
+        # A wide program would waste most of its lanes on a decoding sequence.
+        chunk_len = _num_lanes(NARROW, layer, head_bytes) // _group_size(layer)
+        longest_short = min(chunk_len, _MAX_DECODE_LEN) if batch.num_seqs > 1 else 0
+        launches = [self._describe(WIDE, range(longest_short + 1, longest + 1), layer, head_bytes)]
+        if longest_short:
+            launches.append(self._describe(NARROW, range(1, longest_short + 1), layer, head_bytes))
+        return launches
+
+    def _describe(
+        self, tiling: Tiling, query_lens: range, layer: AttentionLayer, head_bytes: int
+    ) -> _Launch:
+        """Fit a tiling to a layer's heads and to the chip."""
+        num_lanes = _num_lanes(tiling, layer, head_bytes)
+        step_len = min(max(tiling.step_bytes // head_bytes, 16), 64)
+        if num_lanes * step_len > _MAX_SCORES and not self._chip.has_wgmma:
+            step_len = max(_MAX_SCORES // num_lanes, 16)
+        multiprocessors = self._chip.num_multiprocessors
+        cut = Cut(
+            query_lens=query_lens,
+            chunk_len=num_lanes // _group_size(layer),
+            step_len=step_len,
+            window=layer.window,
+            min_share=ceil_div(tiling.min_split_len, step_len),
+            min_shares=ceil_div(tiling.min_programs * multiprocessors, layer.num_kv_heads),
+            max_shares=ceil_div(tiling.max_programs * multiprocessors, layer.num_kv_heads),
+            max_splits=1 if self.is_simple else MAX_SPLITS,
         )
+        if self.is_simple:
+            return _Launch(cut, num_lanes, num_stages=1)
+
+        score_bytes = num_lanes * step_len * 4
+        spare_bytes = self._chip.shared_bytes - num_lanes * head_bytes - score_bytes
+        num_buffers = min(tiling.num_buffers, max(spare_bytes // (2 * step_len * head_bytes), 1))
+        # Each buffer takes two stages, since a page's number must arrive before its keys can leave.
+        return _Launch(cut, num_lanes, num_stages=2 * num_buffers + 1)
+
+
+def _group_size(layer: AttentionLayer) -> int:
+    return layer.num_heads // layer.num_kv_heads
 
 
 def _padded_head_dim(layer: AttentionLayer) -> int:
     return max(16, power_of_two(layer.head_dim))
 
 
-def _head_bytes(qkv: Tensor, layer: AttentionLayer) -> int:
-    return _padded_head_dim(layer) * qkv.element_size()
+def _num_lanes(tiling: Tiling, layer: AttentionLayer, head_bytes: int) -> int:
+    """Take as many lanes as the tiling allows, but enough for one token and for tensor cores."""
+    num_allowed = min(tiling.max_lanes, 2 * tiling.step_bytes // head_bytes)
+    return max(num_allowed, power_of_two(_group_size(layer)), 16)
 
 
 def _num_warps(num_lanes: int, layer: AttentionLayer) -> int:
@@ -119,24 +185,14 @@ def _num_warps(num_lanes: int, layer: AttentionLayer) -> int:
     return 4 if is_small else 8
 
 
-def _positions_per_step(qkv: Tensor, layer: AttentionLayer) -> int:
-    """Count the keys and values that fit the smallest chip's shared memory at once."""
-    return min(max(_STEP_BYTES // _head_bytes(qkv, layer), 16), 64)
-
-
 @kernel("y", "partials", "qkv", "kv")
 def attend_to_pages(
     y: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
     qkv: tl.tensor,
-    query_start_loc: tl.tensor,
-    num_seqs: tl.int32,
-    min_query_len: tl.int32,
-    max_query_len: tl.int32,
+    tasks: tl.tensor,
     kv: tl.tensor,
-    positions: tl.tensor,
-    token_seq_indices: tl.tensor,
     block_tables: tl.tensor,
     block_table_starts: tl.tensor,
     page_in_block: tl.int32,
@@ -159,35 +215,30 @@ def attend_to_pages(
     SCALE and SOFTCAP include log2(e), since the exponentials are powers of two.
     """
     GROUP_SIZE: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
-    seq, query_len, first_token, num_tokens = _find_chunk(
-        token_seq_indices, query_start_loc, num_seqs, LANES // GROUP_SIZE
-    )
-    if (num_tokens <= 0) | (query_len < min_query_len) | (query_len > max_query_len):
+    task = read_task(tasks, tl.program_id(0) // NUM_KV_HEADS)
+    if task.num_tokens == 0:
         return
-    kv_head = tl.program_id(1)
-    split = tl.program_id(2)
-    num_splits = tl.num_programs(2)
-    first_position = tl.load(positions + first_token)
-    start, end = _find_context(first_position, num_tokens, split, num_splits, WINDOW)
+    kv_head = tl.program_id(0) % NUM_KV_HEADS
 
     lanes = tl.arange(0, LANES)
     columns = tl.arange(0, COLUMNS)[None, :]
-    is_live = lanes // GROUP_SIZE < num_tokens
+    in_chunk = lanes // GROUP_SIZE
+    is_live = in_chunk < task.num_tokens
     is_inside = is_live[:, None] & (columns < HEAD_DIM)
-    tokens = (first_token + lanes // GROUP_SIZE).to(tl.int64)
+    tokens = (task.first_token + in_chunk).to(tl.int64)
     heads = kv_head * GROUP_SIZE + lanes % GROUP_SIZE
     heads_in_qkv = tokens * NUM_QKV_HEADS + heads
     queries = tl.load(qkv + heads_in_qkv[:, None] * HEAD_DIM + columns, mask=is_inside, other=0.0)
-    query_positions = (first_position + lanes // GROUP_SIZE)[:, None]
-    block_table = block_tables + tl.load(block_table_starts + seq) + page_in_block
+    query_positions = (task.first_position + in_chunk)[:, None]
+    block_table = block_tables + tl.load(block_table_starts + task.seq) + page_in_block
     head_keys = kv + (layer_offset + kv_head * HEAD_DIM) * BLOCK_SIZE
 
-    peak = tl.full((LANES,), _FLOOR, tl.float32)
+    peak = tl.full((LANES,), FLOOR, tl.float32)
     total = tl.zeros((LANES,), tl.float32)
     output = tl.zeros((LANES, COLUMNS), tl.float32)
-    for step_start in range(start, end, STEP):
+    for step_start in range(task.start, task.end, STEP):
         key_positions = step_start + tl.arange(0, STEP)
-        is_stored = key_positions < end
+        is_stored = key_positions < task.end
         table_indices = key_positions // BLOCK_SIZE * PAGES_PER_BLOCK
         pages = tl.load(block_table + table_indices, mask=is_stored, other=0).to(tl.int64)
         slots = pages * PAGE_ELEMENTS + key_positions % BLOCK_SIZE * HEAD_DIM
@@ -214,77 +265,10 @@ def attend_to_pages(
     # The peak's own weight is 1, so this changes only a lane that saw nothing.
     total = tl.maximum(total, 1.0)
     output /= total[:, None]
-    results = (tokens * NUM_HEADS + heads) * num_splits + split
-    if num_splits == 1:
+    if task.num_splits == 1:
+        results = tokens * NUM_HEADS + heads
         tl.store(y + results[:, None] * HEAD_DIM + columns, output, mask=is_inside)
     else:
+        results = (task.first_partial + in_chunk * task.num_splits).to(tl.int64) * NUM_HEADS + heads
         tl.store(partials + results[:, None] * HEAD_DIM + columns, output, mask=is_inside)
         tl.store(log_totals + results, peak + tl.log2(total), mask=is_live)
-
-
-@kernel("y", "partials")
-def merge_splits(
-    y: tl.tensor,
-    partials: tl.tensor,
-    log_totals: tl.tensor,
-    num_splits: tl.int32,
-    HEAD_DIM: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """y[token, head] = the mean of its splits' partials, weighted by their softmax totals."""
-    head = tl.program_id(0).to(tl.int64)
-    splits = tl.arange(0, _MAX_SPLITS)
-    columns = tl.arange(0, COLUMNS)
-    results = head * num_splits + splits
-    logs = tl.load(log_totals + results, mask=splits < num_splits, other=_FLOOR)
-    weights = tl.exp2(logs - tl.max(logs, axis=0))
-
-    sources = partials + results[:, None] * HEAD_DIM + columns[None, :]
-    is_inside = (splits < num_splits)[:, None] & (columns < HEAD_DIM)[None, :]
-    outputs = tl.load(sources, mask=is_inside, other=0.0)
-    merged = tl.sum(outputs * weights[:, None], axis=0) / tl.sum(weights, axis=0)
-    tl.store(y + head * HEAD_DIM + columns, merged, mask=columns < HEAD_DIM)
-
-
-@triton.jit
-def _find_chunk(
-    token_seq_indices: tl.tensor,
-    query_start_loc: tl.tensor,
-    num_seqs: tl.tensor,
-    CHUNK_LEN: tl.constexpr,
-) -> tuple:
-    """Return this program's sequence and its query length, and its chunk's first token and length.
-
-    The first programs take the first chunk of each sequence. Each of the others looks at one
-    multiple of CHUNK_LEN among the batch's tokens, and takes the next chunk of that token's
-    sequence. So none has to search.
-    """
-    is_later = tl.program_id(0) >= num_seqs
-    probe = (tl.program_id(0) - num_seqs) * CHUNK_LEN
-    probed_seq = tl.load(token_seq_indices + probe, mask=is_later, other=0)
-    seq = tl.where(is_later, probed_seq, tl.program_id(0))
-    start = tl.load(query_start_loc + seq)
-    end = tl.load(query_start_loc + seq + 1)
-    first_token = tl.where(is_later, start + ((probe - start) // CHUNK_LEN + 1) * CHUNK_LEN, start)
-    return seq, end - start, first_token, tl.minimum(end - first_token, CHUNK_LEN)
-
-
-@triton.jit
-def _find_context(
-    first_position: tl.tensor,
-    num_tokens: tl.tensor,
-    split: tl.tensor,
-    num_splits: tl.tensor,
-    WINDOW: tl.constexpr,
-) -> tuple:
-    """Return the start and end of one split's share of the positions that a chunk can see.
-
-    The share may be empty.
-    """
-    start = first_position * 0
-    if WINDOW is not None:
-        start = tl.maximum(first_position - WINDOW + 1, 0)
-    end = first_position + num_tokens
-    granule = num_splits * _SPLIT_POSITIONS
-    share = (end - start + granule - 1) // granule * _SPLIT_POSITIONS
-    return start + split * share, tl.minimum(start + (split + 1) * share, end)
