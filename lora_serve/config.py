@@ -31,6 +31,8 @@ class EngineConfig(BaseModel):
     """The base model: a folder, or a Hub repository as org/name or org/name@revision."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """How weights and adapters are stored. The CPU always computes in float32."""
+    quantization: Literal["int8", "int4", "nf4"] | None = None
+    """Quantise the base while it loads. A checkpoint that is already quantised needs no flag."""
     kernel_backend: Literal["auto", "triton", "cpu", "portable"] = "auto"
     """The default is triton on a GPU and cpu otherwise."""
     max_model_len: Annotated[int, Field(ge=2)] | None = None

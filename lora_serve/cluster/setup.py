@@ -49,8 +49,12 @@ class Setup:
 
     @property
     def model_id(self) -> str:
-        """The base model's folder, or its repository and commit. Peers must agree on it."""
-        return f"{self.base.source}@{self.base.commit}"
+        """The base's folder, or its repository and commit, and how its weights are rounded.
+
+        Peers must agree on it, so that no stream moves to a replica that would give other text.
+        """
+        config = self.config
+        return f"{self.base.source}@{self.base.commit} in {config.dtype}, {config.quantization}"
 
     @property
     def limits(self) -> ModelLimits:

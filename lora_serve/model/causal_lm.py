@@ -29,8 +29,9 @@ class CausalLM:
         self._embed_per_layer = None
         if Site(Role.PER_LAYER_EMBEDDING) in context.spec.sites:
             self._embed_per_layer = PerLayerEmbedding(context)
-        self.decoder = Decoder(context)
+        # The largest weight loads while memory is still free for its copies on the way.
         self.lm_head = LMHead(context)
+        self.decoder = Decoder(context)
 
     def embed(
         self, input_ids: Ints, positions: Ints, loras: LoRABatch, backend: Backend

@@ -6,6 +6,7 @@ import torch
 
 from lora_kernels.interface import RecordingBackend
 from lora_kernels.pool import Pool
+from lora_serve.checkpoint.quantization.at_load import as_served
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.config import EngineConfig
 from lora_serve.engine.cache.adapter_cache import AdapterHandle, AdapterSize
@@ -23,6 +24,7 @@ from lora_serve.worker.graphs import CPU_SIZES, GraphConfig
 from lora_serve.worker.lora_manager import AdapterSource, WorkerLoRAManager
 from lora_serve.worker.model_runner import ModelRunner
 from lora_serve.worker.startup import memory, settings, warmup
+from lora_serve.worker.startup.remapping import RemappedWeights
 
 
 class Worker:
@@ -43,7 +45,7 @@ class Worker:
         self._cuda = cuda_of(device)
         self._next_step_id = 0
         # Adapters get a mapping of their own, so that the pages read to load the model are let go.
-        self._base = open_weights()
+        self._base = as_served(open_weights(), config.quantization)
         spec = self._base.spec
 
         shard = ShardMap(spec, tp_group.tp_rank, tp_group.tp_size)
@@ -51,7 +53,7 @@ class Worker:
         self._backend = settings.choose_backend(config, device, self._dtypes.activations)
         self._cache_spec, self._pool_layout = memory.lay_out_pool(shard, self._dtypes)
         context = BuildContext(
-            weights=open_weights(),
+            weights=self._weights_to_load(open_weights, device),
             shard=shard,
             backend=self._backend,
             tp_group=tp_group,
@@ -114,6 +116,15 @@ class Worker:
         if host_copy:
             self.runner.lora_manager.drop_from_host(host_copy)
 
+    def _weights_to_load(
+        self, open_weights: Callable[[], Weights], device: torch.device
+    ) -> Weights:
+        quantization = self._config.quantization
+        is_quantized = quantization
+        if is_quantized and device.type == "cpu":
+            return as_served(RemappedWeights(open_weights), quantization)
+        return as_served(open_weights(), quantization)
+
     def _capacity_of(self, pool_bytes: int) -> Capacity:
         spec = self._base.spec
         device = self._backend.device
@@ -152,6 +163,8 @@ class Worker:
         remedies = ["end other programs that hold memory"]
         if self._dtypes.weights == torch.float32:
             remedies.append("halve the weights with --dtype bfloat16")
+        if not (self._config.quantization):
+            remedies.append("shrink them with --quantization int8 or int4")
         if self._cuda:
             remedies.append(memory.MORE_SHARDS)
         return f"{', '.join(remedies)}, or serve a smaller model"

@@ -60,9 +60,11 @@ def embedding_updates(stored: StoredAdapter, base: Weights) -> tuple[dict[Site, 
 
     updates = {}
     for site, module in saved.items():
-        base_weight = base.dense(site)
         if site in _TOKEN_AXES:
             _require_added_rows(site, module, spec.vocab_size, vocab_size)
+        if not module.tensors:
+            continue  # Reading a quantised head takes seconds.
+        base_weight = base.dense(site)
         if site == HEAD:
             update = _head_update(module, base_weight, vocab_size)
         else:
