@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from lora_serve import SamplingParams
 from lora_serve.engine.admission import ModelLimits, admit
@@ -71,7 +72,7 @@ class SimulatedExecutor:
         self.plans = []
         self.broken = set()
         self._memory = {}
-        self._slots = SeqSlots()
+        self._slots = SeqSlots(capacity, torch.device("cpu"))
         self._results = deque()
 
     def submit(self, plan):
@@ -83,10 +84,10 @@ class SimulatedExecutor:
         seq_indices = np.arange(len(plan.query_lens)).repeat(plan.query_lens)
         hashes = [self._forward(plan, seq, token) for token, seq in enumerate(seq_indices)]
         self._advance_states(plan, hashes)
-        for penalised in self._slots.advance(plan):
-            token = plan.logits_indices[penalised.logits_row]
-            history = penalised.history.tolist()
-            assert self._hash(plan, seq_indices[token], history) == hashes[token]
+        for token, slot in zip(plan.logits_indices, self._slots.advance(plan), strict=True):
+            if slot >= 0:
+                history = self._slots.histories[slot, : plan.positions[token] + 1].tolist()
+                assert self._hash(plan, seq_indices[token], history) == hashes[token]
 
         token_ids = [
             hashes[token] % VOCAB_SIZE if target < 0 else target

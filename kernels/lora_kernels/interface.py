@@ -12,7 +12,9 @@ from lora_kernels.metadata import (
     AttentionLayer,
     AttentionMetadata,
     DeltaNetLayer,
+    Filters,
     LoRAMapping,
+    PenaltyMetadata,
     Projection,
     Routing,
     Segments,
@@ -271,9 +273,40 @@ class Backend(ABC):
         """Return the first largest column of each row, or its first NaN."""
         return x.argmax(dim=-1)
 
-    def sort_descending(self, x: Tensor) -> Tensor:
-        """Return each row's values, largest first."""
-        return x.sort(dim=-1, descending=True).values
+    @abstractmethod
+    def apply_penalties(self, logits: Tensor, penalties: PenaltyMetadata) -> None:
+        """Change each float32 logit x of the rows that `penalties` lists.
+
+        With n the number of times that its token is in the history after the prompt:
+
+            x = x / repetition if x > 0 else x * repetition, if its token is anywhere in the history
+            x = x - frequency * n - presence * min(n, 1) + its token's bias
+
+        Tokens outside the vocabulary are ignored.
+        """
+
+    @abstractmethod
+    def truncate(self, probs: Tensor, filters: Filters) -> None:
+        """Set to zero the float32 probabilities that a filter drops, in the rows that it lists.
+
+        With s a row's probabilities from the largest down, those stay that are no less than any of:
+
+            s[top_k - 1]
+            s[i], for the first i with sum(s[: i + 1]) >= top_p * sum(s[:top_k]), if top_p < 1
+            min_p * s[0]
+        """
+
+    def draw(self, probs: Tensor, uniforms: Tensor) -> Tensor:
+        """Return each row's first column i with sum(row[: i + 1]) > its uniform number * sum(row).
+
+        The column of a row with a NaN is arbitrary, but it exists.
+        """
+        cumulative = probs.cumsum(dim=-1)
+        goals = uniforms[:, None] * cumulative[:, -1:]
+        drawn = torch.searchsorted(cumulative, goals, right=True).clamp(max=probs.shape[1] - 1)
+        # A GPU's parallel scan can rise by a rounding error over a token that has no probability.
+        is_possible = probs.gather(1, drawn)[:, 0] > 0
+        return torch.where(is_possible, drawn[:, 0], probs.argmax(dim=-1))
 
 
 class RecordingBackend(Backend):

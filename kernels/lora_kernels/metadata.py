@@ -19,6 +19,8 @@ SPAN_WORDS = 3
 DESCRIPTOR, SITE_SHIFT = range(2)
 LORA_WORDS = 2
 SOURCE_BLOCK, TARGET_BLOCK = range(2)
+REPETITION, FREQUENCY, PRESENCE = range(3)
+NUM_STRENGTHS = 3
 
 
 class Segments(NamedTuple):
@@ -176,3 +178,40 @@ class Routing(NamedTuple):
     """[num_tokens, top_k]"""
     weights: Tensor
     """[num_tokens, top_k] Float32."""
+
+
+class PenaltyMetadata(NamedTuple):
+    """The rows of the logits that have penalties or biases, and the tokens that they count.
+
+    The first six tensors have an item for each such row.
+    """
+
+    rows: Tensor
+    slots: Tensor
+    """Its row of `histories`."""
+    seq_lens: Tensor
+    """How many tokens of that history it sees."""
+    prompt_lens: Tensor
+    bias_starts: Tensor
+    """Where its part of `biased_token_ids` and `biases` starts. No token is there twice."""
+    bias_counts: Tensor
+    strengths: Tensor
+    """[num_rows, 3] Its REPETITION, FREQUENCY and PRESENCE penalties, in float64."""
+    histories: Tensor
+    """[num_slots, the longest sequence] Tokens by position."""
+    biased_token_ids: Tensor
+    biases: Tensor
+    """Float32."""
+    max_seq_len: int
+    max_bias_count: int
+
+
+class Filters(NamedTuple):
+    """The rows of the probabilities that ask for top-k, top-p or min-p, and what each asks."""
+
+    rows: Tensor
+    top_k: Tensor
+    """From 1 to the size of the vocabulary, which keeps every token."""
+    top_p: Tensor
+    """Float32, as is the next."""
+    min_p: Tensor

@@ -49,4 +49,6 @@ class BackendWrapper(Backend):
     map_to_experts = _forwarded("map_to_experts")
     combine = _forwarded("combine")
     argmax = _forwarded("argmax")
-    sort_descending = _forwarded("sort_descending")
+    apply_penalties = _forwarded("apply_penalties")
+    truncate = _forwarded("truncate")
+    draw = _forwarded("draw")

@@ -15,8 +15,7 @@ from lora_serve.worker.layer_runner import LayerRunner
 from lora_serve.worker.lora_manager import WorkerLoRAManager
 from lora_serve.worker.sample import medusa
 from lora_serve.worker.sample.output import TOKEN_COLUMN, append_drafts, read_result
-from lora_serve.worker.sample.sampler import SamplingMetadata, sample_by_vocabulary
-from lora_serve.worker.sample.seq_slots import SeqSlots
+from lora_serve.worker.sample.sampler import Sampler, SamplingMetadata
 
 
 class ModelRunner:
@@ -35,7 +34,7 @@ class ModelRunner:
         self.lora_manager = lora_manager
         self.capacity = capacity
         self.layers = LayerRunner(model, backend, lora_manager.pool, capacity, graph_config)
-        self._slots = SeqSlots()
+        self.sampler = Sampler(backend, capacity)
 
     def step(self, plan: StepPlan) -> StepResult:
         """Run a step, and wait for its result."""
@@ -55,7 +54,7 @@ class ModelRunner:
 
         embeddings = self.model.embed(plan.input_ids, plan.positions, loras, self.backend)
         hidden_states = self.layers(embeddings, plan, loras)
-        penalty_inputs = self._slots.advance(plan)
+        row_slots = self.sampler.slots.advance(plan)
         if not len(plan.logits_indices):
             return None
 
@@ -64,8 +63,7 @@ class ModelRunner:
             loras = loras.select(plan.logits_indices)
             vocab_sizes = vocab_sizes[plan.logits_indices]
         logits = self.model.lm_head(hidden_states, loras, self.backend)
-        metadata = SamplingMetadata.of(plan, penalty_inputs)
-        samples = sample_by_vocabulary(logits, vocab_sizes, metadata, self.backend)
+        samples = self.sampler(logits, vocab_sizes, SamplingMetadata.of(plan, row_slots))
         if not plan.drafters:
             return samples
 

@@ -19,6 +19,7 @@ from lora_serve.model.distributed import TPGroup
 from lora_serve.model.lora.packing import format_of
 from lora_serve.model.sharding import ShardMap
 from lora_serve.worker.cuda.device import cuda_of
+from lora_serve.worker.cuda.sampler_check import check_sampler
 from lora_serve.worker.cuda.self_check import check_and_capture
 from lora_serve.worker.graphs import CPU_SIZES, GraphConfig
 from lora_serve.worker.lora_manager import AdapterSource, WorkerLoRAManager
@@ -89,6 +90,7 @@ class Worker:
         with memory.explaining_out_of_memory("the largest steps", remedy):
             if self._cuda and settings.backend_name(self._config, self._backend.device) == "triton":
                 self.runner = check_and_capture(self.runner, self._cuda)
+                check_sampler(self.runner.sampler, self._base.spec.vocab_size)
             warmup.check_recording(self.runner)
             warmup.run_largest_steps(self.runner)
 

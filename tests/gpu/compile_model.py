@@ -20,7 +20,7 @@ from lora_serve.config import EngineConfig
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.model.distributed import TPGroup
-from lora_serve.worker.cuda import self_check
+from lora_serve.worker.cuda import sampler_check, self_check
 from lora_serve.worker.cuda.dummy_adapters import make_dummy_adapters
 from lora_serve.worker.startup.warmup import dummy_adapters_loaded
 from lora_serve.worker.worker import Worker
@@ -89,6 +89,8 @@ def compile_model(model, shards, dtype, architecture):
             step(plan)
         for plan in self_check.check_plans(capacity, adapters):
             step(plan)
+        sampler_check.penalised_logits(runner.backend, spec.vocab_size)
+        sampler_check.truncated_probs(runner.backend, spec.vocab_size)
         at_start = len(kernels)
 
         on_attention, on_linears, with_gains = adapters

@@ -14,6 +14,8 @@ from lora_kernels.triton.chip import A100, H100, L4, Chip
 CHIPS = {80: A100, 89: L4, 90: H100}
 SHARED_BYTES = {architecture: chip.shared_bytes for architecture, chip in CHIPS.items()}
 ON_TENSOR_CORES = {"shrink", "expand", "attend_to_pages", "paged_product", "grouped_product"}
+FOR_SAMPLING = {"tally_tokens", "penalise_tallied", "add_biases", "drop_unlikely"}
+"""They take logits of any width, whose rows need not be aligned."""
 _BUFFER = r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x"
 
 
@@ -79,11 +81,13 @@ def describe(kernel, constants):
 
 def assert_compiled_well(kernel, architecture):
     """Check the description of a kernel for 16-bit activations."""
-    assert kernel["spilled_bytes"] == kernel["atomics"] == 0, kernel
+    assert kernel["spilled_bytes"] == 0, kernel
+    # Its atomics are on integers, so their order changes nothing.
+    assert not kernel["atomics"] or kernel["name"] == "tally_tokens", kernel
     assert kernel["shared_bytes"] <= SHARED_BYTES[architecture], kernel
     assert bool(kernel["matrix_instructions"]) == (kernel["name"] in ON_TENSOR_CORES), kernel
     is_aligned = all(width % 8 == 0 for width in kernel["constants"].get("WIDTHS", ()))
-    if is_aligned and kernel["name"] != "plan_tasks":
+    if is_aligned and kernel["name"] not in {"plan_tasks", *FOR_SAMPLING}:
         assert kernel["wide_loads"], kernel
         assert kernel["narrow_loads"] <= _num_needed_narrow_loads(kernel), kernel
     if kernel["name"] == "attend_to_pages" and kernel["constants"]["LANES"] == 16:

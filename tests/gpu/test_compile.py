@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import triton
 
-from tests.gpu.compiler import ON_TENSOR_CORES, SHARED_BYTES, assert_compiled_well
+from tests.gpu.compiler import FOR_SAMPLING, ON_TENSOR_CORES, SHARED_BYTES, assert_compiled_well
 
 pytestmark = pytest.mark.slow
 
@@ -93,7 +93,7 @@ def reports(request):
 def test_every_launch_compiles_well(reports, case):
     (model, _, _, architecture), report = case, reports[case].result()
     names = {kernel["name"] for kernel in report["kernels"]}
-    assert names == IN_EVERY_MODEL | FURTHER_KERNELS[model]
+    assert names == IN_EVERY_MODEL | FOR_SAMPLING | FURTHER_KERNELS[model]
     assert report["compiled_later"] == 0
     for kernel in report["kernels"]:
         assert_compiled_well(kernel, architecture)

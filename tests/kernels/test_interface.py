@@ -18,7 +18,7 @@ OPERATIONS = {
     for name, _ in inspect.getmembers(Backend, inspect.isfunction)
     if not name.startswith("_") and name != "max_num_segments"
 }
-NOT_IN_LAYERS = {"first_outputs", "paged_linear", "argmax", "sort_descending"}
+NOT_IN_LAYERS = {"first_outputs", "paged_linear", "argmax", "apply_penalties", "truncate", "draw"}
 
 
 class Watcher(BackendWrapper):

@@ -110,7 +110,6 @@ def test_softcap_keeps_a_nan_and_bounds_an_infinity(backend):
     assert x[0, 1:].tolist() == [30, -30, 0]
 
 
-def test_argmax_and_sort(backend):
+def test_argmax_takes_the_first_largest_or_nan(backend):
     x = torch.tensor([[1.0, 3.0, 3.0, -1.0], [0.0, 9.0, torch.nan, 2.0]])
     assert backend.argmax(x).tolist() == [1, 2]
-    assert backend.sort_descending(x[:1]).tolist() == [[3, 3, 1, -1]]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kernels.cpu import attention, delta_net, elementwise, experts, lora, norms
+from lora_kernels.cpu import attention, delta_net, elementwise, experts, lora, norms, sampling
 from lora_kernels.cpu.linear import Outputs
 from lora_kernels.cpu.packed_linear import DensePart, QuantizedPart
 from lora_kernels.cpu.runtime.launch import Flattened, Launcher
@@ -18,8 +18,10 @@ from lora_kernels.cpu.views import (
     SegmentsView,
     view_batch,
     view_delta_net,
+    view_filters,
     view_layer,
     view_mapping,
+    view_penalties,
     view_pool,
     view_projection,
     view_segments,
@@ -32,7 +34,9 @@ from lora_kernels.metadata import (
     AttentionLayer,
     AttentionMetadata,
     DeltaNetLayer,
+    Filters,
     LoRAMapping,
+    PenaltyMetadata,
     Projection,
     Routing,
     Segments,
@@ -290,13 +294,26 @@ class CpuBackend(RecordingBackend):
         self._launch(experts.combine, y, x, weights, num_tokens, top_k, width)
         return y
 
-    # NumPy's versions of these two are vectorised, and ten times as fast as torch's.
-
     def argmax(self, x: Tensor) -> Tensor:
+        # NumPy's is vectorised, and ten times as fast as torch's.
         return torch.from_numpy(x.numpy().argmax(axis=-1))
 
-    def sort_descending(self, x: Tensor) -> Tensor:
-        return torch.from_numpy(np.sort(x.numpy(), axis=-1)).flip(-1)
+    def apply_penalties(self, logits: Tensor, penalties: PenaltyMetadata) -> None:
+        vocab_size = logits.shape[1]
+        scratch = torch.zeros(self._launch.num_threads, vocab_size, dtype=torch.int32)
+        view = view_penalties(penalties)
+        self._launch(sampling.apply_penalties, logits, vocab_size, view, scratch)
+
+    def truncate(self, probs: Tensor, filters: Filters) -> None:
+        self._launch(sampling.truncate, probs, probs.shape[1], view_filters(filters))
+
+    def draw(self, probs: Tensor, uniforms: Tensor) -> Tensor:
+        num_rows, vocab_size = probs.shape
+        token_ids = torch.empty(num_rows, dtype=torch.int32)
+        num_vectors = ceil_div(vocab_size, LANES)
+        scratch = torch.empty(self._launch.num_threads, num_vectors, dtype=torch.float64)
+        self._launch(sampling.draw, token_ids, probs, num_rows, vocab_size, uniforms, scratch)
+        return token_ids.long()
 
     def _multiply(
         self, x: Tensor, linear: LinearWeights, segments: SegmentsView | Flattened

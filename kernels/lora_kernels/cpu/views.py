@@ -23,7 +23,9 @@ from lora_kernels.metadata import (
     AttentionLayer,
     AttentionMetadata,
     DeltaNetLayer,
+    Filters,
     LoRAMapping,
+    PenaltyMetadata,
     Projection,
     Segments,
 )
@@ -128,6 +130,33 @@ class BatchView(NamedTuple):
     block_table_starts: Pointer
 
 
+class PenaltiesView(NamedTuple):
+    """A kernel's view of `PenaltyMetadata`."""
+
+    num_rows: int
+    rows: Pointer
+    slots: Pointer
+    seq_lens: Pointer
+    prompt_lens: Pointer
+    bias_starts: Pointer
+    bias_counts: Pointer
+    strengths: Pointer
+    histories: Pointer
+    history_stride: int
+    biased_token_ids: Pointer
+    biases: Pointer
+
+
+class FiltersView(NamedTuple):
+    """A kernel's view of `Filters`."""
+
+    num_rows: int
+    rows: Pointer
+    top_k: Pointer
+    top_p: Pointer
+    min_p: Pointer
+
+
 def _cache_weakly(view: Callable[[T], Flattened]) -> Callable[[T], Flattened]:
     """Cache each view only while its source lives, so that no step or pool is kept in memory."""
     views: WeakKeyDictionary[T, Flattened] = WeakKeyDictionary()
@@ -141,6 +170,27 @@ def _cache_weakly(view: Callable[[T], Flattened]) -> Callable[[T], Flattened]:
         return found
 
     return cached
+
+
+def view_penalties(penalties: PenaltyMetadata) -> PenaltiesView:
+    return PenaltiesView(
+        num_rows=penalties.rows.shape[0],
+        rows=penalties.rows,
+        slots=penalties.slots,
+        seq_lens=penalties.seq_lens,
+        prompt_lens=penalties.prompt_lens,
+        bias_starts=penalties.bias_starts,
+        bias_counts=penalties.bias_counts,
+        strengths=penalties.strengths,
+        histories=penalties.histories,
+        history_stride=penalties.histories.shape[1],
+        biased_token_ids=penalties.biased_token_ids,
+        biases=penalties.biases,
+    )
+
+
+def view_filters(filters: Filters) -> FiltersView:
+    return FiltersView(filters.rows.shape[0], *filters)
 
 
 def view_segments(segments: Segments) -> SegmentsView:

@@ -22,13 +22,15 @@ from lora_kernels.metadata import (
     AttentionLayer,
     AttentionMetadata,
     DeltaNetLayer,
+    Filters,
     LoRAMapping,
+    PenaltyMetadata,
     Projection,
     Routing,
     Segments,
 )
 from lora_kernels.pool import PagedMatrix, Pool
-from lora_kernels.portable import attention, delta_net, lora
+from lora_kernels.portable import attention, delta_net, lora, sampling
 
 _GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
     "sigmoid": torch.sigmoid,
@@ -135,6 +137,12 @@ class PortableBackend(Backend):
         # One addition after another, since the order of `Tensor.sum` depends on the batch.
         first, *others = terms.unbind(1)
         return sum(others, first).to(x.dtype).contiguous()
+
+    def apply_penalties(self, logits: Tensor, penalties: PenaltyMetadata) -> None:
+        sampling.apply_penalties(logits, penalties)
+
+    def truncate(self, probs: Tensor, filters: Filters) -> None:
+        sampling.truncate(probs, filters)
 
 
 def _site_columns(projection: Projection) -> list[tuple[int, slice]]:

@@ -8,13 +8,15 @@ from lora_kernels.metadata import (
     AttentionLayer,
     AttentionMetadata,
     DeltaNetLayer,
+    Filters,
     LoRAMapping,
+    PenaltyMetadata,
     Projection,
     Routing,
     Segments,
 )
 from lora_kernels.pool import PagedMatrix, Pool
-from lora_kernels.triton import delta_net, experts, lora, pointwise, rowwise, variants
+from lora_kernels.triton import delta_net, experts, lora, pointwise, rowwise, sampling, variants
 from lora_kernels.triton.attention import kv_cache
 from lora_kernels.triton.attention.paged import PagedAttention
 from lora_kernels.triton.chip import Chip
@@ -101,6 +103,12 @@ class TritonBackend(Backend):
 
     def combine(self, x: Tensor, weights: Tensor) -> Tensor:
         return experts.combine(_contiguous(x), _contiguous(weights))
+
+    def apply_penalties(self, logits: Tensor, penalties: PenaltyMetadata) -> None:
+        sampling.apply_penalties(_contiguous(logits), penalties)
+
+    def truncate(self, probs: Tensor, filters: Filters) -> None:
+        sampling.truncate(_contiguous(probs), filters)
 
 
 def _require_supported_gpu(device: torch.device) -> None:

@@ -39,6 +39,7 @@ _MAX_SPINS = 500_000
 """Some tenths of a millisecond. A slower part may have lost its core, and can have ours."""
 _ELEMENT_TYPES = {
     torch.float32: types.float32,
+    torch.float64: types.float64,
     torch.int32: types.int32,
     torch.int8: types.int8,
     torch.float8_e4m3fn: FLOAT8,
