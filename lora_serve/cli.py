@@ -1,4 +1,4 @@
-"""The `lora-serve` command line: its four commands, and a flag for each setting."""
+"""The `lora-serve` command line: its commands, and a flag for each setting."""
 
 import argparse
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from typing import Any, Literal, get_args, get_origin
 
-from lora_serve.commands import admin_client
+from lora_serve.commands import admin_client, keys
 from lora_serve.commands.bench import command
 from lora_serve.config import ServerConfig
 from lora_serve.errors import LoraServeError
@@ -21,6 +21,7 @@ _METAVARS = {
     "ignore_adapter_settings": "KEY",
     "api_key": "KEY",
     "admin_key": "KEY",
+    "keys_file": "FILE",
 }
 _CHECK_SETTINGS = ("dtype", "kernel_backend", "ignore_adapter_settings")
 
@@ -59,6 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
         "adapters", "list, load, unload or pin on a running server", admin_client.run
     )
     admin_client.add_arguments(adapters)
+    keys.add_arguments(add_command("keys", "make a key for a tenant", keys.run))
     bench = add_command("bench", "measure any OpenAI-compatible server", command.run)
     command.add_arguments(bench)
     return parser

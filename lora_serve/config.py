@@ -20,6 +20,7 @@ from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.errors import ConfigError
 
 Key = Annotated[SecretStr, Field(min_length=1)]
+LogFormat = Literal["text", "json"]
 
 
 class EngineConfig(BaseModel):
@@ -104,6 +105,10 @@ class ServerConfig(EngineConfig):
     """The key for the admin routes. The default is $LORA_SERVE_ADMIN_KEY."""
     keyless_admin: bool = False
     """Open the admin routes when no admin key is set. YAML only."""
+    keys_file: Annotated[str, Field(min_length=1)] | None = None
+    """A YAML file of tenants, each with its key and its names. It is read again as it changes."""
+    log_format: LogFormat = "text"
+    """How each line of the log is written."""
 
     @property
     def base_name(self) -> str:
@@ -129,4 +134,10 @@ class ServerConfig(EngineConfig):
     def _keep_base_name_free(self) -> Self:
         if self.base_name in self.lora_modules:
             raise ValueError(f"lora_modules: {self.base_name!r} is the base model's name")
+        return self
+
+    @model_validator(mode="after")
+    def _require_admin_key_for_tenants(self) -> Self:
+        if self.keys_file and not self.admin_key:
+            raise ValueError("keys_file needs an admin key; set $LORA_SERVE_ADMIN_KEY")
         return self

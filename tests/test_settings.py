@@ -22,6 +22,7 @@ def test_every_setting_has_a_flag():
         --adapter-dir d --lora-modules a=x b=y=z --lora-modules c=w --allow-hub o/* p/q
         --state-dir s3://s --replicas 5
         --tensor-parallel-size 4 --max-queued-requests 3 --api-key secret-1 --admin-key secret-2
+        --keys-file k.yaml --log-format json
         --ignore-adapter-settings trainer_name run_id"""
     config = server_config(build_parser().parse_args(line.split()))
     assert config.model_fields_set == ServerConfig.model_fields.keys() - {"keyless_admin"}
@@ -40,6 +41,8 @@ def model(tmp_path_factory):
     [
         ("--pool-memory lots", "pool_memory"),
         ("--replicas 0", "replicas"),
+        ("--keys-file keys.yaml", "needs an admin key"),
+        ("--keys-file /no/such/keys.yaml --admin-key k", "keys.yaml': it cannot be read"),
         ("--lora-modules a", "NAME=PATH"),
         ("--lora-modules a=x a=y", "twice"),
         ("--served-model-name a --lora-modules a=x", "base model's name"),

@@ -1,6 +1,8 @@
 """The HTTP application: which routes there are, and which key each needs."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
@@ -19,13 +21,14 @@ from lora_serve.api.lorax import generate
 from lora_serve.api.lorax.errors import format_lorax_error
 from lora_serve.api.openai import chat, completions, models, tokenize
 from lora_serve.api.openai.errors import format_openai_error
-from lora_serve.api.ops import admin, health
+from lora_serve.api.ops import admin, health, scrape
 from lora_serve.config import ServerConfig
 from lora_serve.sandbox import templates
 from lora_serve.serving.model_resolver import ModelResolver
 from lora_serve.serving.pipeline import Pipeline
 from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.serving.service import Service
+from lora_serve.serving.tenants.directory import TenantDirectory
 from lora_serve.text.tokenizer import Tokenizer
 
 
@@ -40,19 +43,24 @@ def build_api(
     resolver = ModelResolver(service, tokenizer, config.base_name)
     pipeline = Pipeline(service, resolver, metrics)
     context = Context(config, service, resolver, pipeline, metrics)
-    access = Access(config)
+    tenants = TenantDirectory(config) if config.keys_file else None
+    access = Access(config, tenants)
 
     client_routes = Routes(dependencies=[Depends(access.require_client)])
     for module in (completions, chat, models, generate, tokenize):
         module.add_routes(client_routes, context)
     public_routes = Routes(dependencies=[Depends(_template_warm_up(service, tokenizer))])
     health.add_routes(public_routes, context)
+    scraper_routes = Routes(dependencies=[Depends(access.require_scraper)])
+    scrape.add_routes(scraper_routes, context)
     admin_routes = Routes(dependencies=[Depends(access.require_admin)])
     admin.add_routes(admin_routes, context)
-    routers = (client_routes, public_routes, admin_routes)
+    routers = (client_routes, public_routes, scraper_routes, admin_routes)
 
     # FastAPI's documentation pages load scripts from other hosts.
-    app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
+    app = FastAPI(
+        docs_url=None, redoc_url=None, redirect_slashes=False, lifespan=partial(_following, tenants)
+    )
     for routes in routers:
         app.include_router(routes)
     app.add_middleware(DrainMiddleware, drain=drain or Drain())
@@ -65,6 +73,17 @@ def build_api(
     app.add_exception_handler(HTTPException, _no_such_route)  # type: ignore[arg-type]
     app.openapi = cache(partial(_openapi_document, app, routers))  # type: ignore[method-assign]
     return app
+
+
+@asynccontextmanager
+async def _following(tenants: TenantDirectory | None, app: FastAPI) -> AsyncIterator[None]:
+    """Follow the keys file, if there is one, for as long as the application runs."""
+    follower = tenants and asyncio.create_task(tenants.follow())
+    try:
+        yield
+    finally:
+        if follower:
+            follower.cancel()
 
 
 def _openapi_document(app: FastAPI, routers: Sequence[Routes]) -> dict[str, Any]:

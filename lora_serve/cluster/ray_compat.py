@@ -65,6 +65,11 @@ PYTHON_SETTINGS = {
 }
 """Settings that Ray's Python modules read from the environment."""
 
+EVERY_LOG_LINE_SETTINGS = {"RAY_DEDUP_LOGS": "0"}
+"""A driver would merge lines that differ only in their numbers, as those of requests do."""
+BARE_LOG_LINE_SETTINGS = {"RAY_DISABLE_WORKER_LOG_PREFIX": "1"}
+"""A driver would put an actor's name, in colour, before each of its lines."""
+
 NUM_PROXY_PORTS = 3
 
 

@@ -14,6 +14,7 @@ from lora_serve.engine.admission import ModelLimits
 from lora_serve.errors import ConfigError
 from lora_serve.identity import AdapterInfo
 from lora_serve.registry.records import store_location
+from lora_serve.serving.tenants.directory import TenantDirectory
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,17 @@ class Setup:
         _check_settings(config, base)
         absolute_paths = {
             "adapter_dir": config.adapter_dir and _absolute(config.adapter_dir),
+            "keys_file": config.keys_file and _absolute(config.keys_file),
             "lora_modules": {
                 name: _absolute_if_folder(path) for name, path in config.lora_modules.items()
             },
         }
+        config = config.model_copy(update=absolute_paths)
+        if config.keys_file:
+            TenantDirectory(config)  # refuses a broken file
         state_dir = config.state_dir or tempfile.mkdtemp(prefix="lora-serve-state-")
         return cls(
-            config=config.model_copy(update=absolute_paths),
+            config=config,
             base=base,
             state_dir=state_dir if "://" in state_dir else _absolute(state_dir),
             run=uuid.uuid4().hex,

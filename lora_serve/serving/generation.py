@@ -14,6 +14,7 @@ from lora_serve.serving.metering.meter import ChoiceMeter
 from lora_serve.serving.model_resolver import ResolvedModel
 from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.serving.service import Service
+from lora_serve.serving.tenants.concurrency import Reservation
 from lora_serve.serving.unsent import Backlog, WholeReply
 
 _BYTES_PER_PAUSE = 4 << 20
@@ -37,12 +38,14 @@ class Generation:
         choices: Sequence[Choice],
         model: ResolvedModel,
         info: RequestInfo,
+        reservation: Reservation,
         service: Service,
         metrics: RequestMetrics,
     ) -> None:
         self.choices = choices
         self.model = model
         self._info = info
+        self._reservation = reservation
         self._prepared_at = time.monotonic()
         self._service = service
         self._metrics = metrics
@@ -135,6 +138,8 @@ class Generation:
                 deliver(delta)
             else:
                 raise GenerationError("the sequence ended without a reason")
+        # Before the client can know, so that its next request finds the room.
+        self._reservation.release(1)
         deliver(delta)
 
 

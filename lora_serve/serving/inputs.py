@@ -1,6 +1,7 @@
 """What a client asks to have generated, in the terms of no protocol."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ class RequestInfo:
     """The caller, as its key says."""
     record: RequestRecord = field(default_factory=RequestRecord)
     """What its log line will say."""
+    cleanup: ExitStack = field(default_factory=ExitStack)
+    """What to undo when it has ended, however it ends."""
 
 
 class AdapterSum(NamedTuple):

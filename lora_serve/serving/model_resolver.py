@@ -14,6 +14,7 @@ from lora_serve.errors import AdapterError, RequestError, UnknownModelError
 from lora_serve.identity import AdapterInfo, Digest, NamedAdapter
 from lora_serve.serving.inputs import AdapterSum, ModelRef
 from lora_serve.serving.offload import off_loop_if
+from lora_serve.serving.request_metrics import SUMS
 from lora_serve.serving.service import Service
 from lora_serve.serving.tenants.tenant import Tenant
 from lora_serve.text.chat_template import Conversation, fit_to_template
@@ -21,7 +22,6 @@ from lora_serve.text.tokenizer import Tokenizer
 
 _NUM_KEPT_TOKENIZERS = 16
 _NUM_KEPT_FOLDER_NAMES = 4096
-_SUM_LABEL = "(sum)"
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +79,7 @@ class ModelResolver:
     async def resolve(self, choice: ModelRef, tenant: Tenant) -> ResolvedModel:
         """Return what the names stand for now. A later load under one of them changes nothing."""
         if isinstance(choice, AdapterSum):
-            return await self._with_tokenizer(_SUM_LABEL, await self._sum(choice, tenant))
+            return await self._with_tokenizer(SUMS, await self._sum(choice, tenant))
         if not choice or choice == self._base_name:
             return await self._with_tokenizer(self._base_name, None)
         adapter = await self._adapter(choice, tenant)

@@ -19,6 +19,7 @@ from lora_serve.serving.model_resolver import ModelResolver, ResolvedModel
 from lora_serve.serving.offload import MAX_INLINE_ITEMS, off_loop_if
 from lora_serve.serving.request_metrics import SUMS, RequestMetrics
 from lora_serve.serving.service import Service
+from lora_serve.serving.tenants.concurrency import ConcurrencyLimit
 from lora_serve.text.chat_template import Conversation
 from lora_serve.text.grammar import json_grammar
 from lora_serve.text.output_processor import OutputProcessor
@@ -34,14 +35,20 @@ class Pipeline:
         self._service = service
         self._resolver = resolver
         self._metrics = metrics
+        self._concurrency = ConcurrencyLimit()
 
     async def prepare(self, given: GenerationInput) -> Generation:
         """Resolve the model, compile the grammar, then render, tokenise and admit each prompt.
 
         Whatever is wrong with a request is raised here, before any choice runs.
         """
-        if len(given.prompts) * given.n > limits.MAX_SEQUENCES:
+        given.info.record.model = given.model if isinstance(given.model, str) else SUMS
+        num_sequences = len(given.prompts) * given.n
+        if num_sequences > limits.MAX_SEQUENCES:
             raise RequestError(f"prompts times n must be at most {limits.MAX_SEQUENCES}", "n")
+        reservation = self._concurrency.reserve(given.tenant, num_sequences)
+        given.info.cleanup.callback(reservation.release_all)
+
         model = await self._resolve(given)
         style = call_format(model.tokenizer) if given.tool_choice else PLAIN
         params = await _params_with_grammar(given, model.tokenizer, style)
@@ -53,12 +60,13 @@ class Pipeline:
             token_ids = await _tokenize(prompt, given, model)
             is_large = len(token_ids) * given.n + len(params.logit_bias) > MAX_INLINE_ITEMS
             await off_loop_if(is_large, partial(builder.add_prompt, token_ids))
-        return Generation(builder.choices, model, given.info, self._service, self._metrics)
+        return Generation(
+            builder.choices, model, given.info, reservation, self._service, self._metrics
+        )
 
     async def _resolve(self, given: GenerationInput) -> ResolvedModel:
         """Resolve the model, and note for the log what it is and how long that took."""
         record = given.info.record
-        record.model = given.model if isinstance(given.model, str) else SUMS
         began_at = time.monotonic()
         model = await self._resolver.resolve(given.model, given.tenant)
         record.resolve_seconds = time.monotonic() - began_at

@@ -1,17 +1,16 @@
 """Who may call which routes."""
 
-import hashlib
-import hmac
 import ipaddress
 from typing import Annotated
 from urllib.parse import urlsplit
 
 from fastapi import Depends, Request
-from pydantic import SecretStr
 
 from lora_serve.api.http.errors import UnauthorizedError
 from lora_serve.config import ServerConfig
 from lora_serve.errors import ForbiddenError
+from lora_serve.serving.tenants.directory import TenantDirectory, hash_of_setting
+from lora_serve.serving.tenants.keys_file import hash_key
 from lora_serve.serving.tenants.tenant import ADMIN, ANYONE, Tenant
 
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc")
@@ -31,53 +30,62 @@ class Access:
     Each method is a FastAPI dependency, which runs before the body is read.
     """
 
-    def __init__(self, config: ServerConfig) -> None:
-        self._api_key = config.api_key
-        self._admin_key = config.admin_key
+    def __init__(self, config: ServerConfig, tenants: TenantDirectory | None) -> None:
+        self._api_key_hash = config.api_key and hash_of_setting(config.api_key)
+        self._admin_key_hash = config.admin_key and hash_of_setting(config.admin_key)
         self._keyless_admin = config.keyless_admin
+        self._tenants = tenants
 
     async def require_client(self, request: Request) -> None:
-        """Accept the API key or the admin key. Without an API key, accept everyone."""
-        request.scope["tenant"] = ANYONE
-        if not self._api_key:
-            return
-        # Both are compared, so that the time does not tell which one matched.
-        has_api_key = _carries(request, self._api_key)
-        has_admin_key = _carries(request, self._admin_key)
-        if not has_api_key and not has_admin_key:
+        """Accept any of the server's keys. Without an API key or a keys file, accept everyone."""
+        offered = _offered_key_hash(request)
+        if self._tenants:
+            tenant = self._tenants.find(offered)
+        else:
+            has_key = offered in (self._api_key_hash, self._admin_key_hash)
+            tenant = ANYONE if has_key or not self._api_key_hash else None
+        if tenant is None:
             raise UnauthorizedError("send the API key as 'Authorization: Bearer KEY'")
+        _let_in(request, tenant)
 
     async def require_admin(self, request: Request) -> None:
         """Accept the admin key or, where keyless administration is on, a local client."""
-        if self._admin_key:
-            if not _carries(request, self._admin_key):
+        if self._admin_key_hash:
+            if _offered_key_hash(request) != self._admin_key_hash:
                 raise UnauthorizedError("send the admin key as 'Authorization: Bearer KEY'")
         elif self._keyless_admin:
             await self.require_client(request)
             _refuse_foreign_pages(request)
         else:
             raise ForbiddenError("the admin routes are off; start the server with --admin-key")
-        request.scope["tenant"] = ADMIN
+        _let_in(request, ADMIN)
 
     async def require_pusher(self, request: Request) -> None:
-        """Accept those who may push, route and unload. The route must check the names."""
-        await self.require_admin(request)
+        """Accept the admin, and the tenants with `can_push`. The route must check the names."""
+        if self._tenants is None:
+            await self.require_admin(request)
+            return
+        await self.require_client(request)
+        if not request.scope["tenant"].can_push:
+            raise ForbiddenError("this key may not change adapters")
+
+    async def require_scraper(self, request: Request) -> None:
+        """Accept everyone, or with tenants only the admin: the metrics name all of them."""
+        if self._tenants:
+            await self.require_admin(request)
 
 
-def _carries(request: Request, key: SecretStr | None) -> bool:
-    if key is None:
-        return False
-    scheme, _, offered = request.headers.get("authorization", "").partition(" ")
-    # Hashes have one length, so the time does not tell the key's.
-    offered_hash = hashlib.sha256(offered.strip().encode("latin-1")).digest()
-    key_hash = hashlib.sha256(_bytes_of(key)).digest()
-    return hmac.compare_digest(offered_hash, key_hash) and scheme.lower() == "bearer"
+def _let_in(request: Request, tenant: Tenant) -> None:
+    request.scope["tenant"] = tenant
 
 
-def _bytes_of(key: SecretStr) -> bytes:
-    """Return a key without the newline that ends one read from a file, which no header carries."""
-    value = key.get_secret_value()
-    return (value.strip() or value).encode()
+def _offered_key_hash(request: Request) -> str:
+    """Return the hash of the request's key, or "" if it has none.
+
+    Keys are compared by their hashes, so the time of a comparison tells nothing of a key.
+    """
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    return hash_key(key.strip(" \t").encode("latin-1")) if scheme.lower() == "bearer" else ""
 
 
 def _refuse_foreign_pages(request: Request) -> None:

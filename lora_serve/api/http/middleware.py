@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Mapping
+from contextlib import ExitStack
 from urllib.parse import quote
 
 from starlette.datastructures import Headers
@@ -17,8 +18,9 @@ _MAX_ID_LENGTH = 128
 
 
 class RequestMiddleware:
-    """Puts `request_id`, `error_format` and `record` into the scope, answers failures, and logs.
+    """Answers failures, and logs the request.
 
+    It puts `request_id`, `error_format`, `record` and `cleanup` into the scope.
     `error_formats` is by path, since a request can fail before it is routed. This is plain ASGI
     middleware, because Starlette's own kind costs a queue and a task switch for each chunk.
     """
@@ -57,7 +59,9 @@ class RequestMiddleware:
             await send(message)
 
         try:
-            await self._app(scope, receive, send_with_id)
+            with ExitStack() as cleanup:
+                scope["cleanup"] = cleanup
+                await self._app(scope, receive, send_with_id)
         except ClientDisconnect:
             status = CLIENT_LEFT
         except Exception as error:

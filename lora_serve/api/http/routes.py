@@ -35,9 +35,7 @@ class Routes(APIRouter):
 
         async def endpoint(http_request: Request) -> Response:
             body = await read_body(http_request)
-            is_large = len(body) > _MAX_SMALL_BODY_BYTES
-            scope = http_request.scope
-            info = RequestInfo(scope["request_id"], is_large, scope["tenant"], scope["record"])
+            info = request_info(http_request, is_large=len(body) > _MAX_SMALL_BODY_BYTES)
             request = await parse_body(body, model)
             del body  # It may be megabytes, and the handler may run for minutes.
             async with until_disconnect(http_request.receive):
@@ -54,6 +52,14 @@ class Routes(APIRouter):
             description=handler.__doc__,
             openapi_extra={"requestBody": request_body},
         )
+
+
+def request_info(request: Request, *, is_large: bool = False) -> RequestInfo:
+    """Collect what the middleware and the check of the key have noted of a request."""
+    scope = request.scope
+    return RequestInfo(
+        scope["request_id"], is_large, scope["tenant"], scope["record"], scope["cleanup"]
+    )
 
 
 def request_schemas(routers: Sequence[Routes]) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class Controller:
     """The one actor that may change the adapters. It imports no torch, and reads no tensors."""
 
     async def __init__(self, setup: Setup) -> None:  # type: ignore[misc]  # Serve awaits it
-        log_to_stderr()
+        log_to_stderr(setup.config.log_format)
         ray_compat.require_known_actor_names()
         validator = ValidatorClient(partial(start_validator, setup))
 

@@ -41,7 +41,7 @@ class Ingress:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, setup: Setup, controller: DeploymentHandle, replicas: DeploymentHandle
     ) -> None:
-        log_to_stderr()
+        log_to_stderr(setup.config.log_format)
         with without_collection():
             import_transformers_without_torch()
             self._tokenizer = await asyncio.to_thread(

@@ -51,7 +51,7 @@ class Replica:
     async def __init__(  # type: ignore[misc]  # Serve awaits it
         self, setup: Setup, controller: DeploymentHandle
     ) -> None:
-        log_to_stderr()
+        log_to_stderr(setup.config.log_format)
         self._id = serve.get_replica_context().replica_id.unique_id
         self._loop = asyncio.get_running_loop()
         self._exiting = threading.Lock()

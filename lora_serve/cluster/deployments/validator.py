@@ -31,7 +31,7 @@ class ValidatorActor:
     """Offers the methods of an `AdapterValidator` to the controller."""
 
     def __init__(self, setup: Setup) -> None:
-        log_to_stderr()
+        log_to_stderr(setup.config.log_format)
         self._setup = setup
 
     @remote_method

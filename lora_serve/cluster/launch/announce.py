@@ -1,9 +1,9 @@
 """Tells the user how the start is going, and what to try once the server answers."""
 
 import json
+import logging
 import os
 import shlex
-import sys
 import time
 from contextlib import suppress
 from urllib.request import ProxyHandler, build_opener
@@ -12,11 +12,13 @@ from lora_serve.config import ServerConfig
 from lora_serve.errors import UnavailableError
 from lora_serve.registry.folders import AdapterFolders
 
+logger = logging.getLogger(__name__)
+
 _HEALTHY_SECONDS = 60
 
 
 def say(message: str) -> None:
-    print(f"[lora-serve] {message}", file=sys.stderr, flush=True)
+    logger.info("%s", message)
 
 
 def announce(config: ServerConfig, host: str, port: int, *, is_embedded: bool) -> None:
@@ -57,4 +59,6 @@ def _example_request(config: ServerConfig, url: str) -> str:
     headers = "-H 'Content-Type: application/json'"
     if config.api_key:
         headers += ' -H "Authorization: Bearer $LORA_SERVE_API_KEY"'
+    elif config.keys_file:
+        headers += ' -H "Authorization: Bearer $LORA_SERVE_ADMIN_KEY"'
     return f"curl {url}/v1/completions {headers} -d {shlex.quote(body)}"

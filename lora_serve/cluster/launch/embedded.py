@@ -23,7 +23,6 @@ def configure(socket_folder: Path) -> None:
         # Some of Serve's ports listen on every interface whatever the host is.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_DEDUP_LOGS": "0",
         "RAY_SERVE_ENABLE_HA_PROXY": "1" if sys.platform == "linux" else "0",
         # Serve warns about its own calls.
         "PYTHONWARNINGS": "ignore::DeprecationWarning",

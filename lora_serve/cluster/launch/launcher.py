@@ -20,6 +20,7 @@ from lora_serve.cluster import ray_compat
 from lora_serve.cluster.launch import embedded, preflight, reaper, watchdog
 from lora_serve.cluster.launch.announce import announce, say
 from lora_serve.cluster.launch.imports import import_transformers_without_torch, without_collection
+from lora_serve.cluster.logs import launcher_log
 from lora_serve.cluster.setup import Setup
 from lora_serve.cluster.transport.peer import PeerLostError
 from lora_serve.config import ServerConfig
@@ -34,7 +35,7 @@ def serve_forever(config: ServerConfig, host: str, port: int, ray_address: str |
     """Serve until Ctrl-C or SIGTERM, and let running requests end. A second signal cuts them."""
     is_embedded = not ray_address
     preflight.require_free_port(host, port)
-    with ExitStack() as cleanup, suppress(KeyboardInterrupt):
+    with launcher_log(config.log_format), ExitStack() as cleanup, suppress(KeyboardInterrupt):
         # HAProxy's socket paths must be short, and $TMPDIR need not be.
         socket_folder = tempfile.mkdtemp(prefix="lora-", dir="/tmp")
         scratch = tempfile.mkdtemp(prefix="lora-serve-")

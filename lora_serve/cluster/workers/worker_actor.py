@@ -59,7 +59,7 @@ class WorkerActor:
         self, setup: Setup, tp_rank: int, gpus: list[str], rendezvous: str, key: bytes
     ) -> StartedWorker | LoraServeError:
         """Load the weights and warm up, together with the other workers, whose `gpus` it gets."""
-        log_to_stderr()
+        log_to_stderr(setup.config.log_format)
         if gpus:
             own_gpu = self.locate().gpus[0]
             logger.info(
