@@ -35,22 +35,24 @@ class Shards:
 
     def __init__(self, shards):
         self.shards, self.plans = shards, []
+        self._in_flight = []
         self._threads = ThreadPoolExecutor(len(shards))
 
     def each(self, call):
         return list(self._threads.map(call, self.shards))
 
     def step(self, plan):
-        self.plans.append(plan)
-        first, *others = self.each(lambda shard: shard.step(plan))
-        assert all(other.token_ids == first.token_ids for other in others)
-        return first
+        self.submit(plan)
+        return self.result()
 
     def submit(self, plan):
-        self._result = self.step(plan)
+        self.plans.append(plan)
+        self._in_flight.append(self.each(lambda shard: shard.launch(plan)))
 
     def result(self):
-        return self._result
+        first, *others = [wait_for_result() for wait_for_result in self._in_flight.pop(0)]
+        assert all(other.token_ids == first.token_ids for other in others)
+        return first
 
     def read_adapter(self, info):
         return AdapterSize(*max(shard.read_adapter(info) for shard in self.shards))

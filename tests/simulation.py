@@ -4,11 +4,16 @@ The simulated worker remembers what was written to each page. A token's KV holds
 tokens up to it, and every step checks all the KV that it reads, so one wrong, stale or shared page
 fails the test or changes the output. A recurrent state is such a hash too, and must agree with the
 KV. Under LongRoPE the hash starts from the rotary table.
+
+A step runs only when its result is asked for, while adapters are copied at once. So whatever is
+released too early can be overwritten under it.
 """
 
 import zlib
 from collections import Counter, defaultdict, deque
 from concurrent.futures import Future
+from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +25,7 @@ from lora_serve.engine.cache.adapter_cache import AdapterSize
 from lora_serve.engine.cache.spec import BLOCK_SIZE, CacheGroup
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.core import EngineCore
-from lora_serve.engine.plan import StepResult
+from lora_serve.engine.plan import PENDING, StepResult
 from lora_serve.errors import AdapterError
 from lora_serve.identity import AdapterInfo
 from lora_serve.worker.sample.seq_slots import SeqSlots
@@ -31,7 +36,7 @@ STATE = CacheGroup(pages_per_block=3, is_state=True)
 
 
 def adapter(name, pages=2):
-    """Names that start with "medusa" have two heads."""
+    """Names that start with "medusa" have two heads. With "embed", they adapt the embedding."""
     return AdapterInfo(name, num_parameters=pages, vocab_size=VOCAB_SIZE)
 
 
@@ -73,14 +78,19 @@ class SimulatedExecutor:
         self.broken = set()
         self._memory = {}
         self._slots = SeqSlots(capacity, torch.device("cpu"))
-        self._results = deque()
+        self.in_flight = deque()
+        self._last_token_ids = []
 
     def submit(self, plan):
         plan.validate(self.capacity)
         assert plan.step_id == len(self.plans)
         assert len(plan.input_ids) <= self.capacity.max_num_batched_tokens
+        assert len(self.in_flight) < self.capacity.max_in_flight
         self.plans.append(plan)
+        self.in_flight.append(plan)
 
+    def result(self):
+        plan = self._fill_in_pending(self.in_flight.popleft())
         seq_indices = np.arange(len(plan.query_lens)).repeat(plan.query_lens)
         hashes = [self._forward(plan, seq, token) for token, seq in enumerate(seq_indices)]
         self._advance_states(plan, hashes)
@@ -97,23 +107,27 @@ class SimulatedExecutor:
         ]
         no_tops = [[]] * len(token_ids)
         drafts = [[0, 1] for _ in plan.drafters]
-        self._results.append(
-            StepResult(token_ids, [0.0] * len(token_ids), no_tops, no_tops, drafts)
-        )
-
-    def result(self):
-        return self._results.popleft()
+        self._last_token_ids = token_ids
+        return StepResult(token_ids, [0.0] * len(token_ids), no_tops, no_tops, drafts)
 
     def read_adapter(self, info):
         if info.digest in self.broken:
             raise AdapterError("broken")
-        return AdapterSize(info.num_parameters, 2 if info.digest.startswith("medusa") else 0)
+        num_draft_heads = 2 if info.digest.startswith("medusa") else 0
+        return AdapterSize(info.num_parameters, num_draft_heads, info.digest.startswith("embed"))
 
     def copy_adapter(self, info, pages, handle):
         self._memory |= dict.fromkeys(pages, (info.digest, pages, handle))
 
     def drop_adapter(self, handle, host_copy):
         pass
+
+    def _fill_in_pending(self, plan):
+        pending = np.flatnonzero(plan.input_ids == PENDING)
+        assert not any(str(self._digest(plan, token)).startswith("embed") for token in pending)
+        input_ids = plan.input_ids.copy()
+        input_ids[pending] = [self._last_token_ids[row] for row in plan.pending_rows]
+        return replace(plan, input_ids=input_ids)
 
     def _forward(self, plan, seq, token):
         """Read and write one token's KV in every group, and return its hash."""
@@ -226,9 +240,10 @@ class Simulation:
         max_loras=None,
         groups=(FULL,),
         long_rope_len=None,
+        max_in_flight=1,
     ):
         limits = (max_model_len, max_num_seqs, max_num_batched_tokens, max_loras)
-        self.capacity = Capacity(pages, 1, *limits, groups, long_rope_len)
+        self.capacity = Capacity(pages, 1, *limits, groups, long_rope_len, max_in_flight)
         self.executor = SimulatedExecutor(self.capacity)
         self.pending = PendingTasks()
         self.core = EngineCore(self.executor, self.capacity, self.pending, AnythingMatcher)
@@ -294,16 +309,29 @@ class Simulation:
         allocator = self.core.allocator
         adapters = scheduler.adapter_cache.adapters.values()
 
-        kv_pages = {
-            page for seq in scheduler.running for table in seq.block_tables for page in table
-        } - {self.capacity.spare_page}
+        in_a_step = [seq for step in scheduler.in_flight for seq, _ in step.batch]
+        holders = {*scheduler.running, *in_a_step}
+        tables = [table for seq in holders for table in (*seq.block_tables, seq.outgoing_pages)]
+        kv_pages = {page for table in tables for page in table} - {self.capacity.spare_page}
         adapter_pages = [page for adapter in adapters for page in adapter.pages]
         assert len(kv_pages | set(adapter_pages)) == len(kv_pages) + len(adapter_pages)
         assert allocator.num_held == len(kv_pages) + len(adapter_pages)
         assert allocator.num_held + allocator.num_available == self.capacity.num_pages
 
-        users = Counter(seq.digest for seq in scheduler.running if seq.digest)
+        users = Counter(seq.digest for seq in holders if seq.digest)
         assert users == +Counter({adapter.info.digest: adapter.ref_count for adapter in adapters})
         assert not any(seq.block_tables or seq.adapter for seq in scheduler.waiting)
         assert len(adapters) <= (self.capacity.max_loras or len(adapters))
-        assert len(scheduler.running) <= self.capacity.max_num_seqs
+        assert len({seq.slot for seq in holders}) == len(holders) <= self.capacity.max_num_seqs
+        for plan in self.executor.in_flight:
+            assert self._pages_read_by(plan) <= kv_pages
+
+    def _pages_read_by(self, plan):
+        """A plan may also name blocks that lie before a window, which the last step has left."""
+        pages = set()
+        first_positions = plan.positions[plan.query_start_loc[:-1]].tolist()
+        for group, starts in zip(self.capacity.cache_groups, plan.block_table_starts, strict=True):
+            for position, (start, end) in zip(first_positions, pairwise(starts), strict=True):
+                num_left = group.first_live_block(position) * group.pages_per_block
+                pages.update(plan.block_tables[start + num_left : end].tolist())
+        return pages

@@ -39,6 +39,8 @@ class Capacity:
     All its positions then use the long rotary table, which follows the short one's `long_rope_len`
     rows.
     """
+    max_in_flight: int = 1
+    """With 2, the next step is scheduled and launched while one runs. With 1, steps take turns."""
 
     @property
     def spare_page(self) -> int:
@@ -80,11 +82,11 @@ class Capacity:
         )
 
     def max_num_live_blocks(self, group: CacheGroup) -> int:
-        """Return the most blocks of `group` that one sequence can read or write in a step."""
+        """Return the most blocks of `group` that one sequence's steps in flight read or write."""
         if group.is_state:
             return 2
         if group.window is None:
             return num_blocks_for(self.max_model_len)
-        num_tokens = group.window - 1 + self.max_num_batched_tokens
+        num_tokens = group.window - 1 + self.max_in_flight * self.max_num_batched_tokens
         # The first of these tokens may be the last of its block.
         return num_blocks_for(num_tokens + BLOCK_SIZE - 1)

@@ -15,7 +15,7 @@ from lora_serve.engine.sched.outputs import update_from_result
 from lora_serve.engine.sched.plan_builder import build_plan
 from lora_serve.engine.sched.policy import FCFSPolicy, SchedulingPolicy
 from lora_serve.engine.sched.scheduler import Scheduler
-from lora_serve.engine.sequence import ScheduledSeq, Sequence
+from lora_serve.engine.sequence import Sequence
 from lora_serve.engine.stats import Counters, EngineSnapshot, EngineStats
 from lora_serve.engine.structured_output.manager import MatcherFactory, StructuredOutputManager
 from lora_serve.errors import AdapterError, GenerationError, LoraServeError, RequestError
@@ -63,27 +63,21 @@ class EngineCore:
             make_matcher, background, self._on_grammar_failure
         )
         self._step_ids = count()
-        self._batch_in_flight: list[ScheduledSeq] = []
         self._failures: list[Output] = []
 
     def step(self) -> list[Output]:
-        """Run one batch. Return its outputs, and the failures since the last step."""
-        batch = self.scheduler.schedule()
-        for seq in self.scheduler.take_rejected():
-            self._fail(seq.request.id, RequestError(_NO_ROOM))
+        """Submit a batch, and wait for the oldest result unless one more can be submitted first.
 
+        Returns that result's outputs, and the failures since the last call.
+        """
+        scheduler = self.scheduler
+        has_submitted = scheduler.can_schedule and self._submit_batch()
         outputs = self._take_failures()
-        self.is_idle = not batch and not outputs
-        if not batch:
+        self.is_idle = not scheduler.in_flight and not outputs
+        if not scheduler.in_flight or (has_submitted and scheduler.can_schedule):
             return outputs
 
-        self._batch_in_flight = batch
-        plan = build_plan(batch, next(self._step_ids))
-        self._executor.submit(plan)
-        result = self._executor.result()
-        outputs += update_from_result(self.scheduler, batch, plan, result)
-        self._batch_in_flight = []
-
+        outputs += update_from_result(scheduler, self._executor.result())
         self._structured_output.advance(outputs)
         self.counters.num_steps += 1
         return outputs
@@ -106,8 +100,9 @@ class EngineCore:
             self.scheduler.remove(seq)
 
     def request_ids_in_flight(self) -> list[str]:
-        """Name the requests of the step that is running, or that raised. Any thread may ask."""
-        return [scheduled.seq.request.id for scheduled in self._batch_in_flight]
+        """Name the requests of the steps that are running, or that raised. Any thread may ask."""
+        steps = self.scheduler.in_flight
+        return list(dict.fromkeys(seq.request.id for step in steps for seq, _ in step.batch))
 
     def snapshot(self) -> EngineSnapshot:
         loader = self.adapter_loader
@@ -116,6 +111,19 @@ class EngineCore:
             cached_adapters=tuple(adapter.info for adapter in loader.cache.adapters.values()),
             is_loading=loader.is_prefetching or loader.is_busy,
         )
+
+    def _submit_batch(self) -> bool:
+        """Schedule a step and give it to the workers. False if there was nothing to run."""
+        batch = self.scheduler.schedule()
+        for seq in self.scheduler.take_rejected():
+            self._fail(seq.request.id, RequestError(_NO_ROOM))
+        if not batch:
+            return False
+
+        plan = build_plan(batch, next(self._step_ids))
+        self.scheduler.begin_step(batch, plan)
+        self._executor.submit(plan)
+        return True
 
     def _stats(self) -> EngineStats:
         page_bytes = self._capacity.page_bytes

@@ -75,7 +75,7 @@ class Engine:
         return future
 
     def request_ids_in_flight(self) -> list[str]:
-        """Name the requests of the step that is running, or that crashed the loop."""
+        """Name the requests of the steps that are running, or that crashed the loop."""
         return self._core.request_ids_in_flight()
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ class Executor(Protocol):
     """
 
     def submit(self, plan: StepPlan) -> None:
-        """Start a step."""
+        """Launch a step, without waiting for the device. Up to `max_in_flight` may be open."""
 
     def result(self) -> StepResult:
         """Wait for the oldest step in flight, and return its result."""

@@ -20,6 +20,9 @@ from lora_serve.engine.sampling_params import SamplingParams
 
 Ints = NDArray[np.int32]
 
+PENDING = -1
+"""Stands for a token that the step before is still sampling. The workers read it on the device."""
+
 SAMPLING_DTYPE = np.dtype(
     [
         ("seed", "<u8"),
@@ -103,6 +106,8 @@ class StepPlan:
 
     input_ids: Ints
     """[num_tokens]"""
+    pending_rows: Ints
+    """For each `PENDING` among those, its row in the logits of the step before."""
     positions: Ints
     """[num_tokens]"""
     query_start_loc: Ints
@@ -154,6 +159,9 @@ class StepPlan:
         _check(num_tokens == len(self.positions) == len(self.token_lora_indices), "token counts")
         _check(self.query_start_loc[0] == 0 and (query_lens > 0).all(), "query_start_loc")
         _check(self.query_start_loc[-1] == num_tokens, "query_start_loc")
+        _check(
+            np.count_nonzero(self.input_ids == PENDING) == len(self.pending_rows), "pending_rows"
+        )
 
         first_positions = self.positions[query_starts]
         consecutive = (first_positions - query_starts).repeat(query_lens) + np.arange(num_tokens)

@@ -34,6 +34,11 @@ class Sequence:
         """Speculative tokens, which the next step verifies."""
         self.num_computed_tokens = 0
         """How many tokens are in the pool, as KV and in its state. It chases `len(token_ids)`."""
+        self.num_in_flight_tokens = 0
+        """How many more are fed by steps whose results are not yet in."""
+        self.pending_row = 0
+        """The row of logits from which the latest of those steps samples its next token."""
+        self.max_len = len(request.prompt_token_ids) + request.max_tokens
         self.num_cached_tokens: int | None = None
         """How much of the prompt the prefix cache gave at the first start."""
         self.rope_offset = 0
@@ -42,13 +47,17 @@ class Sequence:
         self.is_running = False
         self.adapter: CachedAdapter | None = None
         """The adapter on which it holds a reference, for as long as it runs."""
+        self.needs_tokens_on_host = bool(params.grammar)
+        """Whether a step can feed its token only once the host knows it, and never as `PENDING`."""
         self.slot = 0
         """Where the workers keep its tokens and penalties while it runs, if it has penalties."""
         self.is_slot_filled = False
 
-        # `CacheManager` alone writes these five.
+        # `CacheManager` alone writes these six.
         self.block_tables: list[array[int]] = []
         """For each cache group: the pages of block 0, then those of block 1, and so on."""
+        self.outgoing_pages: list[int] = []
+        """Pages that have left those tables, but that a step in flight still reads."""
         self.num_allocated_tokens = 0
         """How many tokens the block tables of all groups reach."""
         self.num_committed_tokens = 0
@@ -73,6 +82,13 @@ class Sequence:
     @property
     def num_output_tokens(self) -> int:
         return len(self.token_ids) - len(self.request.prompt_token_ids)
+
+    @property
+    def num_tokens_to_feed(self) -> int:
+        """Its length, with the token that a step in flight samples, unless that is its last."""
+        seq_len = len(self.token_ids)
+        is_sampling = self.num_computed_tokens + self.num_in_flight_tokens == seq_len
+        return seq_len + 1 if is_sampling and seq_len + 1 < self.max_len else seq_len
 
     @property
     def first_needed_logits(self) -> int:
@@ -115,4 +131,4 @@ class ScheduledSeq(NamedTuple):
 
     seq: Sequence
     num_tokens: int
-    """How many it feeds: its tokens from `num_computed_tokens` on, and then its drafts."""
+    """How many it feeds: its tokens after those computed or in flight, and then its drafts."""

@@ -5,11 +5,12 @@ from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.engine.plan import Ints
 from lora_serve.model.build_context import BuildContext
 from lora_serve.model.decoder import Decoder
-from lora_serve.model.forward_batch import Embeddings
+from lora_serve.model.forward_batch import Embeddings, InputIds
 from lora_serve.model.layers.embedding import Embedding
 from lora_serve.model.layers.lm_head import LMHead
 from lora_serve.model.layers.per_layer_input import PerLayerEmbedding
 from lora_serve.model.lora.mapping import LoRABatch
+from lora_serve.model.transfer import upload
 
 
 class CausalLM:
@@ -34,12 +35,13 @@ class CausalLM:
         self.decoder = Decoder(context)
 
     def embed(
-        self, input_ids: Ints, positions: Ints, loras: LoRABatch, backend: Backend
+        self, input_ids: InputIds, positions: Ints, loras: LoRABatch, backend: Backend
     ) -> Embeddings:
         """Return the decoder's input."""
         hidden_states = self._embed_tokens(input_ids, loras, backend)
         if self._embed_positions:
-            hidden_states += self._embed_positions(positions, loras, backend)
+            rows = InputIds(positions, upload(backend.device, positions), int(positions.max()) + 1)
+            hidden_states += self._embed_positions(rows, loras, backend)
         if self._embed_per_layer:
             per_layer_inputs = self._embed_per_layer(input_ids, hidden_states, loras, backend)
             return Embeddings(hidden_states, per_layer_inputs)

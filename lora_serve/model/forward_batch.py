@@ -8,7 +8,19 @@ from torch import Tensor
 
 from lora_kernels.interface import Backend
 from lora_kernels.metadata import AttentionMetadata
+from lora_serve.engine.plan import Ints
 from lora_serve.model.lora.mapping import LoRAMetadata
+
+
+class InputIds(NamedTuple):
+    """The rows that a step looks up in an embedding."""
+
+    on_host: Ints
+    """[num_tokens] It may have `PENDING`, but not for an adapter that changes the embedding."""
+    on_device: Tensor
+    """[num_tokens]"""
+    vocab_size: int
+    """All are below this."""
 
 
 class Embeddings(NamedTuple):

@@ -1,25 +1,33 @@
 """One step on one shard: a plan goes in, and sampled tokens come out."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from lora_kernels.interface import Backend
 from lora_serve.engine.capacity import Capacity
-from lora_serve.engine.plan import InvalidPlanError, StepPlan, StepResult
+from lora_serve.engine.plan import StepPlan, StepResult
 from lora_serve.model.causal_lm import CausalLM
 from lora_serve.model.lora.mapping import LoRABatch
 from lora_serve.model.transfer import upload
+from lora_serve.worker.cuda.device import Cuda
 from lora_serve.worker.graphs import GraphConfig
+from lora_serve.worker.input_ids import InputIdsBuilder
 from lora_serve.worker.layer_runner import LayerRunner
 from lora_serve.worker.lora_manager import WorkerLoRAManager
 from lora_serve.worker.sample import medusa
 from lora_serve.worker.sample.output import TOKEN_COLUMN, append_drafts, read_result
 from lora_serve.worker.sample.sampler import Sampler, SamplingMetadata
 
+LaunchedStep = Callable[[], StepResult]
+"""Waits for a step, but not for any later one, and returns its result. Any thread may call it."""
+
 
 class ModelRunner:
-    """Runs plans. Between steps it keeps only its graphs and the sequences' slots."""
+    """Runs plans. Between steps it keeps only its graphs, the slots and the last tokens."""
 
     def __init__(
         self,
@@ -35,10 +43,19 @@ class ModelRunner:
         self.capacity = capacity
         self.layers = LayerRunner(model, backend, lora_manager.pool, capacity, graph_config)
         self.sampler = Sampler(backend, capacity)
+        self._input_ids = InputIdsBuilder(model.tp_group, backend.device)
 
     def step(self, plan: StepPlan) -> StepResult:
         """Run a step, and wait for its result."""
         return read_result(plan, self.execute_model(plan))
+
+    def launch(self, plan: StepPlan, cuda: Cuda | None) -> LaunchedStep:
+        """Launch a step, and the copy of its result to the host."""
+        output = self.execute_model(plan)
+        if cuda is None:
+            return partial(read_result, plan, output)
+        wait_for_output = cuda.download(output)
+        return lambda: read_result(plan, wait_for_output())
 
     @torch.inference_mode()
     def execute_model(self, plan: StepPlan) -> Tensor | None:
@@ -49,13 +66,13 @@ class ModelRunner:
             plan.token_lora_indices, adapters, self.lora_manager.pool, self.backend.max_segment_len
         )
         vocab_sizes = self._vocab_sizes(loras)
-        if plan.input_ids.min() < 0 or (plan.input_ids >= vocab_sizes).any():
-            raise InvalidPlanError("the step plan has a token outside its own vocabulary")
+        input_ids = self._input_ids.build(plan, loras, vocab_sizes)
 
-        embeddings = self.model.embed(plan.input_ids, plan.positions, loras, self.backend)
+        embeddings = self.model.embed(input_ids, plan.positions, loras, self.backend)
         hidden_states = self.layers(embeddings, plan, loras)
-        row_slots = self.sampler.slots.advance(plan)
+        row_slots = self.sampler.slots.advance(plan, input_ids.on_device)
         if not len(plan.logits_indices):
+            self._input_ids.last_sampled = None
             return None
 
         if len(plan.logits_indices) < len(plan.input_ids):
@@ -64,10 +81,11 @@ class ModelRunner:
             vocab_sizes = vocab_sizes[plan.logits_indices]
         logits = self.model.lm_head(hidden_states, loras, self.backend)
         samples = self.sampler(logits, vocab_sizes, SamplingMetadata.of(plan, row_slots))
+        sampled_token_ids = samples[:, TOKEN_COLUMN]
+        self._input_ids.last_sampled = sampled_token_ids
         if not plan.drafters:
             return samples
 
-        sampled_token_ids = samples[:, TOKEN_COLUMN]
         drafts = medusa.propose(
             plan, hidden_states, sampled_token_ids, loras, self.model.lm_head, self.backend
         )

@@ -1,6 +1,7 @@
 """A worker: one shard of the model, its page pool, and the adapters that lie there."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
@@ -19,11 +20,12 @@ from lora_serve.model.distributed import TPGroup
 from lora_serve.model.lora.packing import format_of
 from lora_serve.model.sharding import ShardMap
 from lora_serve.worker.cuda.device import cuda_of
+from lora_serve.worker.cuda.overlap_check import can_overlap
 from lora_serve.worker.cuda.sampler_check import check_sampler
 from lora_serve.worker.cuda.self_check import check_and_capture
 from lora_serve.worker.graphs import CPU_SIZES, GraphConfig
 from lora_serve.worker.lora_manager import AdapterSource, WorkerLoRAManager
-from lora_serve.worker.model_runner import ModelRunner
+from lora_serve.worker.model_runner import LaunchedStep, ModelRunner
 from lora_serve.worker.startup import memory, settings, warmup
 from lora_serve.worker.startup.remapping import RemappedWeights
 
@@ -93,20 +95,33 @@ class Worker:
                 check_sampler(self.runner.sampler, self._base.spec.vocab_size)
             warmup.check_recording(self.runner)
             warmup.run_largest_steps(self.runner)
+            if self.capacity.max_in_flight > 1 and not can_overlap(self.runner, self._cuda):
+                self.runner.capacity = replace(self.capacity, max_in_flight=1)
 
     def step(self, plan: StepPlan) -> StepResult:
-        """Run a step. One that is out of turn is refused: KV and slots would lack what it needs."""
+        """Run a step, and wait for its result."""
+        wait_for_result = self.launch(plan)
+        return wait_for_result()
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        """Queue a step on the device, behind any that still runs. The CPU runs it at once.
+
+        One that is out of turn is refused: KV and slots would lack what it needs.
+        """
         if plan.step_id is not None:
             if plan.step_id != self._next_step_id:
                 raise InvalidPlanError(f"step {plan.step_id} came in place of {self._next_step_id}")
             self._next_step_id += 1
         if self._cuda:
             self._cuda.select()
-        return self.runner.step(plan)
+        return self.runner.launch(plan, self._cuda)
 
     def read_adapter(self, info: AdapterInfo) -> AdapterSize:
         adapter = self.runner.lora_manager.read(info)
-        return AdapterSize(adapter.packed.num_pages, len(adapter.layout.medusa_heads))
+        layout = adapter.layout
+        return AdapterSize(
+            adapter.packed.num_pages, len(layout.medusa_heads), layout.adapts_embedding
+        )
 
     def copy_adapter(self, info: AdapterInfo, pages: list[int], handle: AdapterHandle) -> None:
         lora_manager = self.runner.lora_manager

@@ -1,4 +1,4 @@
-"""Random arrivals, aborts, loads, pins and unloads against a pool that is too small."""
+"""Random arrivals, aborts, loads, pins and replacements against a pool that is too small."""
 
 import random
 from dataclasses import replace
@@ -23,7 +23,7 @@ SEEDS = [
     *range(56),
     *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(56, 1000)),
 ]
-PARAMS = [{}, {}, {"prompt_logprobs": 0}, {"repetition_penalty": 1.1}, {"grammar": "any"}]
+PARAMS = [{}, {}, {"prompt_logprobs": 0}, {"repetition_penalty": 1.1}]
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def snapshots_in_short_prompts(monkeypatch):
     monkeypatch.setattr(snapshots, "MIN_END_GAIN", 32)
 
 
-def small_simulation(rng, groups):
+def small_simulation(rng, groups, max_in_flight):
     """Its pool is sized by the KV of the longest request, whose number of pages is returned too."""
     limits = {
         "max_model_len": MAX_MODEL_LEN,
@@ -42,35 +42,41 @@ def small_simulation(rng, groups):
         "max_loras": rng.choice([None, None, 1, 2, 4]),
         "long_rope_len": rng.choice([None, None, 32, 45]),
     }
-    capacity = replace(Simulation(**limits).capacity, cache_groups=groups)
+    capacity = replace(Simulation(**limits).capacity, cache_groups=groups, max_in_flight=2)
     num_kv_pages = capacity.num_pages_for(MAX_MODEL_LEN)
     num_pages = max(16, rng.choice([2, 4, 10]) * num_kv_pages)
-    return Simulation(num_pages, groups=groups, **limits), num_kv_pages
+    return Simulation(num_pages, groups=groups, max_in_flight=max_in_flight, **limits), num_kv_pages
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_no_page_is_leaked_or_misshared_no_reference_is_left_and_nobody_starves(seed):
+def run_at_random(seed, max_in_flight):
+    """The requests and the actions depend on the seed alone, and so are the same at any depth."""
     rng = random.Random(seed)
-    sim, num_kv_pages = small_simulation(rng, CACHE_GROUPS[seed % len(CACHE_GROUPS)])
-    names = ("a", "b", "c", "d", "e", "medusa", "broken")
+    groups = CACHE_GROUPS[seed % len(CACHE_GROUPS)]
+    sim, num_kv_pages = small_simulation(rng, groups, max_in_flight)
+    task_rng = random.Random(seed)
+    # One running sequence with any of these makes the steps serial, so some runs have none.
+    has_serial_steps = seed % 3 == 0
+    params = PARAMS + [{"grammar": "any"}] * has_serial_steps
+    names = ["a", "b", "c", "d", "broken"] + ["medusa", "embed"] * has_serial_steps
     ordinary = [adapter(name, rng.randint(1, 6)) for name in names]
     # With the longest request, it fills the whole pool.
     adapters = [*ordinary, adapter("huge", sim.capacity.num_pages - num_kv_pages)]
+    replaced = []
     sim.executor.broken = {"broken"}
     stems = [rng.choices(range(3), k=60) for _ in range(2)]
 
     def submit():
         prompt = rng.choice(stems)[: rng.randint(1, 60)]
         info = rng.choice([None, *adapters])
-        sim.submit(prompt, rng.randint(0, 36), info, rng.choice(["", "x"]), **rng.choice(PARAMS))
+        sim.submit(prompt, rng.randint(0, 36), info, rng.choice(["", "x"]), **rng.choice(params))
 
     def abort():
         if sim.scheduler.seqs:
-            sim.abort(rng.choice(list(sim.scheduler.seqs)))
+            sim.abort(task_rng.choice(sim.scheduler.running or sim.scheduler.waiting).request.id)
 
     def finish_a_task():
         if sim.pending:
-            sim.pending.pop(rng.randrange(len(sim.pending)))()
+            sim.pending.pop(task_rng.randrange(len(sim.pending)))()
 
     def place():
         pins = rng.sample(ordinary, min(2, (sim.capacity.max_loras or 4) // 2))
@@ -79,15 +85,40 @@ def test_no_page_is_leaked_or_misshared_no_reference_is_left_and_nobody_starves(
     def retire():
         sim.loader.retire(rng.choice(adapters).digest)
 
+    def replace_one():
+        """Later requests get a new version. The old one goes as soon as none wants it."""
+        index = rng.randrange(4)
+        old = adapters[index]
+        adapters[index] = ordinary[index] = adapter(old.digest + "'", rng.randint(1, 6))
+        replaced.append(old)
+
     def step():
+        for old in replaced:
+            sim.loader.retire(old.digest)
         sim.step(finish_tasks=False)
 
-    weights = {submit: 10, abort: 1, finish_a_task: 20, place: 1, retire: 1, step: 50}
+    weights = {
+        submit: 10,
+        abort: 2,
+        finish_a_task: 20,
+        place: 1,
+        retire: 1,
+        replace_one: 1,
+        step: 50,
+    }
     for action in rng.choices(list(weights), list(weights.values()), k=400):
         action()
         sim.check_accounts()
     sim.run()
 
+    for info in adapters + replaced:
+        sim.loader.retire(info.digest)
+    assert sim.core.allocator.num_held == 0
+    assert not sim.loader.wanted
+    return sim
+
+
+def check_outputs(sim):
     assert "length" in sim.ended.values()
     for request_id, request in sim.requests.items():
         tokens = sim.tokens(request_id)
@@ -102,7 +133,15 @@ def test_no_page_is_leaked_or_misshared_no_reference_is_left_and_nobody_starves(
             scored = sim.outputs[request_id][0].prompt_logprobs
             assert tuple(token.id for token in scored) == request.prompt_token_ids[1:]
 
-    for info in adapters:
-        sim.loader.retire(info.digest)
-    assert sim.core.allocator.num_held == 0
-    assert not sim.loader.wanted
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_overlapped_or_not_no_page_is_leaked_or_misshared_and_nobody_starves(seed):
+    serial = run_at_random(seed, max_in_flight=1)
+    overlapped = run_at_random(seed, max_in_flight=2)
+    check_outputs(serial)
+    check_outputs(overlapped)
+    for request_id in serial.requests:
+        if serial.ended[request_id] == overlapped.ended[request_id] == "length":
+            assert overlapped.tokens(request_id) == serial.tokens(request_id)
+    assert any(len(plan.pending_rows) for plan in overlapped.executor.plans)
+    assert not any(len(plan.pending_rows) for plan in serial.executor.plans)

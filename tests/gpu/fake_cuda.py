@@ -27,6 +27,9 @@ class FakeCuda:
     def copy(self, adapter, pool, pages):
         adapter.write(pool, pages)
 
+    def download(self, tensor):
+        return lambda: tensor
+
     def spare_bytes(self):
         return self._spare_bytes
 

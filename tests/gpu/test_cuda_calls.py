@@ -18,6 +18,7 @@ USED = [
     "graph_pool_handle",
     "synchronize",
     "Stream",
+    "Event",
     "CUDAGraph",
     "mem_get_info",
     "empty_cache",
@@ -50,6 +51,14 @@ def test_a_copy_waits_for_earlier_steps_and_then_for_itself(calls):
     assert in_order(
         calls, "set_device", "wait_stream", "__enter__", "adapter.write", "__exit__", "synchronize"
     )
+
+
+def test_a_download_waits_for_its_own_event_and_only_when_asked(calls):
+    wait = Cuda(DEVICE).download(calls.output)
+    calls.output.to.assert_called_once_with("cpu", non_blocking=True)
+    assert in_order(calls, "output.to", "record") and not in_order(calls, "synchronize")
+    assert wait() is calls.output.to.return_value
+    assert in_order(calls, "record", "Event().synchronize") and not calls.synchronize.called
 
 
 def test_work_runs_once_before_it_is_recorded(calls):

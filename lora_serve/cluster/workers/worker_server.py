@@ -6,11 +6,13 @@ import pickle
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener, answer_challenge, deliver_challenge
-from typing import TYPE_CHECKING, assert_never
+from typing import TYPE_CHECKING, TypeVar, assert_never
 
 from lora_serve.cluster.workers.calls import Call, CopyAdapter, DropAdapter, Ping, ReadAdapter, Step
 from lora_serve.errors import LoraServeError
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from lora_serve.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 HANDSHAKE_SECONDS = 30
 """A caller that has not shown the key by then is hung up on."""
@@ -54,17 +58,18 @@ class WorkerServer:
             _authenticate(connection, self._key)
             with closing(_ReplySender(connection)) as replies:
                 while True:
-                    replies.send(self._result_or_error(connection.recv()))
+                    self._handle(connection.recv(), replies)
 
-    def _result_or_error(self, call: Call) -> object:
-        try:
-            return self._run(call)
-        except LoraServeError as error:
-            return error
-        except Exception as error:
-            logger.exception("%s failed", type(call).__name__)
-            # The replica could not unpickle one of torch's errors without importing torch.
-            return RuntimeError(f"{type(error).__name__}: {error}")
+    def _handle(self, call: Call, replies: "_ReplySender") -> None:
+        """Make a call. Where steps overlap, only launch a step, and go on to take the next."""
+        if not isinstance(call, Step) or self._worker.capacity.max_in_flight == 1:
+            replies.send(_result_or_error(call, partial(self._run, call)))
+            return
+        launched = _result_or_error(call, partial(self._worker.launch, call.plan))
+        if isinstance(launched, Exception):
+            replies.send(launched)
+        else:
+            replies.send_when_ready(partial(_result_or_error, call, launched))
 
     def _run(self, call: Call) -> object:
         match call:
@@ -83,13 +88,24 @@ class WorkerServer:
         return None
 
 
+def _result_or_error(call: Call, work: Callable[[], T]) -> T | Exception:
+    try:
+        return work()
+    except LoraServeError as error:
+        return error
+    except Exception as error:
+        logger.exception("%s failed", type(call).__name__)
+        # The replica could not unpickle one of torch's errors without importing torch.
+        return RuntimeError(f"{type(error).__name__}: {error}")
+
+
 class _ReplySender:
     """Sends one connection's replies in order, without waiting for the replica to read them.
 
     An `Executor` lets its caller submit a step before it has taken the last one's result. The
     replica would then be writing a plan while the worker writes a result, and if both waited for
-    room in the socket, neither would read. So a large reply goes out from another thread. A small
-    one needs no room, and is spared the time that a thread takes.
+    room in the socket, neither would read. So a large reply goes out from another thread, as does
+    one that must wait for the device. A small one is spared the time that a thread takes.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -104,6 +120,12 @@ class _ReplySender:
             self._connection.send_bytes(data)
         else:
             self._last_queued = self._thread.submit(self._connection.send_bytes, data)
+
+    def send_when_ready(self, wait_for_reply: Callable[[], object]) -> None:
+        def wait_and_send() -> None:
+            self._connection.send_bytes(pickle.dumps(wait_for_reply(), pickle.HIGHEST_PROTOCOL))
+
+        self._last_queued = self._thread.submit(wait_and_send)
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -25,6 +25,8 @@ class AdapterSize(NamedTuple):
 
     num_pages: int
     num_draft_heads: int = 0
+    adapts_embedding: bool = False
+    """Whether it changes the embedding of some tokens, which the workers look up on the host."""
 
 
 @dataclass(eq=False, slots=True)
@@ -35,10 +37,11 @@ class CachedAdapter:
     handle: AdapterHandle
     pages: list[int]
     num_draft_heads: int = 0
+    adapts_embedding: bool = False
     is_ready: bool = False
     """Whether every worker has finished copying it."""
     ref_count: int = 0
-    """How many running sequences use it."""
+    """How many sequences use it, that run or are still in a step."""
 
     @property
     def is_idle(self) -> bool:
@@ -74,7 +77,7 @@ class AdapterCache:
         """Give an adapter its pages. It is not ready until the workers have copied it there."""
         pages = self._allocator.allocate(size.num_pages)
         handle = AdapterHandle(descriptor_page=pages[0], generation=next(self._generations))
-        adapter = CachedAdapter(info, handle, pages, size.num_draft_heads)
+        adapter = CachedAdapter(info, handle, pages, size.num_draft_heads, size.adapts_embedding)
         self.adapters[info.digest] = adapter
         self.num_pages += len(pages)
         return adapter

@@ -8,14 +8,14 @@ from lora_serve.engine.cache.prefix_cache import BlockKey, CachedBlock
 from lora_serve.engine.cache.spec import BLOCK_SIZE, CacheGroup, num_blocks_for
 from lora_serve.engine.cache.states import StateManager
 from lora_serve.engine.capacity import Capacity
-from lora_serve.engine.sequence import Sequence
+from lora_serve.engine.sequence import ScheduledSeq, Sequence
 
 
 class CacheManager:
     """Fills and empties the sequences' block tables. It is all that the scheduler knows of them.
 
-    A running sequence meets `match_prefix` once, then `allocate` and `commit` around its steps,
-    and `free` at the end.
+    A running sequence meets `match_prefix` once, then for each step `allocate`, `mark_submitted`
+    and `commit`, and `free` at the end. Its next step may be submitted before a `commit`.
     """
 
     def __init__(
@@ -33,6 +33,8 @@ class CacheManager:
         self._states = None
         if state_groups:
             self._states = StateManager(state_groups, allocator, adapter_cache)
+        self._blocks_in_flight: dict[int, dict[bytes, Sequence]] = {}
+        """The first block of each prefill chunk of the latest step, by its number and its hash."""
 
     def match_prefix(self, seq: Sequence) -> int:
         """Start the block tables from the longest cached prefix, and return its length."""
@@ -56,12 +58,14 @@ class CacheManager:
         seq.num_allocated_tokens = num_tokens
         return num_tokens
 
-    def awaits_snapshot(self, seq: Sequence) -> bool:
-        """Tell whether a waiting sequence would get a longer hit once a running one is further.
+    def awaits_prefix(self, seq: Sequence) -> bool:
+        """Tell whether a waiting sequence would get a longer hit once an earlier one is further.
 
         So the choices of one request, or a burst with one system prompt, compute their prefix once.
         """
-        position = self._states.find_planned_snapshot(seq) if self._states else 0
+        if not self._states:
+            return self._awaits_block(seq)
+        position = self._states.find_planned_snapshot(seq)
         if not position:
             return False
         return position > self._shorten_to_snapshot(seq, self._find_kv_hit(seq)) * BLOCK_SIZE
@@ -69,8 +73,8 @@ class CacheManager:
     def allocate(self, seq: Sequence, num_tokens: int) -> bool:
         """Make room for the sequence's first `num_tokens`, in every group or in none.
 
-        A group with a window gets at most a window and a chunk. It takes the rest in later calls,
-        as the window moves on.
+        A group with a window gets at most a window, and a chunk for each step in flight. It takes
+        the rest in later calls, as the window moves on.
         """
         if num_tokens <= seq.num_allocated_tokens:
             return True
@@ -95,11 +99,28 @@ class CacheManager:
         seq.num_allocated_tokens = num_blocks * BLOCK_SIZE
         return True
 
+    def mark_submitted(self, batch: list[ScheduledSeq]) -> None:
+        """Get ready for the step after this one. The batch's tokens must not yet count as fed."""
+        if self._states:
+            for seq, _ in batch:
+                self._states.leave_snapshot(seq)
+            return
+
+        self._blocks_in_flight = {}
+        for seq, num_tokens in batch:
+            if num_tokens >= BLOCK_SIZE:
+                block = (seq.num_computed_tokens + seq.num_in_flight_tokens) // BLOCK_SIZE
+                if block < len(seq.token_ids) // BLOCK_SIZE:
+                    writers = self._blocks_in_flight.setdefault(block, {})
+                    writers.setdefault(seq.block_hash(block), seq)
+
     def commit(self, seq: Sequence) -> None:
         """Cache the blocks that a step has filled, and release those that no later step reads."""
         start = seq.num_committed_tokens
         end = seq.num_computed_tokens
         seq.num_committed_tokens = end
+        if seq.outgoing_pages:
+            self._free_outgoing(seq)
 
         for block in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
             self._cache_block(seq, block)
@@ -114,6 +135,8 @@ class CacheManager:
                 block_table[entries] = self._spare_entries(group, num_blocks)
 
         if self._states:
+            if not seq.num_in_flight_tokens:
+                self._free_outgoing(seq)
             self._states.commit(seq)
             if start // BLOCK_SIZE < end // BLOCK_SIZE:
                 self._states.refresh(seq)
@@ -124,18 +147,33 @@ class CacheManager:
             self._states.stop(seq)
         self._allocator.free(self.held_pages(seq))
         seq.block_tables = []
+        seq.outgoing_pages = []
         seq.num_committed_tokens = 0
         seq.num_allocated_tokens = 0
 
     def held_pages(self, seq: Sequence) -> list[int]:
         """Return the pages on which a running sequence holds a reference."""
-        pages: list[int] = []
+        pages = list(seq.outgoing_pages)
         for group_id, group in self._groups.items():
             first_block = group.first_live_block(seq.num_committed_tokens)
             pages += seq.block_tables[group_id][first_block * group.pages_per_block :]
         if self._states:
             pages += self._states.held_pages(seq)
         return pages
+
+    def _awaits_block(self, seq: Sequence) -> bool:
+        """Tell whether the step in flight computes a block of this prompt for an earlier one."""
+        for block, writers in self._blocks_in_flight.items():
+            if block >= seq.first_needed_logits // BLOCK_SIZE:
+                continue
+            writer = writers.get(seq.block_hash(block))
+            if writer and writer.num_in_flight_tokens and writer.arrival < seq.arrival:
+                return True
+        return False
+
+    def _free_outgoing(self, seq: Sequence) -> None:
+        self._allocator.free(seq.outgoing_pages)
+        seq.outgoing_pages = []
 
     def _find_kv_hit(self, seq: Sequence) -> int:
         """Return the length in blocks of the longest prefix that every group of KV can serve."""
@@ -185,7 +223,7 @@ class CacheManager:
                 # For want of a snapshot, this KV was computed again. The sequence holds the cached
                 # copy from now on, or that could be evicted from under its own snapshots.
                 self._allocator.share(cached.pages)
-                self._allocator.free(block_table[entries])
+                seq.outgoing_pages += block_table[entries]
                 block_table[entries] = array("i", cached.pages)
             else:
                 self._prefix_cache.insert(CachedBlock(key, tuple(block_table[entries]), seq.digest))

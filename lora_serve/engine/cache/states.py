@@ -83,15 +83,17 @@ class StateManager:
             snapshot = seq.block_tables[group_id]
             seq.block_tables[group_id] = (snapshot or own) + own
 
-    def commit(self, seq: Sequence) -> None:
-        """Release the snapshot that a step has read, and take one if the step ended at a plan."""
+    def leave_snapshot(self, seq: Sequence) -> None:
+        """Have later steps read the sequence's own state, now that one has been sent to fill it."""
         for group_id, group in self._groups.items():
             block_table = seq.block_tables[group_id]
             size = group.pages_per_block
             if block_table[0] != block_table[size]:
-                self._allocator.free(block_table[:size])
+                seq.outgoing_pages += block_table[:size]
                 block_table[:size] = block_table[size:]
 
+    def commit(self, seq: Sequence) -> None:
+        """Take a snapshot if a step has ended at a plan. The sequence is then in no later step."""
         if seq.snapshot_positions and seq.snapshot_positions[0] == seq.num_computed_tokens:
             self._take_snapshot(seq, seq.snapshot_positions.pop(0))
             if not seq.snapshot_positions:

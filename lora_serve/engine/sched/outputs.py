@@ -3,10 +3,10 @@
 import time
 from itertools import pairwise
 
-from lora_serve.engine.plan import StepPlan, StepResult
+from lora_serve.engine.plan import StepResult
 from lora_serve.engine.request import FinishReason, Output, Timing, Token
 from lora_serve.engine.sched.scheduler import Scheduler
-from lora_serve.engine.sequence import ScheduledSeq, Sequence
+from lora_serve.engine.sequence import Sequence
 from lora_serve.errors import GenerationError
 
 _NOT_FINITE = (
@@ -14,10 +14,9 @@ _NOT_FINITE = (
 )
 
 
-def update_from_result(
-    scheduler: Scheduler, batch: list[ScheduledSeq], plan: StepPlan, result: StepResult
-) -> list[Output]:
-    """Advance the batch's sequences, remove those that ended, and return what is new."""
+def update_from_result(scheduler: Scheduler, result: StepResult) -> list[Output]:
+    """Advance the oldest step's sequences, remove those that ended, and return what is new."""
+    batch, plan, _ = scheduler.end_step()
     new_drafts = {
         drafter.logits_row: token_ids
         for drafter, token_ids in zip(plan.drafters, result.draft_token_ids, strict=True)
@@ -28,6 +27,11 @@ def update_from_result(
 
     outputs = []
     for (seq, num_tokens), (first_row, end_row) in zip(batch, logits_bounds, strict=True):
+        seq.num_in_flight_tokens -= num_tokens
+        if not seq.is_running:  # It ended after this step was scheduled.
+            scheduler.release_if_landed(seq)
+            continue
+
         num_sampled = max(0, seq.num_computed_tokens + num_tokens - len(seq.token_ids) + 1)
         first_sampled_row = end_row - num_sampled
         try:

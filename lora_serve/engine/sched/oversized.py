@@ -44,10 +44,9 @@ class OversizedQueue:
             if seq.digest not in self.sizes:
                 is_its_turn = is_its_turn and seq.has_caused_load
                 continue
-            has_free_slot = len(scheduler.running) < self._capacity.max_num_seqs
             if not self._fits_beside(seq, self._other_pins(seq, self._cache.operator_pins)):
                 scheduler.reject(seq)
-            elif is_its_turn and has_free_slot and not is_room_held:
+            elif is_its_turn and scheduler.has_free_slot and not is_room_held:
                 is_room_held = self._claim_room(seq)
         return is_room_held
 
@@ -86,7 +85,7 @@ class OversizedQueue:
             return False
 
         while not self._has_room(seq):
-            if not self._free_some(seq, kept_adapters):
+            if scheduler.drain() or not self._free_some(seq, kept_adapters):
                 return True
 
         adapter = self._cache.adapters.get(info.digest)

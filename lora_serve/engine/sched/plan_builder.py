@@ -8,6 +8,7 @@ import numpy as np
 
 from lora_serve.engine.cache.adapter_cache import AdapterHandle
 from lora_serve.engine.plan import (
+    PENDING,
     SAMPLING_DTYPE,
     Drafter,
     GrammarMask,
@@ -27,13 +28,13 @@ def build_plan(batch: list[ScheduledSeq], step_id: int | None) -> StepPlan:
     seqs = [scheduled.seq for scheduled in batch]
     query_lens = _ints([scheduled.num_tokens for scheduled in batch])
     query_start_loc = _start_loc(query_lens.tolist())
-    first_positions = _ints([seq.num_computed_tokens for seq in seqs])
+    starts = [seq.num_computed_tokens + seq.num_in_flight_tokens for seq in seqs]
     token_indices = np.arange(query_start_loc[-1], dtype=np.int32)
-    positions = token_indices + (first_positions - query_start_loc[:-1]).repeat(query_lens)
+    positions = token_indices + (_ints(starts) - query_start_loc[:-1]).repeat(query_lens)
 
     inputs = _TokensAndLogits(len(batch))
-    for seq, num_tokens in batch:
-        inputs.add(seq, num_tokens)
+    for (seq, num_tokens), start in zip(batch, starts, strict=True):
+        inputs.add(seq, start, num_tokens)
     sampling = np.frombuffer(b"".join([seq.packed_sampling for seq in seqs]), SAMPLING_DTYPE)
 
     block_tables, block_table_starts = _join_block_tables(seqs)
@@ -42,6 +43,7 @@ def build_plan(batch: list[ScheduledSeq], step_id: int | None) -> StepPlan:
     return StepPlan(
         step_id=step_id,
         input_ids=_ints(inputs.input_ids),
+        pending_rows=_ints(inputs.pending_rows),
         positions=positions,
         query_start_loc=query_start_loc,
         state_lens=query_lens - inputs.nums_draft_tokens,
@@ -66,6 +68,7 @@ class _TokensAndLogits:
 
     def __init__(self, num_seqs: int) -> None:
         self.input_ids = array("i")
+        self.pending_rows = array("i")
         self.logits_indices = array("i")
         self.target_token_ids = array("i")
         self.nums_logits: list[int] = []
@@ -73,21 +76,27 @@ class _TokensAndLogits:
         self.grammar_masks: list[GrammarMask] = []
         self.drafters: list[Drafter] = []
 
-    def add(self, seq: Sequence, num_tokens: int) -> None:
-        has_draft_heads = seq.adapter is not None and seq.adapter.num_draft_heads > 0
-        is_decode = num_tokens == 1 and seq.num_computed_tokens == len(seq.token_ids) - 1
-        if has_draft_heads or seq.grammar_masks or not is_decode:
-            self._add_chunk(seq, num_tokens, has_draft_heads)
+    def add(self, seq: Sequence, start: int, num_tokens: int) -> None:
+        if start == len(seq.token_ids):
+            self.pending_rows.append(seq.pending_row)
+            self._add_decode(PENDING)
             return
 
-        # Plain decoding has this short way, because it is most of what a large step does.
+        has_draft_heads = seq.adapter is not None and seq.adapter.num_draft_heads > 0
+        is_decode = num_tokens == 1 and start == len(seq.token_ids) - 1
+        if has_draft_heads or seq.grammar_masks or not is_decode:
+            self._add_chunk(seq, start, num_tokens, has_draft_heads)
+        else:
+            self._add_decode(seq.token_ids[-1])
+
+    def _add_decode(self, token_id: int) -> None:
+        """Plain decoding has this short way, because it is most of what a large step does."""
         self.logits_indices.append(len(self.input_ids))
-        self.input_ids.append(seq.token_ids[-1])
+        self.input_ids.append(token_id)
         self.target_token_ids.append(_SAMPLE)
         self.nums_logits.append(1)
 
-    def _add_chunk(self, seq: Sequence, num_tokens: int, has_draft_heads: bool) -> None:
-        start = seq.num_computed_tokens
+    def _add_chunk(self, seq: Sequence, start: int, num_tokens: int, has_draft_heads: bool) -> None:
         end = start + num_tokens
         last_position = len(seq.token_ids) - 1
         scored = range(max(start, seq.first_needed_logits), min(end, last_position))

@@ -13,7 +13,9 @@ from lora_serve.engine.cache.adapter_loader import AdapterLoader
 from lora_serve.engine.cache.manager import CacheManager
 from lora_serve.engine.cache.page_allocator import PageAllocator
 from lora_serve.engine.capacity import MAX_NUM_SCORED_TOKENS, Capacity
+from lora_serve.engine.plan import StepPlan
 from lora_serve.engine.request import Request
+from lora_serve.engine.sched.in_flight import StepInFlight, put_in_flight
 from lora_serve.engine.sched.oversized import OversizedQueue
 from lora_serve.engine.sched.policy import SchedulingPolicy
 from lora_serve.engine.sequence import ScheduledSeq, Sequence
@@ -25,7 +27,8 @@ class Scheduler:
     """Moves sequences between `waiting` and `running`. It sees no tensors and starts no threads.
 
     A running sequence holds its blocks, a slot and a reference to its adapter. A waiting one
-    holds nothing, and while its adapter is on its way it keeps nobody else waiting.
+    holds nothing, and while its adapter is on its way it keeps nobody else waiting. One that ends
+    while it is in a step goes on holding all that, until the step's result is in.
     """
 
     def __init__(
@@ -45,6 +48,9 @@ class Scheduler:
         """By request id."""
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
+        self.in_flight: tuple[StepInFlight, ...] = ()
+        """The oldest comes first. It is replaced and never changed, so any thread may read it."""
+        self._is_draining = False
         self._policy = policy
         self._counters = counters
         self._oversized = OversizedQueue(self)
@@ -54,14 +60,29 @@ class Scheduler:
         self._token_budget = 0
         self._scored_token_budget = 0
 
+    @property
+    def has_free_slot(self) -> bool:
+        return bool(self._free_slots)
+
+    @property
+    def can_schedule(self) -> bool:
+        """Whether a step may be scheduled before the next result is in."""
+        if not self.in_flight:
+            return True
+        is_full = len(self.in_flight) >= self.capacity.max_in_flight
+        return not (is_full or self.in_flight[-1].is_serial)
+
     def schedule(self) -> list[ScheduledSeq]:
         """Choose the next batch: the running sequences first, and then waiting ones that fit."""
         self._token_budget = self.capacity.max_num_batched_tokens
         self._scored_token_budget = MAX_NUM_SCORED_TOKENS
+        self._is_draining = False
         num_preemptions = self._counters.num_preemptions
 
         is_room_held = self._oversized.start_next()
         self._grow_running()
+        if self._is_draining:
+            return []
         batch = self._schedule_running()
         if is_room_held:
             return batch
@@ -73,9 +94,30 @@ class Scheduler:
             return self.schedule()
         self.adapter_loader.prefetch()
 
-        if self.waiting and not (self.running or self.adapter_loader.is_busy or self._rejected):
+        is_in_use = self.running or self.in_flight
+        if self.waiting and not (is_in_use or self.adapter_loader.is_busy or self._rejected):
             self.reject(self.waiting[0])  # It cannot start, though it has the replica to itself.
         return batch
+
+    def begin_step(self, batch: list[ScheduledSeq], plan: StepPlan) -> None:
+        """Count a batch as in flight. Its plan has been built, and goes to the workers next."""
+        self.cache_manager.mark_submitted(batch)
+        self.in_flight += (put_in_flight(batch, plan, self.capacity),)
+
+    def end_step(self) -> StepInFlight:
+        """Take the oldest step out of flight. `update_from_result` sees to its sequences."""
+        step = self.in_flight[0]
+        self.in_flight = self.in_flight[1:]
+        return step
+
+    def drain(self) -> bool:
+        """Schedule nothing this time if a step is in flight, and say whether one is.
+
+        This comes before every pre-emption. The result may free room enough, and until it is in, a
+        victim could give back nothing.
+        """
+        self._is_draining = bool(self.in_flight)
+        return self._is_draining
 
     def add(self, request: Request) -> Sequence:
         """Queue a request, and start to read its adapter."""
@@ -100,6 +142,8 @@ class Scheduler:
         seq.adapter = adapter
         if adapter:  # first, or the room for its KV might be made by evicting this very adapter
             self.adapter_cache.acquire(adapter)
+            if adapter.num_draft_heads or adapter.adapts_embedding:
+                seq.needs_tokens_on_host = True
         seq.num_computed_tokens = self.cache_manager.match_prefix(seq)
         if not self.cache_manager.allocate(seq, len(seq.token_ids)):
             self._stop(seq)
@@ -115,7 +159,6 @@ class Scheduler:
     def advance(self, seq: Sequence, num_tokens: int) -> None:
         """Count the tokens that a step has computed. Rejected drafts are not among them."""
         seq.num_computed_tokens += num_tokens
-        seq.is_slot_filled = True
         self.cache_manager.commit(seq)
 
     def switch_rope_if_long(self, seq: Sequence) -> None:
@@ -147,11 +190,18 @@ class Scheduler:
         """Forget a sequence, whether it finished, failed or was aborted."""
         del self.seqs[seq.request.id]
         if seq.is_running:
-            self._stop(seq)
+            self.running.remove(seq)
+            seq.is_running = False
+            self.release_if_landed(seq)
         else:
             self.waiting.remove(seq)
-        if seq.digest:
-            self.adapter_loader.unwant(seq.digest)
+            self._unwant_adapter(seq)
+
+    def release_if_landed(self, seq: Sequence) -> None:
+        """Take back what a removed sequence held, unless a step in flight still uses that."""
+        if not seq.num_in_flight_tokens:
+            self._release(seq)
+            self._unwant_adapter(seq)
 
     def reject(self, seq: Sequence) -> None:
         """Remove a sequence that the pool can never hold."""
@@ -166,9 +216,11 @@ class Scheduler:
 
     def _grow_running(self) -> None:
         """Give each running sequence blocks for its tokens. Pre-empt some if the pool is full."""
-        growing = [seq for seq in self.running if len(seq.token_ids) > seq.num_allocated_tokens]
+        growing = [seq for seq in self.running if len(seq.token_ids) >= seq.num_allocated_tokens]
         for seq in growing:
-            while seq.is_running and not self.cache_manager.allocate(seq, len(seq.token_ids)):
+            while seq.is_running and not self.cache_manager.allocate(seq, seq.num_tokens_to_feed):
+                if self.drain():
+                    return
                 self.preempt(self._policy.pick_victim(self.running))
 
     def _schedule_running(self) -> list[ScheduledSeq]:
@@ -179,14 +231,14 @@ class Scheduler:
         return batch
 
     def _schedule_waiting(self) -> list[ScheduledSeq]:
-        """Start sequences in the queue's order, passing those that await an adapter or a state."""
+        """Start sequences in the queue's order, passing those that await an adapter or a prefix."""
         batch = []
         # Adapters that must go once their sequences end. They take no later sequence, or steady
         # traffic would keep out for ever the adapter that needs their room.
         draining: list[CachedAdapter] = []
 
         for seq in list(self.waiting):
-            if not self._token_budget or len(self.running) >= self.capacity.max_num_seqs:
+            if not self._token_budget or not self._free_slots:
                 break
             if seq.digest in self._oversized.sizes:
                 continue
@@ -202,7 +254,7 @@ class Scheduler:
                 if adapter is None or not adapter.is_ready or adapter in draining:
                     continue
 
-            if self.cache_manager.awaits_snapshot(seq):
+            if self.cache_manager.awaits_prefix(seq):
                 continue
             if not self.start(seq, adapter):
                 break
@@ -235,7 +287,14 @@ class Scheduler:
     def _spend_budget(self, seq: Sequence) -> int:
         """Decide how many tokens a running sequence feeds, and take them from the step's budget."""
         seq_len = len(seq.token_ids)
-        num_tokens = seq_len - seq.num_computed_tokens
+        start = seq.num_computed_tokens + seq.num_in_flight_tokens
+        if start == seq_len:  # Its next token is `PENDING`.
+            if not self._token_budget or seq_len + 1 >= seq.max_len:
+                return 0
+            self._token_budget -= 1
+            return 1
+
+        num_tokens = seq_len - start
         if seq.grammar_masks is None:
             num_tokens -= 1  # Its last token leads to a sample, which has to wait for the mask.
         elif seq.draft_token_ids:
@@ -245,10 +304,10 @@ class Scheduler:
         if num_tokens > self._token_budget:
             num_tokens = self._token_budget
         if seq.snapshot_positions:
-            num_tokens = min(num_tokens, seq.snapshot_positions[0] - seq.num_computed_tokens)
+            num_tokens = min(num_tokens, seq.snapshot_positions[0] - start)
 
         if seq.num_unscored_tokens:
-            num_without_logits = seq.first_needed_logits - seq.num_computed_tokens
+            num_without_logits = max(0, seq.first_needed_logits - start)
             num_tokens = min(num_tokens, num_without_logits + self._scored_token_budget)
             self._scored_token_budget -= max(0, num_tokens - num_without_logits)
 
@@ -256,15 +315,24 @@ class Scheduler:
         return num_tokens
 
     def _stop(self, seq: Sequence) -> None:
-        """Take back all that a running sequence holds."""
+        """End the run of a sequence that is in no step."""
         self.running.remove(seq)
         seq.is_running = False
+        self._release(seq)
+
+    def _release(self, seq: Sequence) -> None:
+        """Take back a sequence's slot, its pages and its reference to its adapter."""
+        assert not seq.num_in_flight_tokens
         self._free_slots.append(seq.slot)
         self.cache_manager.free(seq)
         seq.num_computed_tokens = 0
         if seq.adapter:
             self.adapter_cache.release(seq.adapter)
             seq.adapter = None
+
+    def _unwant_adapter(self, seq: Sequence) -> None:
+        if seq.digest:
+            self.adapter_loader.unwant(seq.digest)
 
 
 def _fit_to_context(request: Request, max_model_len: int) -> Request:

@@ -8,9 +8,10 @@ from lora_kernels.interface import Backend
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.engine.plan import Ints
 from lora_serve.model.build_context import BuildContext
+from lora_serve.model.forward_batch import InputIds
 from lora_serve.model.lora.fused_sites import FusedSites
 from lora_serve.model.lora.mapping import LoRABatch
-from lora_serve.model.transfer import upload, upload_all
+from lora_serve.model.transfer import upload_all
 
 
 class Embedding:
@@ -26,12 +27,14 @@ class Embedding:
         self._all_columns = torch.arange(weight.shape[1], device=device)
         self._sites = FusedSites(context.shard, [Site(role)])
 
-    def __call__(self, ids: Ints, loras: LoRABatch, backend: Backend) -> Tensor:
-        # An added token reads the last row at first. Its adapter always replaces that.
-        base_ids = upload(backend.device, np.minimum(ids, len(self._weight) - 1))
+    def __call__(self, ids: InputIds, loras: LoRABatch, backend: Backend) -> Tensor:
+        base_ids = ids.on_device
+        if ids.vocab_size > len(self._weight):
+            # An added token reads the last row at first. Its adapter always replaces that.
+            base_ids = base_ids.clamp(max=len(self._weight) - 1)
         y = self._weight.index_select(0, base_ids).to(backend.activation_dtype)
-        self._replace_rows(y, ids, loras)
-        self._add_lora(y, ids, loras, backend)
+        self._replace_rows(y, ids.on_host, loras)
+        self._add_lora(y, ids.on_host, loras, backend)
         if loras.sites.affine & self._sites.mask and loras.metadata:
             backend.affine(y, y, self._sites.projection, loras.metadata.mapping)
         if self._multiplier != 1:

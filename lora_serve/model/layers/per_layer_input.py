@@ -4,9 +4,8 @@ from torch import Tensor
 
 from lora_kernels.interface import Backend
 from lora_serve.checkpoint.spec import Role, Site
-from lora_serve.engine.plan import Ints
 from lora_serve.model.build_context import BuildContext
-from lora_serve.model.forward_batch import ForwardBatch
+from lora_serve.model.forward_batch import ForwardBatch, InputIds
 from lora_serve.model.layers.embedding import Embedding
 from lora_serve.model.layers.linear import AdaptedLinear
 from lora_serve.model.layers.norm import AdaptedNorm, HeadNorms
@@ -26,7 +25,7 @@ class PerLayerEmbedding:
         self._norm = HeadNorms(context, [Site(Role.PER_LAYER_INPUT_NORM)])
 
     def __call__(
-        self, input_ids: Ints, hidden_states: Tensor, loras: LoRABatch, backend: Backend
+        self, input_ids: InputIds, hidden_states: Tensor, loras: LoRABatch, backend: Backend
     ) -> Tensor:
         """Return [num_layers, num_tokens, per_layer_input_size], as a view."""
         projected = backend.linear(hidden_states, self._projection.base)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -52,6 +53,12 @@ class AdapterLayout:
     added_head_rows: PagedMatrix | None = None
     """For tokens beyond the base's vocabulary. Every shard has them all."""
     medusa_heads: list[PagedMedusaHead] = field(default_factory=list)
+
+    @cached_property
+    def adapts_embedding(self) -> bool:
+        """Whether it has rows or factors that the host looks up by token."""
+        roles = {*self.replaced_rows, *self.lookup_factors}
+        return bool(roles & {Role.EMBEDDING, Role.PER_LAYER_EMBEDDING})
 
 
 class HostAdapter(NamedTuple):

@@ -2,7 +2,7 @@
 
 import gc
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -36,11 +36,27 @@ class Cuda:
         """Copy an adapter into the pool on a side stream, and wait. Steps go on meanwhile."""
         # Leaving the side stream would otherwise open a context on the thread's default device.
         self.select()
-        # A step without logits returns before the device is done, and may still use these pages.
+        # No step uses these pages any more, but the pool's own zeroing may still be queued.
         self._copy_stream.wait_stream(torch.cuda.default_stream(self._device))
         with self._staging_lock, torch.cuda.stream(self._copy_stream):
             adapter.write(pool, pages, self._staging.copy)
         self._copy_stream.synchronize()
+
+    def download(self, tensor: Tensor | None) -> Callable[[], Tensor | None]:
+        """Queue a copy to the host, and return a call that waits for all the work up to it.
+
+        A plain `cpu()` at that later time would wait for the next step too, which is on the stream.
+        """
+        on_host = None if tensor is None else tensor.to("cpu", non_blocking=True)
+        has_arrived = torch.cuda.Event()
+        has_arrived.record()
+
+        def wait() -> Tensor | None:
+            self.select()
+            has_arrived.synchronize()
+            return on_host
+
+        return wait
 
     def capture(self, work: Replay) -> Replay:
         """Run `work`, then capture it. A result lasts until the next replay of any graph."""

@@ -57,11 +57,11 @@ def check_and_capture(runner: ModelRunner, cuda: Cuda) -> ModelRunner:
     laid at the right door. What one worker finds decides for all.
     """
     capacity = runner.capacity
-    wants_graphs = not _on_any_worker(runner, bool(os.environ.get(NO_GRAPHS_VARIABLE)))
+    wants_graphs = not on_any_worker(runner, bool(os.environ.get(NO_GRAPHS_VARIABLE)))
     dummies = dummy_adapters.make_dummy_adapters(runner.model.shard.spec)
     with dummy_adapters_loaded(runner, dummies, first_page=kv_pages(capacity).stop) as adapters:
         plans = check_plans(capacity, adapters)
-        with _explaining("the triton kernels failed on this GPU", _KERNEL_REMEDIES):
+        with explaining("the triton kernels failed on this GPU", _KERNEL_REMEDIES):
             _check_kernels(runner, plans, UNCAPTURED if wants_graphs else None)
         cuda.release()  # What the reference used is no part of a step's peak.
         if not wants_graphs:
@@ -69,12 +69,12 @@ def check_and_capture(runner: ModelRunner, cuda: Cuda) -> ModelRunner:
 
         captured = runner_like(runner, GraphConfig(cuda.capture, GPU_SIZES))
         assert captured.layers.buffers
-        with _explaining("a CUDA graph failed", f"{NO_GRAPHS_VARIABLE}=1 serves without graphs"):
+        with explaining("a CUDA graph failed", f"{NO_GRAPHS_VARIABLE}=1 serves without graphs"):
             for plan in capture_plans(capacity, adapters, captured.layers.buffers.sizes):
                 captured.step(plan)
             difference = _replay_difference(captured, plans)
 
-    if _on_any_worker(runner, bool(difference)):
+    if on_any_worker(runner, bool(difference)):
         reason = difference or "a replay was wrong on another shard"
         logger.warning("Serving without CUDA graphs: %s.", reason)
         return runner
@@ -149,7 +149,7 @@ def _check_kernels(
     comparing = runner_like(runner, graph_config, backend)
     for plan in plans:
         comparing.step(plan)
-    if _on_any_worker(runner, bool(backend.differences)):
+    if on_any_worker(runner, bool(backend.differences)):
         what = "; ".join(backend.differences.values()) or "another shard found a difference"
         raise ConfigError(
             f"the triton kernels disagree with plain PyTorch on this GPU: {what}. "
@@ -175,7 +175,7 @@ def _replay_difference(captured: ModelRunner, plans: CheckPlans) -> str:
 
 
 @contextmanager
-def _explaining(what: str, remedy: str) -> Iterator[None]:
+def explaining(what: str, remedy: str) -> Iterator[None]:
     """End start-up with a remedy, since CUDA's errors persist and the other workers wait."""
     try:
         yield
@@ -187,6 +187,6 @@ def _explaining(what: str, remedy: str) -> Iterator[None]:
         raise ConfigError(f"{what} ({type(error).__name__}: {first_line}). {remedy}") from error
 
 
-def _on_any_worker(runner: ModelRunner, holds: bool) -> bool:
+def on_any_worker(runner: ModelRunner, holds: bool) -> bool:
     own = torch.tensor([int(holds)], device=runner.backend.device)
     return any(bool(flag) for flag in runner.model.tp_group.all_gather(own))

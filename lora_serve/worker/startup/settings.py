@@ -17,6 +17,7 @@ from lora_serve.worker.cuda import driver
 
 logger = logging.getLogger(__name__)
 
+OVERLAP_VARIABLE = "LORA_SERVE_OVERLAP"
 _CPU_BATCHED_TOKENS = 512
 _GPU_BATCHED_TOKENS = 4096
 
@@ -111,4 +112,14 @@ def capacity_of(
         max_loras=config.max_loras,
         cache_groups=cache_spec.groups,
         long_rope_len=spec.long_rope_len,
+        max_in_flight=2 if _wants_overlap(device) else 1,
     )
+
+
+def _wants_overlap(device: torch.device) -> bool:
+    """Overlap steps on a GPU. On the CPU the kernels want every core, the scheduler's too."""
+    default = "0" if device.type == "cpu" else "1"
+    value = os.environ.get(OVERLAP_VARIABLE) or default
+    if value not in ("0", "1"):
+        raise ConfigError(f"{OVERLAP_VARIABLE} must be 0 or 1, but it is {value!r}")
+    return value == "1"

@@ -2,8 +2,11 @@
 
 import socket
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import AuthenticationError
+from queue import SimpleQueue
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,6 +26,7 @@ class ScriptedWorker:
     def __init__(self, rank):
         self.rank = rank
         self.calls = []
+        self.capacity = SimpleNamespace(max_in_flight=1)
 
     def step(self, plan):
         return self.rank, plan
@@ -86,6 +90,31 @@ def test_two_large_steps_in_flight_end_in_order_without_a_deadlock(group):
     assert [group.result() for _ in plans] == [(0, plan) for plan in plans]
 
 
+def test_overlapping_workers_launch_the_next_step_while_the_device_runs_one(group, workers, gate):
+    launched = SimpleQueue()
+
+    def launch(plan):
+        launched.put(plan)
+        return lambda: gate.wait(60) and plan
+
+    for worker in workers:
+        worker.capacity.max_in_flight = 2
+        worker.launch = launch
+    group.submit("first")
+    group.submit("second")
+    assert Counter(launched.get(timeout=30) for _ in range(4)) == {"first": 2, "second": 2}
+    gate.set()
+    assert [group.result(), group.result()] == ["first", "second"]
+
+
+@pytest.mark.parametrize("launch", [raising(KeyError(1)), lambda plan: raising(KeyError(1))])
+def test_an_overlapped_step_may_fail_in_its_launch_or_on_the_device(group, workers, launch):
+    workers[1].capacity.max_in_flight = 2
+    workers[1].launch = launch
+    with pytest.raises(RuntimeError, match="KeyError: 1"):
+        step(group, "plan")
+
+
 def test_every_worker_gets_the_adapter_calls(group, workers):
     assert group.read_adapter("info") == AdapterSize(num_pages=3)  # the most that any needs
     group.copy_adapter("info", [4, 5], "handle")
@@ -126,7 +155,7 @@ def test_a_stuck_step_loses_the_executor(group, workers, gate, monkeypatch):
 
 
 def test_a_closed_connection_loses_the_executor(group, monkeypatch):
-    monkeypatch.setattr(WorkerServer, "_result_or_error", raising(EOFError()))
+    monkeypatch.setattr(WorkerServer, "_handle", raising(EOFError()))
     with pytest.raises(ExecutorLostError, match="a worker died"):
         group.watch()
 
