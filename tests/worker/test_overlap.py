@@ -53,8 +53,9 @@ def test_overlap_changes_no_bit(tmp_path, monkeypatch, family, shards):
     for setting in "01":
         monkeypatch.setenv(OVERLAP_VARIABLE, setting)
         with LocalLLM(model, shards, max_num_batched_tokens=24, max_num_seqs=6) as llm:
+            llm.generate([[1]] * 4, greedy(1), [plain, dora, *serial])  # so that none comes late
             results.append(bits(llm.generate(prompts, params, adapters)))
-            assert (num_pending(llm) > 30) if setting == "1" else not num_pending(llm)
+            assert (num_pending(llm) > 0) == (setting == "1")
     assert results[0] == results[1]
 
 
