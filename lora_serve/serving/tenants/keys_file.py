@@ -117,7 +117,7 @@ class _Entry(BaseModel):
 class _File(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    tenants: Annotated[list[_Entry], BeforeValidator(_as_list), Field(fail_fast=True)]
+    tenants: Annotated[list[_Entry], Field(fail_fast=True), BeforeValidator(_as_list)]
 
 
 def _validate(document: object) -> _File:
