@@ -90,13 +90,17 @@ def _hash_weights(folder: Path, spec: ModelSpec) -> str:
     def hash_site(site: Site) -> bytes:
         if site in spec.constants:
             return hash_tensors(checkpoint.constant(site))
-        return hash_tensors(checkpoint.stored(site), checkpoint.bias(site))
+        weight = checkpoint.stored(site)
+        if isinstance(weight, torch.Tensor):
+            return hash_tensors(weight, checkpoint.bias(site))
+        zeros = torch.as_tensor(weight.zeros).flatten()
+        return hash_tensors(weight.codes, weight.scales, zeros, weight.table, checkpoint.bias(site))
 
     def hash_tensors(*tensors: torch.Tensor | None) -> bytes:
         hashed = hashlib.sha256()
         for tensor in tensors:
             if tensor is not None:
-                hashed.update(tensor.contiguous().view(torch.uint8).numpy().data)
+                hashed.update(tensor.contiguous().flatten().view(torch.uint8).numpy().data)
         return hashed.digest()
 
     sites = [site for path in sorted(spec.modules) for site in spec.modules[path].sites]

@@ -63,9 +63,9 @@ class ExpertStack(NamedTuple):
     def num_experts(self, spec: ModelSpec) -> int:
         return spec.sites[Site(Role.ROUTER, self.layer)].out_features
 
-    def module(self, spec: ModelSpec) -> Module:
-        """Describe the first expert's share of the stack, which every other's is shaped like."""
-        sites = tuple(Site(role, self.layer, expert=0) for role in self.roles)
+    def module(self, spec: ModelSpec, expert: int = 0) -> Module:
+        """Describe one expert's share of the stack. All are shaped alike."""
+        sites = tuple(Site(role, self.layer, expert) for role in self.roles)
         return Module(
             sites,
             widths=tuple(spec.sites[site].out_features for site in sites),

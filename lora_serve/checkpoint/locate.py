@@ -10,6 +10,7 @@ from lora_serve.checkpoint.eos_tokens import read_eos_tokens
 from lora_serve.checkpoint.families import FAMILIES, WRAPPERS
 from lora_serve.checkpoint.families.settings import check_per_layer_config
 from lora_serve.checkpoint.files import CONFIG, preferred_weights, read_json, weight_names
+from lora_serve.checkpoint.quantization.config import read_quantization
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.errors import ConfigError
 
@@ -54,6 +55,7 @@ def read_spec(folder: Path) -> ModelSpec:
     settings = read_json(folder / CONFIG)
     _check_supported(settings)
     family = settings["model_type"]
+    quantization = read_quantization(settings)
 
     # Slow to import, and workers are handed the finished spec.
     from transformers import CONFIG_MAPPING
@@ -68,12 +70,15 @@ def read_spec(folder: Path) -> ModelSpec:
     except Exception as error:  # transformers raises many kinds for a bad field
         raise ConfigError(f"{folder / CONFIG} is not valid: {error}") from error
     return replace(
-        spec, eos_token_ids=eos_tokens.served, configured_eos_token_ids=eos_tokens.configured
+        spec,
+        eos_token_ids=eos_tokens.served,
+        configured_eos_token_ids=eos_tokens.configured,
+        quantization=quantization,
     )
 
 
 def _check_supported(settings: dict[str, Any]) -> None:
-    """Refuse another architecture, a model that does not generate, or a quantised one."""
+    """Refuse another architecture, or a model that does not generate."""
     family = settings.get("model_type")
     if family is None:
         raise ConfigError(f"{CONFIG} has no model_type; it must be one of: {', '.join(FAMILIES)}")
@@ -89,12 +94,6 @@ def _check_supported(settings: dict[str, Any]) -> None:
                 f"architecture {architecture!r} is not a causal language model; if it can "
                 f"generate, remove `architectures` from {CONFIG}"
             )
-    if quantisation := settings.get("quantization_config"):
-        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
-        method = method or "unknown method"
-        raise ConfigError(
-            f"quantised checkpoints ({method}) are not supported; serve the original model"
-        )
 
 
 def _download(repository: str, revision: str | None, *weights: str) -> Path:

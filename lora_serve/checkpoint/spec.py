@@ -10,6 +10,7 @@ from enum import Enum, StrEnum, auto
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from lora_serve.checkpoint.layer_spec import AttentionSpec, LayerSpec, MlpSpec, RopeSpec
+from lora_serve.checkpoint.quantization.config import QuantizationSpec
 
 if TYPE_CHECKING:
     from lora_serve.checkpoint.key_map import KeyMap
@@ -205,6 +206,8 @@ class ModelSpec:
     has_separate_head: bool = False
     """The config ties the head to the embedding, but the checkpoint holds two different weights.
     Only `Weights` can tell."""
+    quantization: QuantizationSpec | None = None
+    """How the checkpoint's files are quantised. `--quantization` does not show here."""
 
     @property
     def num_layers(self) -> int:

@@ -10,9 +10,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lora_kernels.quantized import Weight
+from lora_kernels.quantized import QuantizedWeight, Weight
 from lora_serve.checkpoint.files import ADAPTER_CONFIG, CONFIG, unreadable, weight_names
 from lora_serve.checkpoint.key_map import ExpertStack
+from lora_serve.checkpoint.quantization.config import WHAT_WORKS
+from lora_serve.checkpoint.quantization.linears import QuantizedLinears, split_key
 from lora_serve.checkpoint.spec import ModelSpec, Module, Role, Site
 from lora_serve.errors import ConfigError
 
@@ -21,6 +23,9 @@ logger = logging.getLogger(__name__)
 ALL_ROWS = slice(None)
 # Buffers that old checkpoints saved, and that every implementation recomputes.
 _RECOMPUTED = re.compile(r".*\.(rotary_emb\.\w+|attn\.bias|attn\.masked_bias)")
+_UNDECLARED = (
+    f"so it is quantised in a way that no quantization_config in {CONFIG} describes; {WHAT_WORKS}"
+)
 
 
 class Weights(Protocol):
@@ -46,13 +51,19 @@ class Weights(Protocol):
 
 
 class Checkpoint:
-    """`Weights` from safetensors files. Only the bytes that a caller reads are ever loaded."""
+    """`Weights` from safetensors files. Only the bytes that a caller reads are ever loaded.
+
+    A quantised module is converted whenever it is asked for, so the model is never held twice.
+    """
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.spec = spec
         self._tensors: dict[str, Tensor] = {}
         self._foreign_keys: list[str] = []
         self._normalise_prefixes(_map_tensors(folder))
+        if spec.has_experts:
+            self._normalise_routers()
+        self._quantized = QuantizedLinears(spec, self._tensors)
         if spec.has_experts:
             self._unstack_experts()
         if spec.tie_word_embeddings:
@@ -63,17 +74,26 @@ class Checkpoint:
                 "%s also holds an adapter, which the base model is served without", folder
             )
 
-    def stored(self, site: Site) -> Tensor:
+    def stored(self, site: Site) -> Weight:
+        if site in self._quantized:
+            return self._read_quantized(site, ALL_ROWS)
         return self._site_tensor(site, "weight")
 
     def dense(self, site: Site, rows: slice = ALL_ROWS) -> Tensor:
-        return self.stored(site)[rows]
+        if site in self._quantized:
+            return self._read_quantized(site, rows).dequantize()
+        return self._site_tensor(site, "weight")[rows]
 
     def bias(self, site: Site) -> Tensor | None:
         return self._site_tensor(site, "bias") if self.spec.sites[site].has_bias else None
 
     def constant(self, site: Site) -> Tensor:
         return self._tensors[self.spec.key_map.path(site)]
+
+    def _read_quantized(self, site: Site, rows: slice) -> QuantizedWeight:
+        module = self._quantized.module(site)
+        outputs = share_of(module, site, torch.arange(module.out_features))
+        return self._quantized.read(site, outputs[rows])
 
     def _site_tensor(self, site: Site, name: str) -> Tensor:
         """Return the site's share of its module's `weight` or `bias`."""
@@ -103,23 +123,25 @@ class Checkpoint:
         """
         keys = [self._weight_key(Site(role)) for role in (Role.EMBEDDING, Role.HEAD)]
         saved = [self._tensors[key] for key in keys if key in self._tensors]
-        if len(saved) == 2 and not torch.equal(saved[0], saved[1]):
+        if Site(Role.HEAD) in self._quantized or (len(saved) == 2 and not torch.equal(*saved)):
             self.spec = replace(self.spec, has_separate_head=True)
         elif saved:
             self._tensors.update(dict.fromkeys(keys, saved[0]))
 
-    def _unstack_experts(self) -> None:
-        """Turn transformers 5's stacked layout into one tensor for each site of each expert."""
-        key_map = self.spec.key_map
+    def _normalise_routers(self) -> None:
+        """File the routers of transformers 5's stacked layout under their paths in the spec."""
         for key in list(self._tensors):
-            stack = key_map.stack_at(key)
-            if stack and Site(Role.ROUTER, stack.layer) in self.spec.sites:
-                self._unstack(key, stack)
-                continue
-            path, _, name = key.rpartition(".")
-            router = key_map.normalise_router(path)
+            path, name = split_key(key)
+            router = self.spec.key_map.normalise_router(path)
             if router != path and router in self.spec.modules:
                 self._tensors[f"{router}.{name}"] = self._tensors.pop(key)
+
+    def _unstack_experts(self) -> None:
+        """Turn transformers 5's stacked layout into one tensor for each site of each expert."""
+        for key in list(self._tensors):
+            stack = self.spec.key_map.stack_at(key)
+            if stack and Site(Role.ROUTER, stack.layer) in self.spec.sites:
+                self._unstack(key, stack)
 
     def _unstack(self, key: str, stack: ExpertStack) -> None:
         stacked = self._tensors.pop(key)
@@ -136,7 +158,8 @@ class Checkpoint:
         key_map = self.spec.key_map
         shapes = {key_map.path(site): shape for site, shape in self.spec.constants.items()}
         for path, module in self.spec.modules.items():
-            shapes[f"{path}.weight"] = _saved_shape(module)
+            if not all(site in self._quantized for site in module.sites):
+                shapes[f"{path}.weight"] = _saved_shape(module)
             if module.has_bias:
                 shapes[f"{path}.bias"] = (module.out_features,)
         for key, shape in shapes.items():
@@ -144,8 +167,8 @@ class Checkpoint:
                 raise ConfigError(f"the checkpoint lacks {key}; {self._advice_on_missing(key)}")
             _check_tensor(key, self._tensors[key], shape)
         for key in sorted(self._tensors.keys() - shapes.keys()):
-            is_unused = key.rpartition(".")[0] in self.spec.unused_modules
-            if not is_unused and not _RECOMPUTED.fullmatch(key):
+            path, _ = split_key(key)
+            if path not in self.spec.unused_modules and not _RECOMPUTED.fullmatch(key):
                 raise ConfigError(
                     f"the checkpoint holds {key}, which the {self.spec.family} model of its "
                     f"{CONFIG} lacks; correct the config, or drop the tensor by loading and "
@@ -160,6 +183,8 @@ class Checkpoint:
                 )
             if saved_key.endswith(f".{key}"):
                 return f"it has {saved_key}, so save the model without its wrapper"
+            if saved_key in (f"{key}_packed", key.removesuffix("weight") + "qweight"):
+                return f"it has {saved_key}, {_UNDECLARED}"
         if key == self._weight_key(Site(Role.HEAD)):
             return f"if the head is the embedding, set tie_word_embeddings in {CONFIG}"
         return f"are {CONFIG} and the weights from one model?"
@@ -198,7 +223,7 @@ def _saved_shape(module: Module) -> tuple[int, ...]:
 
 def _check_tensor(key: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     if not tensor.is_floating_point() or tensor.element_size() < 2:
-        raise ConfigError(f"quantised checkpoints are not supported: {key} is {tensor.dtype}")
+        raise ConfigError(f"{key} is {tensor.dtype}, {_UNDECLARED}")
     if tensor.shape != shape:
         raise ConfigError(
             f"{key} has shape {list(tensor.shape)}, but the config needs {list(shape)}"

@@ -151,7 +151,7 @@ def test_end_tokens_come_from_both_configs(edited):
     [
         ({"model_type": "olmo2"}, "'olmo2' is not supported.*llama"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantised.*\(awq\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised.*'hqq'"),
         ({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, "quantised"),
         (
             {"drop": ["rope_parameters"], "rope_scaling": {"type": "dynamic", "factor": 2.0}},
@@ -169,9 +169,9 @@ def test_end_tokens_come_from_both_configs(edited):
         ({"tensors": lambda saved: {k: v for k, v in saved.items() if k != Q}}, f"lacks {Q}"),
         (
             {"tensors": lambda saved: saved | {Q: saved[Q].to(torch.float8_e4m3fn)}},
-            "quantised.*float8",
+            "float8.*quantised",
         ),
-        ({"tensors": lambda saved: saved | {Q: saved[Q].to(torch.int8)}}, "quantised.*int8"),
+        ({"tensors": lambda saved: saved | {Q: saved[Q].to(torch.int8)}}, "int8.*quantised"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

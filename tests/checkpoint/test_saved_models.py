@@ -133,7 +133,7 @@ def test_linear_rope_raises_the_limit_but_not_the_default(edited):
         ),
         ({"drop": ["model_type"]}, "no model_type"),
         ({"architectures": [None]}, "not a causal language model"),
-        ({"quantization_config": "awq"}, "quantised"),
+        ({"quantization_config": "awq"}, "quantization_config .* must be a JSON object"),
         (
             {"family": "llama3", "tie_word_embeddings": False},
             "lacks lm_head.weight.*tie_word_embeddings",

@@ -1,0 +1,1 @@
+"""Quantised weights. Each file format is one reader into `QuantizedWeight`."""
