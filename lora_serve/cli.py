@@ -23,7 +23,7 @@ _METAVARS = {
     "admin_key": "KEY",
     "keys_file": "FILE",
 }
-_CHECK_SETTINGS = ("dtype", "kernel_backend", "ignore_adapter_settings")
+_CHECK_SETTINGS = ("dtype", "quantization", "kernel_backend", "ignore_adapter_settings")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -49,6 +49,19 @@ class EngineConfig(BaseModel):
     ignore_adapter_settings: list[str] = []
     """Unknown keys of adapter_config.json that change no result, and so refuse no adapter."""
 
+    def check_against(self, spec: ModelSpec) -> None:
+        """Refuse settings that the model rules out. Its config is enough, so no weight is read."""
+        self.context_length(spec)
+        if self.quantization and spec.quantization:
+            raise ConfigError(
+                f"the checkpoint is already quantised ({spec.quantization.scheme}), and is served "
+                f"as it is; drop --quantization {self.quantization}, or give the original model"
+            )
+
+    def served_quantization(self, spec: ModelSpec) -> str | None:
+        """Name how the served weights are quantised, by the checkpoint or by the flag."""
+        return spec.quantization.scheme if spec.quantization else self.quantization
+
     def context_length(self, spec: ModelSpec) -> int:
         """Return `max_model_len`, checked against the model's limit, or the model's own length."""
         if self.max_model_len and self.max_model_len > spec.length_limit:

@@ -85,7 +85,7 @@ class TokenizerFolders:
 
 
 def _check_settings(config: ServerConfig, base: ModelLocation) -> None:
-    config.context_length(base.spec)  # refuses a length beyond the model's
+    config.check_against(base.spec)
     tp_size = config.tensor_parallel_size
     num_heads = base.spec.max_tp_size
     if tp_size > num_heads:

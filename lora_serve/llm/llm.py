@@ -67,7 +67,7 @@ class LLM:
     def __init__(self, model: ModelPath, **options: Any) -> None:
         config = EngineConfig.parse({"model": arguments.as_path(model, "model"), **options})
         base = ModelLocation.find(config.model)
-        config.context_length(base.spec)  # Refuses an impossible length before any download.
+        config.check_against(base.spec)  # before any weights are downloaded
         self._folder = base.folder(weights=True)
         self._checkpoint = Checkpoint(self._folder, base.spec)
 

@@ -137,7 +137,7 @@ class Worker:
         self, open_weights: Callable[[], Weights], device: torch.device
     ) -> Weights:
         quantization = self._config.quantization
-        is_quantized = quantization
+        is_quantized = quantization or self._base.spec.quantization
         if is_quantized and device.type == "cpu":
             return as_served(RemappedWeights(open_weights), quantization)
         return as_served(open_weights(), quantization)
@@ -180,7 +180,7 @@ class Worker:
         remedies = ["end other programs that hold memory"]
         if self._dtypes.weights == torch.float32:
             remedies.append("halve the weights with --dtype bfloat16")
-        if not (self._config.quantization):
+        if not (self._config.quantization or self._base.spec.quantization):
             remedies.append("shrink them with --quantization int8 or int4")
         if self._cuda:
             remedies.append(memory.MORE_SHARDS)
