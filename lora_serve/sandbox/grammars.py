@@ -16,6 +16,7 @@ from cachetools import LRUCache
 from lora_serve.errors import RequestError
 from lora_serve.sandbox.process import ForkServer, LimitError, TimeLimitError
 from lora_serve.sandbox.sandbox import Job, SandboxSettings, pack, tiers
+from lora_serve.tenancy import current_tenant
 
 MAX_COMPILE_SECONDS = 10
 MAX_COMPILE_MEMORY_BYTES = 512 << 20
@@ -38,8 +39,8 @@ _sandbox = tiers(
 _problems: LRUCache[bytes, str] = LRUCache(_MAX_REMEMBERED)
 """What is wrong with each recent grammar, by its digest. Empty for one that compiles."""
 _problems_lock = threading.Lock()
-_trial_locks: WeakValueDictionary[tuple[int, bytes], asyncio.Lock] = WeakValueDictionary()
-"""By the event loop's thread and the grammar's digest."""
+_trial_locks: WeakValueDictionary[tuple[int, str, bytes], asyncio.Lock] = WeakValueDictionary()
+"""By the event loop's thread, the tenant, whose queue the trial waits in, and the digest."""
 
 
 def check_grammar(grammar: str, param: str) -> None:
@@ -61,7 +62,8 @@ def check_grammar(grammar: str, param: str) -> None:
 async def check_grammar_async(grammar: str, param: str) -> None:
     """Do as `check_grammar` does. Requests that bring one new grammar at once share its trial."""
     digest = _digest(grammar)
-    trial_lock = _trial_locks.setdefault((threading.get_ident(), digest), asyncio.Lock())
+    key = threading.get_ident(), current_tenant.get(), digest
+    trial_lock = _trial_locks.setdefault(key, asyncio.Lock())
     async with trial_lock:
         problem = _recall(digest)
         if problem is None:

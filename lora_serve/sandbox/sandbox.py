@@ -22,11 +22,12 @@ from lora_serve.sandbox.process import (
     SandboxProcess,
     TimeLimitError,
 )
+from lora_serve.tenancy import current_tenant
 
 T = TypeVar("T")
 
 MAX_WAIT_SECONDS = 5
-"""When a job goes past a cap, those that have waited this long are refused, to bound the queue."""
+"""When a job goes past a cap, those of its tenant that have waited this long are refused."""
 _QUICK_SHARE = 0.1
 """An owner counts as slow once its job has taken this share of the cap on CPU time."""
 
@@ -55,6 +56,7 @@ class Job(Generic[T]):
     ) -> None:
         self.payload = payload
         self.owner = owner
+        self.tenant = current_tenant.get()
         self.subject = subject
         self.param = param
         self.setup = setup
@@ -123,7 +125,7 @@ class Sandbox:
     def submit(self, job: Job[T]) -> Job[T]:
         """Queue the job and return it. Any thread may call this."""
         with self._lock:
-            self._queue.put(job, job.owner, len(job.payload))
+            self._queue.put(job, job.owner, len(job.payload), job.tenant)
             self._dispatch()
         return job
 
@@ -166,7 +168,7 @@ class Sandbox:
             self._queue.finish(turn, standing)
             self._idle.append(runner)
             if isinstance(error, LimitError):
-                refused = self._queue.remove_if(_has_waited_too_long)
+                refused = self._queue.remove_if(partial(_has_waited_too_long, job.tenant))
             self._dispatch()
         for other in refused:
             reason = "is waiting behind others that run too long; try again shortly"
@@ -187,8 +189,8 @@ def tiers(server: ForkServer, *settings: SandboxSettings) -> Sandbox:
     return Sandbox(server, first, overflow)
 
 
-def _has_waited_too_long(job: Job[Any]) -> bool:
-    return time.monotonic() - job.created > MAX_WAIT_SECONDS
+def _has_waited_too_long(tenant: str, job: Job[Any]) -> bool:
+    return job.tenant == tenant and time.monotonic() - job.created > MAX_WAIT_SECONDS
 
 
 def _interrupt_if_cancelled(process: SandboxProcess, future: Future[Any]) -> None:

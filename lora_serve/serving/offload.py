@@ -1,8 +1,9 @@
 """Keeping long work off the event loop, which all of an ingress's requests share."""
 
-import asyncio
 from collections.abc import Callable
 from typing import TypeVar
+
+from lora_serve.tenancy import to_thread
 
 T = TypeVar("T")
 
@@ -12,4 +13,4 @@ MAX_INLINE_ITEMS = 4096
 
 async def off_loop_if(is_large: bool, work: Callable[[], T]) -> T:
     """Do `work` on a thread if it is large. Small work costs less than the handover would."""
-    return await asyncio.to_thread(work) if is_large else work()
+    return await to_thread(work) if is_large else work()

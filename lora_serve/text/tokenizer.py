@@ -14,6 +14,7 @@ from lora_serve.errors import AdapterError, ConfigError, RequestError
 from lora_serve.sandbox.process import LimitError
 from lora_serve.sandbox.sandbox import Job
 from lora_serve.sandbox.templates import render_template
+from lora_serve.tenancy import to_thread
 from lora_serve.text import sandboxed
 from lora_serve.text.vocabulary import LoadedVocabulary, Vocabulary
 
@@ -138,7 +139,7 @@ class Tokenizer:
         """Tokenise a text: inline, on a thread or in a sandbox. A failure names `param`."""
         if self._loaded and len(text) <= _MAX_THREAD_LENGTH:
             encode = partial(self._loaded.encode, text, add_special_tokens=add_special_tokens)
-            return encode() if len(text) <= _MAX_INLINE_LENGTH else await asyncio.to_thread(encode)
+            return encode() if len(text) <= _MAX_INLINE_LENGTH else await to_thread(encode)
         return await sandboxed.encode(self._folder, text, add_special_tokens, param).wait()
 
     def decode(self, token_ids: Sequence[int]) -> str:
@@ -153,7 +154,7 @@ class Tokenizer:
         if not self._loaded or max_length > _MAX_THREAD_DECODED_LENGTH:
             return await sandboxed.decode(self._folder, token_ids).wait()
         if len(token_ids) > _MAX_INLINE_LENGTH:
-            return await asyncio.to_thread(self._loaded.decode, token_ids)
+            return await to_thread(partial(self._loaded.decode, token_ids))
         return self._loaded.decode(token_ids)
 
     def token_id(self, token: str) -> int | None:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextvars import copy_context
 from pathlib import Path
 
 import psutil
@@ -18,6 +19,7 @@ from lora_serve.sandbox.process import (
     TimeLimitError,
 )
 from lora_serve.sandbox.sandbox import Job, Sandbox, SandboxSettings, pack
+from lora_serve.tenancy import current_tenant
 from tests.api.serving import wait_until
 from tests.sandbox import work
 
@@ -79,6 +81,20 @@ def test_a_backlog_behind_endless_jobs_is_refused(tmp_path, monkeypatch):
     kinds = [type(job.future.exception(60)) for job in jobs]
     assert set(kinds) == {TimeLimitError, OverloadedError}
     assert kinds.count(TimeLimitError) < 4
+
+
+def test_only_the_backlog_of_the_tenant_whose_job_was_endless_is_refused(tmp_path, monkeypatch):
+    def start_for(tenant, *call):
+        current_tenant.set(tenant)
+        return start(sandbox, *call)
+
+    monkeypatch.setattr(sandbox_module, "MAX_WAIT_SECONDS", 0)
+    settings = SandboxSettings(cpu_seconds=0.1, memory_bytes=64 << 20, num_processes=1)
+    sandbox = Sandbox(SERVER, settings)
+    spin = "acme", work.spin, tmp_path / "pid"
+    jobs = [copy_context().run(start_for, *call) for call in (spin, spin, ("globex", work.pid))]
+    kinds = [type(job.future.exception(60)) for job in jobs]
+    assert kinds == [TimeLimitError, OverloadedError, type(None)]
 
 
 def test_cancelling_ends_the_process_and_drops_what_is_queued(tmp_path):

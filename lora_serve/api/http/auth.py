@@ -12,6 +12,7 @@ from lora_serve.errors import ForbiddenError
 from lora_serve.serving.tenants.directory import TenantDirectory, hash_of_setting
 from lora_serve.serving.tenants.keys_file import hash_key
 from lora_serve.serving.tenants.tenant import ADMIN, ANYONE, Tenant
+from lora_serve.tenancy import current_tenant
 
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".svc")
 
@@ -77,6 +78,7 @@ class Access:
 
 def _let_in(request: Request, tenant: Tenant) -> None:
     request.scope["tenant"] = tenant
+    current_tenant.set(tenant.name)
 
 
 def _offered_key_hash(request: Request) -> str:

@@ -1,6 +1,7 @@
 """Reading a request's JSON body into a validated model, without holding up the event loop."""
 
 import asyncio
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from lora_serve.api.http.request_model import RequestModel
 from lora_serve.errors import RequestError
 from lora_serve.serving import limits
 from lora_serve.serving.offload import MAX_INLINE_ITEMS, off_loop_if
+from lora_serve.tenancy import to_thread
 
 ModelT = TypeVar("ModelT", bound=RequestModel)
 
@@ -38,9 +40,9 @@ async def parse_body(body: bytearray, model: type[ModelT]) -> ModelT:
         is_large = len(body) > MAX_INLINE_ITEMS
         return await off_loop_if(is_large, lambda: _validate(_parse_object(body), model))
     # Each stage holds the GIL for up to half a second. Back to back, they would be one long stall.
-    fields = await asyncio.to_thread(_parse_object, body)
+    fields = await to_thread(partial(_parse_object, body))
     await asyncio.sleep(_PAUSE_SECONDS)
-    request = await asyncio.to_thread(_validate, fields, model)
+    request = await to_thread(partial(_validate, fields, model))
     await asyncio.sleep(_PAUSE_SECONDS)
     return request
 

@@ -3,12 +3,14 @@
 The encoder is C code that holds the GIL, so no call may be given much.
 """
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from json import JSONEncoder
 from typing import Any, NoReturn
+
+from lora_serve.tenancy import to_thread
 
 TOKENS_PER_BATCH = 32
 """The `batch_size` for tokens with their alternatives, which may be long."""
@@ -59,8 +61,8 @@ class LargeJson:
     build: Callable[[], object]
 
     async def pieces(self) -> AsyncIterator[bytes]:
-        fragments = _fragments(await asyncio.to_thread(self.build))
-        while piece := await asyncio.to_thread(_next_piece, fragments):
+        fragments = _fragments(await to_thread(self.build))
+        while piece := await to_thread(partial(_next_piece, fragments)):
             yield piece
 
 

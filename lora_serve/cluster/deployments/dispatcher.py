@@ -19,9 +19,9 @@ from lora_serve.cluster.transport.replica_client import (
 )
 from lora_serve.engine.request import Output, Request
 from lora_serve.errors import GenerationError, OverloadedError, UnavailableError
-from lora_serve.identity import Digest
 from lora_serve.placement.hash_slots import ReplicaId
 from lora_serve.placement.routing import ReplicaRouter
+from lora_serve.tenancy import SharedLimit
 
 MAX_CRASHED_STEPS = 2
 """A request that was in this many failed steps is probably their cause, and is not run again."""
@@ -49,8 +49,7 @@ class Dispatcher:
     ) -> None:
         self._controller = controller
         self._connect = connect
-        self._max_num_unrouted = max_num_unrouted
-        self._num_unrouted = 0
+        self._unrouted = SharedLimit(max_num_unrouted)
         self._router = ReplicaRouter(random.getrandbits(32))
         self._clients: dict[ReplicaId, ReplicaClient] = {}
         self._backoff_until: dict[ReplicaId, float] = {}
@@ -81,7 +80,6 @@ class Dispatcher:
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
         """Run a request. If its replica is lost, it goes on elsewhere after its last token."""
-        digest = request.adapter.digest if request.adapter else None
         output_token_ids = array("i", request.output_token_ids)
         full_replicas: set[ReplicaId] = set()
         losses: list[ReplicaLostError] = []
@@ -90,7 +88,7 @@ class Dispatcher:
         while True:
             # A stream that has begun cannot be told 429, so it waits for room.
             has_begun = bool(output_token_ids)
-            replica = await self._choose_replica(digest, full_replicas, deadline, has_begun)
+            replica = await self._choose_replica(request, full_replicas, deadline, has_begun)
             attempt = replace(request, output_token_ids=tuple(output_token_ids))
             is_first_output = True
             try:
@@ -120,9 +118,10 @@ class Dispatcher:
                 deadline = time.monotonic() + NO_REPLICA_SECONDS
 
     async def _choose_replica(
-        self, digest: Digest | None, full_replicas: set[ReplicaId], deadline: float, has_begun: bool
+        self, request: Request, full_replicas: set[ReplicaId], deadline: float, has_begun: bool
     ) -> ReplicaId:
         """Ask the router for a replica, and wait for one if none is usable."""
+        digest = request.adapter.digest if request.adapter else None
         while True:
             replica = self._router.choose(
                 self._controller.table,
@@ -133,16 +132,13 @@ class Dispatcher:
             )
             if replica:
                 return replica
-            is_full = bool(full_replicas) or self._num_unrouted >= self._max_num_unrouted
+            is_full = bool(full_replicas) or not self._unrouted.has_room(request.tenant)
             if is_full and not has_begun:
                 raise OverloadedError("the queue is full; try again shortly")
             if time.monotonic() > deadline:
                 raise UnavailableError("no replica is running, or none can be reached")
-            self._num_unrouted += 1
-            try:
+            with self._unrouted.holding(request.tenant):
                 await asyncio.sleep(_REROUTE_SECONDS)
-            finally:
-                self._num_unrouted -= 1
 
     def _unusable_replicas(self) -> set[ReplicaId]:
         responsive = {replica for replica, client in self._clients.items() if client.is_responsive}

@@ -17,6 +17,7 @@ from lora_serve.cluster.transport.messages import (
 )
 from lora_serve.engine.engine import Engine
 from lora_serve.engine.request import Output, Request
+from lora_serve.tenancy import SharedLimit
 
 
 class _Call(NamedTuple):
@@ -36,7 +37,7 @@ class ReplicaServer:
 
     def __init__(self, engine: Engine, max_num_requests: int) -> None:
         self._engine = engine
-        self._max_num_requests = max_num_requests
+        self._limit = SharedLimit(max_num_requests)
         self._streams: dict[str, Connection] = {}
         self._calls: dict[str, _Call] = {}
         """By the request's id."""
@@ -56,14 +57,15 @@ class ReplicaServer:
             return Refusal.WRONG_REPLICA
         if request.id in self._calls or request.id in self._aborting:
             return Refusal.STILL_RUNNING
-        if len(self._calls) >= self._max_num_requests:
+        if not self._limit.has_room(request.tenant):
             return Refusal.FULL
 
         call = _Call(stream_id, call_number, asyncio.Event())
         self._calls[request.id] = call
         self._engine.add_requests(request)
         try:
-            await call.ended.wait()
+            with self._limit.holding(request.tenant):
+                await call.ended.wait()
         finally:
             del self._calls[request.id]
             if not call.ended.is_set() or stream_id not in self._streams:

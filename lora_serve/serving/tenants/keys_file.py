@@ -73,6 +73,8 @@ def _as_list(value: object) -> object:
     """Accept one item in place of a list, and nothing in place of an empty one."""
     if value is None:
         return []
+    if isinstance(value, str) and re.search(r",|\s-\s", value):
+        raise ValueError("must be a list, as in [a, b]")
     return [value] if isinstance(value, str) else value
 
 
@@ -166,7 +168,8 @@ def _load_yaml(content: bytes) -> object:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         where = f"line {mark.line + 1}: " if mark else ""
-        hint = "; quote a pattern that begins with *" if "alias" in str(error.context) else ""
+        is_alias = "alias" in f"{error.context} {error.problem}"
+        hint = "; quote a pattern that begins with *" if is_alias else ""
         raise ConfigError(f"{where}this is not valid YAML: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"it is not UTF-8 text at byte {error.position}") from None

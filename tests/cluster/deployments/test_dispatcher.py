@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -95,6 +96,14 @@ async def test_requests_reach_the_engine_as_they_are_and_get_their_own_tokens():
         assert replies == list(map(expected_output, requests))
         assert sorted(replica.requests, key=lambda request: request.id) == requests
         assert cluster.dispatcher.load.total() == 0
+
+
+@in_loop
+async def test_the_first_output_names_its_replica():
+    async with running_cluster() as cluster:
+        await cluster.add_replica()
+        outputs = [output async for output in cluster.dispatcher.generate(make_request())]
+        assert [output.replica for output in outputs[:2]] == ["replica 0", None]
 
 
 @in_loop
@@ -192,6 +201,28 @@ async def test_a_full_replica_refuses_a_new_request_but_a_begun_one_waits_for_ro
         await until(lambda: len(second.requests) >= 3)  # it has been refused, and has come again
         second.executor.resumed.set()
         assert await generation == expected_output(moved)
+
+
+@pytest.mark.parametrize("has_replica", [True, False])
+@in_loop
+async def test_a_tenant_that_fills_the_queue_leaves_another_its_share(has_replica):
+    def request_of(tenant, number):
+        return replace(make_request(f"{tenant} {number}"), tenant=tenant)
+
+    async with running_cluster() as cluster:
+        if has_replica:
+            replica = await cluster.add_replica(max_num_requests=2, pause_at_step=1)
+            await until(cluster.dispatcher.has_replica)
+        accepted = []
+        for tenant, num_accepted in ("acme", 2), ("globex", 1):
+            accepted += [cluster.start(request_of(tenant, n)) for n in range(num_accepted)]
+            with pytest.raises(OverloadedError):
+                await cluster.start(request_of(tenant, num_accepted))
+        if has_replica:
+            replica.executor.resumed.set()
+        else:
+            await cluster.add_replica()
+        assert await asyncio.gather(*accepted) == [expected_output(make_request())] * 3
 
 
 @in_loop
