@@ -23,6 +23,7 @@ spec:
           max_model_len: 8192
           adapter_dir: /data/adapters
           state_dir: /data/state
+          # keys_file: /etc/lora-serve/keys.yaml
         deployments:
           - name: Ingress
             num_replicas: 2
@@ -78,6 +79,8 @@ spec:
                 - {name: data, mountPath: /data/adapters, subPath: adapters}
                 - {name: data, mountPath: /data/state, subPath: state}
                 - {name: models, mountPath: /models}
+                # The whole folder: a file that is mounted by subPath never sees a change.
+                - {name: tenants, mountPath: /etc/lora-serve, readOnly: true}
               startupProbe: &ray-started
                 httpGet: &ray-health {path: /api/healthz, port: 52365}
                 periodSeconds: 5
@@ -94,6 +97,8 @@ spec:
               persistentVolumeClaim: {claimName: lora-serve-data}
             - name: models
               persistentVolumeClaim: {claimName: lora-serve-models}
+            - name: tenants
+              secret: {secretName: lora-serve-tenants, optional: true}
 
     workerGroupSpecs:
       - groupName: gpu

@@ -78,12 +78,16 @@ def test_every_pod_has_the_keys_and_the_shared_folders(group):
     claims = {
         c["metadata"]["name"] for c in yaml.safe_load_all((ROOT / "k8s/storage.yaml").read_text())
     }
-    shared = {
-        v["name"] for v in pod["volumes"] if v["persistentVolumeClaim"]["claimName"] in claims
-    }
+    claimed = {v["name"]: v.get("persistentVolumeClaim", {}) for v in pod["volumes"]}
+    shared = {name for name, claim in claimed.items() if claim.get("claimName") in claims}
     folders = {mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] in shared}
     settings = settings_of("serveConfigV2")
     assert folders == {settings.adapter_dir, settings.state_dir, environment["HF_HOME"]}
+
+    keys_file = Path(re.search(r"# keys_file: (.+)", SERVICE["serveConfigV2"])[1])
+    (secret,) = (volume["name"] for volume in pod["volumes"] if "secret" in volume)
+    mount = {"name": secret, "mountPath": str(keys_file.parent), "readOnly": True}
+    assert mount in container["volumeMounts"]
 
 
 def test_the_workers_have_room_for_the_most_replicas():

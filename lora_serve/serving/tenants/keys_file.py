@@ -56,8 +56,8 @@ def parse_keys_file(content: bytes, reserved_hashes: Collection[str]) -> dict[st
 
 def _check_name(name: str) -> str:
     # Parentheses mark the callers that the file does not list, as in "(admin)".
-    if not name.isprintable() or name.startswith("("):
-        raise ValueError("must be printable, and not begin with a parenthesis")
+    if re.search(r"^\(|[\x00-\x1f\x7f-\x9f\ud800-\udfff]", name):
+        raise ValueError("must hold no control character, and not begin with a parenthesis")
     return name
 
 
@@ -168,10 +168,18 @@ def _load_yaml(content: bytes) -> object:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         where = f"line {mark.line + 1}: " if mark else ""
-        is_alias = "alias" in f"{error.context} {error.problem}"
-        hint = "; quote a pattern that begins with *" if is_alias else ""
-        raise ConfigError(f"{where}this is not valid YAML: {error.problem}{hint}") from None
+        problem = f"{error.problem}{_hint(error, content)}"
+        raise ConfigError(f"{where}this is not valid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"it is not UTF-8 text at byte {error.position}") from None
     except (RecursionError, ValueError):
         raise ConfigError("this is not valid YAML") from None
+
+
+def _hint(error: yaml.MarkedYAMLError, content: bytes) -> str:
+    """Name the causes that YAML's own message leaves a puzzle."""
+    if "alias" in f"{error.context} {error.problem}":
+        return "; quote a pattern that begins with *"
+    if "\N{NO-BREAK SPACE}".encode() in content:
+        return "; the file holds a no-break space"
+    return ""

@@ -97,6 +97,7 @@ def test_the_manuals_example_is_a_keys_file():
         (FILE + "    models: *-globex\n", "quote a pattern that begins with *"),
         (FILE + "    models: [*]\n", "quote a pattern that begins with *"),
         (FILE + "    models: a-*, b-*\n", "tenants[1].models: must be a list"),
+        (FILE.replace("name: ", "name:\xa0"), "a no-break space"),
         (FILE.encode("latin-1"), "not UTF-8"),
         ("[" * 1500, "not valid YAML"),
         (FILE + "#" * (1 << 20), "larger than the limit"),
