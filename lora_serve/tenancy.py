@@ -51,8 +51,9 @@ async def to_thread(work: Callable[[], T]) -> T:
 class SharedLimit:
     """A limit on the requests in a queue, which one tenant cannot reach on the others' behalf.
 
-    A full queue still takes a request of a tenant that holds less than an equal share of it. So n
-    tenants can together pass the limit, by a factor of at most 1 + ln n, and by one request each.
+    A full queue still takes a request that leaves its tenant within an equal share of it. So n
+    tenants can together pass the limit, by a factor of at most 1 + ln n. Where there are none, the
+    models stand in for them.
     """
 
     def __init__(self, limit: int) -> None:
@@ -64,7 +65,7 @@ class SharedLimit:
         if self._total < self._limit:
             return True
         num_tenants = len(self._by_tenant) + (tenant not in self._by_tenant)
-        return self._by_tenant[tenant] * num_tenants < self._limit
+        return (self._by_tenant[tenant] + 1) * num_tenants <= self._limit
 
     @contextmanager
     def holding(self, tenant: str) -> Iterator[None]:

@@ -241,12 +241,13 @@ class Simulation:
         groups=(FULL,),
         long_rope_len=None,
         max_in_flight=1,
+        policy=None,
     ):
         limits = (max_model_len, max_num_seqs, max_num_batched_tokens, max_loras)
         self.capacity = Capacity(pages, 1, *limits, groups, long_rope_len, max_in_flight)
         self.executor = SimulatedExecutor(self.capacity)
         self.pending = PendingTasks()
-        self.core = EngineCore(self.executor, self.capacity, self.pending, AnythingMatcher)
+        self.core = EngineCore(self.executor, self.capacity, self.pending, AnythingMatcher, policy)
         self.scheduler = self.core.scheduler
         self.loader = self.core.adapter_loader
         self.requests = {}
@@ -258,11 +259,14 @@ class Simulation:
     def stats(self):
         return self.core.snapshot().stats
 
-    def submit(self, prompt, max_tokens=4, info=None, salt="", **params):
+    def submit(
+        self, prompt, max_tokens=4, info=None, salt="", tenant="", weight=1, priority=0, **params
+    ):
         limits = ModelLimits(self.capacity.max_model_len, VOCAB_SIZE, frozenset())
         params = SamplingParams(max_tokens=max_tokens, **params)
         request_id = str(len(self.requests))
         request = admit(prompt, params, info, limits, request_id=request_id, cache_salt=salt)
+        request = replace(request, tenant=tenant, tenant_weight=weight, priority=priority)
         self.requests[request_id] = request
         self.core.add_request(request)
         return request_id

@@ -23,7 +23,7 @@ def test_a_full_queue_has_an_equal_share_for_each_newcomer_and_stays_bounded():
     with ExitStack() as held:
         counts = [fill(limit, f"tenant {number}", held) for number in range(40)]
         assert counts[:4] == [120, 60, 40, 30]
-        assert sum(counts) <= 120 * (1 + math.log(40)) + 40
+        assert sum(counts) <= 120 * (1 + math.log(40))
         assert fill(limit, "tenant 0", held) == 0
     with ExitStack() as held:
         assert [fill(limit, tenant, held) for tenant in "ab"] == [120, 60]

@@ -11,6 +11,7 @@ from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.core import EngineCore
 from lora_serve.engine.executor import Executor
 from lora_serve.engine.request import Output, Request
+from lora_serve.engine.sched.policy import SchedulingPolicy
 from lora_serve.engine.stats import EngineSnapshot
 from lora_serve.engine.structured_output.manager import MatcherFactory
 from lora_serve.identity import AdapterInfo, Digest
@@ -31,12 +32,13 @@ class Engine:
         make_matcher: MatcherFactory,
         emit: Callable[[list[Output]], object],
         on_crash: Callable[[BaseException], None],
+        policy: SchedulingPolicy | None = None,
     ) -> None:
         self._emit = emit
         self._on_crash = on_crash
         self._commands: SimpleQueue[Command] = SimpleQueue()
         self._background = BackgroundThreads(self._commands.put)
-        self._core = EngineCore(executor, capacity, self._background, make_matcher)
+        self._core = EngineCore(executor, capacity, self._background, make_matcher, policy)
         self._is_open = True
         self._thread = threading.Thread(target=self._run, name="step-loop", daemon=True)
         self._thread.start()

@@ -32,6 +32,11 @@ class Request:
     output_token_ids: tuple[int, ...] = ()
     """What the client already has, when the request continues on another replica."""
 
+    @property
+    def share(self) -> str:
+        """Names those with whom it is served as one: its tenant, or else its model."""
+        return self.tenant or (self.adapter.digest if self.adapter else "")
+
 
 class Token(NamedTuple):
     """A token, with its log-probability and the likeliest alternatives if they were asked for.

@@ -5,9 +5,9 @@ from queue import SimpleQueue
 
 import pytest
 
-from lora_serve.engine.core import EngineCore
 from lora_serve.engine.engine import Engine
 from lora_serve.engine.executor import ExecutorLostError
+from lora_serve.engine.sched.policy import FCFSPolicy
 from tests.simulation import AnythingMatcher, Simulation, adapter, expected_output
 
 
@@ -70,17 +70,14 @@ def test_a_crashed_step_names_the_requests_that_were_in_it():
 
 
 def test_the_policy_orders_the_queue_and_picks_the_victims():
-    class NewestFirst:
-        def enqueue(self, waiting, seq):
-            waiting.append(seq)
-            waiting.sort(key=lambda each: -each.arrival)
+    class NewestFirst(FCFSPolicy):
+        def in_order(self):
+            return iter(self.waiting[::-1])
 
         def pick_victim(self, running):
             return min(running, key=lambda each: each.arrival)
 
-    sim = Simulation(pages=8)
-    sim.core = EngineCore(sim.executor, sim.capacity, sim.pending, AnythingMatcher, NewestFirst())
-    sim.scheduler = sim.core.scheduler
+    sim = Simulation(pages=8, policy=NewestFirst())
     request_ids = []
     for token in range(3):
         request_ids.append(sim.submit([token], 120))

@@ -7,6 +7,8 @@ import pytest
 
 from lora_serve.engine.cache import snapshots
 from lora_serve.engine.cache.spec import CacheGroup
+from lora_serve.engine.sched.fair_share import FairSharePolicy
+from lora_serve.engine.sched.policy import FCFSPolicy
 from tests.simulation import FULL, STATE, Simulation, adapter, expected_output
 
 MAX_MODEL_LEN = 96
@@ -20,8 +22,8 @@ CACHE_GROUPS = [
     (CacheGroup(window=20), FULL, STATE, CacheGroup(is_state=True)),
 ]
 SEEDS = [
-    *range(56),
-    *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(56, 1000)),
+    *range(42),
+    *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(42, 1000)),
 ]
 PARAMS = [{}, {}, {"prompt_logprobs": 0}, {"repetition_penalty": 1.1}]
 
@@ -42,10 +44,13 @@ def small_simulation(rng, groups, max_in_flight):
         "max_loras": rng.choice([None, None, 1, 2, 4]),
         "long_rope_len": rng.choice([None, None, 32, 45]),
     }
+    policy = rng.choice([FCFSPolicy, FairSharePolicy, FairSharePolicy])()
     capacity = replace(Simulation(**limits).capacity, cache_groups=groups, max_in_flight=2)
     num_kv_pages = capacity.num_pages_for(MAX_MODEL_LEN)
     num_pages = max(16, rng.choice([2, 4, 10]) * num_kv_pages)
-    return Simulation(num_pages, groups=groups, max_in_flight=max_in_flight, **limits), num_kv_pages
+    return Simulation(
+        num_pages, groups=groups, max_in_flight=max_in_flight, policy=policy, **limits
+    ), num_kv_pages
 
 
 def run_at_random(seed, max_in_flight):
@@ -63,16 +68,19 @@ def run_at_random(seed, max_in_flight):
     adapters = [*ordinary, adapter("huge", sim.capacity.num_pages - num_kv_pages)]
     replaced = []
     sim.executor.broken = {"broken"}
+    tenants = rng.choice([[("", 1)], [("small", 0.5), ("large", 2), ("large", 2)]])
     stems = [rng.choices(range(3), k=60) for _ in range(2)]
 
     def submit():
         prompt = rng.choice(stems)[: rng.randint(1, 60)]
         info = rng.choice([None, *adapters])
-        sim.submit(prompt, rng.randint(0, 36), info, rng.choice(["", "x"]), **rng.choice(params))
+        tenant, weight = rng.choice(tenants)
+        options = {"tenant": tenant, "weight": weight, "priority": rng.randint(0, 1)}
+        sim.submit(prompt, rng.randint(0, 36), info, **options, **rng.choice(params))
 
     def abort():
         if sim.scheduler.seqs:
-            sim.abort(task_rng.choice(sim.scheduler.running or sim.scheduler.waiting).request.id)
+            sim.abort(task_rng.choice(list(sim.scheduler.seqs)[:8]))
 
     def finish_a_task():
         if sim.pending:

@@ -132,12 +132,12 @@ class Dispatcher:
             )
             if replica:
                 return replica
-            is_full = bool(full_replicas) or not self._unrouted.has_room(request.tenant)
+            is_full = bool(full_replicas) or not self._unrouted.has_room(request.share)
             if is_full and not has_begun:
                 raise OverloadedError("the queue is full; try again shortly")
             if time.monotonic() > deadline:
                 raise UnavailableError("no replica is running, or none can be reached")
-            with self._unrouted.holding(request.tenant):
+            with self._unrouted.holding(request.share):
                 await asyncio.sleep(_REROUTE_SECONDS)
 
     def _unusable_replicas(self) -> set[ReplicaId]:

@@ -26,6 +26,7 @@ from lora_serve.cluster.workers.ray_executor import RayExecutor
 from lora_serve.cluster.workers.worker_actor import SWITCH_INTERVAL_SECONDS
 from lora_serve.engine.engine import Engine
 from lora_serve.engine.request import Output, Request
+from lora_serve.engine.sched.fair_share import FairSharePolicy
 from lora_serve.engine.stats import EngineSnapshot
 from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.errors import ConfigError
@@ -62,7 +63,9 @@ class Replica:
         make_matcher = partial(
             GrammarMatcher, vocab_size=setup.base.spec.vocab_size, folders=TokenizerFolders(setup)
         )
-        self._engine = Engine(self._executor, capacity, make_matcher, self._emit, self._exit)
+        self._engine = Engine(
+            self._executor, capacity, make_matcher, self._emit, self._exit, FairSharePolicy()
+        )
         max_num_requests = capacity.max_num_seqs + setup.config.max_queued_requests
         self._server = ReplicaServer(self._engine, max_num_requests)
         threading.Thread(target=self._watch_workers, name="worker-watch", daemon=True).start()

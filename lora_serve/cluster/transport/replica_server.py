@@ -57,14 +57,14 @@ class ReplicaServer:
             return Refusal.WRONG_REPLICA
         if request.id in self._calls or request.id in self._aborting:
             return Refusal.STILL_RUNNING
-        if not self._limit.has_room(request.tenant):
+        if not self._limit.has_room(request.share):
             return Refusal.FULL
 
         call = _Call(stream_id, call_number, asyncio.Event())
         self._calls[request.id] = call
         self._engine.add_requests(request)
         try:
-            with self._limit.holding(request.tenant):
+            with self._limit.holding(request.share):
                 await call.ended.wait()
         finally:
             del self._calls[request.id]

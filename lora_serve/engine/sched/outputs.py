@@ -49,6 +49,7 @@ def update_from_result(scheduler: Scheduler, result: StepResult) -> list[Output]
         # No draft goes into a recurrent state, so the next step feeds accepted ones again.
         num_kept_drafts = 0 if has_state else output.num_accepted_tokens
         scheduler.advance(seq, num_tokens - output.num_draft_tokens + num_kept_drafts)
+        scheduler.policy.charge_output(seq, len(output.tokens))
         outputs.append(output)
         if output.finish_reason:
             scheduler.remove(seq)

@@ -3,7 +3,7 @@
 Such a request may need most of the pool. If it held the head of the queue until that is free,
 everybody would wait for the longest running stream. So later requests pass it. Once the earlier
 ones leave room enough, it takes that room back from the later ones, and so it waits no longer for
-having let them by.
+having let them by. The policy may protect a later one, which then counts as earlier.
 """
 
 from collections.abc import Collection
@@ -40,7 +40,7 @@ class OversizedQueue:
 
         is_its_turn = True
         is_room_held = False
-        for seq in list(scheduler.waiting):
+        for seq in list(scheduler.policy.in_order()):
             if seq.digest not in self.sizes:
                 is_its_turn = is_its_turn and seq.has_caused_load
                 continue
@@ -78,7 +78,8 @@ class OversizedQueue:
         if not self._fits_beside(seq, pins):
             pins = self._other_pins(seq, self._cache.operator_pins)
 
-        earlier = [other for other in scheduler.running if other.arrival < seq.arrival]
+        may_displace = scheduler.policy.may_displace
+        earlier = [other for other in scheduler.running if not may_displace(seq, other)]
         kept_adapters = pins | {other.adapter for other in earlier if other.adapter}
         kept_kv = {page for other in earlier for page in scheduler.cache_manager.held_pages(other)}
         if not self._fits_beside(seq, kept_adapters, num_kv_pages=len(kept_kv)):
@@ -137,8 +138,9 @@ class OversizedQueue:
                 self._cache.evict(adapter)
                 return True
 
-        latest = max(self._scheduler.running, key=lambda other: other.arrival, default=seq)
-        if latest.arrival <= seq.arrival:
+        scheduler = self._scheduler
+        later = [other for other in scheduler.running if scheduler.policy.may_displace(seq, other)]
+        if not later:
             return False
-        self._scheduler.preempt(latest)
+        scheduler.preempt(max(later, key=lambda other: other.arrival))
         return True

@@ -1,34 +1,81 @@
 """Who goes first, and who gives way, when a replica cannot run everything."""
 
 from bisect import insort
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
 from lora_serve.engine.sequence import Sequence
 
 
 class SchedulingPolicy(Protocol):
-    """Orders the waiting queue, and picks the victims of pre-emption."""
+    """Keeps the waiting queue in its order, and picks the victims of pre-emption.
 
-    def enqueue(self, waiting: list[Sequence], seq: Sequence) -> None:
-        """Put a sequence in its place in the queue, whose front starts first."""
+    Every order puts first the sequences whose adapters are loaded on their account. Otherwise
+    another request, whose read was slower, could evict such an adapter before its use.
+    """
+
+    @property
+    def waiting(self) -> Collection[Sequence]:
+        """The queue, in no particular order."""
+
+    def in_order(self) -> Iterator[Sequence]:
+        """Yield the queue, from who should start first. The caller may start them as they come."""
+
+    def enqueue(self, seq: Sequence) -> None:
+        """Queue a sequence that is new, or that has been pre-empted."""
+
+    def dequeue(self, seq: Sequence) -> None: ...
+
+    def grant_turn(self, seq: Sequence) -> None:
+        """Note that a waiting sequence is about to start, or that room is being made for it."""
+
+    def charge_output(self, seq: Sequence, num_tokens: int) -> None:
+        """Count tokens that a sequence has generated."""
+
+    def forget(self, seq: Sequence) -> None:
+        """Drop what is known of a sequence that has ended, and is not in the queue."""
 
     def pick_victim(self, running: list[Sequence]) -> Sequence:
-        """Choose the sequence to pre-empt. `running` is in the order of starting."""
+        """Choose whom to pre-empt when the pool is full. `running` is in the order of starting."""
+
+    def pick_victim_for(self, seq: Sequence, running: list[Sequence]) -> Sequence | None:
+        """Choose whom to pre-empt, if anyone, for a waiting sequence that finds no room."""
+
+    def may_displace(self, seq: Sequence, other: Sequence) -> bool:
+        """Tell whether a sequence that has let `other` pass may take the room back from it."""
 
 
 class FCFSPolicy:
     """First come, first served. The sequence that started last is pre-empted first."""
 
-    def enqueue(self, waiting: list[Sequence], seq: Sequence) -> None:
-        insort(waiting, seq, key=_queue_order)
+    def __init__(self) -> None:
+        self.waiting: list[Sequence] = []
+
+    def in_order(self) -> Iterator[Sequence]:
+        return iter(self.waiting.copy())
+
+    def enqueue(self, seq: Sequence) -> None:
+        insort(self.waiting, seq, key=lambda each: (not each.has_caused_load, each.arrival))
+
+    def dequeue(self, seq: Sequence) -> None:
+        self.waiting.remove(seq)
+
+    def grant_turn(self, seq: Sequence) -> None:
+        if seq.has_caused_load:
+            self.dequeue(seq)
+            self.enqueue(seq)
+
+    def charge_output(self, seq: Sequence, num_tokens: int) -> None:
+        pass
+
+    def forget(self, seq: Sequence) -> None:
+        pass
 
     def pick_victim(self, running: list[Sequence]) -> Sequence:
         return running[-1]
 
+    def pick_victim_for(self, seq: Sequence, running: list[Sequence]) -> Sequence | None:
+        return None
 
-def _queue_order(seq: Sequence) -> tuple[bool, int]:
-    """Sort by arrival, but put first the sequences whose adapters are loaded on their account.
-
-    Otherwise an earlier request, whose read was slower, could evict such an adapter before its use.
-    """
-    return not seq.has_caused_load, seq.arrival
+    def may_displace(self, seq: Sequence, other: Sequence) -> bool:
+        return seq.arrival < other.arrival

@@ -5,6 +5,7 @@ length, under one token budget for the step.
 """
 
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import count
 
@@ -40,18 +41,19 @@ class Scheduler:
         counters: Counters,
     ) -> None:
         self.capacity = capacity
+        self.policy = policy
         self.allocator = allocator
         self.adapter_loader = adapter_loader
         self.adapter_cache = adapter_loader.cache
         self.cache_manager = CacheManager(capacity, allocator, self.adapter_cache)
         self.seqs: dict[str, Sequence] = {}
         """By request id."""
-        self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.in_flight: tuple[StepInFlight, ...] = ()
         """The oldest comes first. It is replaced and never changed, so any thread may read it."""
         self._is_draining = False
-        self._policy = policy
+        self._blocked: Sequence | None = None
+        """The waiting sequence whose turn it was last time, if it found no slot or no pages."""
         self._counters = counters
         self._oversized = OversizedQueue(self)
         self._rejected: list[Sequence] = []
@@ -59,6 +61,10 @@ class Scheduler:
         self._arrivals = count()
         self._token_budget = 0
         self._scored_token_budget = 0
+
+    @property
+    def waiting(self) -> Collection[Sequence]:
+        return self.policy.waiting
 
     @property
     def has_free_slot(self) -> bool:
@@ -77,6 +83,7 @@ class Scheduler:
         self._token_budget = self.capacity.max_num_batched_tokens
         self._scored_token_budget = MAX_NUM_SCORED_TOKENS
         self._is_draining = False
+        self._preempt_for_blocked()
         num_preemptions = self._counters.num_preemptions
 
         is_room_held = self._oversized.start_next()
@@ -96,7 +103,8 @@ class Scheduler:
 
         is_in_use = self.running or self.in_flight
         if self.waiting and not (is_in_use or self.adapter_loader.is_busy or self._rejected):
-            self.reject(self.waiting[0])  # It cannot start, though it has the replica to itself.
+            # The first in the queue cannot start, though it has the replica to itself.
+            self.reject(next(self.policy.in_order()))
         return batch
 
     def begin_step(self, batch: list[ScheduledSeq], plan: StepPlan) -> None:
@@ -125,7 +133,7 @@ class Scheduler:
         seq = Sequence(request, next(self._arrivals))
         seq.set_rope_offset(self.capacity.rope_offset_for(len(seq.token_ids)))
         self.seqs[request.id] = seq
-        self._policy.enqueue(self.waiting, seq)
+        self.policy.enqueue(seq)
         self._counters.num_requests += 1
         if request.adapter:
             if request.adapter.digest in self.adapter_cache.adapters:
@@ -149,8 +157,9 @@ class Scheduler:
             self._stop(seq)
             return False
 
-        self.waiting.remove(seq)
         seq.has_caused_load = False
+        self.policy.grant_turn(seq)
+        self.policy.dequeue(seq)
         if seq.num_cached_tokens is None:
             seq.started_at = time.monotonic()
             seq.num_cached_tokens = min(seq.num_computed_tokens, len(seq.request.prompt_token_ids))
@@ -170,7 +179,7 @@ class Scheduler:
         if rope_offset != seq.rope_offset:
             self._stop(seq)
             seq.set_rope_offset(rope_offset)
-            self._policy.enqueue(self.waiting, seq)
+            self.policy.enqueue(seq)
 
     def max_num_drafts(self, seq: Sequence) -> int:
         """Return how many drafts may follow a sequence, within its length and its rotary table."""
@@ -183,7 +192,7 @@ class Scheduler:
     def preempt(self, seq: Sequence) -> None:
         """Send a running sequence back to the queue. It will recompute what is no longer cached."""
         self._stop(seq)
-        self._policy.enqueue(self.waiting, seq)
+        self.policy.enqueue(seq)
         self._counters.num_preemptions += 1
 
     def remove(self, seq: Sequence) -> None:
@@ -194,8 +203,9 @@ class Scheduler:
             seq.is_running = False
             self.release_if_landed(seq)
         else:
-            self.waiting.remove(seq)
+            self.policy.dequeue(seq)
             self._unwant_adapter(seq)
+        self.policy.forget(seq)
 
     def release_if_landed(self, seq: Sequence) -> None:
         """Take back what a removed sequence held, unless a step in flight still uses that."""
@@ -214,6 +224,19 @@ class Scheduler:
         self._rejected = []
         return rejected
 
+    def _preempt_for_blocked(self) -> None:
+        """Make room for the sequence that lacked it last time, if the policy says it is owed."""
+        seq = self._blocked
+        if seq is None or seq not in self.waiting:
+            return
+        victim = self.policy.pick_victim_for(seq, self.running)
+        if victim and self.drain():
+            return
+        self._blocked = None
+        if victim:
+            self.policy.grant_turn(seq)
+            self.preempt(victim)
+
     def _grow_running(self) -> None:
         """Give each running sequence blocks for its tokens. Pre-empt some if the pool is full."""
         growing = [seq for seq in self.running if len(seq.token_ids) >= seq.num_allocated_tokens]
@@ -221,7 +244,7 @@ class Scheduler:
             while seq.is_running and not self.cache_manager.allocate(seq, seq.num_tokens_to_feed):
                 if self.drain():
                     return
-                self.preempt(self._policy.pick_victim(self.running))
+                self.preempt(self.policy.pick_victim(self.running))
 
     def _schedule_running(self) -> list[ScheduledSeq]:
         batch = []
@@ -237,8 +260,9 @@ class Scheduler:
         # traffic would keep out for ever the adapter that needs their room.
         draining: list[CachedAdapter] = []
 
-        for seq in list(self.waiting):
-            if not self._token_budget or not self._free_slots:
+        for place, seq in enumerate(self.policy.in_order()):
+            # With no slot to give, the first is still looked at, so that it gets ready for one.
+            if not self._token_budget or (place and not self._free_slots):
                 break
             if seq.digest in self._oversized.sizes:
                 continue
@@ -247,8 +271,9 @@ class Scheduler:
             if seq.digest:
                 adapter = self.adapter_cache.adapters.get(seq.digest)
                 if adapter is None and not draining:
-                    in_the_way = self._load_adapter(seq)
+                    in_the_way = self._load_adapter(seq, is_urgent=not place)
                     if in_the_way is None:
+                        self._blocked = seq
                         break
                     draining = in_the_way
                 if adapter is None or not adapter.is_ready or adapter in draining:
@@ -256,13 +281,14 @@ class Scheduler:
 
             if self.cache_manager.awaits_prefix(seq):
                 continue
-            if not self.start(seq, adapter):
+            if not self._free_slots or not self.start(seq, adapter):
+                self._blocked = seq
                 break
             if num_tokens := self._spend_budget(seq):
                 batch.append(ScheduledSeq(seq, num_tokens))
         return batch
 
-    def _load_adapter(self, seq: Sequence) -> list[CachedAdapter] | None:
+    def _load_adapter(self, seq: Sequence, *, is_urgent: bool) -> list[CachedAdapter] | None:
         """Bring a waiting sequence's adapter one stage nearer to the pool.
 
         Returns the busy adapters that have to drain to make room for it, which are none while it
@@ -270,19 +296,19 @@ class Scheduler:
         """
         info = seq.request.adapter
         assert info
-        size = self.adapter_loader.read(info, is_urgent=seq is self.waiting[0])
+        size = self.adapter_loader.read(info, is_urgent=is_urgent)
         if size is None:  # It is still being read.
             return []
 
         victims = self.adapter_cache.victims_for_adapter(size.num_pages)
-        if victims is None or not all(victim.is_idle for victim in victims):
-            return victims
-
-        self.adapter_loader.begin_copy(info, victims)
-        self.waiting.remove(seq)
-        seq.has_caused_load = True
-        self._policy.enqueue(self.waiting, seq)
-        return []
+        if victims is None:
+            return None
+        if all(victim.is_idle for victim in victims):
+            self.adapter_loader.begin_copy(info, victims)
+            seq.has_caused_load = True
+            victims = []
+        self.policy.grant_turn(seq)
+        return victims
 
     def _spend_budget(self, seq: Sequence) -> int:
         """Decide how many tokens a running sequence feeds, and take them from the step's budget."""

@@ -1,0 +1,233 @@
+"""Fair shares, on the real scheduler. Time is counted in steps."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from lora_serve.engine.sched.fair_share import FairSharePolicy
+from tests.simulation import Simulation, adapter
+
+A, B, C = adapter("a"), adapter("b"), adapter("c")
+
+
+@pytest.fixture(params=[1, 2], ids=["serial", "overlapped"])
+def simulation(request):
+    def make(**limits):
+        limits = {"max_num_seqs": 4} | limits
+        return Simulation(policy=FairSharePolicy(), max_in_flight=request.param, **limits)
+
+    return make
+
+
+def steps(sim, num_steps):
+    for _ in range(num_steps):
+        sim.step()
+
+
+def flood(sim, num_requests, prompt_len=2, max_tokens=4, **options):
+    return [sim.submit([1] * prompt_len, max_tokens, **options) for _ in range(num_requests)]
+
+
+def steps_to_first_token(sim, request_id, limit=300):
+    for num_steps in range(limit):
+        if sim.tokens(request_id):
+            return num_steps
+        sim.step()
+    return limit
+
+
+def served(sim):
+    """Return each tenant's cost so far: 1 for a prompt token, and 2 for an output token."""
+    costs = Counter()
+    for request_id, request in sim.requests.items():
+        if tokens := sim.tokens(request_id):
+            costs[request.tenant] += len(request.prompt_token_ids) + 2 * len(tokens)
+    return costs
+
+
+def served_in(sim, num_steps):
+    before = served(sim)
+    steps(sim, num_steps)
+    return served(sim) - before
+
+
+@pytest.mark.parametrize("weight", [1, 3])
+def test_backlogged_tenants_get_tokens_by_weight_whatever_their_requests(simulation, weight):
+    sim = simulation()
+    flood(sim, 150, prompt_len=20, max_tokens=1, tenant="reader", weight=weight)
+    flood(sim, 150, prompt_len=1, max_tokens=8, tenant="writer")
+    costs = served_in(sim, 100)
+    assert costs["reader"] / costs["writer"] == pytest.approx(weight, rel=0.1)
+
+
+@pytest.mark.parametrize("by", [("tenant", "acme", "globex"), ("info", A, B), ("info", None, B)])
+def test_a_newcomer_passes_a_flood_of_another_tenant_or_model(simulation, by):
+    option, first, second = by
+    sim = simulation()
+    flood(sim, 100, **{option: first})
+    steps(sim, 10)
+    assert steps_to_first_token(sim, sim.submit([1], **{option: second})) <= 8
+
+
+def test_a_tenants_adapters_are_one_share(simulation):
+    sim = simulation()
+    flood(sim, 20, info=A, tenant="acme")
+    steps(sim, 5)
+    last = sim.submit([1], 4, B, tenant="acme")
+    sim.run()
+    assert last in list(sim.ended)[-4:]
+
+
+def test_priority_orders_ones_own_requests_and_gains_nothing_over_others(simulation):
+    sim = simulation(max_num_seqs=1)
+    pushy = [sim.submit([1], 2, tenant="pushy", priority=-number) for number in (1, 2, 3)]
+    modest = flood(sim, 3, prompt_len=1, max_tokens=2, tenant="modest", priority=9)
+    sim.run()
+    order = list(sim.ended)
+    assert [each for each in order if each in pushy] == pushy[::-1]
+    assert all(len(set(order[i : i + 2]) & set(modest)) == 1 for i in (0, 2, 4))
+
+
+@pytest.mark.parametrize("trickles", [False, True])
+def test_idleness_earns_no_credit(simulation, trickles):
+    sim = simulation()
+    flood(sim, 150, tenant="busy")
+    if trickles:
+        sim.submit([1], 100, tenant="idle")
+    steps(sim, 80)
+    flood(sim, 100, tenant="idle")
+    costs = served_in(sim, 60)
+    assert costs["idle"] / costs["busy"] == pytest.approx(1, rel=0.2)
+
+
+def test_using_a_replica_that_nobody_else_wants_is_no_debt(simulation):
+    sim = simulation()
+    flood(sim, 3, max_tokens=100, tenant="early")
+    sim.submit([1], 100, tenant="late")
+    steps(sim, 98)
+    flood(sim, 100, tenant="late")
+    flood(sim, 100, tenant="early")
+    costs = served_in(sim, 40)
+    assert costs["late"] / costs["early"] == pytest.approx(1, rel=0.2)
+
+
+def test_leaving_between_long_prompts_gains_nothing(simulation):
+    sim = simulation(max_num_seqs=1, max_num_batched_tokens=128)
+    flood(sim, 100, tenant="steady")
+    latest = None
+    for _ in range(300):
+        if latest is None or latest in sim.ended:
+            latest = sim.submit([2] * 48, 1, tenant="visitor")
+        sim.step()
+    costs = served(sim)
+    assert costs["visitor"] / costs["steady"] == pytest.approx(1, rel=0.2)
+
+
+def test_a_tenant_alone_gets_every_slot(simulation):
+    sim = simulation()
+    sim.submit([1], 1, tenant="large", weight=100)
+    flood(sim, 8, max_tokens=30, tenant="small", weight=0.01)
+    steps(sim, 5)
+    assert sim.stats.num_running == 4
+
+
+def test_an_endless_backlog_of_new_models_does_not_starve_a_known_one(simulation):
+    sim = simulation(max_num_seqs=1)
+    known = flood(sim, 3, info=A)
+    for number in range(400):
+        if sim.stats.num_waiting < 8:
+            sim.submit([1], 1, adapter(f"new {number}", pages=1))
+        sim.step()
+    assert all(each in sim.ended for each in known)
+    assert len(sim.scheduler.policy._debts) < 30
+
+
+@pytest.mark.parametrize("limits", [{}, {"pages": 12, "max_num_seqs": 8}], ids=["slots", "pages"])
+def test_long_streams_give_way_to_a_newcomer_and_go_on_unchanged(simulation, limits):
+    sim = simulation(**limits)
+    streams = [
+        sim.submit(
+            [number % 2, number // 2] * 17, 14 if limits else 90, tenant="hog", priority=number == 1
+        )
+        for number in range(4)
+    ]
+    steps(sim, 6)
+    newcomer = sim.submit([1], 4, tenant="newcomer")
+    assert steps_to_first_token(sim, newcomer) <= 5
+    assert [seq.request.id for seq in sim.scheduler.waiting] == [streams[1]]
+    sim.run()
+    assert all(map(sim.is_right, sim.requests))
+
+
+def test_nobody_gives_way_to_a_share_that_runs_its_part_already(simulation):
+    sim = simulation()
+    flood(sim, 2, prompt_len=30, max_tokens=40, tenant="acme")
+    steps(sim, 3)
+    flood(sim, 6, max_tokens=40, tenant="globex")
+    sim.run()
+    assert not sim.core.counters.num_preemptions
+
+
+def test_giving_way_has_a_budget(simulation):
+    sim = simulation(pages=200, max_num_seqs=24, max_num_batched_tokens=128)
+    flood(sim, 24, prompt_len=100, max_tokens=28, tenant="hog")
+    steps(sim, 6)
+    for number in range(20):
+        sim.submit([1], 20, tenant=str(number))
+    steps(sim, 20)
+    assert 5 <= sim.core.counters.num_preemptions <= 11
+
+
+def test_a_full_pool_preempts_the_tenant_that_runs_the_most(simulation):
+    sim = simulation(pages=8)
+    flood(sim, 3, max_tokens=50, tenant="hog")
+    steps(sim, 2)
+    small = sim.submit([2], 50, tenant="small")
+    while small not in sim.ended:
+        sim.step()
+        assert sim.tokens(small) == [] or small not in [s.request.id for s in sim.scheduler.waiting]
+    assert sim.core.counters.num_preemptions
+
+
+@pytest.mark.parametrize("all_at_once", [False, True])
+def test_a_working_set_within_the_budget_loads_once(simulation, all_at_once):
+    sim, rng = simulation(pages=24, max_num_seqs=8), random.Random(0)
+    for _ in range(24):
+        prompt = rng.choices(range(3), k=30)
+        sim.submit(prompt, 24, rng.choice([A, B, C]), tenant=rng.choice("xyz"))
+        if not all_at_once:
+            sim.run()
+    sim.run()
+    assert (sim.core.counters.num_loads, sim.core.counters.num_evictions) == (3, 0)
+
+
+def test_no_other_tenant_evicts_an_adapter_before_its_first_use(simulation):
+    sim = simulation(max_loras=1)
+    for number in range(12):
+        sim.submit([1] * (1 + number), 2, adapter(str(number)), tenant="xyz"[number % 3])
+    sim.run()
+    assert sim.core.counters.num_loads == 12
+
+
+def test_steady_traffic_of_both_tenants_does_not_keep_an_adapter_out(simulation):
+    sim = simulation(max_loras=1, max_num_seqs=16)
+    sim.submit([1], 6, A, tenant="other")
+    steps(sim, 4)
+    waiting = sim.submit([1], 1, B, tenant="own")
+    for _ in range(30):
+        sim.submit([1], 6, A, tenant="other")
+        sim.submit([1] * 9, 6, tenant="own")
+        sim.step()
+    assert waiting in sim.ended
+
+
+def test_a_flood_for_an_adapter_that_needs_the_whole_pool_takes_turns(simulation):
+    sim = simulation(pages=32)
+    huge = flood(sim, 30, info=adapter("huge", 31), tenant="huge")
+    steps(sim, 10)
+    small = sim.submit([1], 8, tenant="small")
+    steps(sim, 40)
+    assert small in sim.ended and huge[-1] not in sim.ended
+    sim.run()
+    assert all(map(sim.is_right, sim.requests))
