@@ -300,9 +300,10 @@ class CpuBackend(RecordingBackend):
 
     def apply_penalties(self, logits: Tensor, penalties: PenaltyMetadata) -> None:
         vocab_size = logits.shape[1]
-        scratch = torch.zeros(self._launch.num_threads, vocab_size, dtype=torch.int32)
+        counts = torch.zeros(self._launch.num_threads, vocab_size, dtype=torch.int32)
+        values = torch.empty(self._launch.num_threads, penalties.max_seq_len)
         view = view_penalties(penalties)
-        self._launch(sampling.apply_penalties, logits, vocab_size, view, scratch)
+        self._launch(sampling.apply_penalties, logits, vocab_size, view, counts, values)
 
     def truncate(self, probs: Tensor, filters: Filters) -> None:
         self._launch(sampling.truncate, probs, probs.shape[1], view_filters(filters))

@@ -12,48 +12,55 @@ from lora_kernels.cpu.simd.vector import LANES, larger, largest, load, splat
 from lora_kernels.cpu.views import FiltersView, PenaltiesView
 from lora_kernels.metadata import FREQUENCY, NUM_STRENGTHS, PRESENCE, REPETITION
 
-_IN_PROMPT = 1
-_IN_OUTPUT = 2
-"""A token's tally is this for each time that it is in the output, plus `_IN_PROMPT` if it is."""
 _DIGIT_BITS = 10
 """The bits of a float32 from 0 to 1 are three such digits, and order it as they do an integer."""
 _NUM_BINS = 1 << _DIGIT_BITS
 
 
 def apply_penalties(
-    part: Part, logits: Pointer, vocab_size: int, penalties: PenaltiesView, scratch: Pointer
+    part: Part,
+    logits: Pointer,
+    vocab_size: int,
+    penalties: PenaltiesView,
+    all_counts: Pointer,
+    all_values: Pointer,
 ) -> None:
     """Change only the logits that a row's history or biases name.
 
-    `scratch` has a row of `vocab_size` zeros for each part, and is left so.
+    Each part has `vocab_size` zeros in `all_counts`, and room for a history in `all_values`.
     """
-    tallies = scratch + part.number * vocab_size
+    counts = all_counts + part.number * vocab_size
+    values = all_values + part.number * penalties.max_seq_len
     while True:
         index = claim(part)
         if index >= penalties.num_rows:
             return
         row = logits + penalties.rows[index] * vocab_size
-        strengths = penalties.strengths + index * NUM_STRENGTHS
         history = penalties.histories + penalties.slots[index] * penalties.history_stride
-        prompt_len = penalties.prompt_lens[index]
-        first_position = prompt_len if strengths[REPETITION] == 1 else 0
         seq_len = penalties.seq_lens[index]
+        strengths = penalties.strengths + index * NUM_STRENGTHS
+        repetition = np.float32(strengths[REPETITION])
+        if repetition != 1:
+            _penalise_repetition(row, vocab_size, history, seq_len, repetition, values)
 
-        for position in range(first_position, seq_len):
-            token = history[position]
-            if 0 <= token < vocab_size:
-                tally = tallies[token]
-                tallies[token] = tally | _IN_PROMPT if position < prompt_len else tally + _IN_OUTPUT
+        frequency = strengths[FREQUENCY]
+        presence = strengths[PRESENCE]
+        first_counted = penalties.prompt_lens[index] if frequency or presence else seq_len
+        for position in range(first_counted, seq_len):
+            if 0 <= history[position] < vocab_size:
+                counts[history[position]] += 1
 
         first_bias = penalties.bias_starts[index]
         for place in range(first_bias, first_bias + penalties.bias_counts[index]):
             token = penalties.biased_token_ids[place]
             if 0 <= token < vocab_size:
-                _penalise(row, token, tallies, strengths, penalties.biases[place])
-        for position in range(first_position, seq_len):
+                row[token] += (
+                    _take_shift(counts, token, frequency, presence) + penalties.biases[place]
+                )
+        for position in range(first_counted, seq_len):
             token = history[position]
-            if 0 <= token < vocab_size and tallies[token]:
-                _penalise(row, token, tallies, strengths, np.float32(0))
+            if 0 <= token < vocab_size:
+                row[token] += _take_shift(counts, token, frequency, presence)
 
 
 def truncate(part: Part, probs: Pointer, vocab_size: int, filters: FiltersView) -> None:
@@ -118,16 +125,31 @@ def draw(
 
 
 @inlined
-def _penalise(row: Pointer, token: int, tallies: Pointer, strengths: Pointer, bias: float) -> None:
-    """Change one logit, and clear its tally so that it is changed only once."""
-    logit = row[token]
-    if tallies[token]:
-        repetition = np.float32(strengths[REPETITION])
-        logit = logit / repetition if logit > 0 else logit * repetition
-    count = tallies[token] // _IN_OUTPUT
-    shift = np.float32(-strengths[FREQUENCY] * count - strengths[PRESENCE] * min(count, 1))
-    row[token] = logit + (shift + bias)
-    tallies[token] = 0
+def _penalise_repetition(
+    row: Pointer, vocab_size: int, history: Pointer, seq_len: int, penalty: float, values: Pointer
+) -> None:
+    """Read the history's logits before writing any, so that a token's repeats all write one value.
+
+    Nothing branches on a logit or on a repeat, since a wrong guess would cost more than the work.
+    """
+    for position in range(seq_len):
+        if 0 <= history[position] < vocab_size:
+            values[position] = row[history[position]]
+    for position in range(seq_len):
+        logit = values[position]
+        values[position] = logit / penalty if logit > 0 else logit * penalty
+    for position in range(seq_len):
+        token = history[position]
+        if 0 <= token < vocab_size:
+            row[token] = values[position]
+
+
+@inlined
+def _take_shift(counts: Pointer, token: int, frequency: float, presence: float) -> float:
+    """Return what a token's count adds to its logit, and clear the count so that it adds once."""
+    count = counts[token]
+    counts[token] = 0
+    return np.float32(-frequency * count - presence * min(count, 1))
 
 
 @routine

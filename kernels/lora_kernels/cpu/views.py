@@ -145,6 +145,7 @@ class PenaltiesView(NamedTuple):
     history_stride: int
     biased_token_ids: Pointer
     biases: Pointer
+    max_seq_len: int
 
 
 class FiltersView(NamedTuple):
@@ -186,6 +187,7 @@ def view_penalties(penalties: PenaltyMetadata) -> PenaltiesView:
         history_stride=penalties.histories.shape[1],
         biased_token_ids=penalties.biased_token_ids,
         biases=penalties.biases,
+        max_seq_len=penalties.max_seq_len,
     )
 
 
