@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from lora_serve.adapters.versions import Binding
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.placement.demand import Demand
 from lora_serve.placement.hash_slots import ReplicaId
@@ -183,7 +184,7 @@ class PlacedCluster(Cluster):
         self.log = TableLog(epoch=1)
         self.log.set_replicas(self.replicas)
         infos = [AdapterInfo(digest, size, vocab_size=0) for digest, size in workload.sizes.items()]
-        self.log.bind({AdapterName(info.digest[:16]): info for info in infos})
+        self.log.bind({AdapterName(info.digest[:16]): Binding(info) for info in infos})
         self.table = PlacementTable().apply(self.log.table.whole())
         self.ingresses = [Ingress(ReplicaRouter(seed)) for seed in range(NUM_INGRESSES)]
         self.running: list[tuple[float, int, ReplicaId]] = []

@@ -9,6 +9,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveInt,
     SecretStr,
     ValidationError,
@@ -104,6 +105,8 @@ class ServerConfig(EngineConfig):
     """Hub repositories that a request may name as its model, as patterns like my-org/*."""
     state_dir: str | None = None
     """A folder or fsspec URL for the registry and the store. The default is a temporary folder."""
+    keep_versions: NonNegativeInt = 5
+    """Versions of each name that the store keeps, beside the active one and those in routes."""
     replicas: PositiveInt = 1
     """Copies of the model."""
     tensor_parallel_size: PositiveInt = 1

@@ -21,7 +21,7 @@ from lora_serve.api.lorax import generate
 from lora_serve.api.lorax.errors import format_lorax_error
 from lora_serve.api.openai import chat, completions, models, tokenize
 from lora_serve.api.openai.errors import format_openai_error
-from lora_serve.api.ops import admin, health, scrape
+from lora_serve.api.ops import admin, health, scrape, versions
 from lora_serve.config import ServerConfig
 from lora_serve.sandbox import templates
 from lora_serve.serving.model_resolver import ModelResolver
@@ -55,7 +55,9 @@ def build_api(
     scrape.add_routes(scraper_routes, context)
     admin_routes = Routes(dependencies=[Depends(access.require_admin)])
     admin.add_routes(admin_routes, context)
-    routers = (client_routes, public_routes, scraper_routes, admin_routes)
+    pusher_routes = Routes(dependencies=[Depends(access.require_pusher)])
+    versions.add_routes(pusher_routes, context)
+    routers = (client_routes, public_routes, scraper_routes, admin_routes, pusher_routes)
 
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(

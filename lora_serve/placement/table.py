@@ -4,7 +4,7 @@ The controller publishes through a `TableLog`, and answers each poll with `log.s
 receiver starts from `PlacementTable()` and applies those updates in order.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from immutables import Map
 
+from lora_serve.adapters.versions import Binding
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.placement.hash_slots import Affinity, HashSlots, ReplicaId, assign_hash_slots
 
@@ -29,6 +30,7 @@ class Version(NamedTuple):
 
 NO_VERSION = Version(0, 0)
 """Precedes every published version."""
+_NOTHING = Binding()
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +53,7 @@ class TableUpdate:
     version: Version
     hash_slots: HashSlots | None = None
     """None if the replicas have not changed."""
-    bound: Mapping[AdapterName, AdapterInfo | None] = field(default_factory=dict)
+    bound: Mapping[AdapterName, Binding] = field(default_factory=dict)
     unbound: tuple[AdapterName, ...] = ()
     placed: Mapping[Digest, Placement] = field(default_factory=dict)
     unplaced: tuple[Digest, ...] = ()
@@ -70,11 +72,12 @@ class PlacementTable:
 
     version: Version = NO_VERSION
     hash_slots: HashSlots = field(default_factory=dict)
-    names: Map[AdapterName, AdapterInfo | None] = field(default_factory=Map)
-    """None stands for a folder that is listed but not read yet."""
+    names: Map[AdapterName, Binding] = field(default_factory=Map)
     placements: Map[Digest, Placement] = field(default_factory=Map)
     """Only of adapters that have a name, and only on live replicas."""
     _names_by_digest: Map[Digest, tuple[AdapterName, ...]] = field(default_factory=Map, repr=False)
+    _history_counts: Map[Digest, int] = field(default_factory=Map, repr=False)
+    """In how many names' histories each adapter is."""
 
     @cached_property
     def replicas(self) -> tuple[ReplicaId, ...]:
@@ -85,9 +88,14 @@ class PlacementTable:
         return Affinity(self.hash_slots)
 
     def info(self, digest: Digest) -> AdapterInfo | None:
-        """Look an adapter up. None once it has no name, which is when replicas may free it."""
+        """Look up an adapter that some name serves, as its active version or by its route."""
         names = self._names_by_digest.get(digest)
-        return self.names[names[0]] if names else None
+        served = self.names[names[0]].served if names else []
+        return next((info for info in served if info.digest == digest), None)
+
+    def keeps(self, digest: Digest) -> bool:
+        """Whether a new request can still ask for an adapter, if only as `NAME@DIGEST`."""
+        return digest in self._names_by_digest or digest in self._history_counts
 
     def names_of(self, digest: Digest) -> list[AdapterName]:
         return list(self._names_by_digest.get(digest, ()))
@@ -147,6 +155,7 @@ class PlacementTable:
             names=names.finish(),
             placements=placements.finish(),
             _names_by_digest=names_by_digest.finish(),
+            _history_counts=old._history_counts_after(update),
         )
 
     @cached_property
@@ -163,21 +172,33 @@ class PlacementTable:
         return adapters
 
     def _names_after(self, update: TableUpdate) -> dict[Digest, tuple[AdapterName, ...]]:
-        """Work out the names of each digest that gains or loses one in `update`."""
+        """Work out the names that serve each digest which gains or loses one in `update`."""
         changed = {*update.unbound, *update.bound}
         gained: dict[Digest, list[AdapterName]] = {}
         for name in changed:
-            if old_info := self.names.get(name):
-                gained[old_info.digest] = []
-        for name, info in update.bound.items():
-            if info:
+            for info in self.names.get(name, _NOTHING).served:
+                gained[info.digest] = []
+        for name, binding in update.bound.items():
+            for info in binding.served:
                 gained.setdefault(info.digest, []).append(name)
 
         names_after = {}
         for digest, new_names in gained.items():
             kept = [name for name in self.names_of(digest) if name not in changed]
-            names_after[digest] = tuple(sorted(new_names + kept))
+            names_after[digest] = tuple(sorted({*new_names, *kept}))
         return names_after
+
+    def _history_counts_after(self, update: TableUpdate) -> Map[Digest, int]:
+        changes: Counter[Digest] = Counter()
+        for name in {*update.unbound, *update.bound}:
+            changes.subtract(old.info.digest for old in self.names.get(name, _NOTHING).versions)
+            changes.update(new.info.digest for new in update.bound.get(name, _NOTHING).versions)
+        counts = self._history_counts.mutate()
+        for digest, change in changes.items():
+            counts[digest] = counts.get(digest, 0) + change
+            if not counts[digest]:
+                del counts[digest]
+        return counts.finish()
 
 
 class TableLog:
@@ -191,7 +212,7 @@ class TableLog:
         self._updates: deque[TableUpdate] = deque(maxlen=num_kept_updates)
 
     def bind(
-        self, names: Mapping[AdapterName, AdapterInfo | None], unbind: Iterable[AdapterName] = ()
+        self, names: Mapping[AdapterName, Binding], unbind: Iterable[AdapterName] = ()
     ) -> PlacementTable:
         """Bind some names and drop others. An adapter loses its placement with its last name."""
         known = self.table.names

@@ -3,62 +3,25 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, Literal
+from collections.abc import Awaitable, Callable, Iterable
+from itertools import chain
+from typing import Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ValidationError, WrapSerializer
+from pydantic import BaseModel, ValidationError
 
 from lora_serve.adapters.storage.filesystem import Storage
 from lora_serve.adapters.storage.stored_files import StoredFiles
 from lora_serve.checkpoint.fingerprint import Fingerprint
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.errors import ConfigError
-from lora_serve.identity import AdapterInfo, AdapterName, Digest
+from lora_serve.identity import AdapterName, Digest
+from lora_serve.registry.entry import Entry, Record, StoredTarget, StoredVersion
 from lora_serve.registry.ownership import Ownership
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 had no histories and no routes. It is read, and written back as format 2."""
 _REGISTRY_FILE = "registry.json"
 _CHECKSUM_KEY = "checksum"
-
-_STORED_INFO_KEYS = {
-    "digest": "digest",
-    "num_parameters": "parameters",
-    "vocab_size": "vocab_size",
-    "has_tokenizer": "has_tokenizer",
-    "eos_token_ids": "end_tokens",
-    "unsummable": "unsummable",
-    "parts": "parts",
-}
-"""Each field of `AdapterInfo`, with its key in the file. The keys belong to the format."""
-
-
-def _fields_from_stored(info: Any) -> Any:
-    if not isinstance(info, dict):
-        return info
-    return {field: info[key] for field, key in _STORED_INFO_KEYS.items() if key in info}
-
-
-def _stored_from_fields(info: AdapterInfo, dump: Any) -> dict[str, Any]:
-    return {_STORED_INFO_KEYS[field]: value for field, value in dump(info).items()}
-
-
-class Record(BaseModel, frozen=True):
-    """What a name is bound to, and where that came from."""
-
-    info: Annotated[
-        AdapterInfo, BeforeValidator(_fields_from_stored), WrapSerializer(_stored_from_fields)
-    ]
-    source: str
-    origin: Literal["loaded", "flag", "folder", "hub"]
-    """By the load route, by --lora-modules, or by a first use."""
-    pinned: bool = False
-    fingerprint: str = ""
-    """What a followed source was when it was read: a folder's file stamps, or a Hub commit."""
-
-    @property
-    def follows_folder(self) -> bool:
-        """Whether changes to the folder of its name are served, as after a load from there."""
-        return self.origin == "folder" or (self.origin == "loaded" and bool(self.fingerprint))
 
 
 class Registry(BaseModel):
@@ -76,6 +39,52 @@ class Registry(BaseModel):
     records: dict[AdapterName, Record] = {}
     tombstones: set[AdapterName] = set()
     """Folders that were unloaded, and must not come back by themselves."""
+    histories: dict[AdapterName, tuple[StoredVersion, ...]] = {}
+    routes: dict[AdapterName, tuple[StoredTarget, ...]] = {}
+
+    def __contains__(self, name: str) -> bool:
+        """Whether the name has a version or a route."""
+        return name in self.histories or name in self.routes
+
+    def entry(self, name: AdapterName) -> Entry:
+        return Entry(
+            name=name,
+            record=self.records.get(name),
+            history=self.histories.get(name, ()),
+            route=self.routes.get(name, ()),
+            is_tombstoned=name in self.tombstones,
+        )
+
+    def put(self, entry: Entry) -> None:
+        """Replace all that is held under a name."""
+        _set_or_drop(self.records, entry.name, entry.record)
+        _set_or_drop(self.histories, entry.name, entry.history)
+        _set_or_drop(self.routes, entry.name, entry.route)
+        if entry.is_tombstoned:
+            self.tombstones.add(entry.name)
+        else:
+            self.tombstones.discard(entry.name)
+
+    def with_entries(self, entries: Iterable[Entry]) -> Self:
+        """Return a copy that has these entries."""
+        by_name = ("records", "tombstones", "histories", "routes")
+        registry = self.model_copy(update={key: getattr(self, key).copy() for key in by_name})
+        for entry in entries:
+            registry.put(entry)
+        return registry
+
+    def routed_digests(self, entry: Entry) -> set[Digest]:
+        """List the versions of a name that its route in `entry`, or any other route, needs."""
+        others = (route for name, route in self.routes.items() if name != entry.name)
+        targets = chain(entry.route, *others)
+        return {target.digest for target in targets if target.name == entry.name and target.digest}
+
+
+def _set_or_drop(values: dict[AdapterName, Any], name: AdapterName, value: object) -> None:
+    if value:
+        values[name] = value
+    else:
+        values.pop(name, None)
 
 
 class _Header(BaseModel):
@@ -143,9 +152,9 @@ class RegistryFile:
             return None
         try:
             found_format = _Header.model_validate_json(data).format
-            if found_format != FORMAT:
+            if not 1 <= found_format <= FORMAT:
                 raise ConfigError(
-                    f"{self._path} has format {found_format}, and this version reads {FORMAT}"
+                    f"{self._path} has format {found_format}, and this version reads 1 to {FORMAT}"
                 )
             registry = Registry.model_validate_json(data)
         except ValidationError as error:
@@ -161,7 +170,17 @@ class RegistryFile:
             raise self._damaged(
                 f'it fails its checksum (after an edit by hand, remove "{_CHECKSUM_KEY}")'
             )
+        _migrate(registry)
+        self._require_routed_versions(registry)
         return registry
+
+    def _require_routed_versions(self, registry: Registry) -> None:
+        """Refuse a route to a version that an edit by hand has removed."""
+        for name, route in registry.routes.items():
+            for target in route:
+                history = registry.entry(target.name).digests if target.name else []
+                if target.digest and target.digest not in history:
+                    raise self._damaged(f"the route {name!r} names a version that it does not hold")
 
     def _start_empty(self) -> Registry:
         """Make a new registry, but not for a store that has lost its own.
@@ -189,6 +208,14 @@ class RegistryFile:
         return ConfigError(
             f"{self._path} is damaged: {reason}; restore it, or use another state directory"
         )
+
+
+def _migrate(registry: Registry) -> None:
+    """Bring a registry to the current format: each active version starts its name's history."""
+    registry.format = FORMAT
+    for name, record in list(registry.records.items()):
+        version = StoredVersion(info=record.info, source=record.source)
+        registry.put(registry.entry(name).with_staged(version))
 
 
 def _checksum(fields: dict[str, Any]) -> str:

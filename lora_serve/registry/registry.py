@@ -1,37 +1,44 @@
-"""The rules by which names are bound, replaced and unbound."""
+"""The rules by which names are bound, replaced, routed and unbound."""
 
 import asyncio
 import logging
 import time
-import unicodedata
-from collections.abc import Callable
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from weakref import WeakValueDictionary
 
+from lora_serve.adapters.names import require_loadable, require_plain
 from lora_serve.adapters.storage.fetch import kind_of
-from lora_serve.adapters.storage.hub import HubSource
+from lora_serve.adapters.versions import split_version
 from lora_serve.config import ServerConfig
-from lora_serve.errors import (
-    ConfigError,
-    ConflictError,
-    LoraServeError,
-    RequestError,
-    UnavailableError,
-    UnknownModelError,
-)
+from lora_serve.errors import ConflictError, LoraServeError, RequestError, UnknownModelError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
 from lora_serve.registry.bindings import Bindings, Publish
-from lora_serve.registry.folders import AdapterFolders
-from lora_serve.registry.follower import REFUSAL_SECONDS, Follower
+from lora_serve.registry.change_log import log_change
+from lora_serve.registry.entry import Entry, Record, StoredTarget, StoredVersion
 from lora_serve.registry.ingest import AdapterIngest
-from lora_serve.registry.records import Record
+from lora_serve.registry.lookup import Lookup
+from lora_serve.registry.sources.flags import Flags
+from lora_serve.registry.sources.folders import AdapterFolders
+from lora_serve.registry.sources.follower import REFUSAL_SECONDS, Follower
+from lora_serve.registry.sources.quota import Allowance
+from lora_serve.registry.sources.uploads import Upload
 from lora_serve.registry.state import RegistryState
+from lora_serve.serving.service import WeightedModel
+from lora_serve.serving.tenants.tenant import ADMIN, Tenant
 
 logger = logging.getLogger(__name__)
 
+_ANY_NEW_ADAPTER = AdapterInfo(Digest(""), num_parameters=0, vocab_size=0)
+
 
 class AdapterRegistry:
-    """Answers what requests, operators and the server's settings ask of the registry."""
+    """Answers what requests, operators and the server's settings ask of the registry.
+
+    The ingress has checked that a `tenant` may use the names that it passes.
+    """
 
     def __init__(
         self,
@@ -48,9 +55,12 @@ class AdapterRegistry:
         self._registry = self.state.registry
         self._records = self._registry.records
         self._folders = AdapterFolders(config.adapter_dir)
-        self._bindings = Bindings(self._registry, publish)
-        self.follower = Follower(state, self._bindings, self._folders, ingest, config.base_name)
-        self._flags_to_check: dict[AdapterName, AdapterInfo] = {}
+        bindings = Bindings(state, publish, config.keep_versions)
+        self._bindings = bindings
+        self.flags = Flags(self._registry, bindings, ingest, config.base_name)
+        self.follower = Follower(self._registry, bindings, self._folders, ingest, config.base_name)
+        self._lookup = Lookup(self._registry, bindings, self._folders, self.follower, config)
+        self._push_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._next_repairs: dict[Digest, float] = {}
 
     @property
@@ -58,9 +68,19 @@ class AdapterRegistry:
         return {name: record.info for name, record in self._records.items() if record.pinned}
 
     @property
+    def pinned_digests(self) -> set[Digest]:
+        """What the pinned names serve, which for a routed name is its targets."""
+        digests = set()
+        for name, info in self.pinned.items():
+            route = self._registry.routes.get(name)
+            digests.update(map(self._digest_of, route) if route else [info.digest])
+        return set(filter(None, digests))
+
+    @property
     def digests(self) -> set[Digest]:
         """The stored copies that some name needs, whether or not it is served at the moment."""
-        return {record.info.digest for record in self._records.values()}
+        histories = self._registry.histories.values()
+        return {version.info.digest for history in histories for version in history}
 
     async def start(self, run: str) -> None:
         """Apply the server's settings, and publish every name.
@@ -68,52 +88,34 @@ class AdapterRegistry:
         `run` stays the same when the controller restarts, and then the settings are not applied.
         """
         if self._registry.run != run:
-            await self._apply_settings()
+            for name, record in list(self._records.items()):
+                if record.origin == "hub" and not self._lookup.is_allowed_repository(name):
+                    log_change("removed", name, record.info.digest, source=record.source)
+                    self._bindings.forget_source(name)
+            await self.flags.apply(self._config.lora_modules)
             self._registry.run = run
             self.state.is_saved = False
+        self.trim_histories()
         await self.follower.start()
         for name in self._bindings.folders & self._records.keys():
             self._warn_if_detached(name)
         await self.state.save()
 
-    async def require_flags_fit(self) -> None:
-        """Check the adapters of `lora_modules`, which were read before the pool was known."""
-        for name, info in self._flags_to_check.items():
-            try:
-                await self._ingest.require_fit(info)
-            except LoraServeError as error:
-                raise ConfigError(f"lora_modules: {name}: {error}") from None
-        self._flags_to_check = {}
+    def trim_histories(self) -> None:
+        """Drop the versions that no change has: after a restart, or beside a busy name."""
+        self._bindings.trim(list(self._registry.histories))
+
+    async def canonical_name(self, asked: str) -> str:
+        return await self._lookup.canonical_name(asked)
 
     async def resolve(self, asked: str) -> NamedAdapter:
-        """Find what a request means by `asked`, and read it if this is its first use."""
-        name = AdapterName(asked)
-        if info := self._bindings.ready(name):
-            return NamedAdapter(name, info)
-        folder = None
-        if name not in self._records:
-            folder = await asyncio.to_thread(self._folders.name_of, asked)
-        name = folder or name
-        async with self._bindings.lock(name):
-            if name in self._records:
-                await self._bring_up_to_date(name)
-            elif folder and name not in self._registry.tombstones:
-                await self.follower.read(name, is_folder=True)
-            elif not folder and self._is_allowed_repository(name):
-                await self.follower.read(name, is_folder=False)
-            if info := self._bindings.ready(name):
-                return NamedAdapter(name, info)
-        if "://" in asked:  # a URL means the adapter that was last loaded from it
-            for name, record in reversed(self._records.items()):
-                if record.source == asked:
-                    return NamedAdapter(name, record.info)
-        raise UnknownModelError(f"no model or adapter is named {asked!r}", "model")
+        return await self._lookup.resolve(asked)
 
     async def load(
         self, name: AdapterName, path: str, *, replace: bool, pinned: bool | None
     ) -> AdapterInfo:
         """Validate an adapter and bind `name` to it. `pinned=None` keeps the name's pin."""
-        self._require_usable(name)
+        require_loadable(name, self._config.base_name)
         source = await asyncio.to_thread(self._locate, path)
         async with self._bindings.lock(name):
             fingerprint = await asyncio.to_thread(self._fingerprint_if_own_folder, name, source)
@@ -123,42 +125,104 @@ class AdapterRegistry:
                     raise ConflictError(
                         f"{name!r} is another adapter; set load_inplace to replace it", "lora_name"
                     )
-                if pinned is None:
-                    pinned = name in self.pinned
                 record = Record(
                     info=info,
                     source=str(source),
                     origin="loaded",
-                    pinned=pinned,
+                    pinned=self._is_pinned(name) if pinned is None else pinned,
                     fingerprint=fingerprint,
                 )
-                await self._commit(name, record)
+                await self._commit(
+                    self._registry.entry(name).with_active(record, keeps_route=False)
+                )
+        log_change("loaded", name, info.digest, source=str(source))
         self._warn_if_detached(name)
         return info
 
-    async def unload(self, name: AdapterName) -> None:
-        """Unbind a name. A folder's name gets a tombstone, so that no rescan brings it back."""
+    async def push(
+        self, name: AdapterName, upload: Upload, *, activate: bool, tenant: Tenant = ADMIN
+    ) -> AdapterInfo:
+        """Validate an upload, add it to the name's history, and with `activate` serve it.
+
+        A tenant's pushes take turns, so they neither pass its quota together nor hog the validator.
+        """
+        require_plain(name, self._config.base_name)
+        if not activate and not self._config.keep_versions:
+            raise RequestError("no version can be staged while --keep-versions is 0", "activate")
+        turn = self._push_locks.setdefault(tenant.name, asyncio.Lock())
+        async with turn, self._bindings.lock(name):
+            # The versions that this push will drop from the history do not count.
+            placeholder = StoredVersion(info=_ANY_NEW_ADAPTER)
+            outcome = self._bindings.trimmed(self._with_pushed(name, placeholder, activate))
+            allowance = Allowance.of(tenant, self._registry.with_entries([outcome]))
+            async with self._ingest.add_upload(upload, allowance) as info:
+                num_bytes = await self._ingest.size_of(info.digest)
+                version = StoredVersion(info=info, pushed_by=tenant.name, num_bytes=num_bytes)
+                await self._commit(self._with_pushed(name, version, activate))
+        log_change("pushed" if activate else "staged", name, info.digest, tenant=tenant.name)
+        self._warn_if_detached(name)
+        return info
+
+    async def route(
+        self, name: AdapterName, targets: Sequence[WeightedModel], tenant: Tenant = ADMIN
+    ) -> list[WeightedModel]:
+        """Send a name's requests to `targets`, or without any, remove its route.
+
+        Returns the targets with their whole digests.
+        """
+        is_own = name in self._registry and not split_version(name).prefix
+        if not is_own:
+            require_plain(name, self._config.base_name)
+        route = tuple([await self._lookup.target(target) for target in targets])
+        if len({(target.name, target.digest) for target in route}) < len(route):
+            raise RequestError("targets names one model twice", "targets")
+
+        async with self._bindings.lock(name, *(target.name for target in route if target.name)):
+            for target, asked in zip(route, targets, strict=True):
+                if target.name and self._digest_of(target) is None:  # it went in the meantime
+                    raise UnknownModelError(
+                        f"no model or adapter is named {asked.model!r}", "targets"
+                    )
+            entry = self._registry.entry(name)
+            if not route and not entry.route:
+                if name not in self._registry and not await self._lookup.is_served_folder(name):
+                    raise _unknown(name)
+                return []
+            await self._bindings.commit(entry.with_route(route))
+            self._log_route(name, route, tenant)
+        return [WeightedModel(self._spell(old.name, old.digest), old.weight) for old in route]
+
+    async def unload(self, name: AdapterName, tenant: Tenant = ADMIN) -> None:
+        """Drop a name with its history and its route, or as `NAME@DIGEST`, one old version.
+
+        A folder's name gets a tombstone, so that no rescan brings it back.
+        """
         async with self._bindings.lock(name):
-            record = self._records.get(name)
+            entry = self._registry.entry(name)
             # The last listing counts too, for a folder whose storage is away.
-            was_listed = name in self._bindings.folders and name not in self._registry.tombstones
-            is_folder = was_listed or await self._is_served_folder(name)
-            if record is None and not is_folder:
-                raise UnknownModelError(f"no adapter is named {name!r}", "lora_name")
-            is_tombstoned = is_folder or bool(record and record.origin == "folder")
-            await self.state.commit(name, None, is_tombstoned=is_tombstoned)
-            self._bindings.settle(name)
+            was_listed = name in self._bindings.folders and not entry.is_tombstoned
+            is_folder = was_listed or await self._lookup.is_served_folder(name)
+            if name in self._registry or is_folder:
+                self._require_unrouted(name, None, tenant)
+                was_folder = bool(entry.record and entry.record.origin == "folder")
+                is_tombstoned = is_folder or was_folder or entry.is_tombstoned
+                await self._bindings.commit(Entry(name, is_tombstoned=is_tombstoned))
+                log_change("unloaded", name, entry.active_digest, tenant=tenant.name)
+                return
+        await self._drop_version(name, tenant)
 
     async def pin(self, name: AdapterName, pinned: bool) -> None:
         """Set or clear a name's pin. A folder that has not been read yet is read first."""
         async with self._bindings.lock(name):
-            if name in self._records:
-                await self._bring_up_to_date(name)
-            elif await self._is_served_folder(name):
-                await self.follower.read(name, is_folder=True)
+            if name in self._records or await self._lookup.is_served_folder(name):
+                await self._lookup.read_if_needed(name, name)
             if self._bindings.ready(name) is None:
-                raise UnknownModelError(f"no adapter is named {name!r}", "lora_name")
-            await self._commit(name, self._records[name].model_copy(update={"pinned": pinned}))
+                if name in self._registry.routes:
+                    raise RequestError(f"{name!r} is only a route; pin its targets", "lora_name")
+                raise _unknown(name)
+            record = self._records[name].model_copy(update={"pinned": pinned})
+            await self._commit(replace(self._registry.entry(name), record=record))
+        log_change("pinned" if pinned else "unpinned", name, record.info.digest)
 
     async def repair(self, digest: Digest) -> None:
         """Replace an adapter's damaged copy, if one of its sources still holds that adapter."""
@@ -169,10 +233,8 @@ class AdapterRegistry:
             }
             if digest in self._next_repairs:
                 return
-            records = self._records.values()
-            sources = {record.source for record in records if record.info.digest == digest}
             is_repaired = False
-            for source in sources:
+            for source in self._sources_of(digest):
                 is_repaired = is_repaired or await self._store_again(source, digest)
             if is_repaired:
                 logger.warning(
@@ -180,84 +242,97 @@ class AdapterRegistry:
                 )
             else:
                 logger.error(
-                    "the stored copy of %.12s is damaged, and its source has changed", digest
+                    "the stored copy of %.12s is damaged, and no source still holds it; "
+                    "load or push it again",
+                    digest,
                 )
             # The requests that failed together share one repair.
             self._next_repairs[digest] = time.monotonic() + (1 if is_repaired else REFUSAL_SECONDS)
 
+    def _sources_of(self, digest: Digest) -> set[str]:
+        versions = (version for history in self._registry.histories.values() for version in history)
+        return {old.source for old in versions if old.info.digest == digest and old.source}
+
     async def _store_again(self, source: str, digest: Digest) -> bool:
         """Store what `source` holds now, and return whether that is the adapter `digest`."""
-        try:
+        with suppress(LoraServeError):
             async with self._ingest.add(source) as info:
                 return info.digest == digest
-        except LoraServeError:
-            return False
+        return False
 
-    async def _apply_settings(self) -> None:
-        """Load `lora_modules`, and drop the names that came from settings which are gone."""
-        flags = self._config.lora_modules
-        for name, record in list(self._records.items()):
-            is_dropped_flag = record.origin == "flag" and name not in flags
-            is_disallowed = record.origin == "hub" and not self._is_allowed_repository(name)
-            if is_dropped_flag or is_disallowed:
-                del self._records[name]
-        digests = {}
-        for name in map(AdapterName, flags):
-            try:
-                digests[name] = await self._apply_flag(name, flags[name])
-            except LoraServeError as error:
-                raise ConfigError(f"lora_modules: {name}: {error}") from None
-        self._registry.flags = digests
+    def _with_pushed(self, name: AdapterName, version: StoredVersion, activate: bool) -> Entry:
+        entry = self._registry.entry(name).with_staged(version)
+        if not activate:
+            return entry
+        record = Record(info=version.info, source="", origin="pushed", pinned=self._is_pinned(name))
+        return entry.with_active(record, keeps_route=False)
 
-    async def _apply_flag(self, name: AdapterName, path: str) -> Digest:
-        """Bind one name of `lora_modules`, and return the digest of what its path holds."""
-        self._require_usable(name)
-        old = self._records.get(name)
-        applied = self._registry.flags.get(name)
-        try:
-            async with self._ingest.add(path) as info:
-                self._flags_to_check[name] = info
-        except UnavailableError as error:
-            if old is None or applied is None:
-                raise
-            if old.origin == "flag" and old.source != path:
-                raise
-            logger.warning(
-                "%r cannot be checked, but its stored version is served: %r", name, str(error)
-            )
-            return applied
-        # A load made at run time outlasts a flag that has not changed since.
-        if old is None or applied != info.digest:
-            self._records[name] = Record(
-                info=info, source=path, origin="flag", pinned=name in self.pinned
-            )
-        return info.digest
+    async def _drop_version(self, asked: AdapterName, tenant: Tenant) -> None:
+        name = split_version(asked).name
+        async with self._bindings.lock(name):
+            info = self._lookup.find_version(asked)
+            if info is None:
+                raise _unknown(asked)
+            entry = self._registry.entry(name)
+            if info.digest == entry.active_digest:
+                raise ConflictError(f"{asked!r} is the active version of its name", "lora_name")
+            self._require_unrouted(name, info.digest, tenant)
+            await self._bindings.commit(entry.without_version(info.digest))
+        log_change("unloaded", name, info.digest, tenant=tenant.name, note="only this version")
 
-    async def _bring_up_to_date(self, name: AdapterName) -> None:
-        if self._bindings.ready(name) is None:
-            await self.follower.refresh(name)
+    def _require_unrouted(self, name: AdapterName, digest: Digest | None, tenant: Tenant) -> None:
+        """Refuse to drop one version, or with None a whole name, that a route would miss."""
 
-    async def _commit(self, name: AdapterName, record: Record) -> None:
+        def is_needed_by(route: Sequence[StoredTarget]) -> bool:
+            own = [target for target in route if target.name == name]
+            return any(target.digest == digest for target in own) if digest else bool(own)
+
+        routes = [other for other, route in self._registry.routes.items() if is_needed_by(route)]
+        if digest is None and name in routes:  # a name's own route goes with it
+            routes.remove(name)
+        if routes:
+            shown = next((repr(other) for other in routes if tenant.matches(other)), "")
+            route = f"the route {shown}" if shown else "one of the operator's routes"
+            raise ConflictError(f"{name!r} is a target of {route}; change that first", "lora_name")
+
+    def _digest_of(self, target: StoredTarget) -> Digest | None:
+        """Return the version that a target means now, or None for the base or one that is gone."""
+        if target.name is None:
+            return None
+        entry = self._registry.entry(target.name)
+        digest = target.digest or entry.active_digest
+        return digest if digest in entry.digests else None
+
+    def _spell(self, name: AdapterName | None, digest: Digest | None) -> str:
+        return f"{name}@{digest}" if digest else name or self._config.base_name
+
+    def _log_route(self, name: AdapterName, route: Sequence[StoredTarget], tenant: Tenant) -> None:
+        targets = [
+            f"{self._spell(target.name, self._digest_of(target))}={target.weight:g}"
+            for target in route
+        ]
+        if not route:
+            digest = self._registry.entry(name).active_digest
+        else:
+            digest = self._digest_of(route[0]) if len(route) == 1 else None
+        change = "routed" if route else "unrouted"
+        log_change(change, name, digest, targets=targets, tenant=tenant.name)
+
+    async def _commit(self, entry: Entry) -> None:
         """Store an operator's change and publish it, unless its pin has no room."""
-        if record.pinned:
-            records = self.state.records_with_staged() | {name: record}
-            served = (records.keys() - self._bindings.missing) | {name}
+        is_new_record = entry.record is not self._records.get(entry.name)
+        if is_new_record and entry.record and entry.record.pinned:
+            records = self.state.with_staged().records | {entry.name: entry.record}
+            served = (records.keys() - self._bindings.missing) | {entry.name}
             pins = [records[other].info for other in served if records[other].pinned]
             if not self._pins_fit(pins):
                 raise RequestError(
                     "pinned adapters may take only half of a replica's adapter budget", "pinned"
                 )
-        await self.state.commit(name, record)
-        self._bindings.settle(name)
+        await self._bindings.commit(entry)
 
-    def _require_usable(self, name: AdapterName) -> None:
-        if name == self._config.base_name:
-            raise ConflictError(f"{name!r} is the base model's name", "lora_name")
-        categories = set(map(unicodedata.category, name))
-        if "Cc" in categories:
-            raise RequestError(f"the name {name!r} holds a control character", "lora_name")
-        if "Cs" in categories:  # a lone surrogate, which no table could carry
-            raise RequestError(f"the name {name!r} is not valid Unicode text", "lora_name")
+    def _is_pinned(self, name: AdapterName) -> bool:
+        return name in self._records and self._records[name].pinned
 
     def _locate(self, path: str) -> str | Path:
         return self._folders.path(path) if kind_of(path, self._folders.root) == "folder" else path
@@ -272,32 +347,23 @@ class AdapterRegistry:
         record = self._records.get(name)
         if record and name in self._bindings.folders and not record.follows_folder:
             logger.warning(
-                "%r was loaded from %r and does not follow the folder of its name; "
-                "load that folder to do so",
+                "%r was %s and does not follow the folder of its name; load that folder to do so",
                 name,
-                record.source,
+                f"loaded from {record.source!r}" if record.source else "pushed",
             )
 
     async def _would_replace(
         self, name: AdapterName, info: AdapterInfo, is_own_folder: bool
     ) -> bool:
         """Whether binding `name` to `info` would change what the name means."""
+        if name in self._registry.routes:
+            return True
         if ready := self._bindings.ready(name):
             return ready.digest != info.digest
         if name in self._bindings.unchecked and not is_own_folder:
             return self._records[name].info.digest != info.digest
-        return not is_own_folder and await self._is_served_folder(name)
+        return not is_own_folder and await self._lookup.is_served_folder(name)
 
-    async def _is_served_folder(self, name: AdapterName) -> bool:
-        is_unloaded = name in self._registry.tombstones
-        return not is_unloaded and await asyncio.to_thread(self._folders.name_of, name) == name
 
-    def _is_allowed_repository(self, name: str) -> bool:
-        """Whether a pattern of `allow_hub` matches the repository, or that folder of it."""
-        source = HubSource.parse(name)
-        if source is None or kind_of(name) != "hub":
-            return False
-        spellings = source.repository, name.partition("@")[0]
-        return any(
-            fnmatchcase(text, pattern) for text in spellings for pattern in self._config.allow_hub
-        )
+def _unknown(name: str) -> UnknownModelError:
+    return UnknownModelError(f"no adapter is named {name!r}", "lora_name")

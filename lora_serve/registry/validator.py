@@ -3,11 +3,12 @@
 import asyncio
 import os
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
 
+from lora_serve.adapters.reader import ValidatedAdapter
 from lora_serve.adapters.storage.fetch import fetch
 from lora_serve.adapters.storage.store import AdapterStore
 from lora_serve.checkpoint.fingerprint import Fingerprint, take_fingerprint
@@ -18,6 +19,8 @@ from lora_serve.identity import AdapterInfo
 from lora_serve.registry.fit import require_fit
 from lora_serve.registry.ingest import NUM_DOWNLOAD_THREADS, PoolRoom, UnreadableSourceError
 from lora_serve.registry.records import store_location
+from lora_serve.registry.sources.quota import Allowance
+from lora_serve.registry.sources.uploads import Upload, Uploads
 
 _NUM_READ_THREADS = 2
 _NICENESS = 8
@@ -32,6 +35,7 @@ class AdapterValidator:
     ) -> None:
         self._ignored_settings = ignored_settings
         self._store_location = store_location(state_dir)
+        self._uploads = Uploads(state_dir)
         self._spec = base.spec
         self._base_folder = base.folder(weights=True)
         self._base_weights = Checkpoint(self._base_folder, base.spec)
@@ -49,6 +53,12 @@ class AdapterValidator:
                 raise UnreadableSourceError(str(error), error.param) from error
             raise
 
+    async def add_upload(
+        self, upload: Upload, room: PoolRoom | None, allowance: Allowance | None
+    ) -> AdapterInfo:
+        job = self._read_threads.submit(self._add_upload, upload, room, allowance)
+        return await asyncio.wrap_future(job)
+
     async def require_fit(self, info: AdapterInfo, room: PoolRoom) -> None:
         def check() -> None:
             require_fit(self._store.load(info, self._base_weights), self._spec, room)
@@ -64,11 +74,32 @@ class AdapterValidator:
         return AdapterStore(self._store_location)
 
     def _add(self, source: str | Path, room: PoolRoom | None) -> AdapterInfo:
-        check_fit = partial(require_fit, spec=self._spec, room=room) if room else None
         with fetch(source) as folder:
-            return self._store.add(
-                folder, self._base_weights, self._base_folder, self._ignored_settings, check_fit
-            )
+            return self._store_folder(folder, partial(self._require_room, room=room))
+
+    def _add_upload(
+        self, upload: Upload, room: PoolRoom | None, allowance: Allowance | None
+    ) -> AdapterInfo:
+        with self._uploads.fetch(upload) as folder:
+
+            def check(validated: ValidatedAdapter) -> None:
+                upload.require_whole(folder)
+                self._require_room(validated, room)
+                if allowance:
+                    archive = validated.tokenizer_archive or b""
+                    num_bytes = len(validated.stored_bytes) + len(archive)
+                    allowance.require(validated.info.digest, num_bytes)
+
+            return self._store_folder(folder, check)
+
+    def _store_folder(self, folder: Path, check: Callable[[ValidatedAdapter], None]) -> AdapterInfo:
+        return self._store.add(
+            folder, self._base_weights, self._base_folder, self._ignored_settings, check
+        )
+
+    def _require_room(self, validated: ValidatedAdapter, room: PoolRoom | None) -> None:
+        if room:
+            require_fit(validated.adapter, self._spec, room)
 
 
 def _lower_priority() -> None:

@@ -73,6 +73,8 @@ class GenerationInput:
     tool_choice: ToolChoice | None = None
     text_options: TextOptions = TextOptions()  # noqa: RUF009 (it is frozen)
     cache_salt: str = ""
+    user: str = ""
+    """The end user, who always gets the same target of a route. Without one it is random."""
     priority: int = 0
     """Its place among its tenant's requests. Lower goes first."""
 

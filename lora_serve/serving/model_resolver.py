@@ -1,6 +1,7 @@
 """From the names in a request to an adapter and its tokenizer."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,9 +11,10 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 
 from lora_serve.adapters.sums import weighted_sum
-from lora_serve.errors import AdapterError, RequestError, UnknownModelError
-from lora_serve.identity import AdapterInfo, Digest, NamedAdapter
-from lora_serve.serving.inputs import AdapterSum, ModelRef
+from lora_serve.errors import AdapterError, RequestError
+from lora_serve.identity import AdapterInfo, Digest
+from lora_serve.serving.inputs import AdapterSum, ModelRef, RequestInfo
+from lora_serve.serving.model_names import ModelNames
 from lora_serve.serving.offload import off_loop_if
 from lora_serve.serving.request_metrics import SUMS
 from lora_serve.serving.service import Service
@@ -72,28 +74,29 @@ class ModelResolver:
         self._service = service
         self._base_tokenizer = base_tokenizer
         self._base_name = base_name
+        self._names = ModelNames(service, base_name)
         self._folders: LRUCache[Digest, Path] = LRUCache(_NUM_KEPT_FOLDER_NAMES)
         self._own_tokenizers: LRUCache[Path, Tokenizer] = LRUCache(_NUM_KEPT_TOKENIZERS)
         self._loads: WeakValueDictionary[Path, _TokenizerLoad] = WeakValueDictionary()
 
-    async def resolve(self, choice: ModelRef, tenant: Tenant) -> ResolvedModel:
-        """Return what the names stand for now. A later load under one of them changes nothing."""
+    async def resolve(self, choice: ModelRef, info: RequestInfo, user: str = "") -> ResolvedModel:
+        """Return what the names stand for now. A later change to one of them changes nothing.
+
+        The request's record gets the digest, which its reply's header and its log line then show.
+        """
+        record = info.record
+        record.model = SUMS if isinstance(choice, AdapterSum) else choice or self._base_name
+        began_at = time.monotonic()
         if isinstance(choice, AdapterSum):
-            return await self._with_tokenizer(SUMS, await self._sum(choice, tenant))
-        if not choice or choice == self._base_name:
-            return await self._with_tokenizer(self._base_name, None)
-        adapter = await self._adapter(choice, tenant)
-        return await self._with_tokenizer(adapter.name, adapter.info)
+            label, adapter = SUMS, await self._sum(choice, info.tenant, user)
+        else:
+            label, adapter = await self._names.choose(choice, info.tenant, user)
+        record.digest = adapter.digest if adapter else None
+        model = await self._with_tokenizer(label, adapter)
+        record.resolve_seconds = time.monotonic() - began_at
+        return model
 
-    async def _adapter(self, asked: str, tenant: Tenant) -> NamedAdapter:
-        """Resolve one name. To a tenant, the names outside its patterns do not exist."""
-        if tenant.matches(asked):
-            adapter = await self._service.resolve(asked)
-            if tenant.matches(adapter.name):
-                return adapter
-        raise UnknownModelError(f"no model or adapter is named {asked!r}", "model")
-
-    async def _sum(self, choice: AdapterSum, tenant: Tenant) -> AdapterInfo:
+    async def _sum(self, choice: AdapterSum, tenant: Tenant, user: str) -> AdapterInfo | None:
         if any(name == self._base_name for name, _ in choice.scales):
             raise RequestError(
                 f"{choice.param} must name adapters, and {self._base_name!r} is the base model",
@@ -101,9 +104,10 @@ class ModelResolver:
             )
         parts = []
         for name, scale in choice.scales:
-            adapter = await self._adapter(name, tenant)
-            parts.append((adapter.info, scale))
-        return weighted_sum(parts)
+            _, adapter = await self._names.choose(name, tenant, user)
+            if adapter:  # a route may lead to the base model, whose update is zero
+                parts.append((adapter, scale))
+        return weighted_sum(parts) if parts else None
 
     async def _with_tokenizer(self, label: str, adapter: AdapterInfo | None) -> ResolvedModel:
         tokenizer = self._base_tokenizer

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -49,7 +48,7 @@ class Pipeline:
         reservation = self._concurrency.reserve(given.tenant, num_sequences)
         given.info.cleanup.callback(reservation.release_all)
 
-        model = await self._resolve(given)
+        model = await self._resolver.resolve(given.model, given.info, given.user)
         style = call_format(model.tokenizer) if given.tool_choice else PLAIN
         params = await _params_with_grammar(given, model.tokenizer, style)
 
@@ -63,16 +62,6 @@ class Pipeline:
         return Generation(
             builder.choices, model, given.info, reservation, self._service, self._metrics
         )
-
-    async def _resolve(self, given: GenerationInput) -> ResolvedModel:
-        """Resolve the model, and note for the log what it is and how long that took."""
-        record = given.info.record
-        began_at = time.monotonic()
-        model = await self._resolver.resolve(given.model, given.tenant)
-        record.resolve_seconds = time.monotonic() - began_at
-        record.model = record.model or model.label
-        record.digest = model.adapter.digest if model.adapter else None
-        return model
 
 
 async def _params_with_grammar(

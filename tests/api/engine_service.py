@@ -3,6 +3,7 @@
 import asyncio
 from functools import partial
 
+from lora_serve.adapters.versions import Binding
 from lora_serve.errors import UnknownModelError
 from lora_serve.identity import NamedAdapter
 from tests.local import LocalLLM
@@ -16,6 +17,12 @@ class EngineService(LocalLLM):
 
     def is_ready(self):
         return True
+
+    def bindings(self):
+        return {name: Binding(info) for name, info in self._adapters.items()}
+
+    async def canonical_name(self, asked):
+        return asked
 
     async def resolve(self, name):
         if name not in self._adapters:

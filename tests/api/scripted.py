@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 
+from lora_serve.adapters.versions import Binding
 from lora_serve.engine.admission import ModelLimits
 from lora_serve.engine.request import Output, Token
 from lora_serve.engine.stats import Counters, EngineStats
@@ -76,12 +77,15 @@ class ScriptedService:
     def is_ready(self):
         return self.ready
 
-    def adapter_names(self):
-        return list(self.adapters)
+    def bindings(self):
+        return {name: Binding(info) for name, info in self.adapters.items()}
+
+    async def canonical_name(self, asked):
+        return asked
 
     async def resolve(self, name):
         if name not in self.adapters:
-            raise UnknownModelError(f"no adapter is named {name!r}", "model")
+            raise UnknownModelError(f"no model or adapter is named {name!r}", "model")
         return NamedAdapter(name, self.adapters[name])
 
     async def tokenizer_folder(self, info):
@@ -95,7 +99,20 @@ class ScriptedService:
             await self.pin(name, pinned)
         return self.adapters[name]
 
-    async def unload(self, name):
+    async def push(self, name, chunks, *, activate, tenant):
+        info = adapter(repr([chunk async for chunk in chunks]))
+        if activate:
+            self.adapters[name] = info
+        return info
+
+    async def route(self, name, targets, tenant):
+        """Take no route. `RegistryService` has the real ones."""
+        for target in targets:
+            if target.model != "base":
+                await self.resolve(target.model)
+        return targets
+
+    async def unload(self, name, tenant):
         await self.pin(name, False)
         del self.adapters[name]
 
@@ -126,4 +143,4 @@ class ScriptedService:
             )
             for i, resident in enumerate([frozenset(names), pinned])
         )
-        return ClusterStatus((1, 7), replicas, names, self.other_ingresses)
+        return ClusterStatus((1, 7), replicas, names, self.other_ingresses, pinned)

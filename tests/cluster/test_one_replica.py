@@ -165,7 +165,7 @@ def test_folders_are_followed(server, folder, sources, expected):
     shutil.copytree(sources[4], folder / "late")
     assert server.bits("late") == expected(sources[4])
     (folder / "late/adapter_model.safetensors").write_bytes(b"half written")
-    eventually(lambda: "'late' changed" in server.log)
+    eventually(lambda: "adapter 'late' stale" in server.log)
     assert server.bits("late") == expected(sources[4])
     shutil.copytree(sources[5], folder / "late", dirs_exist_ok=True)
     eventually(lambda: server.bits("late") == expected(sources[5]), 10)

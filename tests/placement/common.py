@@ -1,5 +1,6 @@
 """Adapters whose name is their digest and whose size is their number of parameters."""
 
+from lora_serve.adapters.versions import Binding
 from lora_serve.identity import AdapterInfo
 from lora_serve.placement.demand import Demand
 from lora_serve.placement.policy import AdapterBudget, plan
@@ -10,6 +11,10 @@ ROOMY = AdapterBudget(10**9)
 
 def info(digest, size=10):
     return AdapterInfo(digest, num_parameters=size, vocab_size=8)
+
+
+def bound(digest, size=10):
+    return Binding(info(digest, size))
 
 
 def trace(**counts):
@@ -23,7 +28,7 @@ class Controller:
         self.demand = Demand()
         self.log = TableLog(epoch=1)
         self.log.set_replicas(f"{prefix}{index}" for index in range(replicas))
-        self.log.bind({digest: info(digest, (sizes or {}).get(digest, 10)) for digest in adapters})
+        self.log.bind({digest: bound(digest, (sizes or {}).get(digest, 10)) for digest in adapters})
 
     @property
     def table(self):

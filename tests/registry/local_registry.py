@@ -1,6 +1,7 @@
 """The controller's registry, with its validator in the test's own process."""
 
 from lora_serve.config import ServerConfig
+from lora_serve.placement.table import TableLog
 from lora_serve.registry.ingest import AdapterIngest
 from lora_serve.registry.records import RegistryFile
 from lora_serve.registry.registry import AdapterRegistry
@@ -9,19 +10,19 @@ from lora_serve.registry.validator import AdapterValidator
 
 
 class LocalRegistry(AdapterRegistry):
-    """A registry that has room for any pin. `published` is what the ingresses would see."""
+    """A registry that has room for any pin. `log.table` is what the ingresses would see."""
 
     def __init__(self, config, file, contents, ingest):
-        self.published = {}
+        self.log = TableLog(epoch=1)
         self.file = file
         self.ingest = ingest
         state = RegistryState(file, contents)
-        super().__init__(config, state, ingest, self._record, pins_fit=lambda pins: True)
+        super().__init__(config, state, ingest, self.log.bind, pins_fit=lambda pins: True)
 
-    def _record(self, bound, unbound):
-        self.published.update(bound)
-        for name in unbound:
-            del self.published[name]
+    @property
+    def published(self):
+        """Each listed name's active version."""
+        return {name: binding.active for name, binding in self.log.table.names.items()}
 
 
 async def start_registry(base, state_dir, run="first", app="app", **settings):
@@ -39,5 +40,6 @@ async def rescan(registry, times=3):
     """Do what the controller does every few seconds."""
     for _ in range(times):
         await registry.follower.follow_folders()
+        registry.trim_histories()
         await registry.state.save()
         await registry.ingest.collect(lambda: registry.digests)

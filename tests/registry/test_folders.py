@@ -114,7 +114,7 @@ async def test_a_link_gives_no_name_that_a_table_could_not_carry(start, root):
     registry = await start()
     with pytest.raises(UnknownModelError):
         await registry.resolve("./link")
-    assert registry.published.keys() == {"b", "link", "run"}
+    assert registry.published.keys() == {"b", "link", "run/checkpoint-1"}
 
 
 @contextmanager
@@ -164,7 +164,7 @@ async def test_a_storage_outage_undoes_nothing(start, root, outage, restart):
     await rescan(registry)
     for survivor in (registry, await start("third")):
         assert survivor.pinned == pinned
-        assert survivor.published == pinned | {"run": None}
+        assert survivor.published == pinned
         with pytest.raises(UnknownModelError):
             await survivor.resolve("a")
 
@@ -194,7 +194,7 @@ async def test_an_unload_during_an_outage_holds_after_it(start, root):
         for name in "ab":
             await registry.unload(name)
     await rescan(registry)
-    assert registry.published.keys() == {"run"}
+    assert registry.published.keys() == {"run/checkpoint-1"}
 
 
 @in_loop
@@ -207,7 +207,7 @@ async def test_a_removed_folder_takes_its_pin_its_unload_and_its_copy_along(
     for name in "ab":
         shutil.rmtree(root / name)
     await rescan(registry, 1)
-    assert registry.published.keys() == {"run"}
+    assert registry.published.keys() == {"run/checkpoint-1"}
     await rescan(registry)
     assert os.listdir(tmp_path / "state/adapters") == ["store.json"]
     for name in "ab":

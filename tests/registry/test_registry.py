@@ -18,8 +18,9 @@ from lora_serve.errors import (
     UnknownModelError,
 )
 from lora_serve.model.sharding import ShardMap
-from lora_serve.registry import follower, ingest, validator
+from lora_serve.registry import ingest, validator
 from lora_serve.registry.ingest import PoolRoom
+from lora_serve.registry.sources import follower
 from tests.asyncio_helpers import in_loop
 from tests.tiny import make_adapter
 
@@ -195,7 +196,7 @@ async def test_a_flag_that_does_not_fit_is_refused_once_the_pool_is_known(start,
     registry = await start(lora_modules={"a": str(sources[0])})
     registry.ingest.room = room_of(base, 2**15)
     with pytest.raises(ConfigError, match=r"lora_modules: a: .* raise --pool-memory"):
-        await registry.require_flags_fit()
+        await registry.flags.require_fit()
 
 
 @in_loop

@@ -193,7 +193,7 @@ async def test_an_unmounted_state_directory_refuses_changes_until_it_is_back(
 @pytest.mark.parametrize(
     ("file", "damage", "reason"),
     [
-        ("registry.json", lambda text: text.replace('"format":1', '"format":2'), "has format 2"),
+        ("registry.json", lambda text: text.replace('"format":2', '"format":3'), "has format 3"),
         ("registry.json", lambda text: text[:50], r"registry\.json is damaged"),
         (
             "registry.json",

@@ -7,8 +7,8 @@ import pytest
 
 from lora_serve.errors import AdapterError
 from lora_serve.serving import model_resolver
+from lora_serve.serving.inputs import RequestInfo
 from lora_serve.serving.model_resolver import ModelResolver
-from lora_serve.serving.tenants.tenant import ANYONE
 from tests.api.scripted import adapter
 
 
@@ -36,7 +36,7 @@ def base(service):
 
 def resolve_at_once(resolver, *names):
     async def resolve():
-        lookups = [resolver.resolve(name, ANYONE) for name in names]
+        lookups = [resolver.resolve(name, RequestInfo("id", False)) for name in names]
         return await asyncio.gather(*lookups, return_exceptions=True)
 
     return asyncio.run(resolve())

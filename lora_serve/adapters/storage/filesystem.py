@@ -51,6 +51,12 @@ class Storage:
             return self._fs.cat_file(self._path(name))
         return None
 
+    def size(self, name: str) -> int:
+        """Return the file's length, or 0 if there is no such file."""
+        with self._reporting("read", name), suppress(FileNotFoundError):
+            return self._fs.size(self._path(name))
+        return 0
+
     def write(self, name: str, data: bytes | bytearray) -> None:
         with self._reporting("write", name):
             if self._local_folder:

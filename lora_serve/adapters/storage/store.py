@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lora_serve.adapters.canonical import Adapter
 from lora_serve.adapters.convert.adapter import add_up, convert
-from lora_serve.adapters.reader import read_adapter
+from lora_serve.adapters.reader import ValidatedAdapter, read_adapter
 from lora_serve.adapters.storage.stored_adapter import StoredAdapter
 from lora_serve.adapters.storage.stored_files import StoredFiles
 from lora_serve.checkpoint.weights import Weights
@@ -28,15 +28,15 @@ class AdapterStore(StoredFiles):
         base: Weights,
         base_folder: Path,
         ignored_settings: Collection[str] = (),
-        require_fit: Callable[[Adapter], None] | None = None,
+        check: Callable[[ValidatedAdapter], None] | None = None,
     ) -> AdapterInfo:
         """Validate the adapter in `folder` and keep a copy. Adding it again repairs the copy.
 
-        `require_fit` raises for an adapter that the server has no room for. Nothing is stored then.
+        `check` raises for an adapter that the server has no room for. Nothing is stored then.
         """
         validated = read_adapter(Path(folder), base, Path(base_folder), ignored_settings)
-        if require_fit:
-            require_fit(validated.adapter)
+        if check:
+            check(validated)
         digest = validated.info.digest
         self.write(digest, validated.stored_bytes, validated.tokenizer_archive)
         if validated.warnings and digest not in self._warned:

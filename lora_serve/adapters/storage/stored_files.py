@@ -80,6 +80,9 @@ class StoredFiles:
         matches = map(_STORED.fullmatch, self._storage.names())
         return {Digest(match[1]) for match in matches if match}
 
+    def size_of(self, digest: Digest) -> int:
+        return self._storage.size(digest + _TENSORS) + self._storage.size(digest + _TOKENIZER)
+
     def remove(self, digest: Digest) -> None:
         self._storage.remove(digest + _TENSORS)
         self._storage.remove(digest + _TOKENIZER)

@@ -56,6 +56,9 @@ class RequestMiddleware:
                 if offered_id is None:  # Serve itself sends back an id that it passed in.
                     id_header = (b"x-request-id", request_id.encode())
                     message["headers"] = [*message["headers"], id_header]
+                if digest := scope["record"].digest:
+                    digest_header = (b"x-adapter-digest", digest.encode())
+                    message["headers"] = [*message["headers"], digest_header]
             await send(message)
 
         try:

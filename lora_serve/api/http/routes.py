@@ -1,9 +1,9 @@
 """Routes that take a JSON body, and their part of the OpenAPI document."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from pydantic.json_schema import models_json_schema
 
 from lora_serve.api.http.body import ModelT, parse_body, read_body
@@ -13,6 +13,14 @@ from lora_serve.serving.inputs import RequestInfo
 
 _SCHEMA_REFERENCE = "#/components/schemas/{model}"
 _MAX_SMALL_BODY_BYTES = 32 << 10
+
+
+async def _info_without_body(request: Request) -> RequestInfo:
+    return request_info(request, is_large=False)
+
+
+Info = Annotated[RequestInfo, Depends(_info_without_body)]
+"""The type of a parameter that gets the `RequestInfo`, in a route that takes no JSON body."""
 
 
 class Routes(APIRouter):

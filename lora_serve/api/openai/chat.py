@@ -97,6 +97,7 @@ def _generation_input(
         tool_choice=tool_choice,
         text_options=request.text_options(),
         cache_salt=request.cache_salt,
+        user=request.user_id(),
         priority=request.priority,
     )
 

@@ -71,6 +71,7 @@ def _generation_input(
         schema=request.answer_schema(),
         text_options=request.text_options(),
         cache_salt=request.cache_salt,
+        user=request.user_id(),
         priority=request.priority,
     )
 

@@ -44,6 +44,8 @@ class OpenAIFormatter(ABC):
             "created": int(time.time()),
             "model": request.model,
         }
+        if generation.model.adapter:
+            self._head["system_fingerprint"] = generation.model.adapter.digest
         if request.stream and request.stream_options.include_usage:
             self._head["usage"] = None
 

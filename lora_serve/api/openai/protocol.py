@@ -97,6 +97,10 @@ class GenerationRequest(RequestModel):
             raise RequestError(f"with adapters, model must be the base, {base_name!r}", "adapters")
         return AdapterSum([(part.name, part.scale) for part in self.adapters], "adapters")
 
+    def user_id(self) -> str:
+        """Return `user` as text. Clients also send numbers."""
+        return str(self.user) if isinstance(self.user, str | int) else ""
+
     def answer_schema(self) -> Json | None:
         """Return the JSON schema that `response_format` asks for, if any."""
         if self.response_format is None or self.response_format.type == "text":

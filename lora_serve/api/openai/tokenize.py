@@ -6,11 +6,10 @@ from fastapi import Response
 from pydantic import Field
 
 from lora_serve.api.context import Context
-from lora_serve.api.http.auth import Caller
 from lora_serve.api.http.json_pieces import LazyArray, built_if_small
 from lora_serve.api.http.request_model import Name, RequestModel, TokenIds
 from lora_serve.api.http.responses import json_response
-from lora_serve.api.http.routes import Routes
+from lora_serve.api.http.routes import Info, Routes
 from lora_serve.api.openai.conversation import ConversationRequest, Message
 from lora_serve.errors import RequestError
 from lora_serve.serving import limits
@@ -41,7 +40,7 @@ def add_routes(routes: Routes, context: Context) -> None:
         has_prompt = request.prompt is not None
         if has_prompt == bool(request.messages):
             raise RequestError("give either prompt or messages", "prompt")
-        model = await context.resolver.resolve(request.model or "", info.tenant)
+        model = await context.resolver.resolve(request.model or "", info)
 
         text = request.prompt
         if text is None:
@@ -68,7 +67,7 @@ def add_routes(routes: Routes, context: Context) -> None:
 
     async def detokenize(request: DetokenizeRequest, info: RequestInfo) -> Response:
         """Give the text of token ids, special tokens included."""
-        model = await context.resolver.resolve(request.model or "", info.tenant)
+        model = await context.resolver.resolve(request.model or "", info)
         vocab_size = (model.adapter or context.service.limits).vocab_size
         if max(request.tokens, default=0) >= vocab_size:
             raise RequestError(
@@ -81,9 +80,9 @@ def add_routes(routes: Routes, context: Context) -> None:
     routes.add_post("/detokenize", DetokenizeRequest, detokenize)
 
     @routes.get("/tokenizer_info")
-    async def tokenizer_info(tenant: Caller, model: str = "") -> Response:
+    async def tokenizer_info(info: Info, model: str = "") -> Response:
         """Give the named special tokens and the chat template."""
-        resolved = await context.resolver.resolve(model, tenant)
+        resolved = await context.resolver.resolve(model, info)
         tokenizer = resolved.tokenizer
         named_tokens = {"eos_token": None, **tokenizer.named_tokens}
         return json_response({**named_tokens, "chat_template": tokenizer.chat_template()})

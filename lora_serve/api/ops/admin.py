@@ -1,4 +1,4 @@
-"""The routes that change the set of adapters, or show where they sit."""
+"""The routes for the admin key alone: load, pin, and show where adapters sit."""
 
 from fastapi import Response
 
@@ -22,12 +22,6 @@ class LoadLoRAAdapterRequest(RequestModel):
     """The default keeps the pin of the adapter that it replaces."""
 
 
-class UnloadLoRAAdapterRequest(RequestModel):
-    """A name to stop serving."""
-
-    lora_name: Name
-
-
 class PinLoRAAdapterRequest(RequestModel):
     """A name, and whether its adapter is to stay resident."""
 
@@ -41,25 +35,22 @@ def add_routes(routes: Routes, context: Context) -> None:
     async def load_adapter(request: LoadLoRAAdapterRequest, info: RequestInfo) -> Response:
         """Validate an adapter and serve it under a name."""
         name = request.lora_name
+        info.record.model = name
         if name == context.config.base_name:
             raise ConflictError(f"{name!r} is the base model's name", "lora_name")
         adapter = await service.load(
             name, request.lora_path, replace=request.load_inplace, pinned=request.pinned
         )
+        info.record.digest = adapter.digest
         return json_response({"lora_name": name, "digest": adapter.digest})
-
-    async def unload_adapter(request: UnloadLoRAAdapterRequest, info: RequestInfo) -> Response:
-        """Stop serving a name. Running requests finish."""
-        await service.unload(request.lora_name)
-        return json_response({"lora_name": request.lora_name})
 
     async def pin_adapter(request: PinLoRAAdapterRequest, info: RequestInfo) -> Response:
         """Keep an adapter resident on every replica, or stop doing so."""
+        info.record.model = request.lora_name
         await service.pin(request.lora_name, request.pinned)
         return json_response({"lora_name": request.lora_name, "pinned": request.pinned})
 
     routes.add_post("/v1/load_lora_adapter", LoadLoRAAdapterRequest, load_adapter)
-    routes.add_post("/v1/unload_lora_adapter", UnloadLoRAAdapterRequest, unload_adapter)
     routes.add_post("/v1/pin_lora_adapter", PinLoRAAdapterRequest, pin_adapter)
 
     @routes.get("/v1/placement")

@@ -9,7 +9,7 @@ from lora_serve.serving.service import ClusterStatus, ReplicaStatus
 
 def names_of(status: ClusterStatus, digests: Iterable[Digest]) -> list[str]:
     """Return the names that are bound to these digests, in order."""
-    return sorted(name for digest in digests for name in status.names.get(digest, ()))
+    return sorted({name for digest in digests for name in status.names.get(digest, ())})
 
 
 def describe_placement(status: ClusterStatus) -> dict[str, Any]:
@@ -27,6 +27,7 @@ def _describe_replica(status: ClusterStatus, replica: ReplicaStatus) -> dict[str
         "version": replica.version,
         "resident": names_of(status, stats.resident),
         "pinned": names_of(status, stats.pinned),
+        "pinned_by_operator": names_of(status, stats.pinned & status.operator_pins),
         "loads": stats.counters.num_loads,
         "evictions": stats.counters.num_evictions,
         "requests": stats.counters.num_requests,

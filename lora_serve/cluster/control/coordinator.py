@@ -2,9 +2,10 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 
+from lora_serve.adapters.versions import Binding
 from lora_serve.cluster.background import in_background, repeat
 from lora_serve.cluster.control.members import Members
 from lora_serve.cluster.control.pools import SmallestPool
@@ -20,8 +21,10 @@ from lora_serve.placement.table import Placement, PlacementTable, TableLog, Tabl
 from lora_serve.registry.ingest import AdapterIngest
 from lora_serve.registry.ownership import Ownership
 from lora_serve.registry.registry import AdapterRegistry
+from lora_serve.registry.sources.uploads import Upload
 from lora_serve.registry.state import RegistryState
-from lora_serve.serving.service import ClusterStatus, ReplicaStatus
+from lora_serve.serving.service import ClusterStatus, ReplicaStatus, WeightedModel
+from lora_serve.serving.tenants.tenant import ADMIN, Tenant
 
 POLL_SECONDS = 0.7
 """The longest that a member's poll waits for an update, and so the age of its report."""
@@ -79,6 +82,7 @@ class Coordinator:
         in_background(repeat(self._follow_folders, RESCAN_SECONDS))
         in_background(repeat(self._collect_garbage, COLLECT_SECONDS))
         in_background(repeat(self.registry.state.repair, VERIFY_SECONDS))
+        in_background(repeat(self._remove_abandoned_uploads, VERIFY_SECONDS))
         in_background(repeat(self._follow_hub, HUB_SECONDS))
 
     # What operators ask for, through an ingress.
@@ -86,15 +90,35 @@ class Coordinator:
     async def load(
         self, name: AdapterName, path: str, replace: bool, pinned: bool | None
     ) -> AdapterInfo:
-        self._may_hold_garbage = True  # a refused load may have stored its adapter
         await self._pass_startup_barrier()
-        info = await self.registry.load(name, path, replace=replace, pinned=pinned)
+        try:
+            info = await self.registry.load(name, path, replace=replace, pinned=pinned)
+        finally:
+            self._may_hold_garbage = True  # a refused load may have stored its adapter
         self._needs_planning = True  # the pin may have changed, even if the adapter has not
         await self._wait_for_acknowledgements()
         return info
 
-    async def unload(self, name: AdapterName) -> None:
-        await self.registry.unload(name)
+    async def push(
+        self, name: AdapterName, upload: Upload, activate: bool, tenant: Tenant
+    ) -> AdapterInfo:
+        await self._pass_startup_barrier()
+        try:
+            info = await self.registry.push(name, upload, activate=activate, tenant=tenant)
+        finally:
+            self._may_hold_garbage = True
+        await self._wait_for_acknowledgements()
+        return info
+
+    async def route(
+        self, name: AdapterName, targets: Sequence[WeightedModel], tenant: Tenant = ADMIN
+    ) -> list[WeightedModel]:
+        routed = await self.registry.route(name, targets, tenant)
+        await self._wait_for_acknowledgements()
+        return routed
+
+    async def unload(self, name: AdapterName, tenant: Tenant = ADMIN) -> None:
+        await self.registry.unload(name, tenant)
         await self._wait_for_acknowledgements()
 
     async def pin(self, name: AdapterName, pinned: bool) -> None:
@@ -116,7 +140,7 @@ class Coordinator:
             for digest in report.stats.resident | report.stats.awaited:
                 names[digest] = table.names_of(digest)
         metrics = tuple(report.metrics for report in self._other_ingresses(asking_ingress))
-        return ClusterStatus(table.version, tuple(replicas), names, metrics)
+        return ClusterStatus(table.version, tuple(replicas), names, metrics, table.operator_pins())
 
     async def drain(self) -> None:
         """Have the ingresses refuse new requests, and wait until their open ones have ended."""
@@ -135,7 +159,7 @@ class Coordinator:
         """List what a new replica will be told to pin, for it to load before it takes traffic."""
         reports = [report, *self._replicas.reports().values()]
         self._ingest.room = SmallestPool(self._config, reports).room
-        await self.registry.require_flags_fit()
+        await self.registry.flags.require_fit()
 
         # Plan on the table that there will be once the replica has joined.
         table = self._log.table
@@ -151,9 +175,9 @@ class Coordinator:
 
     async def repair(self, digests: Iterable[Digest]) -> None:
         """Store the adapters again whose copies a member has found damaged."""
-        self._may_hold_garbage = True
         for digest in digests:
             await self.registry.repair(digest)
+        self._may_hold_garbage = True
 
     async def answer_polls(self, connection: Connection) -> None:
         while True:
@@ -205,7 +229,7 @@ class Coordinator:
     # Publishing the table.
 
     def _publish_names(
-        self, bound: Mapping[AdapterName, AdapterInfo | None], unbound: Iterable[AdapterName]
+        self, bound: Mapping[AdapterName, Binding], unbound: Iterable[AdapterName]
     ) -> None:
         before = self._log.table
         unbound = list(unbound)
@@ -270,7 +294,7 @@ class Coordinator:
     async def _plan(self, table: PlacementTable, pool: SmallestPool) -> dict[Digest, Placement]:
         """Run the policy in a thread, since it takes up to a second for a large cluster."""
         demand = self._demand.estimate()
-        pins = [info.digest for info in self.registry.pinned.values()]
+        pins = self.registry.pinned_digests
         return await asyncio.to_thread(policy.plan, table, demand, pool.size_of, pool.budget, pins)
 
     def _pins_fit(self, pins: list[AdapterInfo]) -> bool:
@@ -283,7 +307,12 @@ class Coordinator:
 
     async def _follow_folders(self) -> None:
         await self.registry.follower.follow_folders()
+        self.registry.trim_histories()
         await self.registry.state.save()
+
+    async def _remove_abandoned_uploads(self) -> None:
+        await asyncio.to_thread(self._ownership.require)
+        await asyncio.to_thread(self._ingest.uploads.remove_abandoned, self._ingresses.by_id.copy)
 
     async def _follow_hub(self) -> None:
         used = self._recently_used
@@ -303,9 +332,9 @@ class Coordinator:
         await self.registry.state.save()
 
         self._may_hold_garbage = False
-        has_run = await self._ingest.collect(lambda: in_use | self.registry.digests)
-        is_unnamed_in_use = any(self._log.table.info(digest) is None for digest in in_use)
-        if not has_run or self._ingest.gc_candidates or is_unnamed_in_use:
+        await self._ingest.collect(lambda: in_use | self.registry.digests)
+        is_unnamed_in_use = not all(map(self._log.table.keeps, in_use))
+        if self._ingest.gc_candidates or is_unnamed_in_use:
             self._may_hold_garbage = True
 
 

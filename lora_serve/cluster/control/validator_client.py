@@ -11,6 +11,8 @@ from lora_serve.cluster.transport.peer import Peer, PeerLostError
 from lora_serve.errors import AdapterError, ConfigError
 from lora_serve.identity import AdapterInfo
 from lora_serve.registry.ingest import PoolRoom
+from lora_serve.registry.sources.quota import Allowance
+from lora_serve.registry.sources.uploads import Upload
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +40,14 @@ class ValidatorClient:
             return await self._call("add", source, room)
         except PeerLostError:
             raise AdapterError(_died_reading(repr(str(source)))) from None
+
+    async def add_upload(
+        self, upload: Upload, room: PoolRoom | None, allowance: Allowance | None
+    ) -> AdapterInfo:
+        try:
+            return await self._call("add_upload", upload, room, allowance)
+        except PeerLostError:
+            raise AdapterError(_died_reading("the upload")) from None
 
     async def require_fit(self, info: AdapterInfo, room: PoolRoom) -> None:
         try:

@@ -1,7 +1,7 @@
 """The Controller deployment: a `Coordinator`, with the state directory and a validator."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -27,8 +27,10 @@ from lora_serve.placement.hash_slots import ReplicaId
 from lora_serve.registry.ingest import AdapterIngest
 from lora_serve.registry.ownership import HEARTBEAT_FILE
 from lora_serve.registry.records import RegistryFile
+from lora_serve.registry.sources.uploads import Upload
 from lora_serve.registry.state import RegistryState
-from lora_serve.serving.service import ClusterStatus
+from lora_serve.serving.service import ClusterStatus, WeightedModel
+from lora_serve.serving.tenants.tenant import Tenant
 
 
 class Controller:
@@ -88,6 +90,10 @@ class Controller:
         return await self._coordinator.initial_pins(replica, report)
 
     @remote_method
+    async def canonical_name(self, asked: str) -> str:
+        return await self._coordinator.registry.canonical_name(asked)
+
+    @remote_method
     async def resolve(self, name: str) -> NamedAdapter:
         return await self._coordinator.registry.resolve(name)
 
@@ -102,8 +108,20 @@ class Controller:
         return await self._coordinator.load(name, path, replace, pinned)
 
     @remote_method
-    async def unload(self, name: AdapterName) -> None:
-        await self._coordinator.unload(name)
+    async def push(
+        self, name: AdapterName, upload: Upload, activate: bool, tenant: Tenant
+    ) -> AdapterInfo:
+        return await self._coordinator.push(name, upload, activate, tenant)
+
+    @remote_method
+    async def route(
+        self, name: AdapterName, targets: Sequence[WeightedModel], tenant: Tenant
+    ) -> list[WeightedModel]:
+        return await self._coordinator.route(name, targets, tenant)
+
+    @remote_method
+    async def unload(self, name: AdapterName, tenant: Tenant) -> None:
+        await self._coordinator.unload(name, tenant)
 
     @remote_method
     async def pin(self, name: AdapterName, pinned: bool) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterable, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from lora_serve.adapters.storage.stored_files import DamagedCopyError
+from lora_serve.adapters.versions import Binding
 from lora_serve.api.draining import Drain
 from lora_serve.cluster.background import in_background, repeat
 from lora_serve.cluster.deployments.dispatcher import Dispatcher
@@ -27,8 +28,10 @@ from lora_serve.cluster.transport.replica_client import ReplicaClient
 from lora_serve.engine.request import Output, Request
 from lora_serve.errors import UnavailableError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
+from lora_serve.registry.sources.uploads import Uploads
 from lora_serve.serving.request_metrics import RequestMetrics
-from lora_serve.serving.service import ClusterStatus
+from lora_serve.serving.service import ClusterStatus, FileChunk, WeightedModel
+from lora_serve.serving.tenants.tenant import Tenant
 from lora_serve.text.tokenizer import Tokenizer
 
 _MAX_UNREPORTED_ARRIVALS = 100_000
@@ -83,6 +86,7 @@ class ClusterService:
             connect=partial(ReplicaClient, replicas, model_id=setup.model_id),
             max_num_unrouted=setup.config.max_queued_requests,
         )
+        self._uploads = Uploads(setup.state_dir)
         self._tokenizer_folders = TokenizerFolders(setup)
         self._arrivals: deque[Digest | None] = deque(maxlen=_MAX_UNREPORTED_ARRIVALS)
         self._ref_counts: Counter[Digest] = Counter()
@@ -112,12 +116,13 @@ class ClusterService:
     def is_ready(self) -> bool:
         return self._dispatcher.has_replica()
 
-    def adapter_names(self) -> list[AdapterName]:
-        return list(self._controller.table.names)
+    def bindings(self) -> Mapping[AdapterName, Binding]:
+        return self._controller.table.names
+
+    async def canonical_name(self, asked: str) -> str:
+        return await self._controller.call("canonical_name", asked)
 
     async def resolve(self, name: str) -> NamedAdapter:
-        if info := self._controller.table.names.get(AdapterName(name)):
-            return NamedAdapter(AdapterName(name), info)
         return await self._controller.call("resolve", name)
 
     async def tokenizer_folder(self, adapter: AdapterInfo) -> Path:
@@ -144,8 +149,19 @@ class ClusterService:
     ) -> AdapterInfo:
         return await self._controller.call("load", name, path, replace, pinned)
 
-    async def unload(self, name: str) -> None:
-        await self._controller.call("unload", name)
+    async def push(
+        self, name: str, chunks: AsyncIterable[FileChunk], *, activate: bool, tenant: Tenant
+    ) -> AdapterInfo:
+        async with self._uploads.receive(self._controller.member_id, chunks) as upload:
+            return await self._controller.call("push", name, upload, activate, tenant)
+
+    async def route(
+        self, name: str, targets: Sequence[WeightedModel], tenant: Tenant
+    ) -> list[WeightedModel]:
+        return await self._controller.call("route", name, targets, tenant)
+
+    async def unload(self, name: str, tenant: Tenant) -> None:
+        await self._controller.call("unload", name, tenant)
 
     async def pin(self, name: str, pinned: bool) -> None:
         await self._controller.call("pin", name, pinned)

@@ -30,7 +30,7 @@ from lora_serve.engine.sched.fair_share import FairSharePolicy
 from lora_serve.engine.stats import EngineSnapshot
 from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.errors import ConfigError
-from lora_serve.identity import AdapterInfo
+from lora_serve.identity import AdapterInfo, Digest
 from lora_serve.placement.hash_slots import ReplicaId
 from lora_serve.placement.table import PlacementTable, TableUpdate
 from lora_serve.registry.ownership import has_had_controller
@@ -75,6 +75,8 @@ class Replica:
         peer = DeploymentPeer(controller)
         await self._load_initial_pins(peer, setup.state_dir)
 
+        self._replaced: set[Digest] = set()
+        """The adapters that have lost their place to another version, and are still to be freed."""
         self._address = await self._server.start(ray.util.get_node_ip_address(), setup.model_id)
         self._controller = ControllerClient(peer, self._id, setup.model_id)
         in_background(repeat(self._follow_table))
@@ -89,6 +91,8 @@ class Replica:
         """Run a request, and return when it has ended. Its outputs go to the stream."""
         if target != self._id:
             return Refusal.WRONG_REPLICA
+        if request.adapter and not self._controller.table.info(request.adapter.digest):
+            self._replaced.discard(request.adapter.digest)
         return await self._server.generate(stream_id, call_number, request)
 
     def _emit(self, outputs: list[Output]) -> None:
@@ -118,10 +122,13 @@ class Replica:
         if any(update.may_change_placements for update in response.updates):
             pins = [info.digest for info in table.pins(self._id)]
             self._engine.place(pins, table.prefetches(self._id), table.operator_pins())
+        # An old version is freed once, when it is replaced. One that is asked for again is cached.
         displaced = _displaced_adapters(old_table, response.updates)
+        self._replaced &= {info.digest for info in snapshot.cached_adapters}
+        self._replaced |= {info.digest for info in displaced}
         for info in (*snapshot.cached_adapters, *displaced):
-            has_name = all(map(table.info, info.stored_digests))
-            if not has_name:
+            is_unused = info.digest in self._replaced and not table.info(info.digest)
+            if is_unused or not all(map(table.keeps, info.stored_digests)):
                 self._engine.retire(info.digest)
 
     async def _recent_snapshot(self) -> EngineSnapshot:
@@ -177,4 +184,5 @@ class Replica:
 def _displaced_adapters(old_table: PlacementTable, updates: list[TableUpdate]) -> list[AdapterInfo]:
     """List what the names that `updates` change used to mean."""
     names = [name for update in updates for name in (*update.bound, *update.unbound)]
-    return list(filter(None, map(old_table.names.get, names)))
+    bindings = filter(None, map(old_table.names.get, names))
+    return [info for binding in bindings for info in binding.served]

@@ -18,6 +18,8 @@ from lora_serve.cluster.transport.peer import remote_method
 from lora_serve.cluster.transport.ray_peers import ActorPeer
 from lora_serve.identity import AdapterInfo
 from lora_serve.registry.ingest import PoolRoom, Validator
+from lora_serve.registry.sources.quota import Allowance
+from lora_serve.registry.sources.uploads import Upload
 
 
 def start_validator(setup: Setup) -> ActorPeer:
@@ -37,6 +39,12 @@ class ValidatorActor:
     @remote_method
     async def add(self, source: str | Path, room: PoolRoom | None) -> AdapterInfo:
         return await self._validator.add(source, room)
+
+    @remote_method
+    async def add_upload(
+        self, upload: Upload, room: PoolRoom | None, allowance: Allowance | None
+    ) -> AdapterInfo:
+        return await self._validator.add_upload(upload, room, allowance)
 
     @remote_method
     async def require_fit(self, info: AdapterInfo, room: PoolRoom) -> None:

@@ -10,7 +10,7 @@ from urllib.request import ProxyHandler, build_opener
 
 from lora_serve.config import ServerConfig
 from lora_serve.errors import UnavailableError
-from lora_serve.registry.folders import AdapterFolders
+from lora_serve.registry.sources.folders import AdapterFolders
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,8 @@ def _example_request(config: ServerConfig, url: str) -> str:
     """Write a curl command that asks an adapter, or the base model if there is none."""
     adapter_names = set(config.lora_modules)
     if os.path.isdir(config.adapter_dir or ""):
-        adapter_names.update(AdapterFolders(config.adapter_dir).names())
+        scan = AdapterFolders(config.adapter_dir).scan(watched=())
+        adapter_names.update(scan.names if scan else ())
     model = min(adapter_names, default=config.base_name)
     body = json.dumps({"model": model, "prompt": "The capital of France is", "max_tokens": 16})
     headers = "-H 'Content-Type: application/json'"

@@ -25,7 +25,7 @@ from lora_serve.cluster.setup import Setup
 from lora_serve.cluster.transport.peer import PeerLostError
 from lora_serve.config import ServerConfig
 from lora_serve.errors import ConfigError
-from lora_serve.registry.folders import AdapterFolders
+from lora_serve.registry.sources.folders import AdapterFolders
 
 APPLICATION = "lora-serve"
 _CLOSE_SECONDS = 5

@@ -155,7 +155,8 @@ async def test_a_change_succeeds_only_once_every_living_ingress_has_it(tmp_path,
         steady = await cluster.add_ingress("steady")
         shaky = await cluster.add_ingress("shaky")
         info = await cluster.load("a")
-        assert steady.client.table.names["a"] == shaky.client.table.names["a"] == info
+        assert steady.client.table.names["a"] == shaky.client.table.names["a"]
+        assert steady.client.table.names["a"].active == info
 
         await shaky.pause()
         with monkeypatch.context() as impatient:
@@ -202,7 +203,8 @@ async def test_a_new_controllers_first_table_has_the_names_and_the_running_repli
         replica.resume()
         await first_poll
         table = ingress.client.table
-        assert (table.version.epoch, table.replicas, table.names["a"]) == (2, ("replica",), info)
+        assert (table.version.epoch, table.replicas) == (2, ("replica",))
+        assert table.names["a"].active == info
 
 
 @in_loop

@@ -7,6 +7,7 @@ import pytest
 
 from lora_serve import errors
 from lora_serve.adapters.storage.stored_files import DamagedCopyError
+from lora_serve.adapters.versions import AdapterVersion, Binding, Target
 from lora_serve.cluster.transport.codec import encode, make_decoder
 from lora_serve.cluster.transport.messages import (
     Crash,
@@ -79,7 +80,9 @@ def test_a_table_is_rebuilt_from_its_updates_or_whole():
     info = AdapterInfo("digest", 10, 3, True, (1, 2), "DoRA")
     log = TableLog(epoch=1)
     start = log.table
-    log.bind({"a": info, "unread": None, "gone": None})
+    targets = (Target("a", info, 0.5), Target("b", None, 1.0), Target(None, None, 2.0))
+    binding = Binding(info, (AdapterVersion(info, 17),), targets, info.digest, problem="cut short")
+    log.bind({"a": binding, "unread": Binding(), "gone": Binding()})
     log.set_replicas(["first", "second"])
     log.place({"digest": Placement(("first",), pinned=True, by_operator=True)})
     log.bind({}, ["gone"])

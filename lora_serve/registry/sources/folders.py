@@ -8,6 +8,7 @@ from typing import NamedTuple
 from lora_serve.adapters.storage.fetch import confine, fingerprint
 from lora_serve.errors import ConfigError, ForbiddenError
 from lora_serve.identity import AdapterName
+from lora_serve.registry.sources.listing import FolderListing, subfolders_of
 
 
 class Scan(NamedTuple):
@@ -17,6 +18,7 @@ class Scan(NamedTuple):
     """
 
     names: set[AdapterName]
+    """Of the folders that hold an adapter, or may."""
     fingerprints: dict[AdapterName, str]
     """Of the watched folders that are there."""
     removed: set[AdapterName]
@@ -30,6 +32,7 @@ class AdapterFolders:
         self.root = Path(os.path.realpath(os.path.expanduser(adapter_dir))) if adapter_dir else None
         if self.root and not self.root.is_dir():
             raise ConfigError(f"adapter_dir {adapter_dir!r} is not a folder")
+        self._listing = FolderListing()
         # The device and inode of the root, and its folders, when it last had any.
         self._last_identity: tuple[int, int] | None = None
         self._last_names: set[AdapterName] = set()
@@ -40,7 +43,8 @@ class AdapterFolders:
             return Scan(set(), {}, set(watched))
         try:
             identity = _identity(self.root)
-            names = self.names()
+            names = subfolders_of(self.root)
+            adapter_names = self._listing.update(self.root, names)
             fingerprints = {}
             for name in watched:
                 if found := self.fingerprint(name):
@@ -56,19 +60,7 @@ class AdapterFolders:
             self._last_names = names
         elif self._last_identity not in (None, identity):  # another, empty folder is in its place
             return None
-        return Scan(names, fingerprints, removed)
-
-    def names(self) -> set[AdapterName]:
-        """List the subfolders. It looks inside none, to stay quick however many there are."""
-        if self.root is None:
-            return set()
-        with os.scandir(self.root) as entries:
-            names = (entry.name for entry in entries if entry.is_dir())
-            return {
-                AdapterName(name)
-                for name in names
-                if name.isprintable() and not name.startswith(".")
-            }
+        return Scan(adapter_names, fingerprints, removed)
 
     def name_of(self, path: str) -> AdapterName | None:
         """Find the name of the folder that a request gave by its name or by its path."""

@@ -12,16 +12,18 @@ from cachetools import FIFOCache
 from lora_serve.errors import AdapterError, LoraServeError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.registry.bindings import Bindings
-from lora_serve.registry.folders import AdapterFolders, Scan
+from lora_serve.registry.change_log import log_change
+from lora_serve.registry.entry import Record
 from lora_serve.registry.ingest import AdapterIngest, UnreadableSourceError
-from lora_serve.registry.records import Record
-from lora_serve.registry.state import RegistryState
+from lora_serve.registry.records import Registry
+from lora_serve.registry.sources.folders import AdapterFolders, Scan
 
 logger = logging.getLogger(__name__)
 
 REFUSAL_SECONDS = 30
 """How long requests for a refused source get the same answer, without another read."""
 _MAX_REFUSALS = 4096
+_MAX_REASON_LENGTH = 1000
 _SCANS_TO_FORGET = 2
 """More than one, so that a folder that is being replaced by two renames keeps its pin."""
 
@@ -43,14 +45,14 @@ class Follower:
 
     def __init__(
         self,
-        state: RegistryState,
+        registry: Registry,
         bindings: Bindings,
         folders: AdapterFolders,
         ingest: AdapterIngest,
         base_name: str,
     ) -> None:
-        self._state = state
-        self._records = state.registry.records
+        self._registry = registry
+        self._records = registry.records
         self._bindings = bindings
         self._folders = folders
         self._ingest = ingest
@@ -89,9 +91,13 @@ class Follower:
         refusal = self._refusals.get(name)
         if refusal and refusal.fingerprint == fingerprint and time.monotonic() < refusal.expires:
             raise AdapterError(refusal.reason)
-        if is_folder:
-            return await self._read_folder(name, fingerprint)
-        return await self._read_repository(name)
+        try:
+            if is_folder:
+                return await self._read_folder(name, fingerprint)
+            return await self._read_repository(name)
+        except AdapterError as error:
+            self._report_problem(name, error)
+            raise
 
     async def refresh(self, name: AdapterName) -> None:
         """Read a name's source again if it has changed. If that fails, the old version stays."""
@@ -105,11 +111,9 @@ class Follower:
                     return
                 if fingerprint is not None and fingerprint != record.fingerprint:
                     await self._read_folder(name, fingerprint)
+            self._bindings.problems.pop(name, None)
         except LoraServeError as error:
-            what = "cannot be checked" if record.origin == "hub" else "changed"
-            logger.warning(
-                "%r %s, but its earlier version stays in service: %r", name, what, str(error)
-            )
+            self._report_problem(name, error)
         self._bindings.settle(name)
 
     async def _lock_and_refresh(self, name: AdapterName, record: Record) -> None:
@@ -120,8 +124,9 @@ class Follower:
     async def _scan_for_changes(self) -> dict[AdapterName, Record]:
         """Note which folders have come and gone, and return the records that need a refresh."""
         followed = {name: record for name, record in self._records.items() if record.follows_folder}
-        tombstones = set(self._state.registry.tombstones)
-        scan = await asyncio.to_thread(self._folders.scan, {*followed, *tombstones})
+        refused = self._bindings.problems.keys() - self._records.keys()
+        watched = {*followed, *refused, *self._registry.tombstones}
+        scan = await asyncio.to_thread(self._folders.scan, watched)
         if scan is None and not self._is_away:
             logger.warning(
                 "adapter_dir is unreadable or unmounted; what was read from it stays in service"
@@ -136,6 +141,9 @@ class Follower:
             name: record for name, record in followed.items() if self._records.get(name) is record
         }
         self._note_absences(scan, followed)
+        for name in refused - self._records.keys():
+            if not self._was_refused(name, scan.fingerprints.get(name)):
+                self._bindings.problems.pop(name, None)
         return {
             name: record
             for name, record in followed.items()
@@ -149,20 +157,24 @@ class Follower:
         folder_bound = {name for name, record in followed.items() if record.origin == "folder"}
         self._bindings.missing |= folder_bound - scan.fingerprints.keys()
 
-        removed = scan.removed & (folder_bound | self._state.registry.tombstones)
+        removed = scan.removed & (folder_bound | self._registry.tombstones)
         self._num_scans_removed = Counter(
             {name: self._num_scans_removed[name] + 1 for name in removed}
         )
         for name, num_scans in self._num_scans_removed.items():
-            if num_scans >= _SCANS_TO_FORGET:
-                self._state.forget(name)
-                self._bindings.settle(name)
+            if num_scans >= _SCANS_TO_FORGET and not self._bindings.is_locked(name):
+                if record := self._records.get(name):
+                    log_change("removed", name, record.info.digest, source=record.source)
+                self._bindings.forget_source(name)
 
     def _needs_refresh(self, name: AdapterName, record: Record, fingerprint: str) -> bool:
-        refusal = self._refusals.get(name)
-        was_refused = refusal is not None and refusal.fingerprint == fingerprint
         has_changed = fingerprint != record.fingerprint
-        return name in self._bindings.missing or (has_changed and not was_refused)
+        is_news = has_changed and not self._was_refused(name, fingerprint)
+        return is_news or name in self._bindings.missing
+
+    def _was_refused(self, name: AdapterName, fingerprint: str | None) -> bool:
+        refusal = self._refusals.get(name)
+        return refusal is not None and refusal.fingerprint == fingerprint
 
     async def _read_folder(self, name: AdapterName, fingerprint: str) -> AdapterInfo:
         old = self._records.get(name)
@@ -201,9 +213,29 @@ class Follower:
 
     def _bind(self, name: AdapterName, record: Record) -> AdapterInfo:
         self._refusals.pop(name, None)
-        self._state.remember(name, record)
-        self._bindings.settle(name)
+        self._bindings.problems.pop(name, None)
+        old = self._registry.entry(name)
+        self._bindings.remember(old.with_active(record, keeps_route=True))
+        if record.info.digest != old.active_digest:
+            change = "changed" if old.record else "read"
+            note = "its route still decides what is served" if old.route else None
+            log_change(change, name, record.info.digest, source=record.source, note=note)
         return record.info
+
+    def _report_problem(self, name: AdapterName, error: LoraServeError) -> None:
+        """Show on the name's card why its source was refused, and log each new reason once."""
+        reason = str(error).encode(errors="replace").decode()[:_MAX_REASON_LENGTH]
+        if self._bindings.problems.get(name) == reason:
+            return
+        record = self._records.get(name)
+        if record:
+            note = "this version stays in service"
+            log_change("stale", name, record.info.digest, reason=reason, note=note)
+        else:
+            log_change("refused", name, None, reason=reason)
+        if record or name in self._bindings.folders:
+            self._bindings.problems[name] = reason
+            self._bindings.publish([name])
 
     def _remember_refusal(self, name: AdapterName, fingerprint: str, error: AdapterError) -> None:
         self._refusals[name] = _Refusal(fingerprint, str(error), time.monotonic() + REFUSAL_SECONDS)

@@ -1,0 +1,26 @@
+"""Which texts may become a name."""
+
+import unicodedata
+
+from lora_serve.adapters.versions import split_version
+from lora_serve.errors import ConflictError, RequestError
+
+
+def require_loadable(name: str, base_name: str) -> None:
+    """Refuse a name that no adapter may have."""
+    if name == base_name:
+        raise ConflictError(f"{name!r} is the base model's name", "lora_name")
+    categories = set(map(unicodedata.category, name))
+    if "Cc" in categories:
+        raise RequestError(f"the name {name!r} holds a control character", "lora_name")
+    if "Cs" in categories:  # a lone surrogate, which no table could carry
+        raise RequestError(f"the name {name!r} is not valid Unicode text", "lora_name")
+
+
+def require_plain(name: str, base_name: str) -> None:
+    """Refuse a new name for a push or a route. It must not hide a version, or a folder's path."""
+    require_loadable(name, base_name)
+    if split_version(name).prefix:
+        raise RequestError(f"the name {name!r} has the form NAME@DIGEST", "lora_name")
+    if {"", ".", ".."} & set(name.split("/")):
+        raise RequestError(f"the name {name!r} has the form of a path", "lora_name")

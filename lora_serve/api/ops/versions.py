@@ -1,0 +1,190 @@
+"""The routes that push, route and unload names. A tenant may call them for its own."""
+
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+
+from fastapi import Request, Response
+from pydantic import Field, field_validator
+
+from lora_serve.adapters.names import require_plain
+from lora_serve.adapters.versions import MAX_TARGETS
+from lora_serve.api.context import Context
+from lora_serve.api.http.request_model import Name, RequestModel
+from lora_serve.api.http.responses import json_response
+from lora_serve.api.http.routes import Info, Routes
+from lora_serve.api.ops.multipart import read_files
+from lora_serve.errors import (
+    ConflictError,
+    ForbiddenError,
+    OverloadedError,
+    RequestError,
+    UnknownModelError,
+)
+from lora_serve.serving import limits
+from lora_serve.serving.inputs import RequestInfo
+from lora_serve.serving.model_names import ModelNames, may_use
+from lora_serve.serving.service import FileChunk, WeightedModel
+from lora_serve.serving.tenants.tenant import Tenant
+
+MAX_PUSHES_PER_TENANT = 16
+"""Under way at once, on each ingress."""
+_PUSH_DOCUMENT = {
+    "parameters": [
+        {"name": "activate", "in": "query", "schema": {"type": "boolean", "default": True}}
+    ],
+    "requestBody": {
+        "required": True,
+        "content": {
+            "multipart/form-data": {
+                "schema": {
+                    "type": "object",
+                    "properties": {
+                        "adapter_config.json": {"type": "string", "format": "binary"},
+                        "adapter_model.safetensors": {"type": "string", "format": "binary"},
+                    },
+                }
+            }
+        },
+    },
+}
+
+
+class RouteTarget(RequestModel):
+    """The base model, a name or a NAME@DIGEST, and its share of the requests."""
+
+    model: Name
+    weight: float = Field(1.0, ge=0, le=1e12)
+
+
+class RouteLoRAAdapterRequest(RequestModel):
+    """A name, and where its requests are to go. No targets remove its route."""
+
+    lora_name: Name
+    targets: list[RouteTarget] = Field(max_length=MAX_TARGETS, fail_fast=True)
+
+    @field_validator("targets")
+    @classmethod
+    def _require_some_weight(cls, targets: list[RouteTarget]) -> list[RouteTarget]:
+        if targets and not any(target.weight for target in targets):
+            raise ValueError("must have a weight above 0")
+        return targets
+
+
+class UnloadLoRAAdapterRequest(RequestModel):
+    """A name to stop serving, or one of its old versions as NAME@DIGEST."""
+
+    lora_name: Name
+
+
+def add_routes(routes: Routes, context: Context) -> None:
+    service = context.service
+    base_name = context.config.base_name
+    names = ModelNames(service, base_name)
+    pushes = _OpenPushes()
+
+    def require_own(name: str, info: RequestInfo) -> None:
+        info.record.model = name
+        if not may_use(info.tenant, name):
+            raise UnknownModelError(f"no adapter is named {name!r}", "lora_name")
+
+    def require_bindable(name: str, info: RequestInfo) -> None:
+        if name == base_name:
+            raise ConflictError(f"{name!r} is the base model's name", "lora_name")
+        require_own(name, info)
+
+    @routes.put("/v1/adapters/{name:path}", openapi_extra=_PUSH_DOCUMENT)
+    async def push_adapter(name: str, request: Request, info: Info) -> Response:
+        """Upload an adapter's files, validate them, and serve them as the name's next version."""
+        if not 1 <= len(name) <= limits.MAX_NAME_LENGTH:
+            raise RequestError(f"a name has 1 to {limits.MAX_NAME_LENGTH} characters", "lora_name")
+        require_bindable(name, info)
+        activate = _activate_option(request)
+        require_plain(name, base_name)  # before the upload, which may take minutes
+        with pushes.open(info.tenant) as push:
+            async with aclosing(pushes.metered(push, read_files(request))) as chunks:
+                adapter = await service.push(name, chunks, activate=activate, tenant=info.tenant)
+        info.record.digest = adapter.digest
+        return json_response({"lora_name": name, "digest": adapter.digest})
+
+    async def route_adapter(request: RouteLoRAAdapterRequest, info: RequestInfo) -> Response:
+        """Send a name's requests to other models or versions: an alias, a canary or a rollback."""
+        require_bindable(request.lora_name, info)
+        targets = []
+        for target in request.targets:
+            model = target.model
+            if model != base_name:
+                model = await names.canonical(model, info.tenant, "targets")
+            targets.append(WeightedModel(model, target.weight))
+        routed = await service.route(request.lora_name, targets, info.tenant)
+        body = {"lora_name": request.lora_name, "targets": [target._asdict() for target in routed]}
+        return json_response(body)
+
+    async def unload_adapter(request: UnloadLoRAAdapterRequest, info: RequestInfo) -> Response:
+        """Stop serving a name, and drop its versions. Running requests finish."""
+        require_own(request.lora_name, info)
+        await service.unload(request.lora_name, info.tenant)
+        return json_response({"lora_name": request.lora_name})
+
+    routes.add_post("/v1/route_lora_adapter", RouteLoRAAdapterRequest, route_adapter)
+    routes.add_post("/v1/unload_lora_adapter", UnloadLoRAAdapterRequest, unload_adapter)
+
+
+def _activate_option(request: Request) -> bool:
+    """Read `?activate`. Anything else is refused: a misspelt one would put a version live."""
+    options = request.query_params.multi_items()
+    values = [value.lower() for key, value in options if key == "activate"]
+    if len(values) < len(options):
+        raise RequestError("the only query parameter is activate")
+    if values in ([], ["true"], ["1"]):
+        return True
+    if values in (["false"], ["0"]):
+        return False
+    raise RequestError("activate must be true or false", "activate")
+
+
+@dataclass(slots=True)
+class _Push:
+    tenant: Tenant
+    num_bytes: int = 0
+
+
+class _OpenPushes:
+    """Bounds the disk that a tenant's uploads take before its quota can be checked."""
+
+    def __init__(self) -> None:
+        self._num_pushes: Counter[str] = Counter()
+        self._num_bytes: Counter[str] = Counter()
+
+    @contextmanager
+    def open(self, tenant: Tenant) -> Iterator[_Push]:
+        has_quota = tenant.max_stored_bytes is not None
+        if has_quota and self._num_pushes[tenant.name] >= MAX_PUSHES_PER_TENANT:
+            raise OverloadedError(f"you have {MAX_PUSHES_PER_TENANT} pushes under way")
+        push = _Push(tenant)
+        self._num_pushes[tenant.name] += 1
+        try:
+            yield push
+        finally:
+            self._num_pushes[tenant.name] -= 1
+            self._num_bytes[tenant.name] -= push.num_bytes
+
+    async def metered(
+        self, push: _Push, chunks: AsyncIterator[FileChunk]
+    ) -> AsyncGenerator[FileChunk, None]:
+        """Pass a push's chunks on, for as long as they are within its tenant's bound."""
+        name = push.tenant.name
+        limit = push.tenant.max_stored_bytes
+        async for chunk in chunks:
+            push.num_bytes += len(chunk.data)
+            self._num_bytes[name] += len(chunk.data)
+            if limit is not None and push.num_bytes > limit:
+                raise ForbiddenError(
+                    f"the files are larger than your max_stored_bytes of {limit:,}"
+                )
+            if limit is not None and self._num_bytes[name] > limit:
+                raise OverloadedError(
+                    f"your pushes under way are larger than your max_stored_bytes of {limit:,}"
+                )
+            yield chunk

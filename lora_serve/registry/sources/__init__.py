@@ -1,0 +1,1 @@
+"""Where adapters come from: folders, the Hub, `lora_modules` and uploads."""
