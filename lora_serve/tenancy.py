@@ -7,10 +7,11 @@ new route or a new use of a sandbox is counted without anyone's having to rememb
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from contextvars import Context, ContextVar
+from functools import partial
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
@@ -27,12 +28,43 @@ class TenantSlots:
         self._semaphores: WeakValueDictionary[tuple[int, str], asyncio.Semaphore]
         self._semaphores = WeakValueDictionary()
         """By the event loop and the tenant."""
+        self._detached: set[asyncio.Task[Any]] = set()
+        """The event loop holds a task only weakly."""
 
-    def one(self) -> AbstractAsyncContextManager[None]:
-        """Return a context that holds one of the current tenant's slots."""
+    async def run(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Make a call in one of the current tenant's slots."""
+        semaphore = self._semaphore()
+        if semaphore is None:
+            return await call()
+        async with semaphore:
+            return await call()
+
+    async def run_to_end(self, call: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Do as `run` does, but once a call has begun, it keeps its slot if the caller leaves.
+
+        This is for work that cannot be taken back, which impatient clients would otherwise pile up.
+        """
+        semaphore = self._semaphore()
+        if semaphore is None:
+            return await call()
+
+        def release(task: asyncio.Task[T]) -> None:
+            semaphore.release()
+            self._detached.remove(task)
+            if not task.cancelled():
+                task.exception()  # If the caller has left, asyncio would log it as forgotten.
+
+        await semaphore.acquire()
+        # In the request's context, Serve would cancel the task's calls along with the request.
+        task = asyncio.create_task(call(), context=Context())
+        self._detached.add(task)
+        task.add_done_callback(release)
+        return await asyncio.shield(task)
+
+    def _semaphore(self) -> asyncio.Semaphore | None:
         tenant = current_tenant.get()
         if not tenant:
-            return nullcontext()
+            return None
         key = id(asyncio.get_running_loop()), tenant
         return self._semaphores.setdefault(key, asyncio.Semaphore(self._num_per_tenant))
 
@@ -44,8 +76,7 @@ _thread_slots = TenantSlots(_NUM_DEFAULT_THREADS // 3)
 
 async def to_thread(work: Callable[[], T]) -> T:
     """Do as `asyncio.to_thread` does, but let no tenant hold more than a third of the threads."""
-    async with _thread_slots.one():
-        return await asyncio.to_thread(work)
+    return await _thread_slots.run(partial(asyncio.to_thread, work))
 
 
 class SharedLimit:

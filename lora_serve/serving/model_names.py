@@ -56,7 +56,9 @@ class ModelNames:
         """Return the canonical spelling of a name that the tenant may use. Nothing is read."""
         name = asked
         is_known = may_use(tenant, asked) and self._is_in_table(asked)
-        if "/" in asked and not is_known:  # it may be a folder's path, or a URL
+        # Where ".." leads would tell a tenant whether another's name is a link.
+        may_be_looked_up = tenant.sees_every_name or ".." not in asked.split("/")
+        if "/" in asked and may_be_looked_up and not is_known:  # a folder's path, or a URL
             name = await self._service.canonical_name(asked)
         if not may_use(tenant, name):
             raise unknown_model(asked, param)

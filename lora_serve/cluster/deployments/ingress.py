@@ -32,6 +32,7 @@ from lora_serve.registry.sources.uploads import Uploads
 from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.serving.service import ClusterStatus, FileChunk, WeightedModel
 from lora_serve.serving.tenants.tenant import Tenant
+from lora_serve.tenancy import TenantSlots
 from lora_serve.text.tokenizer import Tokenizer
 
 _MAX_UNREPORTED_ARRIVALS = 100_000
@@ -86,6 +87,9 @@ class ClusterService:
             connect=partial(ReplicaClient, replicas, model_id=setup.model_id),
             max_num_unrouted=setup.config.max_queued_requests,
         )
+        # The controller and its validator serve all tenants' calls in the order of their arrival.
+        self._lookups = TenantSlots(2)
+        self._first_reads = TenantSlots(1)
         self._uploads = Uploads(setup.state_dir)
         self._tokenizer_folders = TokenizerFolders(setup)
         self._arrivals: deque[Digest | None] = deque(maxlen=_MAX_UNREPORTED_ARRIVALS)
@@ -120,9 +124,15 @@ class ClusterService:
         return self._controller.table.names
 
     async def canonical_name(self, asked: str) -> str:
-        return await self._controller.call("canonical_name", asked)
+        return await self._lookups.run(partial(self._controller.call, "canonical_name", asked))
 
     async def resolve(self, name: str) -> NamedAdapter:
+        return await self._first_reads.run_to_end(partial(self._read_if_new, AdapterName(name)))
+
+    async def _read_if_new(self, name: AdapterName) -> NamedAdapter:
+        binding = self.bindings().get(name)
+        if binding and binding.active:  # An earlier request has had it read.
+            return NamedAdapter(name, binding.active)
         return await self._controller.call("resolve", name)
 
     async def tokenizer_folder(self, adapter: AdapterInfo) -> Path:
