@@ -59,10 +59,6 @@ class EngineConfig(BaseModel):
                 f"as it is; drop --quantization {self.quantization}, or give the original model"
             )
 
-    def served_quantization(self, spec: ModelSpec) -> str | None:
-        """Name how the served weights are quantised, by the checkpoint or by the flag."""
-        return spec.quantization.scheme if spec.quantization else self.quantization
-
     def context_length(self, spec: ModelSpec) -> int:
         """Return `max_model_len`, checked against the model's limit, or the model's own length."""
         if self.max_model_len and self.max_model_len > spec.length_limit:

@@ -27,6 +27,7 @@ from lora_serve.adapters.storage.files import (
 from lora_serve.adapters.storage.stored_adapter import StoredAdapter
 from lora_serve.adapters.storage.tensors import RawTensor
 from lora_serve.adapters.storage.weight_files import read_weights
+from lora_serve.adapters.training_base import find_training_scheme
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.errors import AdapterError
 from lora_serve.identity import AdapterInfo, Digest
@@ -48,6 +49,7 @@ class ValidatedAdapter:
     skipped: Skipped
     warnings: tuple[str, ...] = ()
     """What its author probably did not intend, though it is served as PEFT would run it."""
+    trained_on: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,7 @@ class _FolderContents:
     tokenizer: OwnTokenizer | None
     eos_token_ids: set[int]
     model_config: dict[str, Any]
+    trained_on: str | None
     naming: Naming
     skipped: Skipped
 
@@ -96,6 +99,7 @@ def read_adapter(
         naming=contents.naming,
         skipped=contents.skipped,
         warnings=tuple(find_pitfalls(adapter, contents.model_config, base.spec)),
+        trained_on=contents.trained_on,
     )
 
 
@@ -118,12 +122,14 @@ def _read_files(
         tokenizer=tokenizer.behaviour.signature if tokenizer else None,
     )
     stored_bytes, stored = stored.serialise()
+    model_config = files.read_json(MODEL_CONFIG)
     return _FolderContents(
         stored=stored,
         stored_bytes=stored_bytes,
         tokenizer=tokenizer,
         eos_token_ids=eos_token_ids,
-        model_config=files.read_json(MODEL_CONFIG),
+        model_config=model_config,
+        trained_on=find_training_scheme(files.read_json(LORA_CONFIG), model_config),
         naming=decoder.naming,
         skipped=decoder.skipped,
     )

@@ -114,6 +114,16 @@ class KeyMap:
             return f"{layer}.{self.names[Role.K]}"
         return f"{layer}.{self.names[site.role]}"
 
+    def stacked_path(self, site: Site) -> str:
+        """Do as `path` for the stacked layout, where an expert's site is in one of the stacks."""
+        if not self.experts or site.layer is None:
+            return self.path(site)
+        block = _join(self._layer_path(site.layer), self.experts.stacked_block)
+        if site.expert is not None:
+            (name,) = (name for name, roles in self.experts.stacks.items() if site.role in roles)
+            return f"{block}.experts.{name}"
+        return f"{block}.{self.experts.router}" if site.role is Role.ROUTER else self.path(site)
+
     def normalise_prefix(self, key: str) -> str | None:
         """Return a checkpoint's key with the prefix of `path`, or None if it is not the model's.
 

@@ -223,6 +223,10 @@ class ModelSpec:
         return any(layer.mlp.moe for layer in self.layers)
 
     @property
+    def quantization_scheme(self) -> str | None:
+        return self.quantization.scheme if self.quantization else None
+
+    @property
     def is_head_tied(self) -> bool:
         """Whether the head and the embedding really are one weight."""
         return self.tie_word_embeddings and not self.has_separate_head

@@ -11,6 +11,7 @@ from lora_serve.adapters.peft.keys import MEDUSA
 from lora_serve.adapters.peft.naming import Skipped
 from lora_serve.adapters.reader import ValidatedAdapter, read_adapter
 from lora_serve.adapters.storage.fetch import fetch
+from lora_serve.adapters.training_base import ServedBase, describe_mismatch
 from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.checkpoint.weights import Checkpoint, Weights
@@ -32,14 +33,18 @@ def check(model: str, adapter: str, against_peft: bool = False, **options: Any) 
         raise ConfigError("--against-peft needs PEFT: pip install 'lora-serve[peft]'")
     config = EngineConfig.parse({"model": model, **options})
     base = ModelLocation.find(model)
+    config.check_against(base.spec)
+    served = ServedBase(model, base.spec.quantization_scheme, config.quantization)
     failure = None
     with fetch(adapter) as folder:
         model_folder = base.folder(weights=True)
         checkpoint = Checkpoint(model_folder, base.spec)
         validated = read_adapter(folder, checkpoint, model_folder, config.ignore_adapter_settings)
         lines = _describe(validated, checkpoint)
+        if mismatch := describe_mismatch(validated.trained_on, served):
+            lines.append(Line("warning", mismatch))
         if against_peft:
-            subject = Subject(config, base.spec, model_folder, folder, validated)
+            subject = Subject(config, checkpoint, model_folder, folder, validated)
             comparison = compare_with_peft(subject)
             lines += comparison.lines
             failure = comparison.failure

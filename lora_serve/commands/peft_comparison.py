@@ -8,10 +8,13 @@ from typing import NamedTuple
 
 import torch
 
+from lora_serve.adapters.convert.adapter import convert
 from lora_serve.adapters.peft.known_faults import known_peft_fault
 from lora_serve.adapters.reader import ValidatedAdapter
 from lora_serve.adapters.storage.files import LORA_CONFIG
+from lora_serve.checkpoint.quantization.at_load import as_served
 from lora_serve.checkpoint.spec import ModelSpec
+from lora_serve.checkpoint.weights import Weights
 from lora_serve.config import EngineConfig
 
 TOLERANCE = 1e-3
@@ -45,10 +48,14 @@ class Subject:
     """An adapter and the model that it is checked on."""
 
     config: EngineConfig
-    spec: ModelSpec
+    checkpoint: Weights
     model_folder: Path
     adapter_folder: Path
     validated: ValidatedAdapter
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.checkpoint.spec
 
 
 def compare_with_peft(subject: Subject) -> Comparison:
@@ -68,6 +75,8 @@ def compare_with_peft(subject: Subject) -> Comparison:
     effect = _largest_difference({index: peft_base[index].item() for index in ours}, peft_adapted)
     agrees = difference <= TOLERANCE
     verdict = f"{'within' if agrees else 'OVER'} {TOLERANCE:g}"
+    if scheme := subject.spec.quantization_scheme or subject.config.quantization:
+        verdict += f", on the dequantised {scheme} weights"
     lines = [
         Line("PEFT", f"log-probabilities differ by at most {difference:.1e}, {verdict}"),
         Line("effect", f"in PEFT the adapter moves them by up to {effect:.2g}"),
@@ -147,13 +156,23 @@ def _served_logprobs(subject: Subject, token_ids: list[int], dtype: str) -> _Log
 def _peft_logprobs(subject: Subject, token_ids: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
     """Score the tokens in PEFT, without the adapter and with it. Each is [num_tokens, vocab]."""
     from lora_serve.commands.peft_model import load_adapter, load_base
+    from lora_serve.commands.peft_weights import HEAD, write_head
 
     def score(model: torch.nn.Module) -> torch.Tensor:
         return model.eval()(input_ids=torch.tensor([token_ids])).logits[0].log_softmax(dim=-1)
 
     naming = subject.validated.naming
-    model = load_base(subject.model_folder, subject.spec, subject.validated.info.vocab_size)
+    quantization = subject.config.quantization
+    vocab_size = subject.validated.info.vocab_size
+    model = load_base(subject.model_folder, subject.checkpoint, vocab_size, quantization)
+    head = model.get_output_embeddings()
     base = score(model)
     if not (subject.adapter_folder / LORA_CONFIG).exists():  # Medusa heads change no result
-        return base, base
-    return base, score(load_adapter(model, subject.adapter_folder, naming))
+        adapted = model
+    else:
+        adapted = load_adapter(model, subject.adapter_folder, naming)
+    if quantization:
+        # Only now, since PEFT loads its copy of an adapted head into the base.
+        served = as_served(subject.checkpoint, quantization)
+        write_head(head, served, convert(subject.validated.stored, served).updates.get(HEAD))
+    return base, score(adapted)

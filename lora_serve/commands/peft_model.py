@@ -6,25 +6,57 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+)
+from transformers.initialization import no_init_weights
 
 from lora_serve.adapters.peft.naming import Naming
 from lora_serve.adapters.storage.files import LORA_CONFIG
 from lora_serve.checkpoint.families import WRAPPERS
-from lora_serve.checkpoint.spec import ModelSpec, Role, Site
+from lora_serve.checkpoint.quantization.at_load import as_served
+from lora_serve.checkpoint.spec import Role, Site
+from lora_serve.checkpoint.weights import Weights
+from lora_serve.commands.peft_weights import write_decoder, write_head
 
 _PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_OPTIONS = {
+    "dtype": torch.float32,
+    "attn_implementation": "eager",
+    "experts_implementation": "eager",
+}
 
 
-def load_base(folder: Path, spec: ModelSpec, vocab_size: int) -> Any:
-    """Load the model's own class in float32, and resize it to the adapter's vocabulary."""
+def load_base(folder: Path, weights: Weights, vocab_size: int, quantization: str | None) -> Any:
+    """Load the model's own class in float32, and resize it to the adapter's vocabulary.
+
+    A quantised checkpoint becomes an ordinary model. `--quantization` rounds only the decoder here.
+    """
+    spec = weights.spec
     is_wrapper = spec.family in WRAPPERS
     auto_class = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
-    model: Any = auto_class.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    )
+    if spec.quantization:
+        model = _build_dequantized(auto_class, folder, weights)
+    else:
+        model = auto_class.from_pretrained(folder, **_OPTIONS)
+    if quantization:
+        write_decoder(model, as_served(weights, quantization))
     if vocab_size != spec.vocab_size:
         model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return model
+
+
+def _build_dequantized(auto_class: Any, folder: Path, weights: Weights) -> Any:
+    """Build the model without its quantiser. Any tower is left without weights."""
+    with no_init_weights():
+        model = auto_class.from_config(AutoConfig.from_pretrained(folder), **_OPTIONS)
+    model.tie_weights()
+    write_decoder(model, weights)
+    if not weights.spec.is_head_tied:
+        write_head(model.get_output_embeddings(), weights)
     return model
 
 

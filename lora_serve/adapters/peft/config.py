@@ -31,7 +31,7 @@ _TRAINING_ONLY = (
 )
 # `init_lora_weights` decides whether these matter.
 _INIT_OPTIONS = ("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config")
-_SHOWN_BY_THE_TENSORS = ("fan_in_fan_out", "layers_pattern", "use_qalora", "qalora_group_size")
+_SHOWN_BY_THE_TENSORS = ("fan_in_fan_out", "layers_pattern")
 _HARMLESS = frozenset(_METADATA + _TRAINING_ONLY + _INIT_OPTIONS + _SHOWN_BY_THE_TENSORS)
 
 USE_ITS_OWN_CONFIG = "use the config that was saved with these weights"
@@ -74,6 +74,9 @@ class LoraSettings(BaseModel):
     alpha_pattern: dict[str, Alpha] = {}
     use_dora: bool = False
     use_bdlora: BlockDiagonal | None = None
+    use_qalora: bool = False
+    """PEFT acts on it only in GPTQ's linears. Elsewhere it trains a plain LoRA."""
+    qalora_group_size: int = 16
     lora_bias: bool = False
     bias: Literal["none", "lora_only", "all"] = "none"
     init_lora_weights: bool | str = True

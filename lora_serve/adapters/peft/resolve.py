@@ -72,12 +72,25 @@ def _check_lora_tensors(
         shape = tensors[kind].shape
         if len(shape) != 2:
             raise AdapterError(f"{path}.{kind} has shape {list(shape)}, which is not a matrix")
+    if settings.use_qalora and _pools_inputs(path, tensors, settings, spec):
+        raise AdapterError(
+            "use_qalora is not supported: QA-LoRA averages the inputs of each group of a GPTQ "
+            "weight; train a plain LoRA or QLoRA"
+        )
     if settings.use_dora != (TensorKind.MAGNITUDE in tensors):
         raise _mismatch("use_dora", settings.use_dora, f"{path}.{TensorKind.MAGNITUDE}")
     if settings.lora_bias != (TensorKind.LORA_BIAS in tensors):
         is_lookup = path in spec.modules and spec.modules[path].site.role.is_lookup
         if not is_lookup:
             raise _mismatch("lora_bias", settings.lora_bias, f"{path}.lora_B.bias")
+
+
+def _pools_inputs(
+    path: str, tensors: ModuleTensors, settings: LoraSettings, spec: ModelSpec
+) -> bool:
+    """Tell whether A has a column for each of QA-LoRA's groups, in place of each input."""
+    num_pooled = tensors[TensorKind.A].shape[1] * settings.qalora_group_size
+    return path in spec.modules and num_pooled == spec.modules[path].in_features
 
 
 def _mismatch(setting: str, is_set: bool, key: str) -> AdapterError:
