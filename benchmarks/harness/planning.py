@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.core import EngineCore
 from lora_serve.engine.plan import StepPlan, StepResult
 from lora_serve.engine.sampling_params import SamplingParams
+from lora_serve.engine.sched.fair_share import FairSharePolicy
 from lora_serve.identity import AdapterInfo, Digest
 
 PROMPT_TOKENS = 640
@@ -60,8 +62,13 @@ class _TasksBetweenSteps:
             self._callbacks.pop(0)()
 
 
-def step_milliseconds(num_seqs: int) -> StepMilliseconds:
-    """Return medians over steps in which all sequences decode, each with its own adapter."""
+def step_milliseconds(
+    num_seqs: int, num_tenants: int = 0, num_waiting: int = 0
+) -> StepMilliseconds:
+    """Return medians over steps in which all sequences decode, each with its own adapter.
+
+    They are dealt among `num_tenants`, as are `num_waiting` more that find no slot.
+    """
     executor = _InstantExecutor()
     capacity = Capacity(
         num_pages=num_seqs * 400,
@@ -71,10 +78,13 @@ def step_milliseconds(num_seqs: int) -> StepMilliseconds:
         max_num_batched_tokens=4096,
     )
     tasks = _TasksBetweenSteps()
-    core = EngineCore(executor, capacity, tasks, make_matcher=None)
-    for call in Traffic(PROMPT_TOKENS).burst([f"{i:064x}" for i in range(num_seqs)]):
+    core = EngineCore(executor, capacity, tasks, make_matcher=None, policy=FairSharePolicy())
+    digests = [f"{number % num_seqs:064x}" for number in range(num_seqs + num_waiting)]
+    for number, call in enumerate(Traffic(PROMPT_TOKENS).burst(digests)):
         adapter = AdapterInfo(Digest(call.model), num_parameters=1, vocab_size=LIMITS.vocab_size)
-        core.add_request(admit(call.prompt, SamplingParams(max_tokens=None), adapter, LIMITS))
+        request = admit(call.prompt, SamplingParams(max_tokens=None), adapter, LIMITS)
+        tenant = f"tenant {number % num_tenants}" if num_tenants else ""
+        core.add_request(replace(request, tenant=tenant))
 
     planning: list[float] = []
     applying: list[float] = []

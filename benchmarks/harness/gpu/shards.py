@@ -3,9 +3,8 @@
 import logging
 import multiprocessing
 import os
-import pickle
+import sys
 import tempfile
-import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,63 +14,62 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from lora_serve.checkpoint.weights import Weights
+from lora_serve.cluster.workers.worker_group import WorkerGroup
+from lora_serve.cluster.workers.worker_server import SWITCH_INTERVAL_SECONDS, WorkerServer
 from lora_serve.config import EngineConfig
-from lora_serve.engine.cache.adapter_cache import AdapterHandle, AdapterSize
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.executor import ExecutorLostError
-from lora_serve.engine.plan import StepPlan, StepResult
 from lora_serve.errors import LoraServeError
-from lora_serve.identity import AdapterInfo, Digest
-from lora_serve.model.distributed import init_tp_group
+from lora_serve.model.distributed import TPGroup, init_tp_group
 from lora_serve.worker.startup.settings import choose_device
 from lora_serve.worker.worker import AdapterSource, Worker
 
 Sources = Callable[[torch.device], tuple[Callable[[], Weights], AdapterSource]]
 """Gives a worker its weights and its adapters. It goes to another process, so it must pickle."""
+StartWorker = Callable[[EngineConfig, Sources, TPGroup, torch.device], Worker]
 
 _START_SECONDS = 600
-_CALL_SECONDS = 120
 
 
 class Started(NamedTuple):
+    address: str
     capacity: Capacity
     has_graphs: bool
     collective: str | None
     """torch's name for it, as in "nccl"."""
 
 
-class ProcessShards:
-    """An `Executor`. Its workers get a GPU each and meet over NCCL, or else meet over gloo."""
+def start_worker(
+    config: EngineConfig, sources: Sources, tp_group: TPGroup, device: torch.device
+) -> Worker:
+    worker = Worker(config, *sources(device), tp_group, device)
+    worker.warm_up()
+    return worker
 
-    def __init__(self, config: EngineConfig, sources: Sources, tp_size: int) -> None:
+
+class ProcessShards(WorkerGroup):
+    """A server's `Executor`. Its workers get a GPU each and meet over NCCL, or else over gloo."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        sources: Sources,
+        tp_size: int,
+        start: StartWorker = start_worker,
+    ) -> None:
         self._processes: list[Any] = []
-        # Loads have connections of their own, so that steps go on meanwhile.
-        self._step_connections: list[Connection] = []
-        self._load_connections: list[Connection] = []
-        self._load_lock = threading.Lock()
+        self._pipes: list[Connection] = []
+        key = os.urandom(32)
         try:
             with tempfile.TemporaryDirectory(prefix="lora-serve-") as folder:
                 for rank in range(tp_size):
-                    self._spawn(config, sources, f"{folder}/ranks", rank, tp_size)
-                self.started: Started = _replies(self._step_connections, _START_SECONDS)[0]
+                    self._spawn(key, start, config, sources, f"{folder}/ranks", rank, tp_size)
+                workers = _wait_until_started(self._pipes)
         except BaseException:
             self.close()
             raise
-
-    def submit(self, plan: StepPlan) -> None:
-        _send(self._step_connections, "step", plan)
-
-    def result(self) -> StepResult:
-        return _replies(self._step_connections, _CALL_SECONDS)[0]
-
-    def read_adapter(self, info: AdapterInfo) -> AdapterSize:
-        return max(self._load("read_adapter", info))
-
-    def copy_adapter(self, info: AdapterInfo, pages: list[int], handle: AdapterHandle) -> None:
-        self._load("copy_adapter", info, pages, handle)
-
-    def drop_adapter(self, handle: AdapterHandle | None, host_copy: Digest | None) -> None:
-        self._load("drop_adapter", handle, host_copy)
+        super().__init__([worker.address for worker in workers], key)
+        self.started = workers[0]
 
     def close(self) -> None:
         for process in self._processes:
@@ -86,49 +84,35 @@ class ProcessShards:
 
     def _spawn(self, *arguments: object) -> None:
         context = multiprocessing.get_context("spawn")
-        steps, their_steps = context.Pipe()
-        loads, their_loads = context.Pipe()
-        process = context.Process(
-            target=_run_worker, args=(their_steps, their_loads, *arguments), daemon=True
-        )
-        with their_steps, their_loads:
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_run_worker, args=(theirs, *arguments), daemon=True)
+        with theirs:
             process.start()
         self._processes.append(process)
-        self._step_connections.append(steps)
-        self._load_connections.append(loads)
-
-    def _load(self, method: str, *args: object) -> list[Any]:
-        with self._load_lock:
-            _send(self._load_connections, method, *args)
-            return _replies(self._load_connections, _CALL_SECONDS)
+        self._pipes.append(ours)
 
 
-def _send(connections: list[Connection], method: str, *args: object) -> None:
-    message = pickle.dumps((method, args), pickle.HIGHEST_PROTOCOL)
-    for connection in connections:
-        connection.send_bytes(message)
-
-
-def _replies(connections: list[Connection], timeout: float) -> list[Any]:
-    """Wait for every worker's reply, or the first failure: the others may wait for that worker."""
+def _wait_until_started(pipes: list[Connection]) -> list[Started]:
+    """Wait for every worker, or for the first failure: the others may wait for that worker."""
     replies: dict[Any, Any] = {}
-    while len(replies) < len(connections):
-        ready: list[Any] = wait([c for c in connections if c not in replies], timeout)
+    while len(replies) < len(pipes):
+        ready: list[Any] = wait([pipe for pipe in pipes if pipe not in replies], _START_SECONDS)
         if not ready:
-            raise ExecutorLostError(f"a worker did not answer within {timeout} s")
-        for connection in ready:
+            raise ExecutorLostError(f"a worker did not start within {_START_SECONDS} s")
+        for pipe in ready:
             try:
-                replies[connection] = connection.recv()
+                replies[pipe] = pipe.recv()
             except (EOFError, OSError):
                 raise ExecutorLostError("a worker died") from None
-            if isinstance(replies[connection], ExecutorLostError):
-                raise replies[connection]
-    return [replies[connection] for connection in connections]
+            if isinstance(replies[pipe], ExecutorLostError):
+                raise replies[pipe]
+    return [replies[pipe] for pipe in pipes]
 
 
 def _run_worker(
-    steps: Connection,
-    loads: Connection,
+    pipe: Connection,
+    key: bytes,
+    start: StartWorker,
     config: EngineConfig,
     sources: Sources,
     rendezvous: str,
@@ -137,30 +121,19 @@ def _run_worker(
 ) -> None:
     logging.basicConfig(format=f"worker {rank}: %(message)s")
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // tp_size))
+    sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
     try:
         device = choose_device(config, reserved_gpu=rank if torch.cuda.is_available() else None)
-        tp_group = init_tp_group(rendezvous, rank, tp_size, device)
-        worker = Worker(config, *sources(device), tp_group, device)
-        worker.warm_up()
+        worker = start(config, sources, init_tp_group(rendezvous, rank, tp_size, device), device)
     except Exception as error:
-        steps.send(_reported(error))
+        pipe.send(_reported(error))
         return
     backend = torch.distributed.get_backend() if tp_size > 1 else None
     has_graphs = worker.runner.layers.graph_config is not None
-    steps.send(Started(worker.capacity, has_graphs, backend))
-    threading.Thread(target=_answer, args=(worker, loads), daemon=True).start()
-    _answer(worker, steps)
-
-
-def _answer(worker: Worker, connection: Connection) -> None:
+    server = WorkerServer(worker, key)
+    pipe.send(Started(server.address, worker.capacity, has_graphs, backend))
     with suppress(EOFError):
-        while True:
-            method, args = connection.recv()
-            try:
-                reply = getattr(worker, method)(*args)
-            except Exception as error:
-                reply = _reported(error)
-            connection.send(reply)
+        pipe.recv()  # Nothing comes, so this lasts for as long as the parent does.
 
 
 def _reported(error: Exception) -> ExecutorLostError:

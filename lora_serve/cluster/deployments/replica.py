@@ -23,7 +23,7 @@ from lora_serve.cluster.transport.peer import Peer
 from lora_serve.cluster.transport.ray_peers import DeploymentPeer
 from lora_serve.cluster.transport.replica_server import ReplicaServer
 from lora_serve.cluster.workers.ray_executor import RayExecutor
-from lora_serve.cluster.workers.worker_actor import SWITCH_INTERVAL_SECONDS
+from lora_serve.cluster.workers.worker_server import SWITCH_INTERVAL_SECONDS
 from lora_serve.engine.engine import Engine
 from lora_serve.engine.request import Output, Request
 from lora_serve.engine.sched.fair_share import FairSharePolicy

@@ -12,7 +12,7 @@ import ray
 from lora_serve.cluster.launch.imports import without_collection
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.setup import Setup
-from lora_serve.cluster.workers.worker_server import WorkerServer
+from lora_serve.cluster.workers.worker_server import SWITCH_INTERVAL_SECONDS, WorkerServer
 from lora_serve.engine.capacity import Capacity, PoolFormat
 from lora_serve.errors import LoraServeError
 from lora_serve.registry.records import store_location
@@ -21,13 +21,6 @@ if TYPE_CHECKING:
     from lora_serve.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
-
-SWITCH_INTERVAL_SECONDS = 0.0002
-"""How long a step waits to get the GIL back from another thread. Python's default is 5 ms.
-
-A worker's step gives up the GIL at every kernel, and competes with adapter loads. A replica's gives
-it up at every socket call, and competes with Serve's event loop.
-"""
 
 
 class WorkerLocation(NamedTuple):
