@@ -5,13 +5,13 @@
 
 Every load and store must stay inside one of its launch's tensors. Memory that torch hands out
 uninitialised, the page pool included, is filled with NaN, so a kernel that reads a free page or
-unwritten scratch shows it. Casts and `tl.dot` are mended for bfloat16; other arithmetic in it stays
-wrong, and the kernels do none. On a GPU, where nothing is interpreted, only the filling and the
-list of launches remain.
+unwritten scratch shows it. Arithmetic in bfloat16 is mended, and inline PTX is run by `ptx.py`. On
+a GPU, where nothing is interpreted, only the filling and the list of launches remain.
 """
 
 import threading
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -21,6 +21,8 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterOptions
+
+from tests.gpu import ptx
 
 DEVICE = torch.device(
     "cpu" if triton.knobs.runtime.interpret or not torch.cuda.is_available() else "cuda"
@@ -75,6 +77,8 @@ def checked_interpreter():
             (builder, "create_masked_load", checked(builder.create_masked_load, "load", 0)),
             (builder, "create_masked_store", checked(builder.create_masked_store, "store", 1)),
             (builder, "create_dot", _widening_bfloat16(builder.create_dot)),
+            (builder, "binary_op", _computing_bfloat16(builder.binary_op)),
+            (builder, "create_inline_asm", _run_ptx),
             (interpreter, "_convert_float", _rounding_bfloat16(interpreter._convert_float)),
             (function, "__call__", _call_without_patching_again(function.__call__)),
             # By default it spends half its time on checks for overflow, and drops their answers.
@@ -128,6 +132,28 @@ def _widening_bfloat16(dot):
         return dot(builder, a, b, *rest)
 
     return create_dot
+
+
+def _computing_bfloat16(binary_op):
+    """Compute in float32 and round, since the interpreter would take bfloat16 for integers."""
+
+    def compute(builder, a, b, operation):
+        if a.dtype != tl.bfloat16:
+            return binary_op(builder, a, b, operation)
+        a, b = builder.cast_impl(a, tl.float32), builder.cast_impl(b, tl.float32)
+        return builder.cast_impl(binary_op(builder, a, b, operation), tl.bfloat16)
+
+    return compute
+
+
+def _run_ptx(builder, source, constraints, arguments, types, is_pure, pack):
+    """Run a snippet on pairs of halfwords. A GPU may pair any two, so these are far apart."""
+    assert (constraints, pack) == ("=r,r", 2)
+    (halfwords,) = arguments
+    low, high = halfwords.data.view(np.uint16).astype(np.uint32).reshape(2, -1)
+    words = ptx.run(source, low | high << 16)
+    result = np.stack([words, words >> 16]).astype(np.int16).reshape(halfwords.data.shape)
+    return SimpleNamespace(get_result=lambda index: interpreter.TensorHandle(result, tl.int16))
 
 
 def _rounding_bfloat16(convert):

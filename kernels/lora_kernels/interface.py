@@ -68,6 +68,13 @@ class Backend(ABC):
         self.device = device
         self.activation_dtype = activation_dtype
 
+    def simplify(self, operation: str) -> str | None:
+        """Run an operation in a simpler and slower way from now on, and return what that is.
+
+        It is None if there is no way that is simpler than the present one.
+        """
+        return None
+
     # Base weights
 
     def pack(self, parts: Sequence[Weight], bias: Tensor | None = None) -> LinearWeights:

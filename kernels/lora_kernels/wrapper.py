@@ -26,6 +26,7 @@ class BackendWrapper(Backend):
     def call(self, operation: str, *arguments: Any) -> Any:
         """Run the operation of this name on `inner`, and return its result."""
 
+    simplify = _forwarded("simplify")
     pack = _forwarded("pack")
     first_outputs = _forwarded("first_outputs")
     linear = _forwarded("linear")

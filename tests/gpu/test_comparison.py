@@ -13,6 +13,7 @@ from lora_kernels.triton import TritonBackend
 from lora_serve.worker.cuda.comparison import ComparingBackend
 from tests.interpreter import DEVICE
 from tests.kernels.harness import Pages, random_cos_sin, random_delta_net
+from tests.kernels.quantized_weights import random_quantized
 
 pytestmark = pytest.mark.usefixtures("launches")
 
@@ -87,6 +88,27 @@ def test_a_fault_is_laid_at_its_operation(comparing, pages, monkeypatch, operati
     plant(monkeypatch, operation, FAULTS[operation])
     run_stateless_operations(comparing, pages)
     assert next(iter(comparing.differences)) == operation
+
+
+def run_quantized_products(backend, monkeypatch):
+    monkeypatch.setattr("lora_serve.worker.cuda.comparison._WEIGHTS_AT_ONCE", 640)
+    parts = [random_quantized("table", (24, 64), 32)[0], random(5, 64) / 8]
+    backend.linear(random(70, 64), backend.inner.pack(parts, random(29)))
+    stack, _ = random_quantized("int8", (2, 8, 64), 32)
+    segments = backend.group_rows(torch.tensor([1, 0, 1], device=DEVICE), 2)
+    backend.grouped_linear(random(3, 64), backend.inner.pack([stack]), segments)
+
+
+def test_quantized_products_are_compared_with_each_of_their_kernels(comparing, monkeypatch):
+    run_quantized_products(comparing, monkeypatch)
+    assert not comparing.differences
+
+    plant(monkeypatch, "linear", lambda x, linear: (x.flip(0) if len(x) == 32 else x, linear))
+    plant(monkeypatch, "grouped_linear", lambda x, linear, experts: (x, linear, None))
+    comparing = ComparingBackend(comparing.inner, None, max_rank=0)
+    run_quantized_products(comparing, monkeypatch)
+    assert comparing.differences["linear"].endswith("of [32, 29]")
+    assert comparing.differences["grouped_linear"].startswith("grouped_linear failed (Attribute")
 
 
 class DeltaNetSteps:

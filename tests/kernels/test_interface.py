@@ -18,7 +18,15 @@ OPERATIONS = {
     for name, _ in inspect.getmembers(Backend, inspect.isfunction)
     if not name.startswith("_") and name != "max_num_segments"
 }
-NOT_IN_LAYERS = {"first_outputs", "paged_linear", "argmax", "apply_penalties", "truncate", "draw"}
+NOT_IN_LAYERS = {
+    "simplify",
+    "first_outputs",
+    "paged_linear",
+    "argmax",
+    "apply_penalties",
+    "truncate",
+    "draw",
+}
 
 
 class Watcher(BackendWrapper):

@@ -1,4 +1,7 @@
-"""The Triton backend. Base linears go to cuBLAS, and rows are grouped by expert in plain torch."""
+"""The Triton backend. Dense linears go to cuBLAS, and rows are grouped by expert in plain torch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,12 +19,15 @@ from lora_kernels.metadata import (
     Segments,
 )
 from lora_kernels.pool import PagedMatrix, Pool
+from lora_kernels.quantized import Weight, fuse
 from lora_kernels.triton import delta_net, experts, lora, pointwise, rowwise, sampling, variants
 from lora_kernels.triton.attention import kv_cache
 from lora_kernels.triton.attention.paged import PagedAttention
 from lora_kernels.triton.chip import Chip
 from lora_kernels.triton.experts import grouped_linear
 from lora_kernels.triton.jit import INTERPRETED, require_toolchain
+from lora_kernels.triton.quantized.layout import TiledWeight, tile
+from lora_kernels.triton.quantized.linear import QuantizedProduct
 
 
 class TritonBackend(Backend):
@@ -44,6 +50,51 @@ class TritonBackend(Backend):
         super().__init__(device, activation_dtype)
         self.chip = chip or Chip.of(device)
         self._attention = PagedAttention(self.chip)
+        self._quantized = QuantizedProduct(self.chip)
+
+    def simplify(self, operation: str) -> str | None:
+        if operation == "attend" and not self._attention.is_simple:
+            self._attention.is_simple = True
+            return "attention splits no context and pipelines no load"
+        if operation in ("linear", "grouped_linear") and not self._quantized.is_simple:
+            self._quantized.is_simple = True
+            return "quantised weights are written out in floating point before each product"
+        return None
+
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None = None) -> LinearWeights:
+        if all(isinstance(part, Tensor) for part in parts):
+            return super().pack(parts, bias)
+        device = self.device
+        dtype = self.activation_dtype
+        fused = fuse(parts)
+        packed = [
+            part.to(device, dtype, copy=True).contiguous()
+            if isinstance(part, Tensor)
+            else tile(part, device, dtype)
+            for part in fused
+        ]
+        if bias is not None:
+            bias = bias.to(device, dtype, copy=True)
+        return LinearWeights(tuple(packed), bias, sum(part.shape[-2] for part in fused))
+
+    def first_outputs(self, linear: LinearWeights, out_features: int) -> LinearWeights:
+        (weight,) = linear.parts
+        if isinstance(weight, Tensor):
+            return super().first_outputs(linear, out_features)
+        return LinearWeights((replace(weight, out_features=out_features),), None, out_features)
+
+    def linear(self, x: Tensor, linear: LinearWeights) -> Tensor:
+        results = []
+        first = 0
+        for part in linear.parts:
+            end = first + (len(part) if isinstance(part, Tensor) else part.out_features)
+            bias = None if linear.bias is None else linear.bias[first:end]
+            if isinstance(part, TiledWeight):
+                results.append(self._quantized.linear(_contiguous(x), part, bias))
+            else:
+                results.append(torch.nn.functional.linear(x, part.to(x.dtype), bias))
+            first = end
+        return _side_by_side(results)
 
     def add_lora(self, y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping) -> None:
         lora.add_lora(_contiguous(y), _contiguous(x), projection, mapping)
@@ -99,7 +150,12 @@ class TritonBackend(Backend):
         return experts.route(_contiguous(router_logits), top_k, renormalise, expert_scales)
 
     def grouped_linear(self, x: Tensor, linear: LinearWeights, experts: Segments) -> Tensor:
-        return grouped_linear(_contiguous(x), linear, experts)
+        results = []
+        for part in linear.parts:
+            is_tiled = isinstance(part, TiledWeight)
+            product = self._quantized.grouped_linear if is_tiled else grouped_linear
+            results.append(product(_contiguous(x), part, experts))
+        return _side_by_side(results)
 
     def combine(self, x: Tensor, weights: Tensor) -> Tensor:
         return experts.combine(_contiguous(x), _contiguous(weights))
@@ -117,6 +173,10 @@ def _require_supported_gpu(device: torch.device) -> None:
         raise RuntimeError(
             f"{name} is not an NVIDIA GPU of compute capability 8.0 or later; use portable"
         )
+
+
+def _side_by_side(results: list[Tensor]) -> Tensor:
+    return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
 
 def _contiguous(x: Tensor) -> Tensor:

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from lora_kernels.interface import LinearWeights, dense_weight
 from lora_kernels.metadata import Routing, Segments
 from lora_kernels.pool import ceil_div
 from lora_kernels.triton.jit import ELEMENTS_PER_PROGRAM, kernel, power_of_two
@@ -14,7 +14,7 @@ from lora_kernels.triton.lora import MAX_SEGMENT_LEN
 from lora_kernels.triton.paging import read_span
 
 _NEIGHBOURS = tl.constexpr(8)
-"""Segments that go through the weights together, so that their rows and the weights stay in L2."""
+"""Blocks of rows that go through the weights together, so that they and the weights stay in L2."""
 
 
 class _Tiling(NamedTuple):
@@ -54,20 +54,21 @@ def route(
     return Routing(expert_ids, weights)
 
 
-def grouped_linear(x: Tensor, linear: LinearWeights, experts: Segments) -> Tensor:
+def grouped_linear(x: Tensor, weights: Tensor, experts: Segments) -> Tensor:
     """Launch `grouped_product`, with a program for each segment and block of outputs."""
-    y = x.new_empty(len(x), linear.out_features)
+    out_features = weights.shape[1]
+    y = x.new_empty(len(x), out_features)
     tiling = _FEW_ROWS if len(x) <= _FEW_ROWS.rows else _MANY_ROWS
     num_segments = len(experts.spans)
-    grouped_product[num_segments * ceil_div(linear.out_features, tiling.columns),](
+    grouped_product[num_segments * ceil_div(out_features, tiling.columns),](
         y,
         x,
-        dense_weight(linear, x.dtype),
+        weights,
         experts.rows,
         experts.spans,
         num_segments,
         IN_FEATURES=x.shape[1],
-        OUT_FEATURES=linear.out_features,
+        OUT_FEATURES=out_features,
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,
         STEP=tiling.step_bytes // x.element_size(),
@@ -145,18 +146,15 @@ def grouped_product(
     STEP: tl.constexpr,
 ) -> None:
     """y[row] = x[row] @ weights[the key of the row's segment].T"""
-    programs_per_group = _NEIGHBOURS * ((OUT_FEATURES + COLUMNS - 1) // COLUMNS)
-    first_segment = tl.program_id(0) // programs_per_group * _NEIGHBOURS
-    program = tl.program_id(0) % programs_per_group
-    num_neighbours = tl.minimum(num_segments - first_segment, _NEIGHBOURS)
-    expert, start, count = read_span(spans, first_segment + program % num_neighbours)
+    segment, column_block = find_neighbours(num_segments, (OUT_FEATURES + COLUMNS - 1) // COLUMNS)
+    expert, start, count = read_span(spans, segment)
     if count == 0:
         return
 
     places = tl.arange(0, ROWS)[:, None]
     is_live = places < count
     rows = tl.load(segment_rows + start + places, mask=is_live, other=0).to(tl.int64)
-    columns = program // num_neighbours * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    columns = column_block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     is_output = columns < OUT_FEATURES
     weight_rows = weights + (expert.to(tl.int64) * OUT_FEATURES + columns) * IN_FEATURES
     product = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -169,6 +167,16 @@ def grouped_product(
         weight = tl.load(weight_rows + down, mask=is_output & (down < IN_FEATURES), other=0.0)
         product = tl.dot(values, weight.to(values.dtype), product, input_precision="ieee")
     tl.store(y + rows * OUT_FEATURES + columns, product, mask=is_live & is_output)
+
+
+@triton.jit
+def find_neighbours(num_row_blocks: tl.tensor, num_column_blocks: tl.tensor) -> tuple:
+    """Return this program's block of rows and its block of columns."""
+    programs_per_group = _NEIGHBOURS * num_column_blocks
+    first_row_block = tl.program_id(0) // programs_per_group * _NEIGHBOURS
+    program = tl.program_id(0) % programs_per_group
+    num_neighbours = tl.minimum(num_row_blocks - first_row_block, _NEIGHBOURS)
+    return first_row_block + program % num_neighbours, program // num_neighbours
 
 
 @kernel("y", "x")

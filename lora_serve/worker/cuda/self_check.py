@@ -21,7 +21,7 @@ from lora_serve.engine.plan import StepPlan
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import ConfigError, LoraServeError
 from lora_serve.worker.cuda import dummy_adapters
-from lora_serve.worker.cuda.comparison import TOLERANCES, ComparingBackend
+from lora_serve.worker.cuda.comparison import HAVE_SIMPLER_WAYS, TOLERANCES, ComparingBackend
 from lora_serve.worker.cuda.device import Cuda
 from lora_serve.worker.graphs import GPU_SIZES, GraphConfig
 from lora_serve.worker.model_runner import ModelRunner
@@ -33,10 +33,8 @@ logger = logging.getLogger(__name__)
 NO_GRAPHS_VARIABLE = "LORA_SERVE_NO_CUDA_GRAPHS"
 UNCAPTURED = GraphConfig(capture=lambda run_layers: run_layers, sizes=GPU_SIZES)
 """Makes the very launches that the graphs would hold, but one by one."""
-_KERNEL_REMEDIES = (
-    "On an H100 or H200, try DISABLE_MMA_V3=1; "
-    "--kernel-backend portable serves without the kernels, slowly"
-)
+_HOPPER_REMEDY = "On an H100 or H200, try DISABLE_MMA_V3=1"
+_KERNEL_REMEDIES = f"{_HOPPER_REMEDY}; --kernel-backend portable serves without the kernels, slowly"
 _LONG_PROMPT_LEN = 520
 """Enough for the LoRA kernels' prefill tiling, and for attention to split the context later."""
 _SHORT_PROMPT_LENS = (3, 1, 2, 1)
@@ -143,18 +141,43 @@ def _prompt_lens(capacity: Capacity) -> list[int]:
 def _check_kernels(
     runner: ModelRunner, plans: CheckPlans, graph_config: GraphConfig | None
 ) -> None:
+    """Compare the kernels with plain PyTorch. A wrong one gives way to a simpler, or raises."""
+    differences = _find_differences(runner, plans, graph_config)
+    if not on_any_worker(runner, bool(differences)):
+        return
+    suspects = [name for name in HAVE_SIMPLER_WAYS if on_any_worker(runner, name in differences)]
+    remedies = [remedy for name in suspects if (remedy := runner.backend.simplify(name))]
+    if remedies:
+        first_finding = _describe(differences)
+        differences = _find_differences(runner, plans, graph_config)
+        if not on_any_worker(runner, bool(differences)):
+            logger.warning(
+                "Serving more slowly: %s. On this GPU, %s. %s.",
+                "; ".join(remedies),
+                first_finding,
+                _HOPPER_REMEDY,
+            )
+            return
+    raise ConfigError(
+        f"the triton kernels disagree with plain PyTorch on this GPU: {_describe(differences)}. "
+        f"{_KERNEL_REMEDIES}"
+    )
+
+
+def _find_differences(
+    runner: ModelRunner, plans: CheckPlans, graph_config: GraphConfig | None
+) -> dict[str, str]:
     pool_layout = runner.lora_manager.pool.layout
     kv_pool = Pool(pool_layout, len(kv_pages(runner.capacity)), runner.backend.device)
     backend = ComparingBackend(runner.backend, kv_pool, dummy_adapters.MAX_RANK)
     comparing = runner_like(runner, graph_config, backend)
     for plan in plans:
         comparing.step(plan)
-    if on_any_worker(runner, bool(backend.differences)):
-        what = "; ".join(backend.differences.values()) or "another shard found a difference"
-        raise ConfigError(
-            f"the triton kernels disagree with plain PyTorch on this GPU: {what}. "
-            f"{_KERNEL_REMEDIES}"
-        )
+    return backend.differences
+
+
+def _describe(differences: dict[str, str]) -> str:
+    return "; ".join(differences.values()) or "another shard found a difference"
 
 
 def _replay_difference(captured: ModelRunner, plans: CheckPlans) -> str:

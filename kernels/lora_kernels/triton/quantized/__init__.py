@@ -1,0 +1,1 @@
+"""Linears on quantised weights: their layout, their dequantisation, and the product."""
