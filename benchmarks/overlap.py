@@ -5,6 +5,7 @@ has its own adapter, top-p and a repetition penalty. As in a server, the worker 
 own, and another thread encodes each step's outputs. With --in-process they share one, as in LLM.
 """
 
+import gc
 import os
 import random
 import sys
@@ -118,6 +119,9 @@ def measure(
             "overlapped": Side(stack, overlaps=True, in_process=in_process),
             "serial": Side(stack, overlaps=False, in_process=in_process),
         }
+        if not in_process:  # as a replica does
+            sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
+            gc.freeze()
         for num_seqs in batches:
             runs = {
                 label: partial(side.idle_percent, num_seqs, num_steps)
@@ -137,8 +141,6 @@ def main() -> None:
     if max(args.batches) > CONFIG.max_num_seqs or args.steps > 1000:
         parser.error(f"there is room for {CONFIG.max_num_seqs} sequences and 1000 steps")
 
-    if not args.in_process:
-        sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
     report = Report(args.json)
     for result in measure(args.batches, args.steps, args.pairs, args.in_process):
         report.add(result)

@@ -1,5 +1,6 @@
 """A replica's workers in processes of their own, as in a cluster but without Ray."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -130,6 +131,7 @@ def _run_worker(
         return
     backend = torch.distributed.get_backend() if tp_size > 1 else None
     has_graphs = worker.runner.layers.graph_config is not None
+    gc.freeze()
     server = WorkerServer(worker, key)
     pipe.send(Started(server.address, worker.capacity, has_graphs, backend))
     with suppress(EOFError):

@@ -1,6 +1,7 @@
 """The Replica deployment: one copy of the model, as an engine and the workers that it drives."""
 
 import asyncio
+import gc
 import logging
 import os
 import sys
@@ -59,6 +60,7 @@ class Replica:
 
         self._executor = await RayExecutor.start(setup)
         sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
+        gc.freeze()  # A full collection of Ray's modules would last for many steps.
         capacity = self._executor.capacity
         make_matcher = partial(
             GrammarMatcher, vocab_size=setup.base.spec.vocab_size, folders=TokenizerFolders(setup)

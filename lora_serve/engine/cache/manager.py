@@ -121,6 +121,8 @@ class CacheManager:
         seq.num_committed_tokens = end
         if seq.outgoing_pages:
             self._free_outgoing(seq)
+        if start // BLOCK_SIZE == end // BLOCK_SIZE and not self._window_groups:
+            return  # as after most steps
 
         for block in range(start // BLOCK_SIZE, end // BLOCK_SIZE):
             self._cache_block(seq, block)
