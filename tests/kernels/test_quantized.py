@@ -102,3 +102,22 @@ def test_the_cpu_widens_every_code_exactly(cpu, kind):
     weight, _ = random_quantized(kind, (256, 64), 32)
     weight.scales.fill_(1)
     assert torch.equal(cpu.linear(torch.eye(64), cpu.pack([weight])).T, weight.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("kind", "group_size", "most"),
+    [
+        ("int8", 32, 0.57),
+        ("uint8 with zeros", 32, 0.57),
+        ("float8", 128, 0.57),
+        ("int4", 32, 0.35),
+        ("int4 with zeros", 32, 0.35),
+        ("table", 64, 0.35),
+    ],
+)
+def test_the_cpu_keeps_little_beside_the_codes(cpu, kind, group_size, most):
+    weight, values = random_quantized(kind, (1600, 960), group_size)
+    cpu.pack([torch.zeros(1, 1)])  # so that the arena has memory
+    num_free = len(cpu._arena._free)
+    cpu.pack([weight])
+    assert weight.nbytes <= num_free - len(cpu._arena._free) <= most * 2 * values.numel()

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from torch import Tensor
 
 from lora_kernels.cpu.linear import Outputs, linear, pack_panels
-from lora_kernels.cpu.quantized_linear import WORKSPACE_SIZE, Inputs, quantized_linear, sum_spans
+from lora_kernels.cpu.quantized_linear import WORKSPACE_SIZE, Inputs, pack_inputs, quantized_linear
 from lora_kernels.cpu.quantized_panels import pack_quantized_panels
 from lora_kernels.cpu.runtime.launch import Flattened, Launcher
+from lora_kernels.cpu.simd.product import MAX_ROWS
 from lora_kernels.cpu.views import SegmentsView
 from lora_kernels.host import Arena
 from lora_kernels.pool import ceil_div
@@ -50,13 +51,12 @@ class QuantizedPart:
         launch: Launcher,
         empty: Allocate,
     ) -> None:
-        num_rows, in_features = x.shape
+        in_features = x.shape[1]
         span = self._panels.span
         num_spans = ceil_div(in_features, span)
-        has_offsets = self._panels.offsets is not None
-        span_sums = empty(num_rows, num_spans) if has_offsets else None
-        inputs = Inputs(x, in_features, span_sums, num_spans)
-        if has_offsets:
-            launch(sum_spans, inputs, num_rows, span)
+        view = segments.arguments if isinstance(segments, Flattened) else segments
+        packed = empty(view.num_segments, MAX_ROWS, in_features + num_spans)
+        inputs = Inputs(packed, in_features, num_spans)
+        launch(pack_inputs, inputs, x, span, segments)
         workspaces = empty(launch.num_threads, WORKSPACE_SIZE)
         launch(quantized_linear, outputs, inputs, self._flattened, segments, workspaces)

@@ -15,32 +15,21 @@ from lora_kernels.cpu.quantized_panels import MAX_SPAN, QuantizedPanels
 from lora_kernels.cpu.runtime.jit import Part, inlined, routine
 from lora_kernels.cpu.runtime.parts import share, walk
 from lora_kernels.cpu.simd.codes import LINE_CODES, Codes, line_bytes, widen_line
+from lora_kernels.cpu.simd.line_product import add_line, add_scaled
 from lora_kernels.cpu.simd.memory import (
     Pointer,
-    cast,
     fetch_and_increment,
     is_null,
     prefetch,
     skip_bytes,
     widen,
 )
-from lora_kernels.cpu.simd.product import (
-    BLOCK_COLUMNS,
-    MAX_ROWS,
-    Block,
-    Rows,
-    add_outer,
-    add_scaled,
-    block,
-    listed_rows,
-)
+from lora_kernels.cpu.simd.product import BLOCK_COLUMNS, MAX_ROWS, Block, block
 from lora_kernels.cpu.simd.vector import LANES, load, splat, store, total
 from lora_kernels.cpu.views import Segment, SegmentsView, read_segment
 
-_MAX_SEGMENTS = 12
+_MAX_SEGMENTS = 10
 """In a chunk. Their totals stay in the first-level cache, beside the tile."""
-_MAX_DIRECT_ROWS = 3
-"""Up to so many rows, widening the codes again for each is faster than storing a tile."""
 _TILE_SIZE = MAX_SPAN * LINE_CODES
 _SEGMENT_TOTALS = MAX_ROWS * LINE_CODES
 WORKSPACE_SIZE = _TILE_SIZE + _MAX_SEGMENTS * _SEGMENT_TOTALS
@@ -49,12 +38,14 @@ _FETCH_DISTANCE = 2048
 
 
 class Inputs(NamedTuple):
-    """The rows to multiply."""
+    """x in the order in which the product reads it.
 
-    x: Pointer
+    Each segment has MAX_ROWS * (in_features + num_spans) floats. Span by span, they are the rows'
+    sums, then the rows' first inputs, their second inputs and so on, for `_block_rows` rows.
+    """
+
+    packed: Pointer
     in_features: int
-    span_sums: Pointer
-    """What `sum_spans` wrote, if the weight has offsets."""
     num_spans: int
 
 
@@ -71,24 +62,36 @@ class _Panel(NamedTuple):
 class _Span(NamedTuple):
     """Some consecutive inputs, with what a panel has for them."""
 
-    number: int
-    start: int
+    place: int
+    """How many of each row's packed inputs and sums come before its own."""
     depth: int
     codes: Codes
     scales: Pointer
     offsets: Pointer
+    later_lines: Pointer
+    """The codes to fetch meanwhile, which may be the next panel's."""
 
 
-def sum_spans(part: Part, inputs: Inputs, num_rows: int, span: int) -> None:
-    """span_sums[row, i] = sum(x[row, i * span : (i + 1) * span])"""
-    for row in share(part, num_rows):
-        x = inputs.x + row * inputs.in_features
-        for number in range(inputs.num_spans):
-            end = min((number + 1) * span, inputs.in_features)
+def pack_inputs(part: Part, inputs: Inputs, x: Pointer, span: int, segments: SegmentsView) -> None:
+    """Fill `inputs` from x. A segment's last row is repeated to fill its block."""
+    in_features = inputs.in_features
+    for item in share(part, segments.num_segments * inputs.num_spans):
+        number, span_number = divmod(item, inputs.num_spans)
+        segment = read_segment(segments, number)
+        if segment.num_rows == 0:
+            continue
+        num_rows = _block_rows(segment.num_rows)
+        start = span_number * span
+        depth = min(span, in_features - start)
+        packed = _packed_segment(inputs, number) + (start + span_number) * num_rows
+        for i in range(num_rows):
+            row = x + (widen(segment.rows[min(i, segment.num_rows - 1)]) * in_features + start)
             sums = splat(0.0)
-            for k in range(number * span, end, LANES):
-                sums = sums + load(x, k, end, 0.0)
-            inputs.span_sums[row * inputs.num_spans + number] = total(sums)
+            for k in range(0, depth, LANES):
+                sums = sums + load(row, k, depth, 0.0)
+            packed[i] = total(sums)
+            for k in range(depth):
+                packed[(k + 1) * num_rows + i] = row[k]
 
 
 def quantized_linear(
@@ -128,21 +131,33 @@ def quantized_linear(
             next_line = (index + items.step) * in_features
             panel = _Panel(weights, index * in_features, index * num_groups, next_line)
 
-            is_direct = end == start + 1 and first.num_rows <= _MAX_DIRECT_ROWS
-            num_totals = (
-                first.num_rows * LINE_CODES if is_direct else (end - start) * _SEGMENT_TOTALS
-            )
-            for i in range(0, num_totals, LANES):
-                store(totals, i, num_totals, splat(0.0))
-            if is_direct:
-                _multiply_directly(totals, inputs, panel, first)
+            num_rows = (end - start - 1) * MAX_ROWS + read_segment(segments, end - 1).num_rows
+            for i in range(0, num_rows * LINE_CODES, LANES):
+                store(totals + i, 0, LANES, splat(0.0))
+            if num_rows == 1:
+                _multiply_row(totals, inputs, panel, start)
+            elif num_rows <= weights.max_direct_rows:
+                _multiply_directly(totals, inputs, panel, segments, range(start, end))
             else:
-                _multiply_by_tiles(totals, inputs, panel, segments, start, end, tile)
+                _multiply_by_tiles(totals, inputs, panel, segments, range(start, end), tile)
             for number in range(start, end):
                 own_totals = totals + (number - start) * _SEGMENT_TOTALS
                 segment = read_segment(segments, number)
                 _write(outputs, panel_number * LINE_CODES, segment, own_totals, weights.corrections)
             start = end
+
+
+@inlined
+def _block_rows(num_rows: int) -> int:
+    """Return the rows of the smallest register block that holds so many."""
+    if num_rows <= 2:
+        return num_rows
+    return 4 if num_rows <= 4 else MAX_ROWS
+
+
+@inlined
+def _packed_segment(inputs: Inputs, number: int) -> Pointer:
+    return inputs.packed + number * MAX_ROWS * (inputs.in_features + inputs.num_spans)
 
 
 @routine
@@ -158,46 +173,45 @@ def _end_of_run(segments: SegmentsView, start: int, limit: int) -> int:
 
 @inlined
 def _read_span(panel: _Panel, number: int, in_features: int) -> _Span:
+    """Look a span up, and fetch the scales of one that comes later."""
     weights = panel.weights
+    codes = weights.codes
     start = number * weights.span
-    depth = min(weights.span, in_features - start)
-    lines = skip_bytes(weights.codes.lines, (panel.first_line + start) * line_bytes(weights.codes))
     group = panel.first_group + widen(np.uint32(start) // np.uint32(weights.group_size))
     scales = weights.scales + group * LINE_CODES
-    offsets = weights.offsets + group * weights.offsets_stride
-    return _Span(number, start, depth, Codes(lines, weights.codes.table), scales, offsets)
-
-
-@inlined
-def _place_to_fetch(panel: _Panel, span: _Span, in_features: int) -> Pointer:
-    """Return the codes that lie `_FETCH_DISTANCE` bytes ahead, in this panel or in the next."""
-    codes = panel.weights.codes
-    line = span.start + _FETCH_DISTANCE // line_bytes(codes)
-    line += panel.first_line if line < in_features else panel.next_line - in_features
-    return cast(codes.lines, np.uint8) + line * line_bytes(codes)
+    prefetch(scales + 4 * LINE_CODES, 0)
+    prefetch(scales + 4 * LINE_CODES, 64)
+    later_line = start + _FETCH_DISTANCE // line_bytes(codes)
+    later_line += panel.first_line if later_line < in_features else panel.next_line - in_features
+    lines = skip_bytes(codes.lines, (panel.first_line + start) * line_bytes(codes))
+    return _Span(
+        place=start + number,
+        depth=min(weights.span, in_features - start),
+        codes=Codes(lines, codes.constants),
+        scales=scales,
+        offsets=weights.offsets + group * weights.offsets_stride,
+        later_lines=skip_bytes(codes.lines, later_line * line_bytes(codes)),
+    )
 
 
 @routine
-def _multiply_directly(totals: Pointer, inputs: Inputs, panel: _Panel, segment: Segment) -> None:
-    """Add the products of a segment's rows to `totals`, one row at a time."""
+def _multiply_row(totals: Pointer, inputs: Inputs, panel: _Panel, segment_number: int) -> None:
+    """Add the product of a segment of one row to `totals`."""
+    x = _packed_segment(inputs, segment_number)
     for number in range(inputs.num_spans):
         span = _read_span(panel, number, inputs.in_features)
-        ahead = _place_to_fetch(panel, span, inputs.in_features)
-        prefetch(span.scales + 4 * LINE_CODES, 0)
-        prefetch(span.scales + 4 * LINE_CODES, 64)
-        for i in range(segment.num_rows):
-            row = widen(segment.rows[i])
-            x = (inputs.x + (row * inputs.in_features + span.start),)
-            sums = block(1, LINE_CODES)
-            if not is_null(span.offsets):
-                span_sums = (inputs.span_sums + row * inputs.num_spans,)
-                sums = add_outer(sums, span_sums, number, span.offsets, 0)
-            for k in range(0, span.depth, 2):
-                sums = add_outer(sums, x, k, span.codes, k)
-                sums = add_outer(sums, x, k + 1, span.codes, k + 1)
-                for offset in range(0, 2 * line_bytes(span.codes), 64):
-                    prefetch(ahead, k * line_bytes(span.codes) + offset)
-            add_scaled(totals + i * LINE_CODES, LINE_CODES, sums, span.scales)
+        pace = line_bytes(span.codes)
+        _add_blocks(block(1, LINE_CODES), LINE_CODES, totals, x, span, span.codes, pace)
+
+
+@routine
+def _multiply_directly(
+    totals: Pointer, inputs: Inputs, panel: _Panel, segments: SegmentsView, run: range
+) -> None:
+    """Add the products of some segments to `totals`, each of which widens the codes for itself."""
+    for number in range(inputs.num_spans):
+        span = _read_span(panel, number, inputs.in_features)
+        _add_segments(totals, inputs, segments, run, span, span.codes, line_bytes(span.codes))
 
 
 @routine
@@ -206,49 +220,71 @@ def _multiply_by_tiles(
     inputs: Inputs,
     panel: _Panel,
     segments: SegmentsView,
-    start: int,
-    end: int,
+    run: range,
     tile: Pointer,
 ) -> None:
     """Add the products of some segments to `totals`, widening each span once for all of them."""
     for number in range(inputs.num_spans):
         span = _read_span(panel, number, inputs.in_features)
-        ahead = _place_to_fetch(panel, span, inputs.in_features)
-        prefetch(span.scales + 4 * LINE_CODES, 0)
-        prefetch(span.scales + 4 * LINE_CODES, 64)
         for k in range(span.depth):
             widen_line(tile + k * LINE_CODES, span.codes, k)
-            prefetch(ahead, k * line_bytes(span.codes))
-        for i in range(start, end):
-            segment = read_segment(segments, i)
-            num_rows = segment.num_rows
-            x = listed_rows(inputs.x + span.start, inputs.in_features, segment.rows, num_rows)
-            span_sums = listed_rows(inputs.span_sums, inputs.num_spans, segment.rows, num_rows)
-            own = totals + (i - start) * _SEGMENT_TOTALS
-            if num_rows > 4:
-                _add_tile(
-                    block(MAX_ROWS, BLOCK_COLUMNS), BLOCK_COLUMNS, own, x, span_sums, span, tile
-                )
-            elif num_rows > 2:
-                _add_tile(block(4, BLOCK_COLUMNS), BLOCK_COLUMNS, own, x, span_sums, span, tile)
-            elif num_rows == 2:
-                _add_tile(block(2, 32), 32, own, x, span_sums, span, tile)
-            else:
-                _add_tile(block(1, LINE_CODES), LINE_CODES, own, x, span_sums, span, tile)
+            prefetch(span.later_lines, k * line_bytes(span.codes))
+        _add_segments(totals, inputs, segments, run, span, tile, 0)
 
 
 @inlined
-def _add_tile(
-    zeros: Block, width: int, totals: Pointer, x: Rows, span_sums: Rows, span: _Span, tile: Pointer
+def _add_segments(
+    totals: Pointer,
+    inputs: Inputs,
+    segments: SegmentsView,
+    run: range,
+    span: _Span,
+    lines: Codes | Pointer,
+    pace: int,
 ) -> None:
-    """Add one span's products, `width` columns at a time, in a block of the shape of `zeros`."""
+    """Add one span's products for each segment, in the block that suits its number of rows."""
+    for number in run:
+        num_rows = read_segment(segments, number).num_rows
+        own = totals + (number - run.start) * _SEGMENT_TOTALS
+        x = _packed_segment(inputs, number)
+        if num_rows > 4:
+            _add_blocks(block(MAX_ROWS, BLOCK_COLUMNS), BLOCK_COLUMNS, own, x, span, lines, pace)
+        elif num_rows > 2:
+            _add_blocks(block(4, BLOCK_COLUMNS), BLOCK_COLUMNS, own, x, span, lines, pace)
+        elif num_rows == 2:
+            _add_blocks(block(2, 32), 32, own, x, span, lines, pace)
+        else:
+            _add_blocks(block(1, 32), 32, own, x, span, lines, pace)
+
+
+@inlined
+def _add_blocks(
+    zeros: Block,
+    width: int,
+    totals: Pointer,
+    packed: Pointer,
+    span: _Span,
+    lines: Codes | Pointer,
+    pace: int,
+) -> None:
+    """Add one span's products, `width` columns at a time, in a block of the shape of `zeros`.
+
+    Meanwhile it fetches `pace` bytes of later lines for each input.
+    """
+    span_sums = packed + span.place * len(zeros)
+    x = span_sums + len(zeros)
+    step_bytes = pace * width // LINE_CODES
+    fetched_bytes = 0
     for column in range(0, LINE_CODES, width):
         sums = zeros
         if not is_null(span.offsets):
-            sums = add_outer(sums, span_sums, span.number, span.offsets, column)
+            sums = add_line(sums, span_sums, span.offsets, 0, column)
         for k in range(span.depth):
-            sums = add_outer(sums, x, k, tile, k * LINE_CODES + column)
-        add_scaled(totals + column, LINE_CODES, sums, span.scales + column)
+            sums = add_line(sums, x, lines, k, column)
+            if pace:
+                prefetch(span.later_lines, fetched_bytes)
+            fetched_bytes += step_bytes
+        add_scaled(totals + column, sums, span.scales + column)
 
 
 @routine

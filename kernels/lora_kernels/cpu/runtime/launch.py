@@ -53,7 +53,7 @@ class Flattened:
     """A tuple of arguments whose words are worked out once, for the many launches that take it."""
 
     def __init__(self, arguments: tuple[Any, ...]) -> None:
-        self.arguments = arguments
+        self.arguments: Any = arguments
         self.words: list[float] = []
         self.dtypes: list[torch.dtype] = []
         _flatten(arguments, self.words, self.dtypes)

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from torch import Tensor
 
-from lora_kernels.cpu.simd.emit import FEATURES, REGISTER_LANES, emit_widen_halves
+from lora_kernels.cpu.simd.emit import FEATURES, REGISTER_LANES, emit_splat, emit_widen_halves
 from lora_kernels.cpu.simd.memory import FLOAT8, NIBBLES, Pointer, call, intrinsic
 from lora_kernels.quantized import QuantizedWeight, pack_nibbles
 
@@ -20,43 +21,58 @@ LINE_CODES = 64
 _WORDS_PER_LINE = 8
 """With 4 bits, nibble j of word i is the code of output 8 * j + i."""
 _NIBBLES_PER_WORD = 8
-_SHUFFLES_BYTES = "+avx2" in FEATURES and REGISTER_LANES == 8
-"""AVX2 looks bytes up three times as fast as floats. AVX-512 has the table in one register."""
+SHUFFLES_BYTES = "+avx2" in FEATURES and REGISTER_LANES == 8
+"""Whether a whole line is looked up byte by byte, which AVX2 does far faster than floats."""
 
 _INT8, _INT16, _INT32 = map(ir.IntType, (8, 16, 32))
-_FLOATS = ir.VectorType(ir.FloatType(), LINE_CODES)
+_FLOAT = ir.FloatType()
+_NIBBLES = torch.arange(LINE_CODES) // _WORDS_PER_LINE
+"""Which nibble of its word each output has."""
 
 
 class Codes(NamedTuple):
-    """Lines of codes. The types of the two fields say of which kind they are."""
+    """Lines of codes. The types of the two pointers say of which kind they are."""
 
     lines: Pointer
-    table: tuple[Pointer, ...]
-    """The table as `lay_out_table` returns it, or nothing."""
+    constants: Pointer
+    """What `Widening.constants` holds."""
 
 
-def lay_out_lines(codes: Tensor, bits: int) -> Tensor:
-    """Turn [..., LINE_CODES] codes, which have an element each, into lines."""
-    if bits == 8:
-        return codes
-    by_word = codes.unflatten(-1, (_NIBBLES_PER_WORD, _WORDS_PER_LINE)).mT
-    return pack_nibbles(by_word).flatten(-2).contiguous().view(torch.int32)
+class Widening(NamedTuple):
+    """How one kind of code is widened. Each output's comes out as gain * (value - midpoint)."""
 
+    dtype: torch.dtype
+    """Of the lines."""
+    constants: Tensor | None
+    midpoints: Tensor
+    """Integers are converted as signed ones, so a code whose top bit is a sign has it flipped."""
+    gains: Tensor
 
-def lay_out_table(table: Tensor) -> Tensor:
-    """Return the sixteen floats, or else their first bytes, then their second bytes, and so on."""
-    if _SHUFFLES_BYTES:
-        return table.view(torch.uint8).view(16, 4).T.flatten().view(torch.float32)
-    return table.clone()
+    @classmethod
+    def of(cls, weight: QuantizedWeight) -> "Widening":
+        zeros = torch.zeros(LINE_CODES, dtype=torch.uint8)
+        ones = torch.ones(LINE_CODES)
+        if weight.table is not None:
+            # The table is followed by its first bytes, then its second bytes, and so on.
+            planes = weight.table.view(torch.uint8).view(16, 4).T.flatten().view(torch.float32)
+            return cls(torch.int32, torch.cat([weight.table, planes]), zeros, ones)
+        if weight.bits == 4:
+            # Each nibble is masked where it lies, and the last one ends in the word's sign.
+            masks = (15 << 4 * _NIBBLES).int()
+            midpoints = torch.where(masks < 0, 8, zeros)
+            return cls(torch.int32, masks, midpoints, 16.0**_NIBBLES)
+        if weight.codes.dtype == torch.float8_e4m3fn:
+            return cls(torch.float8_e4m3fn, None, zeros, ones / 256)
+        is_unsigned = weight.codes.dtype == torch.uint8
+        return cls(torch.int8, None, zeros + 128 * is_unsigned, ones)
 
-
-def widening_gains(weight: QuantizedWeight) -> Tensor:
-    """Return the power of two by which each of a line's widened codes exceeds its value."""
-    if weight.codes.dtype == torch.float8_e4m3fn:
-        return torch.full((LINE_CODES,), 2.0**-8)
-    if weight.bits == 8 or weight.table is not None:
-        return torch.ones(LINE_CODES)
-    return torch.tensor([2.0 ** _nibble_place(output).kept for output in range(LINE_CODES)])
+    def lay_out(self, codes: Tensor) -> Tensor:
+        """Turn uint8 [..., LINE_CODES] codes, which have an element each, into lines."""
+        codes = codes ^ self.midpoints
+        if self.dtype == torch.int32:
+            by_word = codes.unflatten(-1, (_NIBBLES_PER_WORD, _WORDS_PER_LINE)).mT
+            codes = pack_nibbles(by_word).flatten(-2).contiguous()
+        return codes.view(self.dtype)
 
 
 @intrinsic
@@ -76,69 +92,64 @@ def widen_line(_: Any, target: Any, codes: Any, line: Any) -> Any:
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         target, source, line = args
-        values = emit_widen_line(builder, codes, source, line)
-        builder.store(values, builder.bitcast(target, _FLOATS.as_pointer()), align=4)
+        values = emit_widen(builder, codes, source, line, line.type(0), LINE_CODES)
+        builder.store(values, builder.bitcast(target, values.type.as_pointer()), align=4)
         return context.get_dummy_value()
 
     return types.none(target, codes, types.intp), generate
 
 
-def emit_widen_line(builder: Any, kind: Any, codes: Any, line: Any) -> Any:
-    """Load and widen one line of `codes`, whose numba type is `kind`."""
-    lines_type, table_type = kind
-    lines = builder.extract_value(codes, 0)
+def emit_widen(builder: Any, kind: Any, codes: Any, line: Any, column: Any, num_lanes: int) -> Any:
+    """Load and widen some of a line's codes, from `column` on. `kind` is the type of `codes`."""
+    lines_type, constants_type = kind
+    lines, constants = cgutils.unpack_tuple(builder, codes)
     if lines_type.dtype != NIBBLES:
-        octets = _emit_load(builder, lines, line, _INT8, LINE_CODES)
-        if lines_type.dtype == FLOAT8:
-            return _emit_widen_float8(builder, octets)
-        return builder.sitofp(octets, _FLOATS)
+        start = builder.add(builder.mul(line, line.type(LINE_CODES)), column)
+        # A load for each register widens as it reads. A wider one would need shuffles.
+        width = 16 if lines_type.dtype == FLOAT8 else REGISTER_LANES
+        starts = [builder.add(start, start.type(lane)) for lane in range(0, num_lanes, width)]
+        pieces = [_emit_load(builder, lines, first, _INT8, width) for first in starts]
+        widen = _emit_widen_float8 if lines_type.dtype == FLOAT8 else _emit_widen_integers
+        return _emit_concatenate(builder, [widen(builder, piece) for piece in pieces])
 
-    words = _emit_load(builder, lines, line, _INT32, _WORDS_PER_LINE)
-    if not table_type:
-        return _emit_widen_nibbles(builder, words)
-    table = builder.extract_value(codes, [1, 0])
-    look_up = _emit_look_up_bytes if _SHUFFLES_BYTES else _emit_look_up_floats
-    return look_up(builder, words, table)
-
-
-class _NibblePlace(NamedTuple):
-    """A nibble's first bit in its word, as the part that is shifted away and the part kept."""
-
-    shifted: int
-    kept: int
-
-
-def _nibble_place(output: int) -> _NibblePlace:
-    """Leave each nibble where it lies, but for the last, whose top bit would be read as a sign."""
-    first_bit = 4 * (output // _WORDS_PER_LINE)
-    return _NibblePlace(first_bit, 0) if first_bit == 28 else _NibblePlace(0, first_bit)
+    first_word = builder.mul(line, line.type(_WORDS_PER_LINE))
+    words = _emit_load(builder, lines, first_word, _INT32, _WORDS_PER_LINE)
+    own_words = [lane % _WORDS_PER_LINE for lane in range(num_lanes)]
+    if constants_type.dtype == types.int32:
+        masks = _emit_load(builder, constants, column, _INT32, num_lanes)
+        masked = builder.and_(_emit_shuffle(builder, words, words, own_words), masks)
+        return _emit_widen_integers(builder, masked)
+    if SHUFFLES_BYTES and num_lanes == LINE_CODES:
+        return _emit_look_up_bytes(builder, words, constants)
+    copies = _emit_shuffle(builder, words, words, own_words)
+    return _emit_look_up_floats(builder, copies, constants, column)
 
 
-def _emit_widen_nibbles(builder: Any, words: Any) -> Any:
-    places = [_nibble_place(output) for output in range(LINE_CODES)]
-    copies = _emit_copies(builder, words)
-    shifted = builder.lshr(copies, copies.type([place.shifted for place in places]))
-    masked = builder.and_(shifted, copies.type([15 << place.kept for place in places]))
-    return builder.sitofp(masked, _FLOATS)
+def _emit_widen_integers(builder: Any, integers: Any) -> Any:
+    return builder.sitofp(integers, ir.VectorType(_FLOAT, integers.type.count))
 
 
 def _emit_widen_float8(builder: Any, octets: Any) -> Any:
     """Move the bits of e4m3 into a float16, whose exponent has one bit more."""
-    shorts = ir.VectorType(_INT16, LINE_CODES)
-    moved = builder.shl(builder.sext(octets, shorts), shorts([7] * LINE_CODES))
-    without_second_sign = builder.and_(moved, shorts([~0x4000] * LINE_CODES))
+    num_lanes = octets.type.count
+    shorts = ir.VectorType(_INT16, num_lanes)
+    moved = builder.shl(builder.sext(octets, shorts), shorts([7] * num_lanes))
+    without_second_sign = builder.and_(moved, shorts([~0x4000] * num_lanes))
     return emit_widen_halves(builder, without_second_sign)
 
 
-def _emit_look_up_floats(builder: Any, words: Any, table: Any) -> Any:
+def _emit_look_up_floats(builder: Any, words: Any, table: Any, column: Any) -> Any:
     """Look each lane up by itself, which LLVM turns into a permutation where the host has one."""
-    entries = _emit_load(builder, table, _INT32(0), ir.FloatType(), 16)
-    copies = _emit_copies(builder, words)
-    first_bits = [4 * (output // _WORDS_PER_LINE) for output in range(LINE_CODES)]
-    shifted = builder.lshr(copies, copies.type(first_bits))
-    codes = builder.and_(shifted, copies.type([15] * LINE_CODES))
-    values = ir.Constant(_FLOATS, None)
-    for lane in map(_INT32, range(LINE_CODES)):
+    num_lanes = words.type.count
+    entries = _emit_load(builder, table, _INT32(0), _FLOAT, 16)
+    first_bit = builder.mul(builder.udiv(column, column.type(_WORDS_PER_LINE)), column.type(4))
+    first_bits = builder.add(
+        emit_splat(builder, builder.trunc(first_bit, _INT32), num_lanes),
+        words.type((4 * _NIBBLES[:num_lanes]).tolist()),
+    )
+    codes = builder.and_(builder.lshr(words, first_bits), words.type([15] * num_lanes))
+    values = ir.Constant(ir.VectorType(_FLOAT, num_lanes), None)
+    for lane in map(_INT32, range(num_lanes)):
         value = builder.extract_element(entries, builder.extract_element(codes, lane))
         values = builder.insert_element(values, value, lane)
     return values
@@ -150,7 +161,7 @@ def _emit_look_up_bytes(builder: Any, words: Any, table: Any) -> Any:
     AVX2's shuffles work within each half of a register, and so does every step here.
     """
     octets = ir.VectorType(_INT8, 32)
-    planes = [_emit_load(builder, table, _INT32(i), _INT8, 16) for i in range(4)]
+    planes = [_emit_load(builder, table, _INT32(start), _INT8, 16) for start in range(64, 128, 16)]
     planes = [_emit_shuffle(builder, plane, plane, [*range(16)] * 2) for plane in planes]
     # Transposing each half's 4 x 4 bytes undoes in advance what the weaving does to their order.
     transposed = [half + 4 * (i % 4) + i // 4 for half in (0, 16) for i in range(16)]
@@ -167,11 +178,7 @@ def _emit_look_up_bytes(builder: Any, words: Any, table: Any) -> Any:
         by_nibble.append([*first, *second])
 
     registers = [register for pair in zip(*by_nibble, strict=True) for register in pair]
-    while len(registers) > 1:
-        both = list(range(2 * registers[0].type.count))
-        neighbours = zip(registers[::2], registers[1::2], strict=True)
-        registers = [_emit_shuffle(builder, left, right, both) for left, right in neighbours]
-    return builder.bitcast(registers[0], _FLOATS)
+    return builder.bitcast(_emit_concatenate(builder, registers), ir.VectorType(_FLOAT, LINE_CODES))
 
 
 def _emit_weave(builder: Any, low: Any, high: Any) -> list[Any]:
@@ -186,16 +193,19 @@ def _emit_weave(builder: Any, low: Any, high: Any) -> list[Any]:
     return woven
 
 
-def _emit_copies(builder: Any, words: Any) -> Any:
-    """Give each output the word that holds its nibble."""
-    return _emit_shuffle(builder, words, words, [*range(_WORDS_PER_LINE)] * _NIBBLES_PER_WORD)
+def _emit_concatenate(builder: Any, vectors: list[Any]) -> Any:
+    while len(vectors) > 1:
+        both = list(range(2 * vectors[0].type.count))
+        neighbours = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [_emit_shuffle(builder, left, right, both) for left, right in neighbours]
+    return vectors[0]
 
 
 def _emit_shuffle(builder: Any, left: Any, right: Any, order: list[int]) -> Any:
     return builder.shuffle_vector(left, right, ir.VectorType(_INT32, len(order))(order))
 
 
-def _emit_load(builder: Any, start: Any, index: Any, element: Any, count: int) -> Any:
-    """Load the vector of that index, in an array of vectors."""
-    vectors = builder.bitcast(start, ir.VectorType(element, count).as_pointer())
-    return builder.load(builder.gep(vectors, [index]), align=1)
+def _emit_load(builder: Any, array: Any, start: Any, element: Any, count: int) -> Any:
+    """Load array[start : start + count], taking `array` for one of `element`."""
+    first = builder.gep(builder.bitcast(array, element.as_pointer()), [start])
+    return builder.load(builder.bitcast(first, ir.VectorType(element, count).as_pointer()), align=1)

@@ -12,7 +12,6 @@ from numba import types
 from numba.core import cgutils
 
 from lora_kernels.cpu.runtime.jit import inlined, routine
-from lora_kernels.cpu.simd.codes import emit_widen_line
 from lora_kernels.cpu.simd.emit import (
     REGISTER_LANES,
     emit_fma,
@@ -141,7 +140,7 @@ def _multiply(
     for column in range(0, right.num_columns, width):
         sums = _load_block(zeros, out, column, right.num_columns) if accumulate else zeros
         for k in range(right.depth):
-            sums = add_outer(sums, left, k, right.start, k * right.stride + column)
+            sums = _add_outer(sums, left, k, right.start, k * right.stride + column)
             prefetch(ahead.start, fetched_bytes)
             fetched_bytes += ahead.pace
         _store_block(sums, out, column, right.num_columns)
@@ -224,18 +223,13 @@ def _store_block(_: Any, sums: Any, rows: Any, start: Any, end: Any) -> Any:
 
 
 @intrinsic
-def add_outer(_: Any, sums: Any, rows: Any, k: Any, right: Any, start: Any) -> Any:
-    """sums[i] += rows[i][k] * right[start : start + num_lanes]
-
-    If `right` is `Codes`, then `start` is the number of a line, and the sums are as wide as one.
-    """
+def _add_outer(_: Any, sums: Any, rows: Any, k: Any, right: Any, start: Any) -> Any:
+    """sums[i] += rows[i][k] * right[start : start + num_lanes]"""
 
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         block, pointers, k, matrix, start = args
         num_lanes = sums.dtype.num_lanes
-        if isinstance(right, types.BaseTuple):
-            weights = emit_widen_line(builder, right, matrix, start)
-        elif right.dtype == BFLOAT16_PAIR:
+        if right.dtype == BFLOAT16_PAIR:
             halves = builder.bitcast(matrix, ir.IntType(16).as_pointer())
             weights = emit_load_pairs(builder, builder.gep(halves, [start]), num_lanes)
         else:
@@ -248,24 +242,6 @@ def add_outer(_: Any, sums: Any, rows: Any, k: Any, right: Any, start: Any) -> A
         return cgutils.pack_array(builder, new_sums)
 
     return sums(sums, rows, types.intp, right, types.intp), generate
-
-
-@intrinsic
-def add_scaled(_: Any, totals: Any, stride: Any, sums: Any, scales: Any) -> Any:
-    """totals[i * stride :][:num_lanes] += sums[i] * scales[:num_lanes]"""
-
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        row, stride, block, source = args
-        num_lanes = sums.dtype.num_lanes
-        factors = emit_load(builder, source, scales.dtype, num_lanes)
-        for vector in cgutils.unpack_tuple(builder, block):
-            old_total = emit_load(builder, row, types.float32, num_lanes)
-            new_total = emit_fma(builder, vector, factors, old_total)
-            builder.store(new_total, builder.bitcast(row, vector.type.as_pointer()), align=4)
-            row = builder.gep(row, [stride])
-        return context.get_dummy_value()
-
-    return types.none(totals, types.intp, sums, scales), generate
 
 
 def _emit_rows(builder: Any, pointers: Any, num_rows: int, offset: Any) -> list[Any]:
