@@ -173,10 +173,13 @@ class LoraServe(Server):
 class LlamaServer(Server):
     """llama-server with its defaults, but for a slot for each request and room for them all."""
 
-    def __init__(self, adapters: AdapterSet, num_slots: int, context_len: int) -> None:
+    def __init__(
+        self, adapters: AdapterSet, num_slots: int, context_len: int, gguf: Path | None = None
+    ) -> None:
+        """`gguf` is the base's file, if that is not the one in float16."""
         self._names = adapters.names
         options = {
-            "--model": llama_build.gguf_model(adapters.model),
+            "--model": gguf or llama_build.gguf_model(adapters.model),
             "--lora": ",".join(map(str, llama_build.gguf_adapters(adapters))),
             "--parallel": num_slots,
             "--ctx-size": num_slots * context_len,
@@ -184,7 +187,9 @@ class LlamaServer(Server):
         super().__init__(llama_build.server_binary(), *chain.from_iterable(options.items()))
 
     def send(self, calls: Sequence[Call], concurrency: int | None = None) -> list[Reply]:
-        scaled = [replace(call, extra={"lora": self._scales(call.model)}) for call in calls]
+        scaled = [
+            replace(call, extra={**call.extra, "lora": self._scales(call.model)}) for call in calls
+        ]
         return super().send(scaled, concurrency)
 
     def _scales(self, model: str) -> list[dict[str, float]]:
