@@ -28,7 +28,7 @@ KINDS = {
 
 
 def random_quantized(name, shape, group_size):
-    """Return a weight, and its values in float64 by the formula. They are about 1 / sqrt(inputs)."""
+    """Return a weight, and its float64 values by the formula. They are about 1 / sqrt(inputs)."""
     kind = KINDS[name]
     *outputs, in_features = shape
     groups = torch.arange(in_features) // group_size
