@@ -52,7 +52,7 @@ def dummy_plan(
         )
         seq = Sequence(request)
         seq.num_computed_tokens = dummy.num_computed_tokens
-        seq.adapter = dummy.adapter
+        seq.use_adapter(dummy.adapter)
         for group in cache_groups:
             seq.block_tables.append(_take_block_table(page_supply, group, seq_len))
         batch.append(ScheduledSeq(seq, dummy.num_tokens))

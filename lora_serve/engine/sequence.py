@@ -95,6 +95,11 @@ class Sequence:
         """The earliest position whose logits are still needed. No cached block can replace it."""
         return len(self.token_ids) - 1 - self.num_unscored_tokens
 
+    def use_adapter(self, adapter: CachedAdapter | None) -> None:
+        self.adapter = adapter
+        if adapter and (adapter.num_draft_heads or adapter.adapts_embedding):
+            self.needs_tokens_on_host = True
+
     def set_rope_offset(self, rope_offset: int) -> None:
         """Change to another rotary table. All its KV then differs, and so do its blocks' hashes."""
         assert not self.is_running

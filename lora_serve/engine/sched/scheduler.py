@@ -147,11 +147,9 @@ class Scheduler:
         seq.is_running = True
         seq.slot = self._free_slots.pop()
         seq.is_slot_filled = False
-        seq.adapter = adapter
+        seq.use_adapter(adapter)
         if adapter:  # first, or the room for its KV might be made by evicting this very adapter
             self.adapter_cache.acquire(adapter)
-            if adapter.num_draft_heads or adapter.adapts_embedding:
-                seq.needs_tokens_on_host = True
         seq.num_computed_tokens = self.cache_manager.match_prefix(seq)
         if not self.cache_manager.allocate(seq, len(seq.token_ids)):
             self._stop(seq)
