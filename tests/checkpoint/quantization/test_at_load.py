@@ -20,7 +20,7 @@ from tests.tiny import make_model
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """A model whose rows end in the middle of NF4's blocks."""
-    widths = {"hidden_size": 96, "moe_intermediate_size": 160}
+    widths = {"hidden_size": 96, "head_dim": 16, "moe_intermediate_size": 160}
     return make_model(tmp_path_factory.mktemp("model"), "qwen3_moe", **widths)
 
 
