@@ -47,6 +47,8 @@ class EngineConfig(BaseModel):
     """Memory for KV and adapters on each shard, as in 2GiB. The default suits the device."""
     max_loras: PositiveInt | None = None
     """An optional cap on the adapters resident on a replica."""
+    speculative: Literal["ngram"] | None = None
+    """Draft tokens from each request's own text. Replies stay the same, and may come sooner."""
     ignore_adapter_settings: list[str] = []
     """Unknown keys of adapter_config.json that change no result, and so refuse no adapter."""
 

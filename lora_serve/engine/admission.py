@@ -34,6 +34,7 @@ def admit(
     request_id: str | None = None,
     choice: int = 0,
     cache_salt: str = "",
+    prediction: Sequence[int] = (),
 ) -> Request:
     """Check a prompt against the model's limits, and make the engine's request for it.
 
@@ -52,6 +53,8 @@ def admit(
         )
     _check_token_ids(prompt, vocab_size, "prompt")
     _check_token_ids(params.logit_bias.keys(), vocab_size, "logit_bias")
+    # A prediction is only a hint, so the part that cannot be used is dropped and not refused.
+    predicted = [token for token in prediction[: limits.max_model_len] if 0 <= token < vocab_size]
 
     return Request(
         id=request_id or uuid.uuid4().hex,
@@ -63,6 +66,7 @@ def admit(
         eos_token_ids=limits.eos_token_ids.union(adapter.eos_token_ids if adapter else ()),
         choice=choice,
         cache_salt=cache_salt,
+        prediction_token_ids=tuple(predicted),
     )
 
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from lora_serve.engine.cache.spec import BLOCK_SIZE, CacheGroup, num_blocks_for
 
@@ -41,6 +41,10 @@ class Capacity:
     """
     max_in_flight: int = 1
     """With 2, the next step is scheduled and launched while one runs. With 1, steps take turns."""
+    step_overhead: int = 4
+    """A step's fixed time, mostly that of reading the weights, in units of one more token's."""
+    speculative: Literal["ngram"] | None = None
+    """The drafts that every request gets."""
 
     @property
     def spare_page(self) -> int:

@@ -16,6 +16,7 @@ from lora_serve.engine.sched.plan_builder import build_plan
 from lora_serve.engine.sched.policy import FCFSPolicy, SchedulingPolicy
 from lora_serve.engine.sched.scheduler import Scheduler
 from lora_serve.engine.sequence import Sequence
+from lora_serve.engine.spec_decode.speculator import start_drafting
 from lora_serve.engine.stats import Counters, EngineSnapshot, EngineStats
 from lora_serve.engine.structured_output.manager import MatcherFactory, StructuredOutputManager
 from lora_serve.errors import AdapterError, GenerationError, LoraServeError, RequestError
@@ -86,6 +87,7 @@ class EngineCore:
         """Queue a request. If it breaks on the way in, it alone fails."""
         try:
             seq = self.scheduler.add(request)
+            start_drafting(self.scheduler, seq)
             if request.params.grammar:
                 self._structured_output.add(seq)
         except Exception as error:

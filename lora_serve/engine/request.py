@@ -29,6 +29,8 @@ class Request:
     """The size of that share, relative to the other tenants'."""
     priority: int = 0
     """Its place among the requests of the same share. Lower goes first."""
+    prediction_token_ids: tuple[int, ...] = ()
+    """The reply that the client expects. It is a source of drafts, and changes no result."""
     output_token_ids: tuple[int, ...] = ()
     """What the client already has, when the request continues on another replica."""
 

@@ -10,6 +10,7 @@ from lora_serve.engine.cache.spec import BLOCK_SIZE
 from lora_serve.engine.plan import pack_sampling
 from lora_serve.engine.request import FinishReason, Request, Token
 from lora_serve.engine.sampling_params import has_penalties
+from lora_serve.engine.spec_decode.proposer import Proposer
 
 
 class Sequence:
@@ -32,6 +33,7 @@ class Sequence:
         self.token_ids = array("i", request.prompt_token_ids + request.output_token_ids)
         self.draft_token_ids: list[int] = []
         """Speculative tokens, which the next step verifies."""
+        self.proposers: list[Proposer] = []
         self.num_computed_tokens = 0
         """How many tokens are in the pool, as KV and in its state. It chases `len(token_ids)`."""
         self.num_in_flight_tokens = 0

@@ -54,6 +54,12 @@ def params_for_each(params: object, num_prompts: int) -> Sequence[SamplingParams
     return all_params
 
 
+def predictions_for_each(predictions: object, num_prompts: int) -> list[str | list[int]]:
+    """Return each prompt's prediction, as a text or as token ids. None becomes an empty one."""
+    each = one_for_each(predictions, num_prompts, "prediction")
+    return [[] if item is None else _as_prompt(item, "prediction") for item in each]
+
+
 def one_for_each(values: object, num_prompts: int, name: str) -> Sequence[Any]:
     """Repeat a single value for every prompt, or check that a list has one for each."""
     if not isinstance(values, list | tuple):
@@ -75,11 +81,11 @@ def _refuse_media(message: object) -> None:
                 )
 
 
-def _as_prompt(prompt: object) -> str | list[int]:
+def _as_prompt(prompt: object, name: str = "prompts") -> str | list[int]:
     if isinstance(prompt, str):
         return prompt
     wanted = "texts, or token ids as a list for each prompt, as in [[1, 2, 3]]"
-    items = _as_list(prompt, "prompts", wanted)
+    items = _as_list(prompt, name, wanted)
     return [item if type(item) is int else as_integer(item, "a token id") for item in items]
 
 

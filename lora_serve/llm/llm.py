@@ -100,10 +100,13 @@ class LLM:
         prompts: str | Sequence[Prompt],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         adapter: AdapterChoice | list[AdapterChoice] = None,
+        *,
+        prediction: str | Sequence[Prompt | None] | None = None,
     ) -> list[Completion]:
         """Continue texts or lists of token ids.
 
-        `params` and `adapter` are one value for all prompts, or a list with one for each.
+        `params`, `adapter` and `prediction` are one value for all prompts, or a list with one for
+        each. A prediction is the reply that is expected: it changes no result, but may speed it up.
         """
         checked_prompts = arguments.as_prompts(prompts)
         adapters = self._resolve_each(adapter, len(checked_prompts))
@@ -111,13 +114,15 @@ class LLM:
             self._tokenizer(info).encode(prompt) if isinstance(prompt, str) else prompt
             for prompt, info in zip(checked_prompts, adapters, strict=True)
         ]
-        return self._run(self._admit(token_ids, params, adapters))
+        return self._run(self._admit(token_ids, params, adapters, prediction))
 
     def chat(
         self,
         conversations: Sequence[Json] | Sequence[Sequence[Json]],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         adapter: AdapterChoice | list[AdapterChoice] = None,
+        *,
+        prediction: str | Sequence[Prompt | None] | None = None,
     ) -> list[Completion]:
         """Reply to a list of `{"role": ..., "content": ...}` messages, or to each of several lists.
 
@@ -129,7 +134,7 @@ class LLM:
             self._tokenizer(info).encode_chat(messages, owner=info.digest if info else None)
             for messages, info in zip(chats, adapters, strict=True)
         ]
-        return self._run(self._admit(token_ids, params, adapters))
+        return self._run(self._admit(token_ids, params, adapters, prediction))
 
     def close(self) -> None:
         """Stop the engine, and fail the calls that still wait for it."""
@@ -153,13 +158,19 @@ class LLM:
         prompts: Sequence[Sequence[int]],
         params: SamplingParams | Sequence[SamplingParams] | None,
         adapters: Sequence[AdapterInfo | None],
+        prediction: object,
     ) -> list[Request]:
         """Make a request of each prompt. If one is refused, none has started."""
         all_params = arguments.params_for_each(params, len(prompts))
-        return [
-            admit(prompt, its_params, adapter, self._limits)
-            for prompt, its_params, adapter in zip(prompts, all_params, adapters, strict=True)
-        ]
+        predictions = arguments.predictions_for_each(prediction, len(prompts))
+        requests = []
+        for prompt, its_params, adapter, expected in zip(
+            prompts, all_params, adapters, predictions, strict=True
+        ):
+            if isinstance(expected, str):
+                expected = self._tokenizer(adapter).encode(expected, add_special_tokens=False)
+            requests.append(admit(prompt, its_params, adapter, self._limits, prediction=expected))
+        return requests
 
     def _run(self, requests: Sequence[Request]) -> list[Completion]:
         """Run the requests to their ends. The first failure aborts the others."""

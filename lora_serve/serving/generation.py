@@ -154,4 +154,5 @@ def _bytes_in_flight(request: Request) -> int:
     """Estimate what one choice costs a replica: its pickle, and the objects made from that."""
     params = request.params
     num_characters = len(params.grammar or "") + sum(map(len, params.stop))
-    return 48 * len(request.prompt_token_ids) + 128 * len(params.logit_bias) + 4 * num_characters
+    num_tokens = len(request.prompt_token_ids) + len(request.prediction_token_ids)
+    return 48 * num_tokens + 128 * len(params.logit_bias) + 4 * num_characters

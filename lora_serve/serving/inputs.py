@@ -72,6 +72,8 @@ class GenerationInput:
     """The JSON schema that an answer must fit."""
     tool_choice: ToolChoice | None = None
     text_options: TextOptions = TextOptions()  # noqa: RUF009 (it is frozen)
+    prediction: str = ""
+    """The reply that the client expects, as a source of drafts."""
     cache_salt: str = ""
     user: str = ""
     """The end user, who always gets the same target of a route. Without one it is random."""

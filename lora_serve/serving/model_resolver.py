@@ -22,6 +22,8 @@ from lora_serve.serving.tenants.tenant import Tenant
 from lora_serve.text.chat_template import Conversation, fit_to_template
 from lora_serve.text.tokenizer import Tokenizer
 
+_PREDICTED_CHARACTERS_PER_TOKEN = 8
+"""About twice the usual number."""
 _NUM_KEPT_TOKENIZERS = 16
 _NUM_KEPT_FOLDER_NAMES = 4096
 
@@ -54,6 +56,13 @@ class ResolvedModel:
                 param,
             )
         return await self.tokenizer.encode_async(text, param, add_special_tokens=add_special_tokens)
+
+    async def encode_prediction(self, text: str) -> Sequence[int]:
+        """Tokenise about as much of a prediction as the context can hold."""
+        if not text:
+            return ()
+        usable = text[: self.max_model_len * _PREDICTED_CHARACTERS_PER_TOKEN]
+        return await self.tokenizer.encode_async(usable, "prediction", add_special_tokens=False)
 
 
 @dataclass

@@ -51,14 +51,16 @@ class Pipeline:
         model = await self._resolver.resolve(given.model, given.info, given.user)
         style = call_format(model.tokenizer) if given.tool_choice else PLAIN
         params = await _params_with_grammar(given, model.tokenizer, style)
+        prediction = await model.encode_prediction(given.prediction)
 
         builder = _ChoiceBuilder(given, model, params, style, self._service.limits)
         for position, prompt in enumerate(given.prompts):
             if position:
                 await asyncio.sleep(0)  # Many small prompts add up to a long stall.
             token_ids = await _tokenize(prompt, given, model)
-            is_large = len(token_ids) * given.n + len(params.logit_bias) > MAX_INLINE_ITEMS
-            await off_loop_if(is_large, partial(builder.add_prompt, token_ids))
+            num_items = len(token_ids) * given.n + len(params.logit_bias) + len(prediction)
+            add_prompt = partial(builder.add_prompt, token_ids, prediction)
+            await off_loop_if(num_items > MAX_INLINE_ITEMS, add_prompt)
         return Generation(
             builder.choices, model, given.info, reservation, self._service, self._metrics
         )
@@ -138,7 +140,7 @@ class _ChoiceBuilder:
         # also when clients repeat an id, and across ingresses.
         self._id_prefix = f"{given.info.request_id}-{secrets.token_hex(8)}"
 
-    def add_prompt(self, token_ids: Sequence[int]) -> None:
+    def add_prompt(self, token_ids: Sequence[int], prediction: Sequence[int]) -> None:
         """Check a prompt against the model's limits, and add its choices."""
         self._count_prompt_logprobs(len(token_ids))
         request = admit(
@@ -148,6 +150,7 @@ class _ChoiceBuilder:
             self._model_limits,
             request_id=self._next_request_id(),
             cache_salt=self._given.cache_salt,
+            prediction=prediction,
         )
         tenant = self._given.tenant
         request = replace(

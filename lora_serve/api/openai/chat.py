@@ -9,7 +9,7 @@ from pydantic import Field
 from lora_serve.api.context import Context
 from lora_serve.api.http.request_model import RequestModel, only
 from lora_serve.api.http.routes import Routes
-from lora_serve.api.openai.conversation import ConversationRequest, FunctionName
+from lora_serve.api.openai.conversation import ConversationRequest, FunctionName, TextPart
 from lora_serve.api.openai.formatter import Fields, OpenAIFormatter
 from lora_serve.api.openai.logprobs import chat_logprobs
 from lora_serve.api.openai.protocol import GenerationRequest
@@ -37,6 +37,18 @@ class NamedToolChoice(RequestModel):
     function: NamedFunction
 
 
+class Prediction(RequestModel):
+    """The reply that the client expects. The more of it is right, the sooner the real one comes."""
+
+    type: Literal["content"] = "content"
+    content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        return "".join(part.text for part in self.content)
+
+
 class ChatCompletionRequest(GenerationRequest, ConversationRequest):
     """A conversation to reply to."""
 
@@ -47,13 +59,13 @@ class ChatCompletionRequest(GenerationRequest, ConversationRequest):
     tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
     parallel_tool_calls: bool = True
     add_special_tokens: bool = False
+    prediction: Prediction | None = None
 
     modalities: Annotated[Any, only(["text"])] = None
     echo: Annotated[bool, only(False)] = False
 
     # These steer OpenAI's storage, billing and caches. None changes a reply.
     metadata: Any = None
-    prediction: Any = None
     prompt_cache_key: Any = None
     prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
@@ -96,6 +108,7 @@ def _generation_input(
         schema=request.answer_schema(),
         tool_choice=tool_choice,
         text_options=request.text_options(),
+        prediction=request.prediction.text() if request.prediction else "",
         cache_salt=request.cache_salt,
         user=request.user_id(),
         priority=request.priority,

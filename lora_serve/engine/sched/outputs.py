@@ -7,6 +7,7 @@ from lora_serve.engine.plan import StepResult
 from lora_serve.engine.request import FinishReason, Output, Timing, Token
 from lora_serve.engine.sched.scheduler import Scheduler
 from lora_serve.engine.sequence import Sequence
+from lora_serve.engine.spec_decode.speculator import Candidate, renew_drafts
 from lora_serve.errors import GenerationError
 
 _NOT_FINITE = (
@@ -17,7 +18,7 @@ _NOT_FINITE = (
 def update_from_result(scheduler: Scheduler, result: StepResult) -> list[Output]:
     """Advance the oldest step's sequences, remove those that ended, and return what is new."""
     batch, plan, _ = scheduler.end_step()
-    new_drafts = {
+    guesses = {
         drafter.logits_row: token_ids
         for drafter, token_ids in zip(plan.drafters, result.draft_token_ids, strict=True)
     }
@@ -26,6 +27,7 @@ def update_from_result(scheduler: Scheduler, result: StepResult) -> list[Output]
     has_long_rope = scheduler.capacity.long_rope_len is not None
 
     outputs = []
+    candidates = []
     for (seq, num_tokens), (first_row, end_row) in zip(batch, logits_bounds, strict=True):
         seq.num_in_flight_tokens -= num_tokens
         if not seq.is_running:  # It ended after this step was scheduled.
@@ -56,8 +58,9 @@ def update_from_result(scheduler: Scheduler, result: StepResult) -> list[Output]
             continue
         if has_long_rope:
             scheduler.switch_rope_if_long(seq)
-        if first_sampled_row in new_drafts:
-            seq.draft_token_ids = new_drafts[first_sampled_row][: scheduler.max_num_drafts(seq)]
+        if seq.proposers:
+            candidates.append(Candidate(seq, guesses.get(first_sampled_row, [])))
+    renew_drafts(scheduler, candidates)
     return outputs
 
 

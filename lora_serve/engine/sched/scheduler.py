@@ -20,6 +20,7 @@ from lora_serve.engine.sched.in_flight import StepInFlight, put_in_flight
 from lora_serve.engine.sched.oversized import OversizedQueue
 from lora_serve.engine.sched.policy import SchedulingPolicy
 from lora_serve.engine.sequence import ScheduledSeq, Sequence
+from lora_serve.engine.spec_decode.proposer import MedusaProposer
 from lora_serve.engine.stats import Counters
 from lora_serve.errors import RequestError
 
@@ -118,6 +119,11 @@ class Scheduler:
         self.in_flight = self.in_flight[1:]
         return step
 
+    def await_last_step(self) -> None:
+        """Schedule nothing on top of the newest step in flight."""
+        *earlier, last = self.in_flight
+        self.in_flight = (*earlier, last._replace(is_serial=True))
+
     def drain(self) -> bool:
         """Schedule nothing this time if a step is in flight, and say whether one is.
 
@@ -161,6 +167,8 @@ class Scheduler:
         if seq.num_cached_tokens is None:
             seq.started_at = time.monotonic()
             seq.num_cached_tokens = min(seq.num_computed_tokens, len(seq.request.prompt_token_ids))
+            if adapter and adapter.num_draft_heads:
+                seq.proposers.append(MedusaProposer())
         return True
 
     def advance(self, seq: Sequence, num_tokens: int) -> None:

@@ -20,6 +20,9 @@ logger = logging.getLogger(__name__)
 OVERLAP_VARIABLE = "LORA_SERVE_OVERLAP"
 _CPU_BATCHED_TOKENS = 512
 _GPU_BATCHED_TOKENS = 4096
+_CPU_STEP_OVERHEAD = 4
+_GPU_STEP_OVERHEAD = 128
+"""An estimate, from a GPU's ratio of arithmetic to bandwidth. The CPU's figure is measured."""
 
 
 def choose_device(config: EngineConfig, reserved_gpu: int | None = None) -> torch.device:
@@ -113,6 +116,8 @@ def capacity_of(
         cache_groups=cache_spec.groups,
         long_rope_len=spec.long_rope_len,
         max_in_flight=2 if _wants_overlap(device) else 1,
+        step_overhead=_CPU_STEP_OVERHEAD if device.type == "cpu" else _GPU_STEP_OVERHEAD,
+        speculative=config.speculative,
     )
 
 
