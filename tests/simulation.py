@@ -242,9 +242,12 @@ class Simulation:
         long_rope_len=None,
         max_in_flight=1,
         policy=None,
+        **drafting,
     ):
         limits = (max_model_len, max_num_seqs, max_num_batched_tokens, max_loras)
-        self.capacity = Capacity(pages, 1, *limits, groups, long_rope_len, max_in_flight)
+        self.capacity = Capacity(
+            pages, 1, *limits, groups, long_rope_len, max_in_flight, **drafting
+        )
         self.executor = SimulatedExecutor(self.capacity)
         self.pending = PendingTasks()
         self.core = EngineCore(self.executor, self.capacity, self.pending, AnythingMatcher, policy)
@@ -260,13 +263,26 @@ class Simulation:
         return self.core.snapshot().stats
 
     def submit(
-        self, prompt, max_tokens=4, info=None, salt="", tenant="", weight=1, priority=0, **params
+        self,
+        prompt,
+        max_tokens=4,
+        info=None,
+        salt="",
+        tenant="",
+        weight=1,
+        priority=0,
+        predict=None,
+        **params,
     ):
+        """`predict` is given the right output, and returns the request's prediction."""
         limits = ModelLimits(self.capacity.max_model_len, VOCAB_SIZE, frozenset())
         params = SamplingParams(max_tokens=max_tokens, **params)
         request_id = str(len(self.requests))
         request = admit(prompt, params, info, limits, request_id=request_id, cache_salt=salt)
         request = replace(request, tenant=tenant, tenant_weight=weight, priority=priority)
+        if predict:
+            prediction = predict(expected_output(request, self.capacity.long_rope_len))
+            request = replace(request, prediction_token_ids=tuple(prediction))
         self.requests[request_id] = request
         self.core.add_request(request)
         return request_id

@@ -76,7 +76,7 @@ def drafts_of(sim):
 
 @pytest.mark.parametrize("max_in_flight", [1, 2])
 @pytest.mark.parametrize("groups", [(FULL,), (FULL, STATE)], ids=["kv", "state"])
-@pytest.mark.parametrize("info", [None, adapter("medusa"), adapter("embed")], ids=str)
+@pytest.mark.parametrize("info", [None, adapter("medusa"), adapter("embed")])
 def test_a_right_prediction_saves_most_steps(groups, max_in_flight, info):
     sim = Simulation(groups=groups, max_in_flight=max_in_flight)
     sim.submit(PROMPT, 80, info, predict=list)

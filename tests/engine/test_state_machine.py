@@ -35,6 +35,10 @@ def snapshots_in_short_prompts(monkeypatch):
     monkeypatch.setattr(snapshots, "MIN_END_GAIN", 32)
 
 
+def with_mistakes(output):
+    return [*output[:9], *output[11:20], 0, 0, *output[20:]]
+
+
 def small_simulation(rng, groups, max_in_flight):
     """Its pool is sized by the KV of the longest request, whose number of pages is returned too."""
     limits = {
@@ -43,6 +47,8 @@ def small_simulation(rng, groups, max_in_flight):
         "max_num_batched_tokens": rng.choice([8, 20, 100]),
         "max_loras": rng.choice([None, None, 1, 2, 4]),
         "long_rope_len": rng.choice([None, None, 32, 45]),
+        "speculative": rng.choice([None, None, None, "ngram"]),
+        "step_overhead": rng.choice([4, 128]),
     }
     policy = rng.choice([FCFSPolicy, FairSharePolicy, FairSharePolicy])()
     capacity = replace(Simulation(**limits).capacity, cache_groups=groups, max_in_flight=2)
@@ -62,6 +68,7 @@ def run_at_random(seed, max_in_flight):
     # One running sequence with any of these makes the steps serial, so some runs have none.
     has_serial_steps = seed % 3 == 0
     params = PARAMS + [{"grammar": "any"}] * has_serial_steps
+    params += [own | {"predict": with_mistakes} for own in params] * (seed % 2)
     names = ["a", "b", "c", "d", "broken"] + ["medusa", "embed"] * has_serial_steps
     ordinary = [adapter(name, rng.randint(1, 6)) for name in names]
     # With the longest request, it fills the whole pool.
