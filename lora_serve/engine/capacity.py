@@ -57,6 +57,14 @@ class Capacity:
         return self.cache_groups[-1].is_state
 
     @property
+    def max_num_sampled_rows(self) -> int:
+        """The most rows of logits that a step samples, for sequences and their drafts.
+
+        They fit in the memory that the warm-up needed, for its decode step or to score a prompt.
+        """
+        return max(self.max_num_seqs, MAX_NUM_SCORED_TOKENS // 4)
+
+    @property
     def adapter_budget(self) -> int:
         """Pages that adapters never give up to KV. They may use more while KV needs none."""
         return self.num_pages // ADAPTER_SHARE

@@ -85,7 +85,7 @@ def test_a_right_prediction_saves_most_steps(groups, max_in_flight, info):
 
 
 def test_overlapped_steps_pause_for_drafts_that_come_up_later_and_then_go_on():
-    sim = Simulation(max_in_flight=2)
+    sim = Simulation(max_in_flight=2, step_overhead=1)
     sim.submit(PROMPT, 120, predict=lambda output: output[30:90])
     _, num_accepted = drafts_of(sim)
     assert num_accepted >= 40

@@ -50,7 +50,7 @@ def test_drafts_change_nothing(tmp_path, family, variant):
             assert right.accepted_tokens > 0.7 * len(expected.tokens)
 
     predictions = [with_mistakes(completion.token_ids) for completion in plain]
-    with LocalLLM(model, speculative="ngram", max_num_batched_tokens=16) as llm:
+    with LocalLLM(model, speculative="ngram", max_num_seqs=2, max_num_batched_tokens=16) as llm:
         together = llm.generate(prompts, PARAMS, adapter, prediction=predictions)
         alone = [llm.generate([PROMPT], params, adapter)[0] for params in PARAMS]
     for drafted in (together, alone):

@@ -26,10 +26,11 @@ def draft_logits(model, heads, tokens):
 
 def record_drafts(llm, monkeypatch):
     """Return a list that gains each drafter's first token, its latest, its tokens and drafts."""
-    found, step = [], llm.executor.step
+    found, take_result = [], llm.executor.result
 
-    def recording_step(plan):
-        result = step(plan)
+    def recording_result():
+        plan = llm.executor.plans[-1]
+        result = take_result()
         for (first, count), drafts in zip(plan.drafters, result.draft_token_ids, strict=True):
             row = plan.logits_indices[first]
             sequence = llm._engine._core.scheduler.running[
@@ -45,7 +46,7 @@ def record_drafts(llm, monkeypatch):
             )
         return result
 
-    monkeypatch.setattr(llm.executor, "step", recording_step)
+    monkeypatch.setattr(llm.executor, "result", recording_result)
     return found
 
 
@@ -63,6 +64,7 @@ def test_drafts_follow_the_formula_in_a_batch_of_both_versions(
         prompts = [[first] * length for first in heads for length in (2, 9)]
         completions = llm.generate(prompts, greedy(10), [heads[prompt[0]] for prompt in prompts])
     assert any(completion.accepted_tokens for completion in completions)
+    assert {first for first, *_ in found} == heads.keys()
     for first, _, tokens, drafts in found:
         assert drafts == draft_logits(model, heads[first], tokens).argmax(1).tolist()
 

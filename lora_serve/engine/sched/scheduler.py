@@ -62,6 +62,7 @@ class Scheduler:
         self._arrivals = count()
         self._token_budget = 0
         self._scored_token_budget = 0
+        self._draft_budget = 0
 
     @property
     def waiting(self) -> Collection[Sequence]:
@@ -79,10 +80,23 @@ class Scheduler:
         is_full = len(self.in_flight) >= self.capacity.max_in_flight
         return not (is_full or self.in_flight[-1].is_serial)
 
+    @property
+    def expected_batch_size(self) -> int:
+        """How many sequences will run together, if the pool has room for those that wait."""
+        return min(len(self.seqs), self.capacity.max_num_seqs)
+
+    @property
+    def num_spare_rows(self) -> int:
+        """How many drafts a step may feed. Prompts keep half of what decoding leaves of it."""
+        num_seqs = self.expected_batch_size
+        num_spare_tokens = max(self.capacity.max_num_batched_tokens - num_seqs, 0)
+        return min(self.capacity.max_num_sampled_rows - num_seqs, num_spare_tokens // 2)
+
     def schedule(self) -> list[ScheduledSeq]:
         """Choose the next batch: the running sequences first, and then waiting ones that fit."""
         self._token_budget = self.capacity.max_num_batched_tokens
         self._scored_token_budget = MAX_NUM_SCORED_TOKENS
+        self._draft_budget = self.num_spare_rows
         self._is_draining = False
         self._preempt_for_blocked()
         num_preemptions = self._counters.num_preemptions
@@ -330,9 +344,10 @@ class Scheduler:
         if seq.grammar_masks is None:
             num_tokens -= 1  # Its last token leads to a sample, which has to wait for the mask.
         elif seq.draft_token_ids:
-            num_draft_tokens = len(seq.draft_token_ids)
+            num_draft_tokens = min(len(seq.draft_token_ids), self._draft_budget)
             if self.cache_manager.allocate(seq, seq_len + num_draft_tokens):
                 num_tokens += num_draft_tokens
+                self._draft_budget -= num_draft_tokens
         if num_tokens > self._token_budget:
             num_tokens = self._token_budget
         if seq.snapshot_positions:
