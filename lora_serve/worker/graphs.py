@@ -2,6 +2,9 @@
 
 A graph covers the decoder layers. On a GPU it is a CUDA graph. On the CPU it is a recording of the
 `cpu` backend's own launches.
+
+A *decode* graph serves steps in which each sequence has only a token and its drafts. A *mixed*
+graph serves any step of its size, at the cost of one more launch of attention in each layer.
 """
 
 from bisect import bisect_left
@@ -25,6 +28,8 @@ from lora_serve.worker.input_batch import BatchShape, fill_tables, num_table_wor
 
 ATTENTION_ROLES = (Role.Q, Role.K, Role.V, Role.ATTENTION_GATE, Role.O)
 GPU_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+GPU_MIXED_SIZES = (16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
+"""A larger step keeps a GPU busy for about as long as Python takes to launch it."""
 CPU_SIZES = range(1, 65)
 """On the CPU a padding token costs as much as a real one, and a capture very little."""
 MAX_QUERY_LEN = 8
@@ -41,7 +46,9 @@ class GraphConfig(NamedTuple):
 
     capture: Capture
     sizes: Sequence[int]
-    """The numbers of tokens to which steps are padded."""
+    """The numbers of tokens to which decode steps are padded."""
+    mixed_sizes: Sequence[int] = ()
+    """Likewise for other steps."""
     captures_every_step: bool = False
     """Whether a step that fits no graph is captured too, and played once."""
 
@@ -55,7 +62,7 @@ class GraphBuffers:
 
     def __init__(
         self,
-        sizes: Sequence[int],
+        config: GraphConfig,
         shard: ShardMap,
         capacity: Capacity,
         pool: Pool,
@@ -66,7 +73,11 @@ class GraphBuffers:
         self._backend = backend
         max_decode_tokens = max(capacity.max_num_seqs, MAX_QUERY_LEN)
         max_decode_tokens = min(max_decode_tokens, capacity.max_num_batched_tokens)
-        self.sizes = sizes[: bisect_left(sizes, max_decode_tokens) + 1]
+        self.sizes = _enough_for(max_decode_tokens, config.sizes)
+        self.mixed_sizes: Sequence[int] = ()
+        """Start-up may leave some out, to save time or because their replays are wrong."""
+        if capacity.max_num_batched_tokens > MAX_QUERY_LEN:
+            self.mixed_sizes = _enough_for(capacity.max_num_batched_tokens, config.mixed_sizes)
 
         sites = shard.spec.sites
         attention = shard.mask_of(site for site in sites if site.role in ATTENTION_ROLES)
@@ -80,7 +91,7 @@ class GraphBuffers:
             SiteMasks(low_rank=self._decoder_sites, affine=self._decoder_sites),
         ]
 
-        max_size = self.sizes[-1]
+        max_size = max([*self.sizes, *self.mixed_sizes])
         groups = capacity.cache_groups
         max_table_len = sum(group.table_len(capacity.max_model_len) for group in groups)
         self._max_num_pages = max_size * max_table_len
@@ -95,7 +106,7 @@ class GraphBuffers:
             num_layers = shard.spec.num_layers
             self._per_layer_inputs = self._inputs_embeds.new_zeros(num_layers, max_size, input_size)
 
-    def shape(self, size: int, variant: SiteMasks) -> BatchShape:
+    def shape(self, size: int, variant: SiteMasks, *, is_mixed: bool = False) -> BatchShape:
         """Return the loosest bounds for `size` tokens: a graph keeps those it was captured with."""
         return BatchShape(
             num_tokens=size,
@@ -104,7 +115,7 @@ class GraphBuffers:
             num_padding_pages=self._num_padding_pages,
             num_loras=size,
             num_segments=size,
-            max_query_len=min(size, MAX_QUERY_LEN),
+            max_query_len=size if is_mixed else min(size, MAX_QUERY_LEN),
             max_seq_len=self._capacity.max_model_len,
             max_rank=MAX_RANK,
             sites=variant,
@@ -113,14 +124,16 @@ class GraphBuffers:
     def shape_for(self, plan: StepPlan, loras: LoRABatch) -> BatchShape | None:
         """Return the shape of the cheapest graph that can run a step, if any can."""
         num_tokens = len(plan.input_ids)
-        if num_tokens > self.sizes[-1] or len(plan.block_tables) > self._max_num_pages:
+        is_mixed = num_tokens > self.sizes[-1] or bool(plan.query_lens.max() > MAX_QUERY_LEN)
+        sizes = self.mixed_sizes if is_mixed else self.sizes
+        if not sizes or num_tokens > sizes[-1]:
             return None
-        if plan.query_lens.max() > MAX_QUERY_LEN or loras.max_rank > MAX_RANK:
+        if len(plan.block_tables) > self._max_num_pages or loras.max_rank > MAX_RANK:
             return None
-        size = self.sizes[bisect_left(self.sizes, num_tokens)]
+        size = sizes[bisect_left(sizes, num_tokens)]
         needed = loras.sites.within(self._decoder_sites)
         variant = next(variant for variant in self.variants if variant.covers(needed))
-        return self.shape(size, variant)
+        return self.shape(size, variant, is_mixed=is_mixed)
 
     def load(
         self, shape: BatchShape, embeddings: Embeddings, plan: StepPlan, loras: LoRABatch
@@ -143,3 +156,8 @@ class GraphBuffers:
             per_layer_inputs=None if by_layer is None else by_layer[:, : shape.num_tokens],
         )
         return view_batch(shape, self._words, embeddings, self._pool, self._backend)
+
+
+def _enough_for(num_tokens: int, sizes: Sequence[int]) -> Sequence[int]:
+    """Return the sizes up to the first that holds so many tokens."""
+    return sizes[: bisect_left(sizes, num_tokens) + 1]

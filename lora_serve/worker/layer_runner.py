@@ -38,7 +38,7 @@ class LayerRunner:
         self.graph_config = graph_config
         self.buffers = None
         if graph_config:
-            self.buffers = GraphBuffers(graph_config.sizes, model.shard, capacity, pool, backend)
+            self.buffers = GraphBuffers(graph_config, model.shard, capacity, pool, backend)
         self._graphs: dict[BatchShape, Replay] = {}
 
     def __call__(self, embeddings: Embeddings, plan: StepPlan, loras: LoRABatch) -> Tensor:

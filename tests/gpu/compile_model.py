@@ -20,7 +20,7 @@ from lora_serve.config import EngineConfig
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.model.distributed import TPGroup
-from lora_serve.worker.cuda import sampler_check, self_check
+from lora_serve.worker.cuda import check_plans, sampler_check, self_check
 from lora_serve.worker.cuda.dummy_adapters import make_dummy_adapters
 from lora_serve.worker.startup.warmup import dummy_adapters_loaded
 from lora_serve.worker.worker import Worker
@@ -76,7 +76,7 @@ def compile_model(model, shards, dtype, architecture):
     del worker.runner.model.decoder.layers[_MAX_NUM_LAYERS:]
     runner = self_check.runner_like(worker.runner, self_check.UNCAPTURED)
     capacity = runner.capacity
-    pages = self_check.kv_pages(capacity)
+    pages = check_plans.kv_pages(capacity)
 
     def step(plan):
         assert runner.execute_model(plan).is_meta
@@ -85,9 +85,10 @@ def compile_model(model, shards, dtype, architecture):
         compiling(int(architecture)) as kernels,
         dummy_adapters_loaded(runner, make_dummy_adapters(spec), pages.stop) as adapters,
     ):
-        for plan in self_check.capture_plans(capacity, adapters, (1, 256)):
-            step(plan)
-        for plan in self_check.check_plans(capacity, adapters):
+        for size, is_mixed in (1, False), (24, False), (256, False), (512, True):
+            for plan in check_plans.capture_plans(capacity, adapters, size, is_mixed=is_mixed):
+                step(plan)
+        for plan in check_plans.check_plans(capacity, adapters):
             step(plan)
         sampler_check.penalised_logits(runner.backend, spec.vocab_size)
         sampler_check.truncated_probs(runner.backend, spec.vocab_size)

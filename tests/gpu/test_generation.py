@@ -4,14 +4,18 @@ In the interpreter, bounds are checked and free pages hold NaN. On a GPU, this i
 with its start-up and real graphs, and several shards are processes that meet over NCCL.
 """
 
+import re
+import shutil
 from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from benchmarks.harness.gpu.shards import ProcessShards
 from lora_serve import LLM
 from lora_serve.adapters.storage.store import AdapterStore
+from lora_serve.checkpoint.quantization.rounding import round_to_int4, round_to_int8, round_to_nf4
 from lora_serve.worker.startup import settings
 from tests.gpu.sources import SavedModel
 from tests.interpreter import DEVICE
@@ -158,6 +162,43 @@ def test_two_shards_match_peft(tmp_path, launches, dtype):
     generate_with_variants(
         tmp_path, "llama", ["plain", "dora", "medusa_with_lora"], shards=2, dtype=dtype
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization", "dtype", "shards"),
+    [
+        ("mixtral", "int4", "float32", 2),
+        pytest.param("llama", "nf4", "float16", 1, marks=UNLESS_ON_GPU),
+        pytest.param("llama", "int4", "bfloat16", 2, marks=UNLESS_ON_GPU),
+        pytest.param("qwen2", "int8", "float16", 1, marks=UNLESS_ON_GPU),
+    ],
+)
+def test_a_quantized_base_matches_peft_on_the_same_weights(
+    tmp_path, launches, family, quantization, dtype, shards
+):
+    widths = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
+    heads = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = make_model(tmp_path / "model", family, **widths, **heads)
+    twin = save_dequantized(model, tmp_path / "twin", quantization)
+    adapters = [VARIANTS["dora"](tmp_path / "dora", twin), None]
+    with open_llm(model, shards, dtype=dtype, quantization=quantization) as llm:
+        completions = llm.generate([[3, 4, 5], [6]], greedy(2), adapters)
+    check_against_peft(twin, adapters, completions, TOLERANCES[dtype])
+    assert ON_GPU or "quantized_product" in {launch.kernel for launch in launches}
+
+
+def save_dequantized(model, folder, quantization):
+    """Save a copy of a model, with the values that its weights are rounded to."""
+    rounder = {"int8": round_to_int8, "int4": round_to_int4, "nf4": round_to_nf4}[quantization]
+    shutil.copytree(model, folder)
+    tensors = load_file(model / "model.safetensors")
+    for key, weight in tensors.items():
+        if re.search(r"(_proj|\.w\d)\.weight$", key):
+            tensors[key] = rounder(weight).dequantize()
+        elif key == "lm_head.weight" and quantization != "nf4":
+            tensors[key] = round_to_int8(weight).dequantize()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 @pytest.mark.exhaustive

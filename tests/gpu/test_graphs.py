@@ -1,23 +1,28 @@
 """Graphs, the self-check and the pool's size, on a fake for CUDA."""
 
 import logging
+import re
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
+from triton.runtime.interpreter import InterpretedFunction
 
 from lora_kernels.triton import TritonBackend
+from lora_serve.adapters.canonical import Adapter
 from lora_serve.checkpoint.locate import read_spec
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.config import EngineConfig
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.errors import ConfigError
 from lora_serve.model.distributed import SingleRank
-from lora_serve.worker.cuda import self_check
+from lora_serve.model.lora.mapping import LoRABatch
+from lora_serve.worker.cuda import dummy_adapters, self_check
 from lora_serve.worker.cuda.dummy_adapters import make_dummy_adapters
-from lora_serve.worker.graphs import GPU_SIZES, GraphConfig
+from lora_serve.worker.graphs import GPU_MIXED_SIZES, GPU_SIZES, GraphConfig
 from lora_serve.worker.startup import memory, warmup
 from lora_serve.worker.worker import Worker
 from tests.gpu.fake_cuda import FakeCuda
@@ -33,6 +38,7 @@ SMALL_HYBRID = SMALL | {
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 1,
 }
+OTHER_FAMILIES = ["granite", "phi3", "gemma2", "gemma4_text", "gemma4_moe", "qwen3_5_moe_text"]
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +55,10 @@ def cuda(monkeypatch, launches):
     return cuda
 
 
-def capture_on_first_use(llm, cuda):
+def capture_on_first_use(llm, cuda, sizes=GPU_SIZES, mixed_sizes=()):
     (worker,) = llm.executor.shards
-    worker.runner = self_check.runner_like(worker.runner, GraphConfig(cuda.capture, GPU_SIZES))
+    config = GraphConfig(cuda.capture, sizes, mixed_sizes)
+    worker.runner = self_check.runner_like(worker.runner, config)
 
 
 def has_graphs(worker):
@@ -116,6 +123,29 @@ def test_a_state_is_carried_through_padded_replays_and_past_drafts(tmp_path, cud
     assert all("scan_tokens" in graph.kernels for graph in cuda.graphs)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mixtral", SMALL | {"sliding_window": 3}),
+        ("qwen3_5_text", SMALL_HYBRID),
+        *(pytest.param(family, {}, marks=pytest.mark.exhaustive) for family in OTHER_FAMILIES),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_one_mixed_graph_serves_chunks_of_prompts_beside_decodes(tmp_path, cuda, family, settings):
+    model = make_model(tmp_path / "model", family, **settings)
+    adapter = VARIANTS["plain"](tmp_path / "adapter", model)
+    with LocalLLM(model, kernel_backend="triton", max_num_batched_tokens=12) as llm:
+        llm.generate([[1]], greedy(1), [adapter])
+        capture_on_first_use(llm, cuda, sizes=(1,), mixed_sizes=(12,))
+        llm.executor.plans.clear()
+        generate_and_check(llm, model, [None, adapter], [[5, 6], list(range(3, 22))])
+    assert [plan.query_lens.tolist() for plan in llm.executor.plans] == [[2, 10], [1, 9], [1]]
+    mixed, decode = cuda.graphs
+    assert cuda.replayed == [mixed, mixed, decode]
+
+
 def raising(error):
     def call(*args, **kwargs):
         raise error
@@ -143,8 +173,7 @@ def open_worker(model, *answers, **options):
 
 @pytest.fixture
 def only_the_checked_graph(monkeypatch):
-    plans = self_check.capture_plans
-    monkeypatch.setattr(self_check, "capture_plans", lambda *args: plans(*args)[:1])
+    monkeypatch.setattr(self_check, "capture_plans", lambda *args, **kwargs: [])
     monkeypatch.setattr(warmup, "run_largest_steps", lambda runner: None)
 
 
@@ -216,9 +245,7 @@ def test_the_check_keeps_the_graphs_of_a_delta_net_and_refuses_a_wrong_state(tmp
 
 @pytest.mark.exhaustive
 @pytest.mark.usefixtures("only_the_checked_graph", "cuda")
-@pytest.mark.parametrize(
-    "family", ["granite", "phi3", "gemma2", "gemma4_text", "gemma4_moe", "qwen3_5_moe_text"]
-)
+@pytest.mark.parametrize("family", OTHER_FAMILIES)
 def test_other_families_pass_the_check(tmp_path, family):
     worker = open_worker(make_model(tmp_path, family), max_num_batched_tokens=3)
     worker.warm_up()
@@ -246,6 +273,85 @@ def test_a_wrong_replay_turns_graphs_off(model, cuda, monkeypatch, caplog):
     worker.warm_up()
     assert not has_graphs(worker)
     assert "a replay changed the log-probabilities" in caplog.text
+
+
+@pytest.mark.usefixtures("only_the_checked_graph")
+@pytest.mark.slow
+def test_a_wrong_mixed_replay_turns_only_mixed_graphs_off(model, cuda, monkeypatch, caplog):
+    capture = cuda.capture
+
+    def forget_the_wide_launch(work):
+        replay = capture(work)
+        graph = cuda.graphs[-1]
+        launches = [action for action in graph.actions if action.keywords.get("LANES", 0) > 16]
+        graph.actions = [action for action in graph.actions if action not in launches]
+        return replay
+
+    monkeypatch.setattr(cuda, "capture", forget_the_wide_launch)
+    monkeypatch.setattr(self_check, "_check_kernels", lambda *args: None)
+    monkeypatch.setattr("lora_serve.worker.cuda.check_plans._SHORT_PROMPT_LENS", (1,))
+    monkeypatch.setattr(dummy_adapters, "make_dummy_adapters", adapters_that_do_nothing)
+    worker = open_worker(model, max_num_batched_tokens=9, max_num_seqs=2)
+    worker.warm_up()
+    assert has_graphs(worker)
+    assert not worker.runner.layers.buffers.mixed_sizes
+    assert "Serving prompts without CUDA graphs: a replay changed" in caplog.text
+
+
+def adapters_that_do_nothing(spec):
+    """They spare the interpreter most of its work."""
+    return [Adapter({}, spec.vocab_size)] * 3
+
+
+@pytest.mark.usefixtures("only_the_checked_graph", "cuda")
+@pytest.mark.slow
+def test_wrong_attention_and_products_give_way_to_simpler_ones(tmp_path, monkeypatch, caplog):
+    run = InterpretedFunction.run
+
+    def run_wrongly(kernel, *args, **kwargs):
+        if kernel.fn.__name__ == "quantized_product":
+            raise RuntimeError("out of resource: shared memory")
+        if kernel.fn.__name__ == "attend_to_pages" and kwargs["num_stages"] > 1:
+            kwargs["SCALE"] = 0.0
+        return run(kernel, *args, **kwargs)
+
+    monkeypatch.setattr(InterpretedFunction, "run", run_wrongly)
+    monkeypatch.setattr(dummy_adapters, "make_dummy_adapters", adapters_that_do_nothing)
+    worker = open_worker(make_model(tmp_path, **SMALL, hidden_size=16), quantization="int4")
+    worker.warm_up()
+    assert has_graphs(worker)
+    (message,) = caplog.messages
+    assert re.search(
+        r"slowly: attention splits no context.*; quantised weights are written", message
+    )
+    assert re.search(r"linear failed \(RuntimeError: out of resource.*; attend is off", message)
+
+
+@pytest.mark.parametrize(
+    ("num_timely", "kept"), [(99, GPU_MIXED_SIZES), (2, (128, 256, 512)), (0, (512,))]
+)
+def test_capture_starts_with_the_largest_and_ends_in_time(model, monkeypatch, num_timely, kept):
+    worker = open_worker(model, max_num_batched_tokens=4096, max_num_seqs=8, max_model_len=100)
+    runner = self_check.runner_like(worker.runner, self_check.UNCAPTURED)
+    buffers = runner.layers.buffers
+    shapes = []
+
+    def note_shape(plan):
+        loras = LoRABatch(plan.token_lora_indices, [], worker.pool, max_segment_len=1)
+        shapes.append(buffers.shape_for(plan, loras))
+
+    clock = iter([0] * (1 + num_timely) + [self_check.CAPTURE_SECONDS + 1] * 2)
+    monkeypatch.setattr(self_check, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(runner, "step", note_shape)
+    self_check._capture_all(runner, adapters=[])
+    assert tuple(buffers.mixed_sizes) == kept
+    assert [shape.num_tokens for shape in shapes[:5]] == [512, 8, 4, 2, 1]
+    assert tuple(sorted(shape.max_query_len for shape in shapes)) == (1, 2, 4, 8, *kept)
+
+    note_shape(dummy_plan([DummySeq(100), *[DummySeq(1)] * 7], range(99)))
+    assert shapes[-1].num_tokens == min(size for size in kept if size >= 107)
+    note_shape(dummy_plan([DummySeq(57)] * 9, range(99)))
+    assert shapes[-1] is None
 
 
 @pytest.mark.usefixtures("only_the_checked_graph")

@@ -2,11 +2,9 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from itertools import cycle
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,16 +12,13 @@ import torch
 from lora_kernels.interface import Backend
 from lora_kernels.pool import Pool
 from lora_serve.engine.cache.adapter_cache import CachedAdapter
-from lora_serve.engine.cache.spec import BLOCK_SIZE
-from lora_serve.engine.capacity import Capacity
-from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.engine.plan import StepPlan
-from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import ConfigError, LoraServeError
 from lora_serve.worker.cuda import dummy_adapters
+from lora_serve.worker.cuda.check_plans import CheckPlans, capture_plans, check_plans, kv_pages
 from lora_serve.worker.cuda.comparison import HAVE_SIMPLER_WAYS, TOLERANCES, ComparingBackend
 from lora_serve.worker.cuda.device import Cuda
-from lora_serve.worker.graphs import GPU_SIZES, GraphConfig
+from lora_serve.worker.graphs import GPU_MIXED_SIZES, GPU_SIZES, GraphBuffers, GraphConfig
 from lora_serve.worker.model_runner import ModelRunner
 from lora_serve.worker.startup.memory import is_out_of_memory
 from lora_serve.worker.startup.warmup import dummy_adapters_loaded
@@ -31,21 +26,17 @@ from lora_serve.worker.startup.warmup import dummy_adapters_loaded
 logger = logging.getLogger(__name__)
 
 NO_GRAPHS_VARIABLE = "LORA_SERVE_NO_CUDA_GRAPHS"
-UNCAPTURED = GraphConfig(capture=lambda run_layers: run_layers, sizes=GPU_SIZES)
+UNCAPTURED = GraphConfig(
+    capture=lambda run_layers: run_layers, sizes=GPU_SIZES, mixed_sizes=GPU_MIXED_SIZES
+)
 """Makes the very launches that the graphs would hold, but one by one."""
+_COMPARED = UNCAPTURED._replace(mixed_sizes=GPU_MIXED_SIZES[:1])
+"""The reference pads each sequence to the longest, so it could not take a padded prefill."""
 _HOPPER_REMEDY = "On an H100 or H200, try DISABLE_MMA_V3=1"
 _KERNEL_REMEDIES = f"{_HOPPER_REMEDY}; --kernel-backend portable serves without the kernels, slowly"
-_LONG_PROMPT_LEN = 520
-"""Enough for the LoRA kernels' prefill tiling, and for attention to split the context later."""
-_SHORT_PROMPT_LENS = (3, 1, 2, 1)
-_WITH_LOGPROBS = SamplingParams(temperature=0, logprobs=5)
-
-
-class CheckPlans(NamedTuple):
-    """A mixed prefill and the decode step after it. No graph is captured with steps like them."""
-
-    prefill: StepPlan
-    decode: StepPlan
+_ON_ANOTHER_SHARD = "a replay was wrong on another shard"
+CAPTURE_SECONDS = 25
+"""After so long, no more sizes of mixed graphs are captured. A start-up may capture twice."""
 
 
 def check_and_capture(runner: ModelRunner, cuda: Cuda) -> ModelRunner:
@@ -60,22 +51,23 @@ def check_and_capture(runner: ModelRunner, cuda: Cuda) -> ModelRunner:
     with dummy_adapters_loaded(runner, dummies, first_page=kv_pages(capacity).stop) as adapters:
         plans = check_plans(capacity, adapters)
         with explaining("the triton kernels failed on this GPU", _KERNEL_REMEDIES):
-            _check_kernels(runner, plans, UNCAPTURED if wants_graphs else None)
+            _check_kernels(runner, plans, _COMPARED if wants_graphs else None)
         cuda.release()  # What the reference used is no part of a step's peak.
         if not wants_graphs:
             return runner
 
-        captured = runner_like(runner, GraphConfig(cuda.capture, GPU_SIZES))
-        assert captured.layers.buffers
+        captured = runner_like(runner, UNCAPTURED._replace(capture=cuda.capture))
         with explaining("a CUDA graph failed", f"{NO_GRAPHS_VARIABLE}=1 serves without graphs"):
-            for plan in capture_plans(capacity, adapters, captured.layers.buffers.sizes):
-                captured.step(plan)
-            difference = _replay_difference(captured, plans)
+            _capture_all(captured, adapters)
+            in_decode = _replay_difference(captured, plans.prefill, plans.decode)
+            in_mixed = plans.mixed and _replay_difference(captured, plans.prefill, plans.mixed)
 
-    if on_any_worker(runner, bool(difference)):
-        reason = difference or "a replay was wrong on another shard"
-        logger.warning("Serving without CUDA graphs: %s.", reason)
+    if on_any_worker(runner, bool(in_decode)):
+        logger.warning("Serving without CUDA graphs: %s.", in_decode or _ON_ANOTHER_SHARD)
         return runner
+    if plans.mixed and on_any_worker(runner, bool(in_mixed)):
+        logger.warning("Serving prompts without CUDA graphs: %s.", in_mixed or _ON_ANOTHER_SHARD)
+        _buffers(captured).mixed_sizes = ()
     return captured
 
 
@@ -85,57 +77,6 @@ def runner_like(
     """Return a runner of the same model and pool, with other graphs or another backend."""
     backend = backend or runner.backend
     return ModelRunner(runner.model, backend, runner.lora_manager, runner.capacity, graph_config)
-
-
-def kv_pages(capacity: Capacity) -> range:
-    """Return the pages for the checks' KV and state. The dummy adapters lie after them."""
-    num_pages = sum(
-        group.pages_per_block if group.is_state else group.table_len(length)
-        for length in _prompt_lens(capacity)
-        for group in capacity.cache_groups
-    )
-    return range(num_pages)
-
-
-def capture_plans(
-    capacity: Capacity, adapters: Sequence[CachedAdapter], sizes: Sequence[int]
-) -> list[StepPlan]:
-    """Return a plan for each graph. The largest come first, so the others fit in their memory."""
-    return [
-        _plan(capacity, [DummySeq(1, adapter=adapter)] * size)
-        for size in reversed(sizes)
-        for adapter in (*reversed(adapters), None)
-    ]
-
-
-def check_plans(capacity: Capacity, adapters: Sequence[CachedAdapter]) -> CheckPlans:
-    on_attention, on_linears, with_gains = adapters
-    mixed = cycle([on_linears, with_gains, on_attention, None, on_linears])
-    prefills = []
-    decodes = []
-    for length, adapter in zip(_prompt_lens(capacity), mixed, strict=False):
-        prefill = DummySeq(length, adapter=adapter, params=_WITH_LOGPROBS)
-        prefills.append(prefill)
-        decodes.append(prefill._replace(num_tokens=1, num_computed_tokens=length))
-    return CheckPlans(_ending_in_drafts(_plan(capacity, prefills)), _plan(capacity, decodes))
-
-
-def _ending_in_drafts(plan: StepPlan) -> StepPlan:
-    """Keep each prompt's last token out of its state, since drafts have code of their own."""
-    return replace(plan, state_lens=np.maximum(plan.state_lens - 1, 1))
-
-
-def _plan(capacity: Capacity, dummies: Sequence[DummySeq]) -> StepPlan:
-    return dummy_plan(dummies, kv_pages(capacity), capacity.cache_groups)
-
-
-def _prompt_lens(capacity: Capacity) -> list[int]:
-    """Choose lengths that end no block, so that the decode step gets the same pages again."""
-    longest = min(_LONG_PROMPT_LEN, capacity.max_model_len - 1, capacity.max_num_batched_tokens)
-    if longest % BLOCK_SIZE == 0:
-        longest -= 1
-    lengths = [longest, *(min(length, longest) for length in _SHORT_PROMPT_LENS)]
-    return lengths[: capacity.max_num_batched_tokens]
 
 
 def _check_kernels(
@@ -171,7 +112,7 @@ def _find_differences(
     kv_pool = Pool(pool_layout, len(kv_pages(runner.capacity)), runner.backend.device)
     backend = ComparingBackend(runner.backend, kv_pool, dummy_adapters.MAX_RANK)
     comparing = runner_like(runner, graph_config, backend)
-    for plan in plans:
+    for plan in filter(None, plans):
         comparing.step(plan)
     return backend.differences
 
@@ -180,17 +121,54 @@ def _describe(differences: dict[str, str]) -> str:
     return "; ".join(differences.values()) or "another shard found a difference"
 
 
-def _replay_difference(captured: ModelRunner, plans: CheckPlans) -> str:
+def _capture_all(runner: ModelRunner, adapters: Sequence[CachedAdapter]) -> None:
+    """Capture the graphs by running a step for each, and leave out what there is no time for.
+
+    The largest come first, so that the others fit in their memory. A step whose mixed size is
+    left out is padded to the next, so the powers of two come before the sizes between them.
+    """
+    started = time.monotonic()
+    deadline = started + CAPTURE_SECONDS
+    buffers = _buffers(runner)
+
+    def capture(size: int, *, is_mixed: bool) -> None:
+        for plan in capture_plans(runner.capacity, adapters, size, is_mixed=is_mixed):
+            runner.step(plan)
+
+    if buffers.mixed_sizes:
+        capture(buffers.mixed_sizes[-1], is_mixed=True)
+    for size in reversed(buffers.sizes):
+        capture(size, is_mixed=False)
+
+    left_out = sorted(buffers.mixed_sizes[:-1], key=lambda size: (size.bit_count() > 1, -size))
+    while left_out and not on_any_worker(runner, time.monotonic() > deadline):
+        capture(left_out.pop(0), is_mixed=True)
+    buffers.mixed_sizes = [size for size in buffers.mixed_sizes if size not in left_out]
+    logger.info(
+        "Captured %d decode and %d mixed sizes of CUDA graphs in %.0f s.",
+        len(buffers.sizes),
+        len(buffers.mixed_sizes),
+        time.monotonic() - started,
+    )
+
+
+def _buffers(runner: ModelRunner) -> GraphBuffers:
+    assert runner.layers.buffers
+    return runner.layers.buffers
+
+
+def _replay_difference(captured: ModelRunner, prefill: StepPlan, plan: StepPlan) -> str:
     """Describe how a replay differs from the same launches made one by one, if it does."""
     uncaptured = runner_like(captured, UNCAPTURED)
+    _buffers(uncaptured).mixed_sizes = _buffers(captured).mixed_sizes
 
-    def decode_with(runner: ModelRunner) -> np.ndarray:
-        # Captures have overwritten the pages, and each decode step advances any recurrent state.
-        uncaptured.step(plans.prefill)
-        return np.nan_to_num(runner.step(plans.decode).top_logprobs)
+    def logprobs_from(runner: ModelRunner) -> np.ndarray:
+        # Captures have overwritten the pages, and each step advances any recurrent state.
+        uncaptured.step(prefill)
+        return np.nan_to_num(runner.step(plan).top_logprobs)
 
-    expected = decode_with(uncaptured)
-    actual = decode_with(captured)
+    expected = logprobs_from(uncaptured)
+    actual = logprobs_from(captured)
     errors = np.abs(actual - expected).max(axis=1)
     if (errors <= 4 * TOLERANCES[captured.backend.activation_dtype]).all():
         return ""
