@@ -57,7 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
     check = add_command("check", "say what an adapter is, or why it cannot be served", _check)
     _add_check_arguments(check)
     adapters = add_command(
-        "adapters", "list, load, unload or pin on a running server", admin_client.run
+        "adapters", "show, load, push and route on a running server", admin_client.run
     )
     admin_client.add_arguments(adapters)
     keys.add_arguments(add_command("keys", "make a key for a tenant", keys.run))

@@ -1,21 +1,19 @@
-"""`lora-serve adapters`: list, load, unload and pin on a running server."""
+"""`lora-serve adapters`: show and change the adapters of a running server."""
 
 import argparse
 import os
 import sys
-from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
-from lora_serve.errors import LoraServeError
+from lora_serve.commands.adapters import tables
+from lora_serve.commands.adapters.server import Server
+from lora_serve.errors import ForbiddenError, LoraServeError
 
-if TYPE_CHECKING:
-    import httpx
-
-# A load answers only when the adapter is downloaded and validated.
-_TIMEOUT_SECONDS = 600
-
-_Action = Callable[["_Server", argparse.Namespace], str]
+_Action = Callable[[Server, argparse.Namespace], str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,29 +21,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     server.add_argument(
         "--url", help="the server; the default is $LORA_SERVE_URL, or http://127.0.0.1:8000"
     )
-    server.add_argument("--admin-key", metavar="KEY", help="the default is $LORA_SERVE_ADMIN_KEY")
+    server.add_argument(
+        "--admin-key",
+        "--key",
+        metavar="KEY",
+        help="or a tenant's; the default is $LORA_SERVE_ADMIN_KEY, or else $LORA_SERVE_API_KEY",
+    )
     actions = parser.add_subparsers(dest="action", required=True)
 
     def add_action(name: str, summary: str, act: _Action) -> argparse.ArgumentParser:
         subparser = actions.add_parser(name, parents=[server], help=summary, description=summary)
         subparser.set_defaults(act=act)
+        if act is not _list:
+            subparser.add_argument("name", metavar="NAME")
         return subparser
 
-    add_action("list", "show every adapter and where it sits", _list)
+    add_action("list", "show every adapter, its state and where it sits", _list)
 
     load = add_action("load", "serve PATH, a folder, a Hub repository or a URL, as NAME", _load)
-    load.add_argument("name", metavar="NAME")
     load.add_argument("path", metavar="PATH")
     load.add_argument("--replace", action="store_true", help="even if NAME is in use")
     load.add_argument(
         "--pin", action="store_true", default=None, help="keep it resident on every replica"
     )
 
-    unload = add_action("unload", "stop serving NAME", _unload)
-    unload.add_argument("name", metavar="NAME")
+    push = add_action("push", "upload FOLDER from this machine as NAME's next version", _push)
+    push.add_argument("folder", metavar="FOLDER", type=Path)
+    push.add_argument(
+        "--stage",
+        "--no-activate",
+        action="store_true",
+        help="only add it to the history, where it can be asked for as NAME@DIGEST",
+    )
+
+    add_action("versions", "show NAME's versions, and which of them get its requests", _versions)
+
+    route = add_action("route", "send NAME's requests to other models or versions", _route)
+    route.add_argument(
+        "targets",
+        metavar="TARGET[=WEIGHT]",
+        nargs="*",
+        help="the base model, a name, NAME@DIGEST, or @DIGEST for a version of NAME; "
+        "without any, the route is removed",
+    )
+
+    add_action("rollback", "end NAME's canary, or serve the version that it had before", _rollback)
+    add_action("unload", "stop serving NAME, or drop one old version as NAME@DIGEST", _unload)
 
     pin = add_action("pin", "keep NAME resident on every replica", _pin)
-    pin.add_argument("name", metavar="NAME")
     pin.add_argument("--off", action="store_true", help="remove the pin")
 
 
@@ -58,97 +81,99 @@ def run(args: argparse.Namespace) -> int:
         or os.environ.get("LORA_SERVE_API_KEY")
     )
     try:
-        print(args.act(_Server(url, key), args))
+        outcome = args.act(Server(url, key), args)
     except LoraServeError as error:
-        print(f"error: {_printable(str(error))}", file=sys.stderr)
+        print(f"error: {tables.printable(str(error))}", file=sys.stderr)
         return 1
+    for line in outcome.split("\n"):
+        print(tables.printable(line))
     return 0
 
 
-class _Server:
-    """Calls a running server's routes. Every failure is a `LoraServeError`."""
-
-    def __init__(self, url: str, key: str | None) -> None:
-        # The URL that an OpenAI client is given works too.
-        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-        self._headers = {}
-        if key:
-            key = key.strip()  # as the server does, since a key read from a file ends in a newline
-            if not key.isprintable():  # httpx would refuse it too, and quote it
-                raise LoraServeError("the key holds a control character, such as a line break")
-            self._headers[b"Authorization"] = f"Bearer {key}".encode()
-
-    def call(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        """GET a route under /v1, or POST `body` to it, and return the reply's JSON."""
-        import httpx  # only here, so that it does not slow the start of `serve`
-
-        try:
-            response = httpx.request(
-                "GET" if body is None else "POST",
-                f"{self._url}/v1/{route}",
-                json=body,
-                headers=self._headers,
-                timeout=_TIMEOUT_SECONDS,
-                follow_redirects=True,
-            )
-            if response.is_success:
-                return response.json()
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-            raise LoraServeError(f"no lora-serve answers at {self._url}: {error}") from None
-        raise LoraServeError(_reason(response))
+def _list(server: Server, args: argparse.Namespace) -> str:
+    cards = [card for card in server.get("models")["data"] if card["parent"]]
+    replicas = None
+    with suppress(ForbiddenError):  # a tenant sees its names, but not where they sit
+        replicas = server.get("placement")["replicas"]
+    return tables.adapters_table(cards, replicas) if cards else "no adapters"
 
 
-def _reason(refusal: "httpx.Response") -> str:
-    if refusal.status_code == 401:
-        return "the key is missing or wrong; give --admin-key or set LORA_SERVE_ADMIN_KEY"
-    try:
-        return refusal.json()["error"]["message"]
-    except (ValueError, KeyError, TypeError):  # not ours, but a proxy's
-        return f"{refusal.url} answered {refusal.status_code} {refusal.reason_phrase}"
-
-
-def _list(server: _Server, args: argparse.Namespace) -> str:
-    """Tabulate on how many replicas each adapter is resident, and on how many it is pinned."""
-    names = [model["id"] for model in server.call("models")["data"] if model["parent"]]
-    replicas = server.call("placement")["replicas"]
-    if not names:
-        return "no adapters"
-    num_resident = Counter(name for replica in replicas for name in replica["resident"])
-    num_pinned = Counter(name for replica in replicas for name in replica["pinned"])
-    width = max(len(_printable(name)) for name in ["NAME", *names])
-    lines = [f"{'NAME':{width}}  RESIDENT  PINNED"]
-    for name in names:
-        resident = f"{num_resident[name]}/{len(replicas)}"
-        pinned = f"{num_pinned[name]}/{len(replicas)}"
-        lines.append(f"{_printable(name):{width}}  {resident:8}  {pinned}")
-    return "\n".join(lines)
-
-
-def _load(server: _Server, args: argparse.Namespace) -> str:
+def _load(server: Server, args: argparse.Namespace) -> str:
     # The server has its own working directory.
-    path = os.path.abspath(args.path) if os.path.isdir(args.path) else args.path
-    body = {
-        "lora_name": args.name,
-        "lora_path": path,
-        "load_inplace": args.replace,
-        "pinned": args.pin,
-    }
-    digest = server.call("load_lora_adapter", body)["digest"]
-    return f"loaded {args.name} ({digest[:12]})"
+    is_local = os.path.isdir(args.path)
+    path = os.path.abspath(args.path) if is_local else args.path
+    options = {"load_inplace": args.replace, "pinned": args.pin}
+    try:
+        reply = server.post("load_lora_adapter", lora_name=args.name, lora_path=path, **options)
+    except ForbiddenError as error:
+        if is_local and "--adapter-dir" in str(error):
+            raise ForbiddenError(
+                f"{error}; `lora-serve adapters push` uploads any folder"
+            ) from None
+        raise
+    return f"loaded {args.name} ({tables.short(reply['digest'])})"
 
 
-def _unload(server: _Server, args: argparse.Namespace) -> str:
-    server.call("unload_lora_adapter", {"lora_name": args.name})
+def _push(server: Server, args: argparse.Namespace) -> str:
+    from lora_serve.commands.adapters.push import push_folder  # as httpx is, for a quick start
+
+    route = f"adapters/{_in_url(args.name)}?activate={'false' if args.stage else 'true'}"
+    digest = push_folder(server, route, args.folder.expanduser())
+    return f"{'staged' if args.stage else 'pushed'} {args.name}@{tables.short(digest)}"
+
+
+def _versions(server: Server, args: argparse.Namespace) -> str:
+    return tables.versions_table(_card(server, args.name))
+
+
+def _route(server: Server, args: argparse.Namespace) -> str:
+    targets = [_parse_target(args.name, text) for text in args.targets]
+    routed = server.post("route_lora_adapter", lora_name=args.name, targets=targets)["targets"]
+    if not routed:
+        return f"{args.name} has no route"
+    return f"routed {args.name} to {tables.describe_targets(routed)}"
+
+
+def _rollback(server: Server, args: argparse.Namespace) -> str:
+    card = _card(server, args.name)
+    previous = card["previous"]
+    if previous is None:
+        raise LoraServeError(
+            f"{args.name!r} has no version that it served before; "
+            "`versions` lists those that are kept, and `route` goes to any"
+        )
+    # Where a canary ends at the active version, no route is left to hide its folder's next change.
+    targets = [] if previous == card["digest"] else [{"model": f"{args.name}@{previous}"}]
+    server.post("route_lora_adapter", lora_name=args.name, targets=targets)
+    return f"rolled {args.name} back to {args.name}@{tables.short(previous)}"
+
+
+def _unload(server: Server, args: argparse.Namespace) -> str:
+    server.post("unload_lora_adapter", lora_name=args.name)
     return f"unloaded {args.name}"
 
 
-def _pin(server: _Server, args: argparse.Namespace) -> str:
-    server.call("pin_lora_adapter", {"lora_name": args.name, "pinned": not args.off})
+def _pin(server: Server, args: argparse.Namespace) -> str:
+    server.post("pin_lora_adapter", lora_name=args.name, pinned=not args.off)
     return f"{'unpinned' if args.off else 'pinned'} {args.name}"
 
 
-def _printable(text: str) -> str:
-    """Escape control characters, so that an adapter's name cannot steer the terminal."""
-    return "".join(
-        character if character.isprintable() else ascii(character)[1:-1] for character in text
-    )
+def _card(server: Server, name: str) -> dict[str, Any]:
+    return server.get(f"models/{_in_url(name)}")
+
+
+def _in_url(name: str) -> str:
+    """Spell a name as one part of a path. A bare dot would be taken for a step in that path."""
+    return quote(os.fsencode(name), safe="").replace(".", "%2E")
+
+
+def _parse_target(name: str, text: str) -> dict[str, str | float]:
+    """Take `TARGET[=WEIGHT]` apart. A name may itself hold a "=", as in `lr=0.1/final`."""
+    model, weight = text, 1.0
+    before, _, after = text.rpartition("=")
+    if before:
+        with suppress(ValueError):
+            model, weight = before, float(after.removesuffix("%"))
+    if not 0 <= weight < float("inf"):
+        raise LoraServeError(f"the weight in {text!r} must be a number from 0 up")
+    return {"model": name + model if model.startswith("@") else model, "weight": weight}

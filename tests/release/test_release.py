@@ -104,9 +104,22 @@ async def test_the_state_directory_opens_whole(base, state_dir):
         assert store.load(info, weights).updates
         if info.has_tokenizer:
             assert Tokenizer(store.tokenizer_folder(info.digest)).token_id("<|turn|>")
+        assert (await registry.resolve(f"{name}@{info.digest[:12]}")).info == info
     assert registry.pinned.keys() == {"dora", "loaded-head"}
     with pytest.raises(UnknownModelError):
         await registry.resolve("saved_norms")
+
+
+@in_loop
+async def test_a_released_version_is_the_first_of_its_history(base, state_dir):
+    registry = await start_registry(base, state_dir, **SETTINGS)
+    await registry.load("loaded-plain", "dora", replace=True, pinned=None)
+    await rescan(registry)
+    binding = (await start_registry(base, state_dir, **SETTINGS)).log.table.names["loaded-plain"]
+    digests = [RESULTS["digests"][kind] for kind in ("dora", "plain")]
+    assert [version.info.digest for version in binding.versions] == digests
+    assert binding.previous == digests[1]
+    assert json.loads((state_dir / "registry.json").read_text())["format"] == 2
 
 
 @in_loop

@@ -96,7 +96,8 @@ class Follower:
                 return await self._read_folder(name, fingerprint)
             return await self._read_repository(name)
         except AdapterError as error:
-            self._report_problem(name, error)
+            # A client can make up any number of repositories' names, so those get no card.
+            self._report_problem(name, error, has_card=is_folder)
             raise
 
     async def refresh(self, name: AdapterName) -> None:
@@ -113,7 +114,7 @@ class Follower:
                     await self._read_folder(name, fingerprint)
             self._bindings.problems.pop(name, None)
         except LoraServeError as error:
-            self._report_problem(name, error)
+            self._report_problem(name, error, has_card=True)
         self._bindings.settle(name)
 
     async def _lock_and_refresh(self, name: AdapterName, record: Record) -> None:
@@ -222,7 +223,7 @@ class Follower:
             log_change(change, name, record.info.digest, source=record.source, note=note)
         return record.info
 
-    def _report_problem(self, name: AdapterName, error: LoraServeError) -> None:
+    def _report_problem(self, name: AdapterName, error: LoraServeError, *, has_card: bool) -> None:
         """Show on the name's card why its source was refused, and log each new reason once."""
         reason = str(error).encode(errors="replace").decode()[:_MAX_REASON_LENGTH]
         if self._bindings.problems.get(name) == reason:
@@ -233,7 +234,7 @@ class Follower:
             log_change("stale", name, record.info.digest, reason=reason, note=note)
         else:
             log_change("refused", name, None, reason=reason)
-        if record or name in self._bindings.folders:
+        if has_card:
             self._bindings.problems[name] = reason
             self._bindings.publish([name])
 

@@ -15,6 +15,7 @@ def test_placement_and_models(scripted):
         "version": [1, 7],
         "resident": ["org/clerk", "poet"],
         "pinned": ["poet"],
+        "pinned_by_operator": ["poet"],
     }
     expected |= {
         "loads": 4,
@@ -58,9 +59,9 @@ def test_the_adapters_command(tokenizer, capsys, monkeypatch, tmp_path):
         assert "poet" in service.pins
         assert run("pin", "poet", "--off") == (0, "unpinned poet")
         assert run("unload", "org/clerk") == (0, "unloaded org/clerk")
-        assert [line.split() for line in run("list")[1].splitlines()] == [
-            ["NAME", "RESIDENT", "PINNED"],
-            ["new\\x1b[2J", "2/2", "2/2"],
-            ["poet", "1/2", "0/2"],
+        assert [line.split()[:4] for line in run("list")[1].splitlines()] == [
+            ["NAME", "RESIDENT", "PINNED", "PINNED_BY"],
+            ["new\\x1b[2J", "2/2", "2/2", "operator"],
+            ["poet", "1/2", "0/2", "-"],
         ]
     assert run("list")[1].startswith(f"error: no lora-serve answers at {server.url}")

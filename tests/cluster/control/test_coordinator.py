@@ -24,6 +24,7 @@ from lora_serve.identity import AdapterInfo
 from lora_serve.registry.ingest import AdapterIngest
 from lora_serve.registry.records import RegistryFile
 from lora_serve.registry.state import RegistryState
+from lora_serve.serving.service import WeightedModel
 from tests.asyncio_helpers import in_loop, until
 from tests.cluster.without_ray import MODEL_ID, LocalPeer, ingress_report, replica_report
 
@@ -171,6 +172,20 @@ async def test_a_change_succeeds_only_once_every_living_ingress_has_it(tmp_path,
         cluster.living_ingresses.remove("shaky")
         await cluster.load("c")
         assert set(steady.client.table.names) == {"b", "c"}
+
+
+@in_loop
+async def test_a_route_succeeds_only_once_every_living_ingress_has_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(coordinator, "ACKNOWLEDGE_SECONDS", 3 * coordinator.SILENT_SECONDS)
+    async with running_cluster(tmp_path) as cluster:
+        await cluster.load("a")
+        ingress = await cluster.add_ingress("ingress")
+        await ingress.pause()
+        with pytest.raises(UnavailableError, match="stored, but an ingress has not"):
+            await cluster.coordinator.route("alias", [WeightedModel("a", 1.0)])
+        ingress.resume()
+        await until(lambda: "alias" in ingress.client.table.names)
+        assert ingress.client.table.names["alias"].targets == (("a", None, 1.0),)
 
 
 @in_loop

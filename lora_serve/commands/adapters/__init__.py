@@ -1,0 +1,1 @@
+"""The parts of `lora-serve adapters`, whose actions are in `admin_client.py`."""
