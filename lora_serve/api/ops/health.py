@@ -14,6 +14,9 @@ _PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/status.css": ("status.css", "text/css"),
     "/status.js": ("status.js", "text/javascript"),
+    "/common.js": ("common.js", "text/javascript"),
+    "/compare.js": ("compare.js", "text/javascript"),
+    "/models.js": ("models.js", "text/javascript"),
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",

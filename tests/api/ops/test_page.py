@@ -1,15 +1,19 @@
 """The status page in a real browser."""
 
 import os
+import re
 import shutil
+from dataclasses import replace
 
 import pytest
 from selenium import webdriver
 
+from lora_serve.adapters.versions import AdapterVersion, Binding, Target
 from tests.api.scripted import ScriptedService, adapter
 from tests.api.serving import serving, wait_until
 
 MARKUP = "<img src=x onerror=alert(1)>"
+NONE = "\N{EN DASH}"
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +47,17 @@ def texts(browser, selector):
     return browser.execute_script(script, selector)
 
 
+def count_refusals(server):
+    lines = server.http.get("/metrics").text.splitlines()
+    return sum(float(line.split()[-1]) for line in lines if 'status="401"' in line)
+
+
+def enter_key(browser, key):
+    field = browser.find_element("id", "key")
+    field.clear()
+    field.send_keys(f"{key}\n")
+
+
 def test_placement_traffic_and_comparison_behind_keys(browser, tokenizer):
     service = ScriptedService(tokenizer)
     service.adapters[MARKUP] = adapter(MARKUP)
@@ -50,12 +65,21 @@ def test_placement_traffic_and_comparison_behind_keys(browser, tokenizer):
     with serving(service, tokenizer, api_key="api", admin_key="admin") as server:
         browser.get(server.url)
         wait_until(lambda: texts(browser, "#problem") == ["This server needs a key."])
-        browser.find_element("id", "key").send_keys("admin\n")
-        assert wait_until(lambda: texts(browser, "#models tr")) == [
-            "base base base 0 0 0",
-            f"{MARKUP} resident – 0 0 0",  # noqa: RUF001
-            "org/clerk resident – 0 0 0",  # noqa: RUF001
-            "poet pinned pinned 0 0 0",
+        enter_key(browser, "api")
+        wait_until(lambda: len(texts(browser, "#models tr")) == 4)
+        service.adapters["late"] = adapter("late")  # which takes another poll to show
+        wait_until(lambda: len(texts(browser, "#models tr")) == 5)
+        assert count_refusals(server) == 3 + 2  # once for each route and each key
+
+        del service.adapters["late"]
+        enter_key(browser, "admin")
+        wait_until(lambda: texts(browser, "#replicas article"))
+        digests = {name: info.digest[:12] for name, info in service.adapters.items()}
+        assert [row.replace(NONE, "-").strip() for row in texts(browser, "#models tr")] == [
+            "base base 0 0 - -",
+            f"{MARKUP} ready {digests[MARKUP]} resident - 0 0 - -",
+            f"org/clerk ready {digests['org/clerk']} resident - 0 0 - -",
+            f"poet ready {digests['poet']} operator pin operator pin 0 0 - -",
         ]
         assert "2 MiB adapters and 2 MiB KV of 10 MiB" in texts(browser, "#replicas article")[0]
 
@@ -63,13 +87,56 @@ def test_placement_traffic_and_comparison_behind_keys(browser, tokenizer):
         browser.find_element("id", "send").click()
         wait_until(lambda: texts(browser, ".answer") == [MARKUP] * 3)
         assert texts(browser, "#answers h3") == ["base", MARKUP, "poet"]
-        wait_until(lambda: texts(browser, "#models tr")[3].startswith("poet pinned pinned 1 "))
+        wait_until(lambda: re.search(r"pin 1 \d+ [\d.]+ / [\d.]+ m?s", texts(browser, "tr")[-1]))
         assert not browser.find_elements("tag name", "img")
         fetched = browser.execute_script(
             "return performance.getEntriesByType('resource').map(r => r.name)"
         )
         assert all(url.startswith(server.url) for url in fetched)
     wait_until(lambda: texts(browser, "#problem") == ["The server does not answer."])
+
+
+class VersionedService(ScriptedService):
+    """Has a canary, a refused and a stale name, and pins that no operator asked for."""
+
+    def bindings(self):
+        old, new = adapter("old"), self.adapters["poet"]
+        targets = (Target("poet", old, 3), Target("poet", None, 1))
+        return {
+            "poet": Binding(new, (AdapterVersion(new, 2000), AdapterVersion(old, 1000)), targets),
+            "refused" + "-" * 200: Binding(problem=MARKUP),
+            "stale": Binding(old, problem="adapter_config.json is empty"),
+        }
+
+    async def status(self):
+        return replace(await super().status(), operator_pins=frozenset())
+
+
+def test_states_versions_and_splits_at_a_phones_width(browser, tokenizer):
+    old, new = adapter("old").digest[:12], adapter("poet").digest[:12]
+    phone = {"width": 360, "height": 740, "deviceScaleFactor": 2, "mobile": True}
+    with serving(VersionedService(tokenizer), tokenizer) as server:
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", phone)
+        browser.get(server.url)
+        assert wait_until(lambda: texts(browser, ".reason")) == [
+            MARKUP,
+            "adapter_config.json is empty",
+        ]
+        assert texts(browser, "th .badge") == ["base", "ready", "refused", "stale"]
+        assert texts(browser, "td .badge") == ["demand pin"] * 2
+        assert texts(browser, ".targets li") == [f"75% {old}", f"25% {new}"]
+
+        browser.find_element("tag name", "summary").click()
+        assert texts(browser, "details code") == [new, old]
+        browser.find_elements("css selector", "details input")[1].click()
+        browser.find_element("id", "send").click()
+        assert texts(browser, "#answers h3") == ["base", "poet", f"poet@{old}", "stale"]
+        wait_until(lambda: texts(browser, "#answers .quiet")[2].endswith(old))
+
+        widths = "return [document.documentElement, models.parentNode].map(e => e.scrollWidth)"
+        assert max(browser.execute_script(widths)) == phone["width"]
+        assert not browser.find_elements("tag name", "img")
+        browser.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
 
 def test_another_site_cannot_unload_from_a_keyless_server(browser, scripted):
