@@ -71,7 +71,7 @@ def test_a_crashed_step_names_the_requests_that_were_in_it():
 
 def test_the_policy_orders_the_queue_and_picks_the_victims():
     class NewestFirst(FCFSPolicy):
-        def in_order(self):
+        def in_order(self, passing=()):
             return iter(self.waiting[::-1])
 
         def pick_victim(self, running):

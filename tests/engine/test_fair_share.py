@@ -160,6 +160,28 @@ def test_long_streams_give_way_to_a_newcomer_and_go_on_unchanged(simulation, lim
     assert all(map(sim.is_right, sim.requests))
 
 
+@pytest.mark.parametrize("prompt_len", [2, 40])
+def test_a_long_prompt_lets_another_tenant_pass_but_not_its_own(simulation, prompt_len):
+    sim = simulation(max_model_len=512, max_num_batched_tokens=16)
+    long = sim.submit([0] * 300, 1, tenant="hog")
+    own = sim.submit([1], 1, tenant="hog")
+    steps(sim, 2)
+    newcomer = sim.submit([2] * prompt_len, 4, tenant="newcomer")
+    steps(sim, 9)
+    assert sim.ended == {newcomer: "length"}
+    assert all(len(plan.input_ids) == 16 for plan in sim.executor.plans)
+    sim.run()
+    assert list(sim.ended) == [newcomer, long, own]
+
+
+def test_a_long_prompt_goes_on_while_others_keep_passing_it(simulation):
+    sim = simulation(max_model_len=512, max_num_batched_tokens=32)
+    long = sim.submit([0] * 300, 1, tenant="long")
+    for number in range(60):
+        sim.submit([1] * 60, 1, salt=str(number), tenant="xyz"[number % 3])
+    assert steps_to_first_token(sim, long) < 50
+
+
 def test_nobody_gives_way_to_a_share_that_runs_its_part_already(simulation):
     sim = simulation()
     flood(sim, 2, prompt_len=30, max_tokens=40, tenant="acme")

@@ -56,12 +56,13 @@ class FairSharePolicy:
     def waiting(self) -> Collection[Sequence]:
         return self._waiting.keys()
 
-    def in_order(self) -> Iterator[Sequence]:
+    def in_order(self, passing: Collection[Sequence] = ()) -> Iterator[Sequence]:
+        passed = {self._share_of[seq] for seq in passing}
         granted = self._granted.copy()
         heap = [
             (share.counter, share.queue[0].arrival, 0, share)
             for share in self._shares.values()
-            if share.queue
+            if share.queue and share not in passed
         ]
         yield from granted
 

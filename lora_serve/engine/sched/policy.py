@@ -18,8 +18,11 @@ class SchedulingPolicy(Protocol):
     def waiting(self) -> Collection[Sequence]:
         """The queue, in no particular order."""
 
-    def in_order(self) -> Iterator[Sequence]:
-        """Yield the queue, from who should start first. The caller may start them as they come."""
+    def in_order(self, passing: Collection[Sequence] = ()) -> Iterator[Sequence]:
+        """Yield the queue, from who should start first. The caller may start them as they come.
+
+        With `passing`, yield only those that need not wait for the end of these running prompts.
+        """
 
     def enqueue(self, seq: Sequence) -> None:
         """Queue a sequence that is new, or that has been pre-empted."""
@@ -51,8 +54,8 @@ class FCFSPolicy:
     def __init__(self) -> None:
         self.waiting: list[Sequence] = []
 
-    def in_order(self) -> Iterator[Sequence]:
-        return iter(self.waiting.copy())
+    def in_order(self, passing: Collection[Sequence] = ()) -> Iterator[Sequence]:
+        return iter(() if passing else self.waiting.copy())
 
     def enqueue(self, seq: Sequence) -> None:
         insort(self.waiting, seq, key=lambda each: (not each.has_caused_load, each.arrival))

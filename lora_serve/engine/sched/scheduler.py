@@ -13,12 +13,14 @@ from lora_serve.engine.cache.adapter_cache import CachedAdapter
 from lora_serve.engine.cache.adapter_loader import AdapterLoader
 from lora_serve.engine.cache.manager import CacheManager
 from lora_serve.engine.cache.page_allocator import PageAllocator
-from lora_serve.engine.capacity import MAX_NUM_SCORED_TOKENS, Capacity
+from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.plan import StepPlan
 from lora_serve.engine.request import Request
+from lora_serve.engine.sched.batch import Batch, num_tokens_left
 from lora_serve.engine.sched.in_flight import StepInFlight, put_in_flight
 from lora_serve.engine.sched.oversized import OversizedQueue
 from lora_serve.engine.sched.policy import SchedulingPolicy
+from lora_serve.engine.sched.starter import Starter
 from lora_serve.engine.sequence import ScheduledSeq, Sequence
 from lora_serve.engine.spec_decode.proposer import MedusaProposer
 from lora_serve.engine.stats import Counters
@@ -53,16 +55,12 @@ class Scheduler:
         self.in_flight: tuple[StepInFlight, ...] = ()
         """The oldest comes first. It is replaced and never changed, so any thread may read it."""
         self._is_draining = False
-        self._blocked: Sequence | None = None
-        """The waiting sequence whose turn it was last time, if it found no slot or no pages."""
         self._counters = counters
         self._oversized = OversizedQueue(self)
+        self._starter = Starter(self)
         self._rejected: list[Sequence] = []
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._arrivals = count()
-        self._token_budget = 0
-        self._scored_token_budget = 0
-        self._draft_budget = 0
 
     @property
     def waiting(self) -> Collection[Sequence]:
@@ -94,26 +92,21 @@ class Scheduler:
 
     def schedule(self) -> list[ScheduledSeq]:
         """Choose the next batch: the running sequences first, and then waiting ones that fit."""
-        self._token_budget = self.capacity.max_num_batched_tokens
-        self._scored_token_budget = MAX_NUM_SCORED_TOKENS
-        self._draft_budget = self.num_spare_rows
         self._is_draining = False
-        self._preempt_for_blocked()
+        self._starter.preempt_for_blocked()
         num_preemptions = self._counters.num_preemptions
-
         is_room_held = self._oversized.start_next()
         self._grow_running()
         if self._is_draining:
             return []
-        batch = self._schedule_running()
         if is_room_held:
-            return batch
+            return self._fill_batch(may_start=False)
 
         # After a pre-emption the pool is full, and whoever came in would be the next to go.
-        if self._counters.num_preemptions == num_preemptions:
-            batch += self._schedule_waiting()
-        elif not self.running:
+        has_preempted = self._counters.num_preemptions > num_preemptions
+        if has_preempted and not self.running:
             return self.schedule()
+        batch = self._fill_batch(may_start=not has_preempted)
         self.adapter_loader.prefetch()
 
         is_in_use = self.running or self.in_flight
@@ -244,19 +237,6 @@ class Scheduler:
         self._rejected = []
         return rejected
 
-    def _preempt_for_blocked(self) -> None:
-        """Make room for the sequence that lacked it last time, if the policy says it is owed."""
-        seq = self._blocked
-        if seq is None or seq not in self.waiting:
-            return
-        victim = self.policy.pick_victim_for(seq, self.running)
-        if victim and self.drain():
-            return
-        self._blocked = None
-        if victim:
-            self.policy.grant_turn(seq)
-            self.preempt(victim)
-
     def _grow_running(self) -> None:
         """Give each running sequence blocks for its tokens. Pre-empt some if the pool is full."""
         growing = [seq for seq in self.running if len(seq.token_ids) >= seq.num_allocated_tokens]
@@ -266,100 +246,24 @@ class Scheduler:
                     return
                 self.preempt(self.policy.pick_victim(self.running))
 
-    def _schedule_running(self) -> list[ScheduledSeq]:
-        batch = []
-        for seq in self.running:
-            if num_tokens := self._spend_budget(seq):
-                batch.append(ScheduledSeq(seq, num_tokens))
-        return batch
-
-    def _schedule_waiting(self) -> list[ScheduledSeq]:
-        """Start sequences in the queue's order, passing those that await an adapter or a prefix."""
-        batch = []
-        # Adapters that must go once their sequences end. They take no later sequence, or steady
-        # traffic would keep out for ever the adapter that needs their room.
-        draining: list[CachedAdapter] = []
-
-        for place, seq in enumerate(self.policy.in_order()):
-            # With no slot to give, the first is still looked at, so that it gets ready for one.
-            if not self._token_budget or (place and not self._free_slots):
-                break
-            if seq.digest in self._oversized.sizes:
-                continue
-
-            adapter = None
-            if seq.digest:
-                adapter = self.adapter_cache.adapters.get(seq.digest)
-                if adapter is None and not draining:
-                    in_the_way = self._load_adapter(seq, is_urgent=not place)
-                    if in_the_way is None:
-                        self._blocked = seq
-                        break
-                    draining = in_the_way
-                if adapter is None or not adapter.is_ready or adapter in draining:
-                    continue
-
-            if self.cache_manager.awaits_prefix(seq):
-                continue
-            if not self._free_slots or not self.start(seq, adapter):
-                self._blocked = seq
-                break
-            if num_tokens := self._spend_budget(seq):
-                batch.append(ScheduledSeq(seq, num_tokens))
-        return batch
-
-    def _load_adapter(self, seq: Sequence, *, is_urgent: bool) -> list[CachedAdapter] | None:
-        """Bring a waiting sequence's adapter one stage nearer to the pool.
-
-        Returns the busy adapters that have to drain to make room for it, which are none while it
-        is being read or copied. Returns None if no adapters would free enough, so KV has to go.
-        """
-        info = seq.request.adapter
-        assert info
-        size = self.adapter_loader.read(info, is_urgent=is_urgent)
-        if size is None:  # It is still being read.
-            return []
-
-        victims = self.adapter_cache.victims_for_adapter(size.num_pages)
-        if victims is None:
-            return None
-        if all(victim.is_idle for victim in victims):
-            self.adapter_loader.begin_copy(info, victims)
-            seq.has_caused_load = True
-            victims = []
-        self.policy.grant_turn(seq)
-        return victims
-
-    def _spend_budget(self, seq: Sequence) -> int:
-        """Decide how many tokens a running sequence feeds, and take them from the step's budget."""
-        seq_len = len(seq.token_ids)
-        start = seq.num_computed_tokens + seq.num_in_flight_tokens
-        if start == seq_len:  # Its next token is `PENDING`.
-            if not self._token_budget or seq_len + 1 >= seq.max_len:
-                return 0
-            self._token_budget -= 1
-            return 1
-
-        num_tokens = seq_len - start
-        if seq.grammar_masks is None:
-            num_tokens -= 1  # Its last token leads to a sample, which has to wait for the mask.
-        elif seq.draft_token_ids:
-            num_draft_tokens = min(len(seq.draft_token_ids), self._draft_budget)
-            if self.cache_manager.allocate(seq, seq_len + num_draft_tokens):
-                num_tokens += num_draft_tokens
-                self._draft_budget -= num_draft_tokens
-        if num_tokens > self._token_budget:
-            num_tokens = self._token_budget
-        if seq.snapshot_positions:
-            num_tokens = min(num_tokens, seq.snapshot_positions[0] - start)
-
-        if seq.num_unscored_tokens:
-            num_without_logits = max(0, seq.first_needed_logits - start)
-            num_tokens = min(num_tokens, num_without_logits + self._scored_token_budget)
-            self._scored_token_budget -= max(0, num_tokens - num_without_logits)
-
-        self._token_budget -= num_tokens
-        return num_tokens
+    def _fill_batch(self, *, may_start: bool) -> list[ScheduledSeq]:
+        """Spend the step's tokens: on decoding, then on prompts under way, and then on new ones."""
+        batch = Batch(self.cache_manager, self.capacity.max_num_batched_tokens, self.num_spare_rows)
+        oversized = self._oversized.sizes
+        prefilling = batch.add_decodes(self.running)
+        if prefilling:
+            # Others may pass the oldest prompt, or a long one would keep them waiting to its end.
+            oldest, *later = prefilling
+            may_pass = may_start and batch.is_filled_by(prefilling)
+            with batch.keeping_half_for(oldest):
+                if may_pass:
+                    self._starter.start(self.policy.in_order(passing=prefilling), batch, oversized)
+                for seq in sorted(later, key=num_tokens_left):
+                    batch.add(seq)
+            batch.add(oldest)
+        if may_start:
+            self._starter.start(self.policy.in_order(), batch, oversized)
+        return batch.seqs
 
     def _stop(self, seq: Sequence) -> None:
         """End the run of a sequence that is in no step."""
