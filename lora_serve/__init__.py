@@ -6,14 +6,14 @@ from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import LoraServeError
 
 if TYPE_CHECKING:
-    from lora_serve.llm import LLM, Completion
+    from lora_serve.llm import LLM, Classification, Completion
 
-__all__ = ["LLM", "Completion", "LoraServeError", "SamplingParams"]
+__all__ = ["LLM", "Classification", "Completion", "LoraServeError", "SamplingParams"]
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that processes that need no torch do not import it.
-    if name in ("LLM", "Completion"):
+    if name in ("LLM", "Classification", "Completion"):
         from lora_serve import llm
 
         return getattr(llm, name)

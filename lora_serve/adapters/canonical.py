@@ -65,3 +65,5 @@ class Adapter:
     vocab_size: int
     """May be above or below the base's."""
     medusa_heads: tuple[MedusaHead, ...] = ()
+    score: Tensor | None = None
+    """A classifier's head, [num_labels, hidden_size]. It reads the final norm's output."""

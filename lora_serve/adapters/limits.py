@@ -10,6 +10,9 @@ TOKENIZER_SECONDS = 30
 """Of CPU time, to load a tokenizer and try it on one line."""
 TOKENIZER_MEMORY_BYTES = 1 << 30
 RANK = 1024
+LABELS = 4096
+LABEL_BYTES = 64 << 10
+"""The names of a classifier's labels, together. They travel with each of its requests."""
 PATTERN_SECONDS = 1.0
 """Matching all the regular expressions in one config."""
 PATTERN_LENGTH = 1 << 16

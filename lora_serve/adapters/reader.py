@@ -9,8 +9,9 @@ from typing import Any
 
 from lora_serve.adapters.canonical import Adapter
 from lora_serve.adapters.convert.adapter import check_fit, convert, count_parameters, features
+from lora_serve.adapters.convert.classifier import as_classifier
 from lora_serve.adapters.peft.config import LoraSettings, parse_settings
-from lora_serve.adapters.peft.keys import MEDUSA
+from lora_serve.adapters.peft.keys import MEDUSA, SCORE
 from lora_serve.adapters.peft.naming import DecoderModules, Naming, Skipped, select_decoder
 from lora_serve.adapters.peft.resolve import resolve_lora
 from lora_serve.adapters.peft.tokenizer import OwnTokenizer, own_tokenizer, read_tokenizer_files
@@ -49,7 +50,6 @@ class ValidatedAdapter:
     skipped: Skipped
     warnings: tuple[str, ...] = ()
     """What its author probably did not intend, though it is served as PEFT would run it."""
-    trained_on: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +89,8 @@ def read_adapter(
         has_tokenizer=tokenizer is not None,
         eos_token_ids=eos_token_ids,
         unsummable=unsummable_features[0] if unsummable_features else None,
+        classifier=stored.classifier,
+        trained_on=contents.trained_on,
     )
     return ValidatedAdapter(
         info=info,
@@ -99,7 +101,6 @@ def read_adapter(
         naming=contents.naming,
         skipped=contents.skipped,
         warnings=tuple(find_pitfalls(adapter, contents.model_config, base.spec)),
-        trained_on=contents.trained_on,
     )
 
 
@@ -113,6 +114,10 @@ def _read_files(
     decoder = select_decoder(_open_tensors(files), base.spec)
     stored = _resolve(decoder, settings, files.is_medusa(), base)
     check_fit(stored, base.spec)
+    model_config = files.read_json(MODEL_CONFIG)
+    if SCORE in stored.modules:
+        _check_classifier(settings, files)
+        stored = as_classifier(stored, model_config, base.spec)
 
     tokenizer = own_tokenizer(read_tokenizer_files(files, base_folder), base_folder)
     eos_token_ids = _eos_token_ids(files.read_json(GENERATION_CONFIG), tokenizer)
@@ -122,7 +127,6 @@ def _read_files(
         tokenizer=tokenizer.behaviour.signature if tokenizer else None,
     )
     stored_bytes, stored = stored.serialise()
-    model_config = files.read_json(MODEL_CONFIG)
     return _FolderContents(
         stored=stored,
         stored_bytes=stored_bytes,
@@ -166,6 +170,14 @@ def _resolve(
     if not stored.modules:
         raise _no_effect(decoder.skipped, "it holds no tensor that changes the base model")
     return stored
+
+
+def _check_classifier(settings: LoraSettings | None, files: AdapterFiles) -> None:
+    """Refuse an adapter that has a `score` for another purpose than to classify sequences."""
+    if settings and settings.task_type == "TOKEN_CLS":
+        raise AdapterError("task_type is TOKEN_CLS, and only whole sequences are classified")
+    if files.is_medusa():
+        raise AdapterError(f"it has both {SCORE} and Medusa heads, and no model runs both")
 
 
 def _no_effect(skipped: Skipped, otherwise: str) -> AdapterError:

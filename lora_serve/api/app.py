@@ -19,7 +19,7 @@ from lora_serve.api.http.middleware import RequestMiddleware
 from lora_serve.api.http.routes import Routes, request_schemas
 from lora_serve.api.lorax import generate
 from lora_serve.api.lorax.errors import format_lorax_error
-from lora_serve.api.openai import chat, completions, models, tokenize
+from lora_serve.api.openai import chat, classify, completions, models, tokenize
 from lora_serve.api.openai.errors import format_openai_error
 from lora_serve.api.ops import admin, health, scrape, versions
 from lora_serve.config import ServerConfig
@@ -47,7 +47,7 @@ def build_api(
     access = Access(config, tenants)
 
     client_routes = Routes(dependencies=[Depends(access.require_client)])
-    for module in (completions, chat, models, generate, tokenize):
+    for module in (completions, chat, classify, models, generate, tokenize):
         module.add_routes(client_routes, context)
     public_routes = Routes(dependencies=[Depends(_template_warm_up(service, tokenizer))])
     health.add_routes(public_routes, context)

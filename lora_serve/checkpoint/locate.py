@@ -69,10 +69,12 @@ def read_spec(folder: Path) -> ModelSpec:
         raise
     except Exception as error:  # transformers raises many kinds for a bad field
         raise ConfigError(f"{folder / CONFIG} is not valid: {error}") from error
+    pad_token_id = getattr(config.get_text_config(), "pad_token_id", None)
     return replace(
         spec,
         eos_token_ids=eos_tokens.served,
         configured_eos_token_ids=eos_tokens.configured,
+        pad_token_id=pad_token_id if isinstance(pad_token_id, int) else None,
         quantization=quantization,
     )
 

@@ -203,6 +203,8 @@ class ModelSpec:
     configured_eos_token_ids: frozenset[int] = frozenset()
     """Those that the configs alone give. An adapter's digest leaves these out, so their meaning
     must not change."""
+    pad_token_id: int | None = None
+    """Only classifiers use it."""
     has_separate_head: bool = False
     """The config ties the head to the embedding, but the checkpoint holds two different weights.
     Only `Weights` can tell."""

@@ -11,6 +11,7 @@ from lora_serve.adapters.peft.keys import MEDUSA
 from lora_serve.adapters.peft.naming import Skipped
 from lora_serve.adapters.reader import ValidatedAdapter, read_adapter
 from lora_serve.adapters.storage.fetch import fetch
+from lora_serve.adapters.storage.files import MODEL_CONFIG
 from lora_serve.adapters.training_base import ServedBase, describe_mismatch
 from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.checkpoint.spec import ModelSpec
@@ -18,6 +19,9 @@ from lora_serve.checkpoint.weights import Checkpoint, Weights
 from lora_serve.commands.peft_comparison import Line, Subject, compare_with_peft
 from lora_serve.config import EngineConfig
 from lora_serve.errors import ConfigError, LoraServeError
+from lora_serve.identity import Classifier
+
+_NUM_SHOWN_LABELS = 8
 
 
 class ComparisonError(LoraServeError):
@@ -41,7 +45,7 @@ def check(model: str, adapter: str, against_peft: bool = False, **options: Any) 
         checkpoint = Checkpoint(model_folder, base.spec)
         validated = read_adapter(folder, checkpoint, model_folder, config.ignore_adapter_settings)
         lines = _describe(validated, checkpoint)
-        if mismatch := describe_mismatch(validated.trained_on, served):
+        if mismatch := describe_mismatch(validated.info.trained_on, served):
             lines.append(Line("warning", mismatch))
         if against_peft:
             subject = Subject(config, checkpoint, model_folder, folder, validated)
@@ -84,6 +88,7 @@ def _describe(validated: ValidatedAdapter, base: Weights) -> list[Line]:
         Line("modules", _count_by_name(paths, base.spec)),
         Line("skipped", _describe_skipped(validated.skipped)),
         Line("medusa", medusa),
+        Line("labels", _describe_labels(info.classifier)),
         Line("vocabulary", vocabulary),
         Line("end tokens", _distinct(info.eos_token_ids)),
         Line("bytes", size),
@@ -99,6 +104,17 @@ def _describe_skipped(skipped: Skipped) -> str:
         "of keys and values in layers that share another's": skipped.num_unused,
     }
     return "; ".join(f"{count} tensors {place}" for place, count in counts.items() if count)
+
+
+def _describe_labels(classifier: Classifier | None) -> str:
+    if classifier is None:
+        return ""
+    names = ", ".join(map(repr, classifier.labels[:_NUM_SHOWN_LABELS]))
+    if not names:
+        names = f"unnamed; give id2label in a {MODEL_CONFIG} beside it"
+    elif classifier.num_labels > _NUM_SHOWN_LABELS:
+        names += ", ..."
+    return f"{classifier.num_labels} ({names}), activation: {classifier.activation}"
 
 
 def _distinct(numbers: Iterable[float]) -> str:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -16,6 +16,10 @@ from lora_serve.checkpoint.quantization.at_load import as_served
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.config import EngineConfig
+from lora_serve.engine.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from lora_serve.llm import LLM
 
 TOLERANCE = 1e-3
 _TEXT = (
@@ -24,9 +28,18 @@ _TEXT = (
 )
 _NUM_ALTERNATIVES = 5
 _NUM_OWN_TOKENS = 4
+_PREFIX_STEP = 5
 
-_Logprobs = dict[tuple[int, int], float]
-"""By position and token id."""
+_Scores = dict[tuple[int, int], float]
+"""Log-probabilities by position and token id, or a classifier's logits by position and label."""
+
+
+class _PeftScores(NamedTuple):
+    """As `_Scores`, with every token or label at every position."""
+
+    adapted: torch.Tensor
+    base: torch.Tensor | None = None
+    """Without the adapter. A classifier's head is its own, so it has none."""
 
 
 class Line(NamedTuple):
@@ -61,10 +74,10 @@ class Subject:
 def compare_with_peft(subject: Subject) -> Comparison:
     """Score one text on both sides in float32, and then in the dtype that `serve` would use."""
     token_ids = _sample_tokens(subject)
-    ours = _served_logprobs(subject, token_ids, "float32")
+    ours = _served_scores(subject, token_ids, "float32")
     try:
         with warnings.catch_warnings(action="ignore"):
-            peft_base, peft_adapted = _peft_logprobs(subject, token_ids)
+            peft_adapted, peft_base = _peft_scores(subject, token_ids)
     except Exception as error:  # PEFT has no error class of its own
         reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
         lines = [Line("PEFT", f"cannot load it, so nothing was compared ({reason})")]
@@ -72,22 +85,23 @@ def compare_with_peft(subject: Subject) -> Comparison:
         return _fail_unless_known(subject, lines, failure)
 
     difference = _largest_difference(ours, peft_adapted)
-    effect = _largest_difference({index: peft_base[index].item() for index in ours}, peft_adapted)
     agrees = difference <= TOLERANCE
     verdict = f"{'within' if agrees else 'OVER'} {TOLERANCE:g}"
     if scheme := subject.spec.quantization_scheme or subject.config.quantization:
         verdict += f", on the dequantised {scheme} weights"
-    lines = [
-        Line("PEFT", f"log-probabilities differ by at most {difference:.1e}, {verdict}"),
-        Line("effect", f"in PEFT the adapter moves them by up to {effect:.2g}"),
-    ]
+    compared = "logits" if subject.validated.info.classifier else "log-probabilities"
+    lines = [Line("PEFT", f"{compared} differ by at most {difference:.1e}, {verdict}")]
+    if peft_base is not None:
+        unadapted = {index: peft_base[index].item() for index in ours}
+        effect = _largest_difference(unadapted, peft_adapted)
+        lines.append(Line("effect", f"in PEFT the adapter moves them by up to {effect:.2g}"))
     if not agrees:
         failure = f"in float32 the adapter differs from PEFT by {difference:.1e}"
         return _fail_unless_known(subject, lines, failure)
 
     dtype = _served_dtype(subject)
     if dtype != "float32":
-        rounding = _largest_difference(_served_logprobs(subject, token_ids, dtype), peft_adapted)
+        rounding = _largest_difference(_served_scores(subject, token_ids, dtype), peft_adapted)
         note = f"in {dtype} they differ from PEFT's float32 by at most {rounding:.1e}"
         lines.append(Line("as served", note))
     return Comparison(lines)
@@ -100,9 +114,9 @@ def _fail_unless_known(subject: Subject, lines: list[Line], failure: str) -> Com
     return Comparison(lines, failure)
 
 
-def _largest_difference(logprobs: _Logprobs, reference: torch.Tensor) -> float:
+def _largest_difference(scores: _Scores, reference: torch.Tensor) -> float:
     """Return the largest absolute difference, which is NaN if any is."""
-    differences = [logprob - reference[index].item() for index, logprob in logprobs.items()]
+    differences = [score - reference[index].item() for index, score in scores.items()]
     return torch.tensor(differences).abs().max().item()
 
 
@@ -127,9 +141,9 @@ def _sample_tokens(subject: Subject) -> list[int]:
     return token_ids[: subject.spec.max_position_embeddings - 1]
 
 
-def _served_logprobs(subject: Subject, token_ids: list[int], dtype: str) -> _Logprobs:
-    """Score each of the tokens, and its likeliest alternatives, with the engine."""
-    from lora_serve import LLM, SamplingParams
+def _served_scores(subject: Subject, token_ids: list[int], dtype: str) -> _Scores:
+    """Run the tokens through the engine."""
+    from lora_serve import LLM
 
     # Room to spare for this adapter and this text, leaving the rest of the memory to PEFT.
     kv_bytes = 32 * (len(token_ids) + 256) * subject.spec.num_layers * subject.spec.hidden_size
@@ -141,9 +155,15 @@ def _served_logprobs(subject: Subject, token_ids: list[int], dtype: str) -> _Log
         "max_num_seqs": 1,
         "max_num_batched_tokens": 128,
     }
+    score = _label_logits if subject.validated.info.classifier else _logprobs
     with LLM(subject.model_folder, **options) as llm:
-        params = SamplingParams(max_tokens=0, prompt_logprobs=_NUM_ALTERNATIVES)
-        (scored,) = llm.generate([token_ids], params, subject.adapter_folder)
+        return score(llm, token_ids, subject.adapter_folder)
+
+
+def _logprobs(llm: "LLM", token_ids: list[int], adapter: Path) -> _Scores:
+    """Score each of the tokens, and its likeliest alternatives."""
+    params = SamplingParams(max_tokens=0, prompt_logprobs=_NUM_ALTERNATIVES)
+    (scored,) = llm.generate([token_ids], params, adapter)
     return {
         (position, token_id): logprob
         for position, token in enumerate(scored.prompt_logprobs)
@@ -152,27 +172,42 @@ def _served_logprobs(subject: Subject, token_ids: list[int], dtype: str) -> _Log
     }
 
 
+def _label_logits(llm: "LLM", token_ids: list[int], adapter: Path) -> _Scores:
+    """Classify the tokens, and some of their beginnings."""
+    prefixes = [token_ids[:length] for length in range(len(token_ids), 0, -_PREFIX_STEP)]
+    return {
+        (len(result.prompt_token_ids) - 1, label): logit
+        for result in llm.classify(prefixes, adapter, use_activation=False)
+        for label, logit in enumerate(result.probs)
+    }
+
+
 @torch.no_grad()
-def _peft_logprobs(subject: Subject, token_ids: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Score the tokens in PEFT, without the adapter and with it. Each is [num_tokens, vocab]."""
-    from lora_serve.commands.peft_model import load_adapter, load_base
+def _peft_scores(subject: Subject, token_ids: Sequence[int]) -> _PeftScores:
+    """Run the tokens through PEFT."""
+    from lora_serve.commands.peft_model import add_score_head, load_adapter, load_base
     from lora_serve.commands.peft_weights import HEAD, write_head
 
-    def score(model: torch.nn.Module) -> torch.Tensor:
-        return model.eval()(input_ids=torch.tensor([token_ids])).logits[0].log_softmax(dim=-1)
-
-    naming = subject.validated.naming
+    input_ids = torch.tensor([token_ids])
+    validated = subject.validated
     quantization = subject.config.quantization
-    vocab_size = subject.validated.info.vocab_size
+    vocab_size = validated.info.vocab_size
     model = load_base(subject.model_folder, subject.checkpoint, vocab_size, quantization)
+    if classifier := validated.info.classifier:
+        add_score_head(model, subject.spec, classifier.num_labels)
+        load_adapter(model, subject.adapter_folder, validated.naming)
+        hidden_states = model.eval().get_decoder()(input_ids=input_ids).last_hidden_state
+        return _PeftScores(model.score(hidden_states[0]))
+
+    def logprobs(model: torch.nn.Module) -> torch.Tensor:
+        return model.eval()(input_ids=input_ids).logits[0].log_softmax(dim=-1)
+
     head = model.get_output_embeddings()
-    base = score(model)
-    if not (subject.adapter_folder / LORA_CONFIG).exists():  # Medusa heads change no result
-        adapted = model
-    else:
-        adapted = load_adapter(model, subject.adapter_folder, naming)
+    base = logprobs(model)
+    if (subject.adapter_folder / LORA_CONFIG).exists():  # Medusa heads alone change no result.
+        model = load_adapter(model, subject.adapter_folder, validated.naming)
     if quantization:
         # Only now, since PEFT loads its copy of an adapted head into the base.
         served = as_served(subject.checkpoint, quantization)
-        write_head(head, served, convert(subject.validated.stored, served).updates.get(HEAD))
-    return base, score(adapted)
+        write_head(head, served, convert(validated.stored, served).updates.get(HEAD))
+    return _PeftScores(logprobs(model), base)

@@ -14,11 +14,12 @@ from transformers import (
 )
 from transformers.initialization import no_init_weights
 
+from lora_serve.adapters.peft.keys import SCORE
 from lora_serve.adapters.peft.naming import Naming
 from lora_serve.adapters.storage.files import LORA_CONFIG
 from lora_serve.checkpoint.families import WRAPPERS
 from lora_serve.checkpoint.quantization.at_load import as_served
-from lora_serve.checkpoint.spec import Role, Site
+from lora_serve.checkpoint.spec import ModelSpec, Role, Site
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.commands.peft_weights import write_decoder, write_head
 
@@ -60,6 +61,11 @@ def _build_dequantized(auto_class: Any, folder: Path, weights: Weights) -> Any:
     return model
 
 
+def add_score_head(model: Any, spec: ModelSpec, num_labels: int) -> None:
+    """Give the model a classifier's head, which transformers has no class for in some families."""
+    model.add_module(SCORE, torch.nn.Linear(spec.hidden_size, num_labels, bias=False))
+
+
 def load_adapter(model: Any, folder: Path, naming: Naming) -> torch.nn.Module:
     """Have PEFT load the adapter into `model`, and return the adapted model."""
     with tempfile.TemporaryDirectory() as links:
@@ -68,8 +74,10 @@ def load_adapter(model: Any, folder: Path, naming: Naming) -> torch.nn.Module:
             return PeftModel.from_pretrained(model, links)
         trainers_model = _TrainersModel(model, naming)
         PeftModel.from_pretrained(trainers_model, links)
-    # PEFT replaces a module in its parent, and only the head has another parent there.
+    # PEFT replaces a module in its parent, and only the heads have another parent there.
     model.set_output_embeddings(trainers_model.get_output_embeddings())
+    if hasattr(model, SCORE):
+        model.add_module(SCORE, trainers_model.get_submodule(SCORE))
     return model
 
 
@@ -86,6 +94,8 @@ class _TrainersModel(torch.nn.Module):
         self._head = naming.head
         self._add_at(naming.trunk, model.get_decoder())
         self._add_at(naming.head, model.get_output_embeddings())
+        if hasattr(model, SCORE):
+            self._add_at(SCORE, model.get_submodule(SCORE))
         self.config = PreTrainedConfig()
         self.config.update({"tie_word_embeddings": model.config.tie_word_embeddings})
         self._tied_weights_keys = {f"{self._head}.weight": f"{self._embedding}.weight"}

@@ -4,12 +4,17 @@ import secrets
 import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.engine.request import Request
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import RequestError
 from lora_serve.identity import AdapterInfo
+
+Task = Literal["generate", "classify"]
+CLASSIFYING = SamplingParams(max_tokens=0, temperature=0)
+"""The parameters of every request that classifies."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,10 +24,12 @@ class ModelLimits:
     max_model_len: int
     vocab_size: int
     eos_token_ids: frozenset[int]
+    checkpoint_scheme: str | None = None
+    """How the model's files are quantised, which an adapter may not have been trained for."""
 
     @classmethod
     def of(cls, spec: ModelSpec, max_model_len: int) -> "ModelLimits":
-        return cls(max_model_len, spec.vocab_size, spec.eos_token_ids)
+        return cls(max_model_len, spec.vocab_size, spec.eos_token_ids, spec.quantization_scheme)
 
 
 def admit(
@@ -31,6 +38,7 @@ def admit(
     adapter: AdapterInfo | None,
     limits: ModelLimits,
     *,
+    task: Task = "generate",
     request_id: str | None = None,
     choice: int = 0,
     cache_salt: str = "",
@@ -43,12 +51,16 @@ def admit(
     vocab_size = adapter.vocab_size if adapter else limits.vocab_size
     if not prompt:
         raise RequestError("prompt must hold at least one token", "prompt")
+    require_task(adapter, task)
+    if adapter and adapter.classifier:
+        prompt = _without_padding(prompt, adapter.classifier.pad_token_id)
     room = limits.max_model_len - len(prompt)
     max_tokens = max(room, 1) if params.max_tokens is None else params.max_tokens
     if max_tokens > room:
+        added = f" and max_tokens adds {max_tokens}" if max_tokens else ""
         raise RequestError(
             f"the context holds {limits.max_model_len} tokens, "
-            f"but the prompt has {len(prompt)} and max_tokens adds {max_tokens}",
+            f"but the prompt has {len(prompt)}{added}",
             "max_tokens" if room > 0 else "prompt",
         )
     _check_token_ids(prompt, vocab_size, "prompt")
@@ -68,6 +80,31 @@ def admit(
         cache_salt=cache_salt,
         prediction_token_ids=tuple(predicted),
     )
+
+
+def require_task(adapter: AdapterInfo | None, task: Task) -> None:
+    """Refuse to have a classifier generate, or any other model classify."""
+    is_classifier = bool(adapter and adapter.classifier)
+    if is_classifier and task == "generate":
+        raise RequestError(
+            "this adapter is a classifier, and cannot generate; use /classify or LLM.classify",
+            "model",
+        )
+    if not is_classifier and task == "classify":
+        model = "this adapter" if adapter else "the base model"
+        raise RequestError(
+            f"{model} generates text, and cannot classify; name an adapter that was trained as "
+            "SEQ_CLS, with its score head",
+            "model",
+        )
+
+
+def _without_padding(prompt: Sequence[int], pad_token_id: int | None) -> Sequence[int]:
+    """Cut a prompt after the token that a classifier reads, which no later token can affect."""
+    length = len(prompt)
+    while length > 1 and prompt[length - 1] == pad_token_id:
+        length -= 1
+    return prompt[:length]
 
 
 def _check_token_ids(token_ids: Collection[int], vocab_size: int, name: str) -> None:

@@ -97,6 +97,13 @@ class Drafter(NamedTuple):
     """How many rows follow that one, each for a draft that this step verifies."""
 
 
+class ClassifiedRow(NamedTuple):
+    """A row of logits that is the last of a classifier's prompt. Its sampled token is not used."""
+
+    logits_row: int
+    num_labels: int
+
+
 @dataclass(frozen=True, slots=True)
 class StepPlan:
     """One step's batch. Prefill chunks and decode tokens lie end to end, with no padding."""
@@ -139,6 +146,7 @@ class StepPlan:
     new_seqs: tuple[NewSeq, ...]
     grammar_masks: tuple[GrammarMask, ...]
     drafters: tuple[Drafter, ...]
+    classified_rows: tuple[ClassifiedRow, ...] = ()
 
     def __post_init__(self) -> None:
         for field in self.__slots__:
@@ -216,7 +224,7 @@ class StepPlan:
 
 
 class StepResult(NamedTuple):
-    """What a step sampled and scored. All but the drafts have an item for each row of logits."""
+    """What a step sampled and scored. The first four have an item for each row of logits."""
 
     token_ids: list[int]
     """-1 where the logits were not finite."""
@@ -226,6 +234,8 @@ class StepResult(NamedTuple):
     top_logprobs: list[list[float]]
     draft_token_ids: list[list[int]]
     """For each of the plan's drafters."""
+    label_logits: dict[int, list[float]] = {}  # noqa: RUF012 (nobody writes to it)
+    """For each of the plan's classified rows, by its number."""
 
 
 def _are_within(values: Ints, low: int, high: int) -> bool:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import LoraServeError
-from lora_serve.identity import AdapterInfo
+from lora_serve.identity import AdapterInfo, Classifier
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,6 +33,11 @@ class Request:
     """The reply that the client expects. It is a source of drafts, and changes no result."""
     output_token_ids: tuple[int, ...] = ()
     """What the client already has, when the request continues on another replica."""
+
+    @property
+    def classifier(self) -> Classifier | None:
+        """Set if the request is for its adapter's logits after the prompt, and for no tokens."""
+        return self.adapter.classifier if self.adapter else None
 
     @property
     def share(self) -> str:
@@ -81,6 +86,8 @@ class Output(NamedTuple):
     """Only in the first output."""
     replica: str | None = None
     """Where it ran. The ingress adds this to the first output from each replica."""
+    label_logits: tuple[float, ...] = ()
+    """A classifier's result. It comes in the request's only output."""
 
     @property
     def is_last(self) -> bool:

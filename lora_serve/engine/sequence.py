@@ -22,6 +22,7 @@ class Sequence:
         self.arrival = arrival
         """Counts up with each request that the scheduler gets."""
         self.digest = request.adapter.digest if request.adapter else None
+        self.num_labels = request.classifier.num_labels if request.classifier else 0
         self.arrived_at = time.monotonic()
         self.started_at = 0.0
         """When it first ran. This and the next only explain its latency, and decide nothing."""

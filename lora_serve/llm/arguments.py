@@ -41,6 +41,20 @@ def as_conversations(conversations: object) -> list[list[Any]]:
     return chats
 
 
+def as_prompts_or_conversations(prompts: object) -> list[str | list[Any]]:
+    """Do as `as_conversations` if the first item is a message or starts with one."""
+    if isinstance(prompts, str):
+        return [prompts]
+    items = _as_list(prompts, "prompts", "a text or a list")
+    if items and (isinstance(items[0], Mapping) or is_conversation(items[0])):
+        return [*as_conversations(items)]
+    return as_prompts(items)
+
+
+def is_conversation(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
 def params_for_each(params: object, num_prompts: int) -> Sequence[SamplingParams]:
     """Return each prompt's sampling parameters, after a trial compilation of their grammars."""
     is_unset = params is None or (isinstance(params, list | tuple) and not params)

@@ -1,4 +1,4 @@
-"""The result of `LLM.generate` and `LLM.chat`."""
+"""The results of `LLM`'s calls."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,6 +24,19 @@ class Completion:
     @property
     def token_ids(self) -> list[int]:
         return [token.id for token in self.tokens]
+
+
+@dataclass
+class Classification:
+    """What `LLM.classify` returns for one prompt."""
+
+    prompt_token_ids: Sequence[int]
+    """Without any padding at the end."""
+    label: str | None
+    """The name of the likeliest label, if the adapter names its labels."""
+    probs: list[float]
+    """A probability for each label, or without `use_activation` a logit."""
+    cached_tokens: int = 0
 
 
 def extend(completion: Completion, output: Output, delta: TextDelta) -> None:

@@ -23,7 +23,7 @@ from lora_serve.adapters.sums import weighted_sum
 from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.config import EngineConfig
-from lora_serve.engine.admission import ModelLimits, admit
+from lora_serve.engine.admission import CLASSIFYING, ModelLimits, admit, require_task
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.coercion import as_float
 from lora_serve.engine.engine import Engine
@@ -33,11 +33,12 @@ from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.identity import AdapterInfo
 from lora_serve.llm import arguments
-from lora_serve.llm.completion import Completion, extend
+from lora_serve.llm.completion import Classification, Completion, extend
 from lora_serve.llm.output_router import OutputRouter
 from lora_serve.model.distributed import SingleRank
+from lora_serve.text.labels import judge
 from lora_serve.text.output_processor import OutputProcessor, TextOptions
-from lora_serve.text.tokenizer import Json, Tokenizer
+from lora_serve.text.tokenizer import ChatOptions, Json, Tokenizer
 from lora_serve.worker.startup.settings import choose_device
 from lora_serve.worker.uniproc_executor import UniProcExecutor
 from lora_serve.worker.worker import Worker
@@ -136,6 +137,33 @@ class LLM:
         ]
         return self._run(self._admit(token_ids, params, adapters, prediction))
 
+    def classify(
+        self,
+        prompts: str | Sequence[Prompt] | Sequence[Json] | Sequence[Sequence[Json]],
+        adapter: AdapterChoice | list[AdapterChoice],
+        *,
+        use_activation: bool = True,
+    ) -> list[Classification]:
+        """Run a `SEQ_CLS` adapter on what `generate` takes, or on what `chat` does.
+
+        `adapter` is one for all prompts, or a list with one for each.
+        """
+        checked_prompts = arguments.as_prompts_or_conversations(prompts)
+        adapters = self._resolve_each(adapter, len(checked_prompts))
+        requests = []
+        for prompt, info in zip(checked_prompts, adapters, strict=True):
+            require_task(info, "classify")
+            token_ids = self._encode_for_classifier(prompt, info)
+            requests.append(admit(token_ids, CLASSIFYING, info, self._limits, task="classify"))
+
+        results = []
+        for request, output in zip(requests, self._first_outputs(requests), strict=True):
+            assert request.classifier
+            verdict = judge(request.classifier, output.label_logits, use_activation=use_activation)
+            prompt_token_ids = request.prompt_token_ids
+            results.append(Classification(prompt_token_ids, *verdict, output.num_cached_tokens))
+        return results
+
     def close(self) -> None:
         """Stop the engine, and fail the calls that still wait for it."""
         self._finalizer()
@@ -195,6 +223,38 @@ class LLM:
                 for request_id in unfinished:
                     self._engine.abort_request(request_id)
         return list(completions.values())
+
+    def _first_outputs(self, requests: Sequence[Request]) -> list[Output]:
+        """Run requests that have one output each. The first failure aborts the others."""
+        received: dict[str, Output] = {}
+        outputs: SimpleQueue[Output] = SimpleQueue()
+        with self._router.listen([request.id for request in requests], outputs.put):
+            self._engine.add_requests(*requests)
+            try:
+                while len(received) < len(requests):
+                    output = outputs.get()
+                    if output.error:
+                        raise output.error
+                    received[output.request_id] = output
+            finally:
+                for request in requests:
+                    if request.id not in received:
+                        self._engine.abort_request(request.id)
+        return [received[request.id] for request in requests]
+
+    def _encode_for_classifier(
+        self, prompt: str | list[Any], adapter: AdapterInfo | None
+    ) -> Sequence[int]:
+        """Tokenise a text or a conversation. A conversation gets no opening of a further reply."""
+        tokenizer = self._tokenizer(adapter)
+        if isinstance(prompt, str):
+            return tokenizer.encode(prompt)
+        if not arguments.is_conversation(prompt):
+            return prompt
+        options = ChatOptions(add_generation_prompt=False)
+        owner = adapter.digest if adapter else None
+        text = tokenizer.render_chat(prompt, None, options, owner=owner).result()
+        return tokenizer.encode(text, add_special_tokens=False)
 
     def _output_processor(self, request: Request) -> OutputProcessor:
         vocabulary = self._tokenizer(request.adapter).vocabulary

@@ -20,8 +20,11 @@ _STORED_INFO_KEYS = {
     "eos_token_ids": "end_tokens",
     "unsummable": "unsummable",
     "parts": "parts",
+    "classifier": "classifier",
+    "trained_on": "trained_on",
 }
 """Each field of `AdapterInfo`, with its key in the file. The keys belong to the format."""
+_OPTIONAL_KEYS = ("classifier", "trained_on")
 
 
 def _fields_from_stored(info: Any) -> Any:
@@ -31,7 +34,8 @@ def _fields_from_stored(info: Any) -> Any:
 
 
 def _stored_from_fields(info: AdapterInfo, dump: Any) -> dict[str, Any]:
-    return {_STORED_INFO_KEYS[field]: value for field, value in dump(info).items()}
+    stored = {_STORED_INFO_KEYS[field]: value for field, value in dump(info).items()}
+    return {key: value for key, value in stored.items() if value or key not in _OPTIONAL_KEYS}
 
 
 _StoredInfo = Annotated[

@@ -1,5 +1,6 @@
 """One choice of a generation, and the deltas that its engine outputs become."""
 
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -41,6 +42,8 @@ class Choice:
         self.request = request
         self.prompt_logprobs = PackedTokens()
         """For the prompt's tokens after the first. Whole by the time of the first delta."""
+        self.label_logits: Sequence[float] = ()
+        """A classifier's result."""
         self.has_begun = False
         self.num_cached_tokens = 0
         self.num_output_tokens = 0
@@ -55,6 +58,7 @@ class Choice:
         if is_first:
             self.has_begun = True
             self.num_cached_tokens = output.num_cached_tokens
+            self.label_logits = array("f", output.label_logits)
 
         tokens, token_texts, text, finish = self._output_processor.process(output)
         tool_calls: Sequence[ToolCallDelta] = ()

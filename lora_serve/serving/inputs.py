@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from lora_serve.engine.admission import Task
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.serving.metering.record import RequestRecord
 from lora_serve.serving.tenants.tenant import ANYONE, Tenant
@@ -55,7 +56,7 @@ Prompt = str | Sequence[int] | Conversation
 
 @dataclass(slots=True, kw_only=True)
 class GenerationInput:
-    """A request to continue each of some prompts `n` times."""
+    """A request to continue each of some prompts `n` times, or to classify each."""
 
     info: RequestInfo
     model: ModelRef
@@ -64,10 +65,13 @@ class GenerationInput:
     """The request's field that the prompts came in, for errors to name."""
     params: SamplingParams
     """Without a grammar: the pipeline makes that from `schema` and `tool_choice`."""
+    task: Task = "generate"
     n: int = 1
     add_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
-    """Keep only this many tokens at the end of each prompt."""
+    """Keep only this many tokens of each prompt."""
+    truncation_side: Literal["left", "right"] = "left"
+    """The end at which the others are cut off."""
     schema: Json | None = None
     """The JSON schema that an answer must fit."""
     tool_choice: ToolChoice | None = None

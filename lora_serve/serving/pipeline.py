@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from lora_serve.engine.admission import ModelLimits, admit
+from lora_serve.engine.admission import ModelLimits, admit, require_task
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import RequestError
 from lora_serve.sandbox.grammars import check_grammar_async
@@ -49,6 +49,7 @@ class Pipeline:
         given.info.cleanup.callback(reservation.release_all)
 
         model = await self._resolver.resolve(given.model, given.info, given.user)
+        require_task(model.adapter, given.task)
         style = call_format(model.tokenizer) if given.tool_choice else PLAIN
         params = await _params_with_grammar(given, model.tokenizer, style)
         prediction = await model.encode_prediction(given.prediction)
@@ -111,8 +112,8 @@ async def _tokenize(prompt: Prompt, given: GenerationInput, model: ResolvedModel
         prompt = await model.encode(
             prompt, given.prompt_param, add_special_tokens=given.add_special_tokens
         )
-    if given.truncate_prompt_tokens:
-        return prompt[-given.truncate_prompt_tokens :]
+    if num_kept := given.truncate_prompt_tokens:
+        return prompt[-num_kept:] if given.truncation_side == "left" else prompt[:num_kept]
     return prompt
 
 
@@ -148,6 +149,7 @@ class _ChoiceBuilder:
             self._params,
             self._model.adapter,
             self._model_limits,
+            task=self._given.task,
             request_id=self._next_request_id(),
             cache_salt=self._given.cache_salt,
             prediction=prediction,

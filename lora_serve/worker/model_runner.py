@@ -11,6 +11,7 @@ from lora_kernels.interface import Backend
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.plan import StepPlan, StepResult
 from lora_serve.model.causal_lm import CausalLM
+from lora_serve.model.layers.score_head import score_labels
 from lora_serve.model.lora.mapping import LoRABatch
 from lora_serve.model.transfer import upload
 from lora_serve.worker.cuda.device import Cuda
@@ -19,7 +20,7 @@ from lora_serve.worker.input_ids import InputIdsBuilder
 from lora_serve.worker.layer_runner import LayerRunner
 from lora_serve.worker.lora_manager import WorkerLoRAManager
 from lora_serve.worker.sample import medusa
-from lora_serve.worker.sample.output import TOKEN_COLUMN, append_drafts, read_result
+from lora_serve.worker.sample.output import TOKEN_COLUMN, append, max_num_labels, read_result
 from lora_serve.worker.sample.sampler import Sampler, SamplingMetadata
 
 LaunchedStep = Callable[[], StepResult]
@@ -79,6 +80,28 @@ class ModelRunner:
             hidden_states = hidden_states[upload(self.backend.device, plan.logits_indices)]
             loras = loras.select(plan.logits_indices)
             vocab_sizes = vocab_sizes[plan.logits_indices]
+        if not plan.classified_rows:
+            return self._sample(plan, hidden_states, loras, vocab_sizes, row_slots)
+
+        rows = np.array([row.logits_row for row in plan.classified_rows], np.int32)
+        own_states = hidden_states[upload(self.backend.device, rows)]
+        logits = score_labels(own_states, loras.select(rows), max_num_labels(plan), self.backend)
+        if len(rows) == len(hidden_states):  # Nothing is sampled, which spares the largest weight.
+            self._input_ids.last_sampled = None
+            return append(logits.new_zeros(len(rows), dtype=torch.float64), logits)
+        # A classifier has no head for the tokens that it adds.
+        vocab_sizes[rows] = self.model.shard.spec.vocab_size
+        return append(self._sample(plan, hidden_states, loras, vocab_sizes, row_slots), logits)
+
+    def _sample(
+        self,
+        plan: StepPlan,
+        hidden_states: Tensor,
+        loras: LoRABatch,
+        vocab_sizes: np.ndarray,
+        row_slots: np.ndarray,
+    ) -> Tensor:
+        """Sample a token from each row of the hidden states, and draft the tokens after some."""
         logits = self.model.lm_head(hidden_states, loras, self.backend)
         samples = self.sampler(logits, vocab_sizes, SamplingMetadata.of(plan, row_slots))
         sampled_token_ids = samples[:, TOKEN_COLUMN]
@@ -89,7 +112,7 @@ class ModelRunner:
         drafts = medusa.propose(
             plan, hidden_states, sampled_token_ids, loras, self.model.lm_head, self.backend
         )
-        return append_drafts(samples, drafts)
+        return append(samples, drafts)
 
     def _vocab_sizes(self, loras: LoRABatch) -> np.ndarray:
         """Return the size of each token's vocabulary, which its adapter may have changed."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from lora_serve.adapters.canonical import Adapter, Factors, Update
+from lora_serve.adapters.convert.classifier import score_weight
 from lora_serve.adapters.convert.embeddings import (
     EMBEDDING_SITES,
     HEAD,
@@ -16,14 +17,14 @@ from lora_serve.adapters.convert.experts import split_stack
 from lora_serve.adapters.convert.linear import linear_updates, norm_update
 from lora_serve.adapters.convert.medusa import medusa_heads
 from lora_serve.adapters.convert.saved_module import SavedModule
-from lora_serve.adapters.peft.keys import COPIES, MEDUSA, TensorKind
+from lora_serve.adapters.peft.keys import COPIES, MEDUSA, SCORE, TensorKind
 from lora_serve.adapters.peft.tinker import split_projection
 from lora_serve.adapters.storage.stored_adapter import StoredAdapter
 from lora_serve.checkpoint.spec import ModelSpec, Site
 from lora_serve.checkpoint.weights import Weights
 from lora_serve.errors import AdapterError
 
-_TASK_HEADS = ("score", "classifier", "v_head", "qa_outputs")
+_TASK_HEADS = ("classifier", "v_head", "qa_outputs")
 
 
 def check_fit(stored: StoredAdapter, spec: ModelSpec) -> None:
@@ -32,7 +33,7 @@ def check_fit(stored: StoredAdapter, spec: ModelSpec) -> None:
     for path, tensors in stored.modules.items():
         module = spec.modules.get(path) or split_projection(path, spec)
         if module is None:
-            if not path.startswith(MEDUSA) and not spec.key_map.stack_at(path):
+            if path != SCORE and not path.startswith(MEDUSA) and not spec.key_map.stack_at(path):
                 raise _no_such_module(path, spec)
         elif TensorKind.A in tensors and not module.site.role.is_norm:
             rank = tensors[TensorKind.A].shape[0]
@@ -57,7 +58,7 @@ def convert(stored: StoredAdapter, base: Weights) -> Adapter:
                 medusa_modules[path] = saved
             elif stack := spec.key_map.stack_at(path):
                 _add_once(updates, path, split_stack(saved, stack, spec))
-            else:
+            elif path != SCORE:
                 raise _no_such_module(path, spec)
         elif module.site in EMBEDDING_SITES:
             adapts_embeddings = True  # these are converted together, since they may be tied
@@ -70,7 +71,8 @@ def convert(stored: StoredAdapter, base: Weights) -> Adapter:
     if adapts_embeddings:
         more_updates, vocab_size = embedding_updates(stored, base)
         updates |= more_updates
-    return Adapter(updates, vocab_size, medusa_heads(medusa_modules, spec, vocab_size))
+    heads = medusa_heads(medusa_modules, spec, vocab_size)
+    return Adapter(updates, vocab_size, heads, score_weight(stored))
 
 
 def _add_once(updates: dict[Site, Update], path: str, new: Iterable[tuple[Site, Update]]) -> None:
@@ -88,9 +90,7 @@ def _no_such_module(path: str, spec: ModelSpec) -> AdapterError:
             "model"
         )
     if path.partition(".")[0] in _TASK_HEADS:
-        advice = (
-            "it is the head of a classifier or a reward model, and only text generation is served"
-        )
+        advice = f"of the heads of other tasks, only SEQ_CLS's {SCORE} is served"
     elif f"{key_map.trunk}.{path}" in spec.modules or key_map.unwrap(path) in spec.modules:
         advice = (
             "it was trained on the model without its head, as for embeddings; train it as CAUSAL_LM"
@@ -122,15 +122,18 @@ def tensors_of(adapter: Adapter) -> Iterator[torch.Tensor]:
             yield from block
         if head.output is not None:
             yield head.output
+    if adapter.score is not None:
+        yield adapter.score
 
 
 def features(stored: StoredAdapter, adapter: Adapter, base: Weights) -> list[str]:
     """Name all that the adapter does beyond adding to outputs. None of it can be summed."""
     kinds: set[str] = set()
     for path, tensors in stored.modules.items():
-        if not path.startswith(MEDUSA):
+        if path != SCORE and not path.startswith(MEDUSA):
             kinds.update(tensors)
     is_present = {
+        "a classifier's head": stored.classifier is not None,
         "DoRA": TensorKind.MAGNITUDE in kinds,
         "a resized vocabulary": adapter.vocab_size != base.spec.vocab_size,
         "trainable tokens": TensorKind.TOKENS in kinds,

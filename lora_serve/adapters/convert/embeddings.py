@@ -55,7 +55,9 @@ def embedding_updates(stored: StoredAdapter, base: Weights) -> tuple[dict[Site, 
             token_id for site in saved.keys() & _TOKEN_AXES for token_id in saved[site].token_ids
         ]
         vocab_size = max(vocab_size, max(trained_ids, default=0) + 1)
-    if spec.tie_word_embeddings:
+    if stored.classifier:
+        del saved[HEAD]  # It never runs, so it needs no rows for added tokens.
+    elif spec.tie_word_embeddings:
         saved[EMBEDDING], saved[HEAD] = _tie(saved[EMBEDDING], saved[HEAD], spec, vocab_size)
 
     updates = {}

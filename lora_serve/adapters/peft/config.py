@@ -13,7 +13,6 @@ from lora_serve.errors import AdapterError
 _METADATA = (
     "peft_type",
     "peft_version",
-    "task_type",
     "base_model_name_or_path",
     "revision",
     "auto_mapping",
@@ -88,6 +87,7 @@ class LoraSettings(BaseModel):
     trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] = []
     ensure_weight_tying: bool = False
     peft_version: str = ""
+    task_type: Any = None
 
 
 def parse_settings(config: dict[str, Any], ignored: Collection[str] = ()) -> LoraSettings:

@@ -32,6 +32,8 @@ ModuleTensors = dict[str, RawTensor]
 
 MEDUSA = "medusa_head"
 """The path that Medusa's modules are under."""
+SCORE = "score"
+"""The path of a classifier's head, in every family."""
 
 _MAX_KEY_LENGTH = 512
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")

@@ -1,11 +1,12 @@
 """An adapter as the store keeps it: the trainer's tensors, with its config resolved."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from lora_serve.adapters.peft.keys import ModuleTensors
 from lora_serve.adapters.storage import tensors
 from lora_serve.adapters.storage.tensors import RawTensor
+from lora_serve.identity import Classifier
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,7 +14,7 @@ class StoredAdapter:
     """All that changes an adapter's result and nothing else, so its bytes are its identity."""
 
     modules: Mapping[str, ModuleTensors]
-    """By the module's path in the `ModelSpec`, or that of a stack of experts or a Medusa block."""
+    """By the module's path in the `ModelSpec`, or that of a stack of experts or of a head."""
     scales: Mapping[str, float]
     """For each module with factors."""
     token_ids: Mapping[str, list[int]] = field(default_factory=dict)
@@ -21,6 +22,7 @@ class StoredAdapter:
     eos_token_ids: tuple[int, ...] = ()
     tokenizer: str | None = None
     """A hash of what its tokenizer does, if that differs from the base's."""
+    classifier: Classifier | None = None
 
     def serialise(self) -> tuple[bytearray, "StoredAdapter"]:
         """Return the store's file for this adapter, and a copy whose tensors are views of it."""
@@ -30,12 +32,14 @@ class StoredAdapter:
             for kind, raw in module_tensors.items()
         }
         # These keys are hashed into the digest. A new one must be left out where it is absent.
-        settings = {
+        settings: dict[str, object] = {
             "scales": self.scales,
             "token_ids": self.token_ids,
             "end_tokens": self.eos_token_ids,
             "tokenizer": self.tokenizer,
         }
+        if self.classifier:
+            settings["classifier"] = asdict(self.classifier)
         data, views = tensors.serialise(by_key, settings)
         return data, replace(self, modules=_by_module(views))
 
@@ -44,12 +48,16 @@ class StoredAdapter:
         """Parse what `serialise` made. `name` is for error messages."""
         modules = _by_module(tensors.parse(name, data))
         settings = tensors.parse_settings(data)
+        classifier = None
+        if fields := settings.get("classifier"):
+            classifier = Classifier(**fields | {"labels": tuple(fields["labels"])})
         return cls(
             modules=modules,
             scales=settings["scales"],
             token_ids=settings["token_ids"],
             eos_token_ids=tuple(settings["end_tokens"]),
             tokenizer=settings["tokenizer"],
+            classifier=classifier,
         )
 
 

@@ -12,33 +12,28 @@ from lora_serve.api.http.request_model import TokenIds, only
 from lora_serve.api.http.routes import Routes
 from lora_serve.api.openai.formatter import Fields, OpenAIFormatter
 from lora_serve.api.openai.logprobs import completion_logprobs
-from lora_serve.api.openai.protocol import GenerationRequest
+from lora_serve.api.openai.protocol import GenerationRequest, Prompts, as_prompt_list
 from lora_serve.api.reply import reply
 from lora_serve.engine.request import Token
 from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS
-from lora_serve.serving import limits
 from lora_serve.serving.choice import Choice, Delta
 from lora_serve.serving.generation import Generation
 from lora_serve.serving.inputs import GenerationInput, RequestInfo
 from lora_serve.text.detokenizer import Detokenizer
 
-_Prompt = str | TokenIds
-_Prompts = Annotated[list[_Prompt], Field(max_length=limits.MAX_SEQUENCES, fail_fast=True)]
-
 
 class CompletionRequest(GenerationRequest):
     """One prompt or several, each as text or as token ids."""
 
-    prompt: str | TokenIds | _Prompts
+    prompt: Prompts
     max_tokens: int | None = 16
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     add_special_tokens: bool = True
     suffix: Annotated[str, only("")] = ""
 
-    def prompts(self) -> list[_Prompt]:
-        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        return [self.prompt] if is_one else self.prompt  # type: ignore[list-item, return-value]
+    def prompts(self) -> list[str | TokenIds]:
+        return as_prompt_list(self.prompt)
 
 
 def add_routes(routes: Routes, context: Context) -> None:

@@ -6,13 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 from fastapi import Response
 
+from lora_serve.adapters.training_base import ServedBase, describe_mismatch
 from lora_serve.adapters.versions import Binding, Target, find_version, split_version
 from lora_serve.api.context import Context
 from lora_serve.api.http.auth import Caller
 from lora_serve.api.http.responses import json_response
 from lora_serve.api.http.routes import Routes
 from lora_serve.errors import UnknownModelError
-from lora_serve.identity import AdapterName, Digest
+from lora_serve.identity import AdapterInfo, AdapterName
 from lora_serve.serving.model_names import is_visible, may_use
 from lora_serve.serving.offload import MAX_INLINE_ITEMS, off_loop_if
 
@@ -24,7 +25,7 @@ _WORST_LAST = ("ready", "unread", "stale", "refused")
 class _Status(NamedTuple):
     """What a request for a name would get."""
 
-    digest: Digest | None
+    adapter: AdapterInfo | None
     state: Literal["unread", "ready", "stale", "refused"]
     reason: str | None = None
 
@@ -32,8 +33,12 @@ class _Status(NamedTuple):
 def add_routes(routes: Routes, context: Context) -> None:
     base_name = context.config.base_name
     started_at = int(time.time())
+    served_base = ServedBase(
+        context.config.model, context.service.limits.checkpoint_scheme, context.config.quantization
+    )
 
     def card(name: str, status: _Status, binding: Binding) -> dict[str, Any]:
+        adapter = status.adapter
         versions = [{"digest": old.info.digest, "created": old.created} for old in binding.versions]
         fields = {
             "id": name,
@@ -42,7 +47,9 @@ def add_routes(routes: Routes, context: Context) -> None:
             "owned_by": "lora-serve",
             "parent": None if name == base_name else base_name,
             "max_model_len": context.service.limits.max_model_len,
-            **status._asdict(),
+            "digest": adapter.digest if adapter else None,
+            "state": status.state,
+            "reason": status.reason,
             "versions": versions,
             "previous": binding.previous,
         }
@@ -51,6 +58,11 @@ def add_routes(routes: Routes, context: Context) -> None:
                 {"model": target.model or base_name, "weight": target.weight}
                 for target in binding.targets
             ]
+        if adapter and (classifier := adapter.classifier):
+            fields["num_classes"] = classifier.num_labels
+            fields["labels"] = classifier.labels or None
+        if adapter and (mismatch := describe_mismatch(adapter.trained_on, served_base)):
+            fields["warning"] = mismatch
         return fields
 
     def base_card() -> dict[str, Any]:
@@ -85,7 +97,7 @@ def add_routes(routes: Routes, context: Context) -> None:
         if binding is None and versioned.name in bindings and may_use(tenant, name):
             versions = bindings[versioned.name].versions
             if info := find_version((version.info for version in versions), versioned):
-                status = _Status(info.digest, "ready")
+                status = _Status(info, "ready")
                 return json_response(card(name, status, Binding(versions=versions)))
         raise UnknownModelError(f"there is no model or adapter named {name!r}", "model")
 
@@ -97,14 +109,14 @@ def _status(binding: Binding, bindings: _Bindings) -> _Status:
         return own
     statuses = [_target_status(target, bindings) for target in binding.targets if target.weight]
     worst = max(statuses, key=lambda status: _WORST_LAST.index(status.state))
-    return worst if len(binding.targets) == 1 else worst._replace(digest=own.digest)
+    return worst if len(binding.targets) == 1 else worst._replace(adapter=own.adapter)
 
 
 def _own_status(binding: Binding) -> _Status:
     """Describe a name's active version, whatever its route."""
     if binding.active:
         state: Literal["stale", "ready"] = "stale" if binding.problem else "ready"
-        return _Status(binding.active.digest, state, binding.problem)
+        return _Status(binding.active, state, binding.problem)
     if binding.problem:
         return _Status(None, "refused", binding.problem)
     if binding.has_source:
@@ -116,7 +128,7 @@ def _target_status(target: Target, bindings: _Bindings) -> _Status:
     if target.name is None:
         return _Status(None, "ready")
     if target.version:
-        return _Status(target.version.digest, "ready")
+        return _Status(target.version, "ready")
     binding = bindings.get(target.name)
     if binding is None or not binding.has_source:
         return _Status(None, "refused", f"its target {target.name!r} is gone")

@@ -14,6 +14,19 @@ from lora_serve.text.output_processor import TextOptions
 from lora_serve.text.tokenizer import Json
 
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+_Prompt = str | TokenIds
+Prompts = _Prompt | Annotated[list[_Prompt], Field(max_length=limits.MAX_SEQUENCES, fail_fast=True)]
+"""One prompt or several, each as text or as token ids."""
+
+
+def as_prompt_list(prompts: Prompts) -> list[_Prompt]:
+    is_one = isinstance(prompts, str) or not prompts or isinstance(prompts[0], int)
+    return [prompts] if is_one else prompts  # type: ignore[list-item, return-value]
+
+
+def as_user_id(user: object) -> str:
+    """Return a request's `user` as text. Clients also send numbers."""
+    return str(user) if isinstance(user, str | int) else ""
 
 
 class ScaledAdapter(RequestModel):
@@ -98,8 +111,7 @@ class GenerationRequest(RequestModel):
         return AdapterSum([(part.name, part.scale) for part in self.adapters], "adapters")
 
     def user_id(self) -> str:
-        """Return `user` as text. Clients also send numbers."""
-        return str(self.user) if isinstance(self.user, str | int) else ""
+        return as_user_id(self.user)
 
     def answer_schema(self) -> Json | None:
         """Return the JSON schema that `response_format` asks for, if any."""

@@ -1,5 +1,6 @@
 """From a step's result to each sequence's new tokens."""
 
+import math
 import time
 from itertools import pairwise
 
@@ -90,6 +91,8 @@ def _accept_tokens(
             break
 
     output = Output(request.id, tuple(tokens), finish_reason)
+    if seq.num_labels:
+        output = output._replace(label_logits=_read_label_logits(result, first_row))
     if num_draft_tokens:
         output = output._replace(
             num_draft_tokens=num_draft_tokens, num_accepted_tokens=len(tokens) - 1
@@ -101,6 +104,13 @@ def _accept_tokens(
             timing=Timing(seq.load_seconds, time.monotonic() - seq.started_at),
         )
     return output
+
+
+def _read_label_logits(result: StepResult, row: int) -> tuple[float, ...]:
+    logits = result.label_logits[row]
+    if not all(map(math.isfinite, logits)):
+        raise GenerationError(_NOT_FINITE)
+    return tuple(logits)
 
 
 def _read_token(result: StepResult, row: int, num_logprobs: int | None) -> Token:

@@ -7,6 +7,7 @@ from lora_serve.engine.cache.adapter_cache import AdapterHandle, CachedAdapter
 from lora_serve.engine.plan import (
     PENDING,
     SAMPLING_DTYPE,
+    ClassifiedRow,
     Drafter,
     GrammarMask,
     Ints,
@@ -58,6 +59,7 @@ def build_plan(batch: list[ScheduledSeq], step_id: int | None) -> StepPlan:
         new_seqs=tuple(new_seqs),
         grammar_masks=tuple(inputs.grammar_masks),
         drafters=tuple(inputs.drafters),
+        classified_rows=tuple(inputs.classified_rows),
     )
 
 
@@ -72,6 +74,7 @@ class _TokensAndLogits:
         self.nums_draft_tokens = np.zeros(len(seqs), np.int32)
         self.grammar_masks: list[GrammarMask] = []
         self.drafters: list[Drafter] = []
+        self.classified_rows: list[ClassifiedRow] = []
 
         # Plain decoding has two short ways, because it is most of what a large step does.
         for index, seq in enumerate(seqs):
@@ -80,7 +83,9 @@ class _TokensAndLogits:
                 self.input_ids.append(PENDING)
                 self.pending_rows.append(seq.pending_row)
                 self.target_token_ids.append(_SAMPLE)
-            elif num_known_tokens == nums_tokens[index] == 1 and not seq.needs_tokens_on_host:
+            elif num_known_tokens == nums_tokens[index] == 1 and not (
+                seq.needs_tokens_on_host or seq.num_labels
+            ):
                 self.input_ids.append(seq.token_ids[-1])
                 self.target_token_ids.append(_SAMPLE)
             else:
@@ -105,6 +110,8 @@ class _TokensAndLogits:
 
         if sampled and seq.adapter and seq.adapter.num_draft_heads:
             self.drafters.append(Drafter(first_sampled_row, num_draft_tokens))
+        if sampled and seq.num_labels:
+            self.classified_rows.append(ClassifiedRow(first_sampled_row, seq.num_labels))
         if seq.grammar_masks:
             for offset in range(len(sampled)):
                 mask = GrammarMask(first_sampled_row + offset, seq.grammar_masks[offset])

@@ -53,6 +53,8 @@ class AdapterLayout:
     added_head_rows: PagedMatrix | None = None
     """For tokens beyond the base's vocabulary. Every shard has them all."""
     medusa_heads: list[PagedMedusaHead] = field(default_factory=list)
+    score: PagedMatrix | None = None
+    """A classifier's head. Every shard has all of it."""
 
     @cached_property
     def adapts_embedding(self) -> bool:
@@ -127,6 +129,8 @@ class _Slicer:
             self._add_update(site, adapter.updates[site])
         for head in adapter.medusa_heads:
             self._add_medusa_head(head)
+        if adapter.score is not None:
+            self.layout.score = packer.add_matrix(adapter.score)
 
     def _add_update(self, site: Site, update: Update) -> None:
         if update.factors and site.role.is_lookup:

@@ -5,8 +5,10 @@ It is float64, which holds any token id. Each row of logits has a row of samples
     token id | its log-probability | the k likeliest token ids | their log-probabilities
 
 If nobody asked for log-probabilities, only the first column is there. Any drafts follow the rows.
+Last come the classifiers' logits, with as many for each as the one with the most labels has.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,8 +28,13 @@ def num_sample_columns(num_logprobs: int) -> int:
     return 1 if num_logprobs < 0 else _FIRST_TOP_COLUMN + 2 * num_logprobs
 
 
-def append_drafts(samples: Tensor, draft_token_ids: Tensor) -> Tensor:
-    return torch.cat([samples.flatten(), draft_token_ids.flatten()])
+def max_num_labels(plan: StepPlan) -> int:
+    return max(row.num_labels for row in plan.classified_rows)
+
+
+def append(output: Tensor, values: Tensor) -> Tensor:
+    """Put drafts, or the classifiers' logits, after the rest."""
+    return torch.cat([output.flatten(), values.flatten()])
 
 
 def read_result(plan: StepPlan, output: Tensor | None) -> StepResult:
@@ -35,6 +42,18 @@ def read_result(plan: StepPlan, output: Tensor | None) -> StepResult:
     if output is None:
         return StepResult([], [], [], [], [])
     values = output.cpu().numpy().ravel()
+    if not plan.classified_rows:
+        return _read_tokens(plan, values)
+    width = max_num_labels(plan)
+    values, padded = np.split(values, [-width * len(plan.classified_rows)])
+    label_logits = {
+        row.logits_row: logits[: row.num_labels].tolist()
+        for row, logits in zip(plan.classified_rows, padded.reshape(-1, width), strict=True)
+    }
+    return _read_tokens(plan, values)._replace(label_logits=label_logits)
+
+
+def _read_tokens(plan: StepPlan, values: np.ndarray) -> StepResult:
     num_logprobs = max_num_logprobs(plan)
     num_rows = len(plan.logits_indices)
     samples_end = num_rows * num_sample_columns(num_logprobs)

@@ -201,7 +201,7 @@ def test_every_setting_of_the_installed_peft_has_a_rule():
         ({"tensors": {f"{Q}.lora_diag": torch.ones(4)}}, "lora_diag"),
         ({"tensors": {f"{Q}.base_layer.bias": torch.ones(60)}}, "q_proj.bias cannot be applied"),
         ({"tensors": {f"{Q}.base_layer.weight": torch.ones(60, 42)}}, "whole linear layer"),
-        ({"tensors": {f"{PREFIX}score.weight": torch.ones(2, 42)}}, "score is not a module"),
+        ({"tensors": {f"{PREFIX}v_head.weight": torch.ones(2, 42)}}, "v_head is not a module"),
         (
             {"tensors": {f"{PREFIX}lm_head.weight": torch.ones(100, 42)}},
             "100 tokens.*another model",
