@@ -66,6 +66,8 @@ def warm_up_plans(capacity: Capacity, adapter: CachedAdapter, pages: range) -> l
         DummySeq(1, adapter=None if index % 2 else adapter, params=_COSTLIEST)
         for index in range(num_seqs)
     ]
+    if num_seqs > 1:  # Beside a greedy row, the sampler copies the logits of the others.
+        decodes[-1] = decodes[-1]._replace(params=_GREEDY)
 
     max_chunk_len = min(capacity.max_model_len, capacity.max_num_batched_tokens)
     num_scored_tokens = min(max_chunk_len, MAX_NUM_SCORED_TOKENS)
