@@ -91,7 +91,8 @@ def test_it_shares_steps_with_generation_and_no_bit_changes(llama, guard, shards
         # Every adapter is resident first, so that no request waits out the others.
         llm.generate([[1]] * 3, greedy(1), writers)
         llm.classify([[1]] * 2, classifiers[:2])
-        requests = llm._admit([prompt()] * 3, greedy(40), llm._resolve_each(writers, 3))
+        writer_infos = llm._resolve_each(writers, 3)
+        requests = [admit(prompt(), greedy(40), info, llm._limits) for info in writer_infos]
         for text, info in zip(texts, llm._resolve_each(classifiers, 6), strict=True):
             requests.append(admit(text, CLASSIFYING, info, llm._limits, task="classify"))
         outputs = run_together(llm, requests)
