@@ -117,7 +117,7 @@ class Server:
         """Complete a prompt, and return the reply's tokens, each with its log-probability."""
         reply = self.post("completions", **request(model, prompt, max_tokens, **options))
         assert reply.is_success, reply.text
-        return _bits(reply.json())
+        return bits_of(reply.json())
 
     def stream(self, model, prompt=(1, 2, 3), max_tokens=4, **options):
         body = request(model, prompt, max_tokens, stream=True, **options)
@@ -125,7 +125,7 @@ class Server:
             assert reply.is_success, reply.read()
             for line in reply.iter_lines():
                 if line.startswith("data: {"):
-                    yield from _bits(json.loads(line.removeprefix("data: ")))
+                    yield from bits_of(json.loads(line.removeprefix("data: ")))
 
     def kill(self):
         for process in [*self.processes(), self.process]:
@@ -157,7 +157,7 @@ def _title(process):
     return ""
 
 
-def _bits(reply):
+def bits_of(reply):
     assert "error" not in reply, reply
     choice = reply["choices"][0]
     logprobs = (choice.get("logprobs") or {}).get("token_logprobs", [])

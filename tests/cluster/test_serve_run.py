@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-import yaml
 
+from tests.cluster.serve_run import find_ingresses, serve_run, write_config
 from tests.cluster.server import BIN, all_at_once, eventually, free_port, request, running
 
 
@@ -28,18 +28,6 @@ def test_the_local_config_serves_the_examples_on_two_replicas(real_model):
             lambda name: server.post("chat/completions", model=name, **chat), server.models()
         )
         assert len({reply.json()["choices"][0]["message"]["content"] for reply in replies}) == 4
-
-
-def write_config(folder, port, application):
-    config = {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [application]}
-    path = folder / "serve.yaml"
-    path.write_text(yaml.dump(config))
-    return path
-
-
-def ingress_ports(port):
-    """Return the ports among which Serve finds each ingress one of its own."""
-    return range(port + 1, port + 52)
 
 
 @pytest.fixture(scope="module")
@@ -72,31 +60,8 @@ def server(model, sources, tmp_path_factory):
             {"name": "Replica", "autoscaling_config": scaling},
         ],
     }
-    port = free_port()
-    config = write_config(tmp_path_factory.mktemp("config"), port, application)
-    env = {
-        "RAY_SERVE_ENABLE_DIRECT_INGRESS": "1",
-        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(ingress_ports(port)[0]),
-        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(ingress_ports(port)[-1]),
-    }
-    with running([BIN / "serve", "run", config], port, env=env, own_ray=True) as server:
-        server.wait_until_ready()
+    with serve_run(tmp_path_factory.mktemp("config"), application) as server:
         yield server
-
-
-def find_ingresses(server):
-    """Map both ingresses' processes to their ports. A killed one's successor has another port."""
-
-    def find_both():
-        ports = {
-            process: connection.laddr.port
-            for process in server.actors("Ingress")
-            for connection in process.net_connections("tcp")
-            if connection.status == "LISTEN" and connection.laddr.port in ingress_ports(server.port)
-        }
-        return ports if len(ports) == 2 else None
-
-    return eventually(find_both)
 
 
 def through(port, route, **body):
