@@ -41,8 +41,6 @@ class ModelNames:
             history = bindings.get(versioned.name, Binding()).versions
             if info := find_version((version.info for version in history), versioned):
                 return ChosenModel(versioned.name, info)
-        elif not is_visible(name, binding, tenant):
-            raise unknown_model(asked, "model")
         elif binding.targets:
             target = choose_target(name, binding.targets, user)
             if target.name is None or target.version:
@@ -60,7 +58,8 @@ class ModelNames:
         may_be_looked_up = tenant.sees_every_name or ".." not in asked.split("/")
         if "/" in asked and may_be_looked_up and not is_known:  # a folder's path, or a URL
             name = await self._service.canonical_name(asked)
-        if not may_use(tenant, name):
+        binding = self._service.bindings().get(AdapterName(name), Binding())
+        if not is_visible(name, binding, tenant):
             raise unknown_model(asked, param)
         return name
 

@@ -8,7 +8,8 @@ from itertools import accumulate
 from operator import add
 
 BUCKET_SECONDS = (
-    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300,
+    0.001, 0.0025, 0.005, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75,
+    1, 1.5, 2.5, 5, 10, 15, 30, 60, 300,
 )  # fmt: skip
 MAX_MODEL_LABELS = 256
 MIN_LABELS_PER_TENANT = 8
@@ -91,7 +92,7 @@ class RequestMetrics:
     def count_request(self, model: str, tenant: str = "") -> ModelMetrics:
         """Count a request, and return what to count its tokens and times in.
 
-        Each label is some forty time series, so their number is bounded.
+        Each label is over fifty time series, so their number is bounded.
         """
         has_own_label = model in self.models or self._has_free_label(tenant)
         label = model if has_own_label else OTHER_MODELS
