@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lora_kernels import load_backend
+from lora_kernels.cpu import quantized_panels
 from lora_kernels.quantized import stack_experts
 from tests.kernels.harness import CPU, assert_close, ints
 from tests.kernels.quantized_weights import KINDS, random_quantized
@@ -52,6 +53,13 @@ def test_parts_may_differ_in_kind(backend):
     whole = torch.cat([*values[:3], plain.double(), values[3]])
     assert len(linear.parts) == 4
     assert_close(backend.linear(x, linear), x.double() @ whole.T + bias)
+
+
+def test_the_cpu_packs_a_large_weight_in_pieces(cpu, monkeypatch):
+    monkeypatch.setattr(quantized_panels, "_CODES_AT_ONCE", 10_000)
+    x = torch.randn(2, 64)
+    weight, values = random_quantized("int4", (300, 64), 32)
+    assert_close(cpu.linear(x, cpu.pack([weight])), x.double() @ values.T)
 
 
 def test_first_outputs(backend):

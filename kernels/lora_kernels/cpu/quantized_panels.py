@@ -16,7 +16,7 @@ from lora_kernels.quantized import QuantizedWeight
 MAX_SPAN = 64
 """The widened codes of so many inputs take half of a first-level cache."""
 _MAX_DIRECT_ROWS = 12
-_PANELS_AT_ONCE = 16
+_CODES_AT_ONCE = 2**24
 
 
 class QuantizedPanels(NamedTuple):
@@ -80,8 +80,9 @@ def _keep_lines(weight: QuantizedWeight, widening: Widening, arena: Arena) -> Te
     line_size = LINE_CODES * weight.bits // 8 // widening.dtype.itemsize
     shape = torch.Size((*stack_shape, num_panels, in_features, line_size))
     lines = arena.zeros(shape, widening.dtype)
-    for first in range(0, num_panels, _PANELS_AT_ONCE):
-        end = first + _PANELS_AT_ONCE
+    panels_at_once = max(1, _CODES_AT_ONCE * num_panels // weight.shape.numel())
+    for first in range(0, num_panels, panels_at_once):
+        end = first + panels_at_once
         codes = weight.rows(slice(first * LINE_CODES, end * LINE_CODES)).unpack()
         lines[..., first:end, :, :] = widening.lay_out(_by_panel(codes.view(torch.uint8)))
     return lines

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kernels.quantized import QuantizedWeight, fuse, pack_nibbles
+from lora_kernels.quantized import QuantizedWeight, pack_nibbles
 
 INT_GROUP_SIZE = 32
 NF4_BLOCK_SIZE = 64
@@ -43,11 +43,11 @@ def quantize(weight: Tensor, rounder: Rounder) -> QuantizedWeight:
     chunks = weight.split(unit * max(1, _CHUNK_ELEMENTS // (unit * in_features)))
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         rounded = list(threads.map(lambda chunk: rounder(_as_float32(chunk)), chunks))
-    (whole,) = fuse(rounded)
-    assert isinstance(whole, QuantizedWeight)
+    codes = torch.from_numpy(np.concatenate([chunk.codes.numpy() for chunk in rounded]))
+    scales = torch.from_numpy(np.concatenate([chunk.scales.numpy() for chunk in rounded]))
     if rounder is round_to_nf4:  # Each scale is one of the weights, so this loses nothing.
-        return replace(whole, scales=whole.scales.to(weight.dtype))
-    return whole
+        scales = scales.to(weight.dtype)
+    return replace(rounded[0], codes=codes, scales=scales)
 
 
 def _as_float32(chunk: Tensor) -> np.ndarray:
