@@ -24,9 +24,9 @@ from lora_serve.api.openai.errors import format_openai_error
 from lora_serve.api.ops import admin, health, scrape, versions
 from lora_serve.config import ServerConfig
 from lora_serve.sandbox import templates
+from lora_serve.serving.metering.request_metrics import RequestMetrics
 from lora_serve.serving.model_resolver import ModelResolver
 from lora_serve.serving.pipeline import Pipeline
-from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.serving.service import Service
 from lora_serve.serving.tenants.directory import TenantDirectory
 from lora_serve.text.tokenizer import Tokenizer

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from lora_serve.config import ServerConfig
+from lora_serve.serving.metering.request_metrics import RequestMetrics
 from lora_serve.serving.model_resolver import ModelResolver
 from lora_serve.serving.pipeline import Pipeline
-from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.serving.service import Service
 
 

@@ -11,8 +11,8 @@ from lora_serve.serving import limits
 from lora_serve.serving.choice import Choice, Delta
 from lora_serve.serving.inputs import RequestInfo
 from lora_serve.serving.metering.meter import ChoiceMeter
+from lora_serve.serving.metering.request_metrics import RequestMetrics
 from lora_serve.serving.model_resolver import ResolvedModel
-from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.serving.service import Service
 from lora_serve.serving.tenants.concurrency import Reservation
 from lora_serve.serving.unsent import Backlog, WholeReply

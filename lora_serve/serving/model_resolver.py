@@ -14,9 +14,9 @@ from lora_serve.adapters.sums import weighted_sum
 from lora_serve.errors import AdapterError, RequestError
 from lora_serve.identity import AdapterInfo, Digest
 from lora_serve.serving.inputs import AdapterSum, ModelRef, RequestInfo
+from lora_serve.serving.metering.request_metrics import SUMS
 from lora_serve.serving.model_names import ModelNames
 from lora_serve.serving.offload import off_loop_if
-from lora_serve.serving.request_metrics import SUMS
 from lora_serve.serving.service import Service
 from lora_serve.serving.tenants.tenant import Tenant
 from lora_serve.text.chat_template import Conversation, fit_to_template

@@ -14,9 +14,9 @@ from lora_serve.serving import limits
 from lora_serve.serving.choice import Choice
 from lora_serve.serving.generation import Generation
 from lora_serve.serving.inputs import GenerationInput, Prompt
+from lora_serve.serving.metering.request_metrics import SUMS, RequestMetrics
 from lora_serve.serving.model_resolver import ModelResolver, ResolvedModel
 from lora_serve.serving.offload import MAX_INLINE_ITEMS, off_loop_if
-from lora_serve.serving.request_metrics import SUMS, RequestMetrics
 from lora_serve.serving.service import Service
 from lora_serve.serving.tenants.concurrency import ConcurrencyLimit
 from lora_serve.text.chat_template import Conversation

@@ -10,7 +10,7 @@ from lora_serve.engine.admission import ModelLimits
 from lora_serve.engine.request import Output, Request
 from lora_serve.engine.stats import EngineStats
 from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
-from lora_serve.serving.request_metrics import RequestMetrics
+from lora_serve.serving.metering.request_metrics import RequestMetrics
 from lora_serve.serving.tenants.tenant import Tenant
 
 

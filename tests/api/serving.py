@@ -14,7 +14,7 @@ import uvicorn
 
 from lora_serve.api.app import build_api
 from lora_serve.config import ServerConfig
-from lora_serve.serving.request_metrics import RequestMetrics
+from lora_serve.serving.metering.request_metrics import RequestMetrics
 
 
 @dataclass

@@ -18,7 +18,7 @@ from lora_serve.engine.admission import ModelLimits, admit
 from lora_serve.engine.capacity import Capacity, PoolFormat
 from lora_serve.engine.engine import Engine
 from lora_serve.engine.stats import EngineStats
-from lora_serve.serving.request_metrics import RequestMetrics
+from lora_serve.serving.metering.request_metrics import RequestMetrics
 from tests.simulation import VOCAB_SIZE, AnythingMatcher, SimulatedExecutor
 
 MODEL_ID = "the base model"

@@ -7,9 +7,9 @@ import pytest
 from lora_serve import SamplingParams
 from lora_serve.errors import RequestError
 from lora_serve.serving.inputs import GenerationInput, RequestInfo, ToolChoice
+from lora_serve.serving.metering.request_metrics import RequestMetrics
 from lora_serve.serving.model_resolver import ModelResolver
 from lora_serve.serving.pipeline import Pipeline
-from lora_serve.serving.request_metrics import RequestMetrics
 from lora_serve.text.chat_template import Conversation
 from lora_serve.text.output_processor import Finish
 from lora_serve.text.tokenizer import ChatOptions

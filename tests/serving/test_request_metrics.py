@@ -2,7 +2,7 @@
 
 import pytest
 
-from lora_serve.serving.request_metrics import (
+from lora_serve.serving.metering.request_metrics import (
     MAX_MODEL_LABELS,
     MIN_LABELS_PER_TENANT,
     Histogram,

@@ -19,7 +19,7 @@ from lora_serve.cluster.launch.imports import import_transformers_without_torch,
 from lora_serve.config import ServerConfig
 from lora_serve.engine.admission import ModelLimits
 from lora_serve.engine.request import Output, Request, Token
-from lora_serve.serving.request_metrics import RequestMetrics
+from lora_serve.serving.metering.request_metrics import RequestMetrics
 from lora_serve.text.tokenizer import Tokenizer
 
 CONTEXT_TOKENS = 131_072

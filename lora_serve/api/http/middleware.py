@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from lora_serve.api.http.errors import CLIENT_LEFT, ErrorFormat, error_response
 from lora_serve.api.http.request_log import log_request
 from lora_serve.serving.metering.record import RequestRecord
-from lora_serve.serving.request_metrics import RequestMetrics
+from lora_serve.serving.metering.request_metrics import RequestMetrics
 
 _MAX_ID_LENGTH = 128
 

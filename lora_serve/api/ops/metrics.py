@@ -16,7 +16,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from lora_serve.api.ops.placement import names_of
-from lora_serve.serving.request_metrics import (
+from lora_serve.serving.metering.request_metrics import (
     BUCKET_SECONDS,
     MAX_MODEL_LABELS,
     Histogram,

@@ -9,7 +9,7 @@ from lora_serve.api.context import Context
 from lora_serve.api.http.routes import Routes
 from lora_serve.api.ops.metrics import render_metrics
 from lora_serve.errors import UnavailableError
-from lora_serve.serving.request_metrics import RequestMetrics
+from lora_serve.serving.metering.request_metrics import RequestMetrics
 
 _STATUS_SECONDS = 2
 """A scrape does not wait longer for the controller."""

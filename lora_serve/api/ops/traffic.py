@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lora_serve.serving.request_metrics import Histogram, ModelMetrics, RequestMetrics
+from lora_serve.serving.metering.request_metrics import Histogram, ModelMetrics, RequestMetrics
 
 
 def describe_traffic(metrics: RequestMetrics) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from lora_serve.engine.request import Output, Request
 from lora_serve.errors import UnavailableError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
 from lora_serve.registry.sources.uploads import Uploads
-from lora_serve.serving.request_metrics import RequestMetrics
+from lora_serve.serving.metering.request_metrics import RequestMetrics
 from lora_serve.serving.service import ClusterStatus, FileChunk, WeightedModel
 from lora_serve.serving.tenants.tenant import Tenant
 from lora_serve.tenancy import TenantSlots

@@ -16,7 +16,7 @@ from lora_serve.engine.stats import EngineStats
 from lora_serve.identity import Digest
 from lora_serve.placement.hash_slots import ReplicaId
 from lora_serve.placement.table import TableUpdate, Version
-from lora_serve.serving.request_metrics import RequestMetrics
+from lora_serve.serving.metering.request_metrics import RequestMetrics
 
 HEARTBEAT_SECONDS = 1
 

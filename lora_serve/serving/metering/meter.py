@@ -6,7 +6,7 @@ from lora_serve.engine.request import Output, Timing
 from lora_serve.serving.choice import Choice, Delta
 from lora_serve.serving.inputs import RequestInfo
 from lora_serve.serving.metering.record import Phases
-from lora_serve.serving.request_metrics import RequestMetrics
+from lora_serve.serving.metering.request_metrics import RequestMetrics
 
 
 class ChoiceMeter:
