@@ -101,6 +101,7 @@ class GraphBuffers:
         self._inputs_embeds = torch.zeros(
             max_size, shard.spec.hidden_size, dtype=backend.activation_dtype, device=backend.device
         )
+        self._zeros = torch.zeros_like(self._inputs_embeds)
         self._per_layer_inputs = None
         if input_size := shard.spec.layers[0].per_layer_input_size:
             num_layers = shard.spec.num_layers
@@ -142,11 +143,10 @@ class GraphBuffers:
         words = staged(fill_tables(shape, plan, loras), self._backend.device)
         self._words[: len(words)].copy_(words, non_blocking=True)
         num_tokens = len(plan.input_ids)
-        self._inputs_embeds[:num_tokens] = embeddings.inputs_embeds
+        padding = self._zeros[num_tokens : shape.num_tokens]
+        torch.cat([embeddings.inputs_embeds, padding], out=self._inputs_embeds[: shape.num_tokens])
         if self._per_layer_inputs is not None and embeddings.per_layer_inputs is not None:
             self._per_layer_inputs[:, :num_tokens] = embeddings.per_layer_inputs
-        if num_tokens < shape.num_tokens:
-            self._inputs_embeds[num_tokens : shape.num_tokens].zero_()
 
     def view(self, shape: BatchShape) -> ForwardBatch:
         """Return the batch that the graph of this shape reads."""

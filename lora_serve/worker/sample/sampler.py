@@ -91,7 +91,7 @@ class Sampler:
 
         Log-probabilities are the model's own: they come before penalties, grammars and temperature.
         """
-        is_finite = logits.sum(dim=-1).isfinite()
+        is_broken = logits.sum(dim=-1).mul_(0).isnan()  # `isfinite` alone is four launches.
         logprobs = logits.log_softmax(dim=-1) if metadata.max_num_logprobs >= 0 else None
         if penalties := self.slots.penalties_of(metadata.slots, metadata.positions):
             self.backend.apply_penalties(logits, penalties)
@@ -99,7 +99,7 @@ class Sampler:
             apply_grammar_masks(logits, metadata.grammar_masks)
         token_ids = self._choose_tokens(logits, metadata)
 
-        token_column = torch.where(is_finite, token_ids, -1)[:, None].double()
+        token_column = token_ids.double().masked_fill_(is_broken, -1)[:, None]
         if logprobs is None:
             return token_column
         token_logprobs = logprobs.gather(1, token_ids[:, None])
