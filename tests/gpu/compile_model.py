@@ -1,6 +1,6 @@
 """Starts a worker on the meta device, compiles every launch of its start-up, and prints JSON.
 
-    python -m tests.gpu.compile_model MODEL SHARDS DTYPE ARCHITECTURE
+    python -m tests.gpu.compile_model MODEL SHARDS DTYPE ARCHITECTURE [QUANTIZATION]
 
 Meta tensors have no values, so anything that waits for the device or reads from it raises.
 """
@@ -8,6 +8,7 @@ Meta tensors have no values, so anything that waits for the device or reads from
 import json
 import sys
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from transformers import AutoConfig
@@ -15,6 +16,7 @@ from transformers import AutoConfig
 from benchmarks.harness.gpu.model import RandomWeights
 from lora_serve.adapters.canonical import Adapter, Factors, MedusaHead, Update
 from lora_serve.checkpoint.families import FAMILIES
+from lora_serve.checkpoint.quantization import rounding
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.config import EngineConfig
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
@@ -66,12 +68,12 @@ def later_adapters(spec):
     return [*adapters, Adapter({}, vocab_size, (MedusaHead((block,), None),))]
 
 
-def compile_model(model, shards, dtype, architecture):
-    config = EngineConfig(model=model, dtype=dtype, pool_memory="20GiB")
+def compile_model(model, shards, dtype, architecture, quantization=None):
+    config = EngineConfig(model=model, dtype=dtype, pool_memory="20GiB", quantization=quantization)
     model_config = AutoConfig.for_model(**MODELS[model])
     spec = FAMILIES[model_config.model_type](model_config)
     weights = partial(RandomWeights, spec, META)
-    with on_chip(int(architecture)):
+    with on_chip(int(architecture)), patch.object(rounding, "_CHUNK_ELEMENTS", 2**40):
         worker = Worker(config, weights, None, FirstOf(int(shards)), META)
     del worker.runner.model.decoder.layers[_MAX_NUM_LAYERS:]
     runner = self_check.runner_like(worker.runner, self_check.UNCAPTURED)
@@ -85,7 +87,7 @@ def compile_model(model, shards, dtype, architecture):
         compiling(int(architecture)) as kernels,
         dummy_adapters_loaded(runner, make_dummy_adapters(spec), pages.stop) as adapters,
     ):
-        for size, is_mixed in (1, False), (24, False), (256, False), (512, True):
+        for size, is_mixed in (1, False), (24, False), (48, False), (256, False), (512, True):
             for plan in check_plans.capture_plans(capacity, adapters, size, is_mixed=is_mixed):
                 step(plan)
         for plan in check_plans.check_plans(capacity, adapters):

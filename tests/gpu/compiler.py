@@ -1,8 +1,10 @@
 """Compiles launches for a GPU that is not there, and reads what the compiler made of them."""
 
+import os
 import re
 import subprocess
 import tempfile
+from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -13,9 +15,18 @@ from lora_kernels.triton.chip import A100, H100, L4, Chip
 
 CHIPS = {80: A100, 89: L4, 90: H100}
 SHARED_BYTES = {architecture: chip.shared_bytes for architecture, chip in CHIPS.items()}
-ON_TENSOR_CORES = {"shrink", "expand", "attend_to_pages", "paged_product", "grouped_product"}
+ON_TENSOR_CORES = {
+    "shrink",
+    "expand",
+    "attend_to_pages",
+    "paged_product",
+    "grouped_product",
+    "quantized_product",
+}
 FOR_SAMPLING = {"tally_tokens", "penalise_tallied", "add_biases", "drop_unlikely"}
 """They take logits of any width, whose rows need not be aligned."""
+_INSTRUCTION = r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\w+)(.*?);"
+"""Its address, its name and its operands."""
 _BUFFER = r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x"
 
 
@@ -58,11 +69,7 @@ def compiling(architecture):
 
 def describe(kernel, constants):
     """Count the resources and the kinds of instructions that a compiled kernel uses."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    usage = dict(re.findall(r"(\w+):(\d+)", _dump(kernel, "--dump-resource-usage")))
     ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
@@ -77,6 +84,28 @@ def describe(kernel, constants):
         "hopper_shapes": sorted(set(re.findall(r"wgmma\.mma_async\S*\.(m\d+n\d+)k", ptx))),
         "atomics": len(re.findall(r"\b(atom|red)\.", ptx)),
     }
+
+
+def longest_loop(kernel):
+    """Count each kind of machine instruction in a kernel's longest loop."""
+    lines = re.findall(_INSTRUCTION, _dump(kernel, "--dump-sass"))
+    places = {int(address, 16): place for place, (address, _, _) in enumerate(lines)}
+    loops = [
+        lines[places[int(operands.split()[-1], 16)] : place + 1]
+        for place, (_, name, operands) in enumerate(lines)
+        if name == "BRA"
+    ]
+    return Counter(name for _, name, _ in max(loops, key=len))
+
+
+def _dump(kernel, option):
+    cuobjdump = triton.knobs.nvidia.cuobjdump.path
+    finds_nvdisasm = {"PATH": os.path.dirname(cuobjdump)}
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [cuobjdump, option, cubin.name]
+        return subprocess.check_output(command, text=True, env=finds_nvdisasm)
 
 
 def assert_compiled_well(kernel, architecture):
@@ -99,6 +128,8 @@ def assert_compiled_well(kernel, architecture):
 def _num_needed_narrow_loads(kernel):
     if kernel["name"] == "convolve_inputs":
         return 2  # A head's a and b.
+    if kernel["name"] == "quantized_product":
+        return 4  # A thread's biases.
     if kernel["name"] == "update_in_place":
         return 16  # Only the last program runs them.
     return int(kernel["constants"].get("HAS_ONE_COLUMN", False))  # A row's one gate.

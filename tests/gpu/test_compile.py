@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 import triton
 
 from tests.gpu.compiler import FOR_SAMPLING, ON_TENSOR_CORES, SHARED_BYTES, assert_compiled_well
+from tests.kernels.quantized_weights import KINDS
 
 pytestmark = pytest.mark.slow
 
@@ -98,6 +100,54 @@ def test_every_launch_compiles_well(reports, case):
     for kernel in report["kernels"]:
         assert_compiled_well(kernel, architecture)
     assert any(kernel["hopper_shapes"] for kernel in report["kernels"]) == (architecture == 90)
+
+
+MOST_INSTRUCTIONS = {"int4": 4.0, "int4 with zeros": 4.8, "table": 6.5}
+"""For each weight, in decode. An H100 has time for 4.8, and with 8 bits for twice as many."""
+
+
+def check_quantized_products(architecture, cases):
+    run = run_uninterpreted("-m", "tests.gpu.compile_quantized", architecture, *cases)
+    assert run.returncode == 0, run.stderr[-5000:]
+    for case, kernels in json.loads(run.stdout).items():
+        kind, group_size, _, num_rows, *_ = case.split(",")
+        for kernel in kernels:
+            assert_compiled_well(kernel, architecture)
+        product = kernels[0]
+        if product["name"] == "quantized_product" and int(group_size) % 32 == 0:
+            # Weights stay in registers, and all that they are made of is fetched ahead.
+            assert product["waiting_loads_and_stores"] == 0, product
+            assert min(product["buffers"]) >= 2, product
+            if num_rows == "1":
+                assert product["instructions_per_weight"] < MOST_INSTRUCTIONS.get(kind, 9.6), (
+                    product
+                )
+
+
+def test_quantized_products_compile_well():
+    check_quantized_products(
+        90, ["int4,32,bfloat16,1", "table,64,float16,100,4", "float8,128,bfloat16,600"]
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_quantized_product_compiles_well(architecture, kind):
+    cases = ["32,bfloat16,1", "128,float16,1", "64,float16,32", "32,bfloat16,512"]
+    cases += ["2048,bfloat16,64,2", "16,float16,2,8", "24,bfloat16,64", "96,float16,513"]
+    check_quantized_products(architecture, [f"{kind},{case}" for case in cases])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model", [LLAMA, MIXTRAL])
+def test_a_quantized_model_compiles_nothing_while_it_serves(model):
+    report = compile_model((model, 2, "bfloat16", 90, "int4"))
+    assert report["compiled_later"] == 0
+    names = Counter(kernel["name"] for kernel in report["kernels"])
+    assert 0 < names["quantized_product"] <= 9
+    for kernel in report["kernels"]:
+        assert_compiled_well(kernel, 90)
 
 
 @pytest.mark.exhaustive

@@ -41,7 +41,7 @@ _MAX_SHRINKERS = tl.constexpr(64)
 _SPANS_PER_SEARCH = tl.constexpr(128)
 
 
-class _Tiling(NamedTuple):
+class Tiling(NamedTuple):
     """How the work is cut into programs."""
 
     rows: int
@@ -53,11 +53,11 @@ class _Tiling(NamedTuple):
 
 
 # Decode waits on latency, so it is cut finely. Prefill reuses each weight for more rows.
-_DECODE = _Tiling(
+DECODE = Tiling(
     rows=16, columns=256, max_splits=16, num_programs=1024, shrink_warps=4, expand_warps=4
 )
 # With 8 warps, a shrink on Hopper becomes wgmma of width 8, which Triton has often miscompiled.
-_PREFILL = _Tiling(
+PREFILL = Tiling(
     rows=MAX_SEGMENT_LEN,
     columns=128,
     max_splits=4,
@@ -76,7 +76,7 @@ def add_lora(y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping)
         return
 
     has_few_rows = num_rows <= _MAX_FEW_ROWS
-    tiling = _DECODE if has_few_rows else _PREFILL
+    tiling = DECODE if has_few_rows else PREFILL
     num_teams = len(segments.rows) if has_few_rows else len(segments.spans)
     num_rank_blocks = ceil_div(mapping.max_rank, RANKS.value)
     max_splits = min(tiling.max_splits, power_of_two(ceil_div(in_features, tiling.columns)))

@@ -129,6 +129,9 @@ class QuantizedProduct:
         num_splits = _count_splits(num_wanted // (num_busy_row_blocks * num_column_blocks), weight)
         partials = x.new_empty((num_splits, *y.shape) if num_splits > 1 else 1, dtype=torch.float32)
         out_eights = y.shape[1] // EIGHT.value
+        if not weight.kind.has_whole_planes:
+            # A scale for each weight fills the registers, and several blocks of them shared memory.
+            tiling = tiling._replace(num_stages=1, programs_per_multiprocessor=1)
         quantized_product[num_row_blocks * num_column_blocks, num_splits](
             y,
             partials,
@@ -144,8 +147,7 @@ class QuantizedProduct:
             ROWS=tiling.rows,
             COLUMNS=tiling.columns,
             num_warps=tiling.num_warps,
-            # Several blocks of scales for each weight would not fit in shared memory.
-            num_stages=tiling.num_stages if weight.kind.has_whole_planes else 1,
+            num_stages=tiling.num_stages,
             maxnreg=tiling.max_registers,
             **weight_arguments(weight),
         )
