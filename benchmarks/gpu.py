@@ -1,11 +1,15 @@
 """Checks and measures the GPU path on every GPU that it finds. It needs no Ray and no download.
 
-accuracy  The whole engine in 16 bits, at Llama-3-8B's widths with random weights, against
-          transformers and PEFT, or against the formula in plain torch where those are missing.
-speed     The whole engine at Llama-3-8B's shapes, with as many of its layers as the card holds.
+accuracy  The whole engine in 16 bits and on int4, at Llama-3-8B's widths with random weights,
+          against transformers and PEFT, or against the formula in plain torch.
+speed     The whole engine at Llama-3-8B's shapes, with as many of its layers as the card holds,
+          against the three targets.
+attention Attention alone: decode, one long context among short ones, and prompts.
+quantized The quantised product alone, for each kind of weight, beside cuBLAS in 16 bits.
 operator  The LoRA operator at width 4096 on Punica's workloads, beside gather + bmm and a loop.
 delta_net The gated delta net at Qwen3.5-9B's shape, in decode and prefill, beside plain torch.
 tests     The tests of tests/gpu that use the device.
+sweep     Tries other tile sizes, and prints the fastest. It runs only if --parts names it.
 
 With --smoke it runs at a toy size, which also works on the CPU with TRITON_INTERPRET=1.
 """
@@ -24,15 +28,19 @@ from typing import NamedTuple, TypeVar
 
 import torch
 import triton
-from harness.gpu import accuracy, delta_net, operator, speed
+from harness.gpu import accuracy, attention, delta_net, operator, quantized, speed, sweep
 from harness.gpu.reference import best_reference
 from harness.gpu.timer import Timer
 from harness.pairs import Result
 from harness.script import Report, argument_parser
 
+from lora_serve.worker.graphs import GPU_MIXED_SIZES
+
 ROOT = Path(__file__).parents[1]
 DEVICE_TESTS = [
     "tests/gpu/test_triton_kernels.py",
+    "tests/gpu/test_attention_plan.py",
+    "tests/gpu/test_quantized_product.py",
     "tests/gpu/test_comparison.py",
     "tests/gpu/test_generation.py",
 ]
@@ -71,22 +79,28 @@ def check_accuracy(bench: Bench) -> None:
     size = accuracy.SMOKE if bench.is_smoke else accuracy.FULL
     reference = best_reference()
     bench.report.note(reference=reference.name)
-    cases = [("bfloat16", tp_size) for tp_size in bench.tp_sizes] + [
-        ("float16", bench.tp_sizes[-1])
-    ]
-    for dtype, tp_size in cases if bench.on_gpu else cases[:1]:
+    cases = [("bfloat16", "int4", bench.tp_sizes[-1])]
+    if bench.on_gpu:
+        cases += [("bfloat16", None, tp_size) for tp_size in bench.tp_sizes]
+        cases.append(("float16", None, bench.tp_sizes[-1]))
+    start_ups = {}
+    for dtype, quantization, tp_size in cases:
+        size = size._replace(quantization=quantization)
         run, started = accuracy.generate(size, dtype, tp_size, bench.backend)
-        heading = f"Accuracy in {dtype}, tensor parallel {tp_size}"
-        bench.report.note(collective=started.collective)
+        heading = f"Accuracy in {quantization or dtype}, tensor parallel {tp_size}"
+        start_ups[heading] = started.notes
+        bench.report.note(collective=started.collective, start_ups=start_ups)
         bench.add(heading, accuracy.judge(run.replies, size, dtype, reference, bench.device))
 
-        num_mixed = sum(step.is_mixed for step in run.steps)
-        bench.add(heading, [Result("mixed steps", [num_mixed], at_least=1, unit="")])
-        if bench.on_gpu:
-            num_replayed = (
-                sum(not step.num_prefilling for step in run.steps) if started.has_graphs else 0
-            )
-            bench.add(heading, [Result("steps in graphs", [num_replayed], at_least=1, unit="")])
+        mixed = [step for step in run.steps if step.is_mixed]
+        num_small = sum(step.num_tokens <= GPU_MIXED_SIZES[-1] for step in mixed)
+        results = [
+            Result("mixed steps", [len(mixed)], at_least=1, unit=""),
+            Result("mixed steps that fit a graph", [num_small], at_least=1, unit=""),
+            Result("fallbacks", [len(started.fallbacks)], at_most=0, unit=""),
+            Result("has graphs", [int(started.has_graphs)], at_least=int(bench.on_gpu), unit=""),
+        ]
+        bench.add(heading, results)
 
 
 def measure_speed(bench: Bench) -> None:
@@ -107,6 +121,44 @@ def measure_speed(bench: Bench) -> None:
 
 
 # Torch ties state of its first capture to the mode that it ran in, and steps run in inference mode.
+@torch.inference_mode()
+def measure_attention(bench: Bench) -> None:
+    size = attention.SMOKE if bench.is_smoke else attention.FULL
+    rows = print_table(attention.measure(Timer(bench.device), size))
+    bench.report.note(attention=[row._asdict() for row in rows])
+
+    worst_error = max(row.error for row in rows)
+    results = [Result("worst error beside the formula", [worst_error], at_most=0.01)]
+    for row in rows:
+        results.append(Result(f"{row.step}, time over the floor", [row.ours_us / row.floor_us]))
+    bench.add("Attention", results)
+
+
+@torch.inference_mode()
+def measure_quantized(bench: Bench) -> None:
+    size = quantized.SMOKE if bench.is_smoke else quantized.FULL
+    rows = print_table(quantized.measure(Timer(bench.device), size))
+    bench.report.note(quantized=[row._asdict() for row in rows])
+
+    results = [Result("worst error beside cuBLAS", [max(row.error for row in rows)], at_most=0.02)]
+    for row in rows:
+        if row.rows == 1:
+            title = f"{row.kind}, one row's time over the floor"
+            results.append(Result(title, [row.ours_us / row.floor_us]))
+    bench.add("Quantised product", results)
+
+
+@torch.inference_mode()
+def sweep_tilings(bench: Bench) -> None:
+    rows = []
+    targets = sweep.targets(bench.device, is_smoke=bench.is_smoke)
+    for row in sweep.sweep(Timer(bench.device), targets):
+        print(f"{row.name} = {row.best}")
+        rows.append(row._asdict())
+        bench.report.note(sweep=rows)
+        bench.add("Sweep", [Result(f"{row.name}, the best over the present", [row.gain])])
+
+
 @torch.inference_mode()
 def measure_operator(bench: Bench) -> None:
     timer = Timer(bench.device)
@@ -176,9 +228,12 @@ def run_tests(bench: Bench) -> None:
 PARTS: dict[str, Callable[[Bench], None]] = {
     "accuracy": check_accuracy,
     "speed": measure_speed,
+    "attention": measure_attention,
+    "quantized": measure_quantized,
     "operator": measure_operator,
     "delta_net": measure_delta_net,
     "tests": run_tests,
+    "sweep": sweep_tilings,
 }
 
 
@@ -204,7 +259,11 @@ def main() -> int:
     parser = argument_parser(__doc__)
     parser.set_defaults(json=Path("gpu-report.json"))
     parser.add_argument(
-        "--parts", nargs="+", choices=PARTS, default=list(PARTS), help="the default is all"
+        "--parts",
+        nargs="+",
+        choices=PARTS,
+        default=[name for name in PARTS if name != "sweep"],
+        help="the default is all but sweep",
     )
     parser.add_argument(
         "--smoke", action="store_true", help="a toy size, to check that everything runs"

@@ -4,16 +4,22 @@ import subprocess
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 
-from benchmarks.harness.gpu import accuracy, speed
+from benchmarks.harness.gpu import accuracy, attention, counts, speed, sweep
 from benchmarks.harness.gpu.engine import start_replica
-from benchmarks.harness.gpu.model import TOY, random_adapter, spec_of
+from benchmarks.harness.gpu.model import LLAMA_3_8B, TOY, random_adapter, spec_of
 from benchmarks.harness.gpu.operator import workloads
 from benchmarks.harness.gpu.reference import Formula, Peft
+from benchmarks.harness.gpu.timer import Timer
+from lora_kernels.triton.chip import H100
+from lora_serve import SamplingParams
 from lora_serve.engine.executor import ExecutorLostError
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
@@ -40,9 +46,12 @@ def test_the_gpu_benchmark_at_toy_size(tmp_path):
     assert (report["collective"], report["reference"]) == ("gloo", Peft.name)
     results = {result["title"]: result for result in report["results"]}
     assert all(result["met"] for result in results.values())
-    assert results["Accuracy in bfloat16, tensor parallel 2, mixed steps"]["median"] > 5
+    assert results["Accuracy in int4, tensor parallel 2, mixed steps"]["median"] > 5
     assert results["Speed with 2 layers, tensor parallel 2, decode with penalties"]["median"] > 0
     assert results["Delta net, worst error beside plain torch"]["median"] < 1e-5
+    assert results["Attention, worst error beside the formula"]["median"] < 2e-3
+    assert results["Quantised product, worst error beside cuBLAS"]["median"] < 1e-5
+    assert sum("the target is" in result["unit"] for result in results.values()) == 3
     assert results["GPU tests"]["median"] == 0
     assert [row["workload"] for row in report["operator"]] == [
         "Distinct",
@@ -116,6 +125,49 @@ def test_a_shard_that_cannot_start_gives_its_reason():
 def test_the_model_is_sized_to_the_card(gibibytes, tp_size, num_layers):
     size = speed.sized_to(speed.FULL, gibibytes * 2**30, tp_size)
     assert size.model["num_hidden_layers"] == num_layers
+
+
+def test_the_floor_of_a_decode_step():
+    weights = 2 * (8_030_261_248 - 128256 * 4096 - 65 * 4096)  # Less the embedding and the norms.
+    assert speed.decode_bytes(speed.FULL) == weights + 32 * 512 * 128 * 1024
+
+
+def test_a_sweep_keeps_the_fastest_tiling_that_is_right():
+    kernel = SimpleNamespace(tiling=sweep.linear.TILINGS[0])
+    case = SimpleNamespace(num_calls=1, ours=None, error=lambda: kernel.tiling.num_stages == 6)
+    timer = SimpleNamespace(
+        microseconds=lambda *args: kernel.tiling.columns / kernel.tiling.num_stages
+    )
+    fields = {"num_stages": (2, 6, 5), "columns": (256, 64)}
+    using = partial(patch.object, kernel, "tiling")
+    (row,) = sweep.sweep(timer, [sweep.Target("", kernel.tiling, using, fields, lambda: [case])])
+    assert row.best == repr(kernel.tiling._replace(num_stages=5, columns=64))
+    assert row.gain == pytest.approx(2.5)
+    assert list(row.refused.values()) == ["its results are off by 100.0%"]
+
+
+@pytest.mark.slow
+@cpu_only
+def test_every_tiling_can_be_swept_at_toy_size(launches):
+    rows = list(sweep.sweep(Timer(CPU), sweep.targets(CPU, is_smoke=True)))
+    assert len(rows) == 7
+    assert not any(row.refused for row in rows)
+
+
+@cpu_only
+def test_the_turns_of_attention_are_counted(launches):
+    step = attention.decodes(1, 640) + attention.decodes(1, 70)
+    assert counts.attention_turns(attention.SMOKE, step, H100) == [2] * 6
+
+
+@pytest.mark.slow
+def test_admitting_a_prompt_takes_at_most_twenty_launches_outside_the_graph():
+    step = counts.MixedStep(LLAMA_3_8B | {"num_hidden_layers": 1}, num_decodes=32, prompt_len=100)
+    greedy = SamplingParams(temperature=0)
+    outside = step.launches(greedy, has_graphs=True)
+    assert {"index_select", "mm", "argmax"} <= set(outside)
+    assert len(outside) <= 20
+    assert "attend_to_pages" in set(step.launches(greedy, has_graphs=False)) - set(outside)
 
 
 def test_the_workloads():

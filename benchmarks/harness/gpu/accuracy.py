@@ -42,6 +42,7 @@ class Size(NamedTuple):
     max_num_seqs: int
     step_tokens: int
     pool_memory: str
+    quantization: str | None = None
 
 
 # Rounding grows with depth until it hides a fault, and the reference must fit the card in float32.
@@ -80,6 +81,7 @@ def generate(size: Size, dtype: str, tp_size: int, backend: str) -> tuple[Run, S
         max_num_seqs=size.max_num_seqs,
         max_num_batched_tokens=size.step_tokens,
         pool_memory=size.pool_memory,
+        quantization=size.quantization,
     ) as replica:
         return replica.run(make_jobs(size)), replica.started
 
@@ -90,12 +92,12 @@ def judge(
     """Feed each reply's own tokens to the reference, so that one close call derails nothing."""
     adapters = list(dict.fromkeys(reply.job.adapter for reply in replies if reply.job.adapter))
 
-    reference = kind(size.model, adapters, getattr(torch, dtype), device)
+    reference = kind(size.model, adapters, getattr(torch, dtype), device, size.quantization)
     rounded = [_expected(reply, _logits(reference, reply)) for reply in replies]
     del reference
     release_memory()
 
-    reference = kind(size.model, adapters, torch.float32, device)
+    reference = kind(size.model, adapters, torch.float32, device, size.quantization)
     exact = [_expected(reply, _logits(reference, reply)) for reply in replies]
     errors = [_reported(reply) - wanted for reply, wanted in zip(replies, exact, strict=True)]
     yardstick = torch.cat(rounded) - torch.cat(exact)

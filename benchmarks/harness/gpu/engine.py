@@ -38,6 +38,7 @@ class Step(NamedTuple):
     num_decoding: int
     """Sequences that feed one row."""
     num_prefilling: int
+    num_tokens: int
 
     @property
     def is_mixed(self) -> bool:
@@ -55,9 +56,9 @@ class _NotingShards(ProcessShards):
 
     def submit(self, plan: StepPlan) -> None:
         num_decoding = int((plan.query_lens == 1).sum())
-        self.steps.append(
-            Step(time.perf_counter(), num_decoding, len(plan.query_lens) - num_decoding)
-        )
+        num_prefilling = len(plan.query_lens) - num_decoding
+        step = Step(time.perf_counter(), num_decoding, num_prefilling, len(plan.input_ids))
+        self.steps.append(step)
         super().submit(plan)
 
 

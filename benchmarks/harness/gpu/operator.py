@@ -60,18 +60,18 @@ def workloads(batch: int) -> dict[str, list[int]]:
 
 def measure(timer: Timer, size: Size) -> Iterator[Row]:
     for ranks in size.ranks:
-        adapters = _Adapters(timer.device, size, ranks)
+        adapters = Adapters(timer.device, size, ranks)
         for batch, name in product(size.batches, workloads(1)):
-            case = _Case(adapters, workloads(batch)[name])
+            case = Case(adapters, workloads(batch)[name])
             times = [
-                timer.microseconds(way, size.sites)
+                timer.microseconds(way, case.num_calls)
                 for way in (case.ours, case.gather_bmm, case.loop)
             ]
             floor = case.least_bytes / timer.bytes_per_second * 1e6 + 2 * timer.kernel_latency_us
             yield Row(name, batch, "/".join(map(str, ranks)), *times, floor, case.error())
 
 
-class _Adapters:
+class Adapters:
     """The same adapters twice: in a pool, and in stacks padded to the highest rank."""
 
     def __init__(self, device: torch.device, size: Size, ranks: tuple[int, ...]) -> None:
@@ -97,9 +97,10 @@ class _Adapters:
         """[sites, adapters, rank, width]"""
 
 
-class _Case:
-    def __init__(self, adapters: _Adapters, row_adapters: list[int]) -> None:
+class Case:
+    def __init__(self, adapters: Adapters, row_adapters: list[int]) -> None:
         backend, width = adapters.backend, adapters.a.shape[-1]
+        self.num_calls = len(adapters.a)
         self._adapters = adapters
         self._x = torch.randn(len(row_adapters), width).to(backend.device, backend.activation_dtype)
         self._y = torch.zeros_like(self._x)

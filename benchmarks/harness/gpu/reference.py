@@ -1,4 +1,7 @@
-"""What the random model should give: by transformers and PEFT, or else by the formula."""
+"""What the random model should give: by transformers and PEFT, or else by the formula.
+
+On a quantised base, both compute with the values that the weights were rounded to.
+"""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -8,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
+from lora_kernels.quantized import dense
+from lora_serve.checkpoint.quantization.at_load import as_served
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.identity import AdapterInfo
 
@@ -25,19 +30,20 @@ class Peft:
         adapters: list[AdapterInfo],
         dtype: torch.dtype,
         device: torch.device,
+        quantization: str | None = None,
     ) -> None:
         from peft import LoraConfig, get_peft_model
         from transformers import AutoConfig, AutoModelForCausalLM
 
         self._device = device
-        weights = RandomWeights(spec_of(config), device)
+        weights = as_served(RandomWeights(spec_of(config), device), quantization)
         paths = {module.sites[0]: path for path, module in weights.spec.modules.items()}
         with device:
             base = AutoModelForCausalLM.from_config(
                 AutoConfig.for_model(**config), dtype=dtype, attn_implementation="eager"
             )
         base.load_state_dict(
-            {f"{path}.weight": weights.stored(site) for site, path in paths.items()}
+            {f"{path}.weight": dense(weights.stored(site)) for site, path in paths.items()}
         )
 
         self._model: Any = None
@@ -75,12 +81,13 @@ class Formula:
         adapters: list[AdapterInfo],
         dtype: torch.dtype,
         device: torch.device,
+        quantization: str | None = None,
     ) -> None:
         self._spec = spec_of(config)
         self._theta = config["rope_parameters"]["rope_theta"]
-        weights = RandomWeights(self._spec, device)
+        weights = as_served(RandomWeights(self._spec, device), quantization)
         sites = [module.sites[0] for module in self._spec.modules.values()]
-        self._weights = {site: weights.stored(site).to(dtype) for site in sites}
+        self._weights = {site: dense(weights.stored(site)).to(dtype) for site in sites}
         self._updates = {
             info: RandomAdapters(device).load(info, weights).updates for info in adapters
         }

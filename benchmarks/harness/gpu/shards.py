@@ -9,6 +9,7 @@ import tempfile
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from logging.handlers import BufferingHandler
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple, Self
 
@@ -22,6 +23,7 @@ from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.executor import ExecutorLostError
 from lora_serve.errors import LoraServeError
 from lora_serve.model.distributed import TPGroup, init_tp_group
+from lora_serve.worker import cuda
 from lora_serve.worker.startup.settings import choose_device
 from lora_serve.worker.worker import AdapterSource, Worker
 
@@ -38,6 +40,10 @@ class Started(NamedTuple):
     has_graphs: bool
     collective: str | None
     """torch's name for it, as in "nccl"."""
+    notes: list[str]
+    """What the GPU's start-up logged, such as how long the graphs took."""
+    fallbacks: list[str]
+    """The warnings among those: each names a path that was wrong, and is not used."""
 
 
 def start_worker(
@@ -121,6 +127,9 @@ def _run_worker(
     tp_size: int,
 ) -> None:
     logging.basicConfig(format=f"worker {rank}: %(message)s")
+    start_up_log = BufferingHandler(capacity=sys.maxsize)
+    logging.getLogger(cuda.__name__).addHandler(start_up_log)
+    logging.getLogger(cuda.__name__).setLevel(logging.INFO)
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // tp_size))
     sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
     try:
@@ -133,7 +142,10 @@ def _run_worker(
     has_graphs = worker.runner.layers.graph_config is not None
     gc.freeze()
     server = WorkerServer(worker, key)
-    pipe.send(Started(server.address, worker.capacity, has_graphs, backend))
+    records = start_up_log.buffer
+    notes = [record.getMessage() for record in records]
+    fallbacks = [record.getMessage() for record in records if record.levelno >= logging.WARNING]
+    pipe.send(Started(server.address, worker.capacity, has_graphs, backend, notes, fallbacks))
     with suppress(EOFError):
         pipe.recv()  # Nothing comes, so this lasts for as long as the parent does.
 

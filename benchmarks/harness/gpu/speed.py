@@ -3,6 +3,7 @@
 import random
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -57,7 +58,10 @@ def sized_to(size: Size, gpu_bytes: int, tp_size: int) -> Size:
 
 
 def measure(size: Size, tp_size: int, backend: str, hardware: Hardware) -> Iterator[Result]:
-    """Measure every load. The pool takes what the card has left, as it does in a server."""
+    """Measure every load in 16 bits, and then some on `int4`.
+
+    The pool takes what the card has left, as it does in a server.
+    """
     spec = spec_of(size.model)
     options = {
         "kernel_backend": backend,
@@ -65,13 +69,14 @@ def measure(size: Size, tp_size: int, backend: str, hardware: Hardware) -> Itera
         "pool_memory": size.pool_memory,
     }
     with start_replica(size.model, tp_size, **options) as replica:
-        capacity = replica.started.capacity
-        yield Result("pool", [capacity.num_pages * capacity.page_bytes / 2**30], unit="GiB")
         loads = _Loads(replica, size, spec)
         loads.prefill(adapted=True)  # It brings the adapters into the pool.
-        rounds = [loads.one_round() for _ in range(size.num_rounds)]
-        counters = replica.counters()
-    rates = {name: [each[name] for each in rounds] for name in rounds[0]}
+        rates = _by_name([loads.one_round() for _ in range(size.num_rounds)])
+        yield from _check_replica(replica, "16 bits")
+    with start_replica(size.model, tp_size, quantization="int4", **options) as replica:
+        loads = _Loads(replica, size, spec)
+        rates |= _by_name([loads.one_round_of_int4() for _ in range(size.num_rounds)])
+        yield from _check_replica(replica, "int4")
 
     def over(name: str, baseline: str) -> Result:
         return Result(f"{name} over {baseline}", ratios(rates[name], rates[baseline]))
@@ -80,26 +85,50 @@ def measure(size: Size, tp_size: int, backend: str, hardware: Hardware) -> Itera
         yield Result(name, samples, unit="tokens/s")
 
     most_prefilled = tp_size * hardware.flops / (2 * _num_layer_parameters(spec))
-    weight_bytes = 2 * (_num_layer_parameters(spec) + spec.vocab_size * spec.hidden_size)
-    step_bytes = weight_bytes + size.batch * size.prompt_tokens * _kv_bytes_per_token(spec)
-    most_decoded = tp_size * size.batch * hardware.bytes_per_second / step_bytes
     prefill_shares = [rate / most_prefilled for rate in rates["prefill"]]
-    decode_shares = [rate / most_decoded for rate in rates["decode"]]
     yield Result("prefill over the rate of matrix products", prefill_shares)
-    yield Result("decode over the rate of memory", decode_shares)
     yield over("prefill with adapters", "prefill")
-    yield over("decode with adapters", "decode")
     yield over("decode with top-p", "decode")
     yield over("decode with penalties", "decode")
     yield over("decode beside one long context", "decode")
     yield over("short requests with adapters", "short requests")
-    # Either would mean that the pool was too small, and that the rates include doing work twice.
-    yield Result(
-        "evictions and pre-emptions",
-        [counters.num_evictions + counters.num_preemptions],
-        at_most=0,
-        unit="",
-    )
+    yield over("int4 prefill", "prefill")
+    yield over("int4 decode", "decode")
+    yield over("int4 short requests", "short requests")
+
+    floor_seconds = decode_bytes(size) / (tp_size * hardware.bytes_per_second)
+    over_floor = [size.batch / rate / floor_seconds for rate in rates["decode"]]
+    yield against_target(Result("a decode step over its bandwidth floor", over_floor, at_most=1.25))
+    yield against_target(replace(over("decode with adapters", "decode"), at_least=0.8))
+    yield against_target(replace(over("int4 one request", "one request"), at_least=1.8))
+
+
+def decode_bytes(size: Size) -> int:
+    """Count what a decode step must read: the linears in 16 bits, and the prompts' KV."""
+    spec = spec_of(size.model)
+    weight_bytes = 2 * (_num_layer_parameters(spec) + spec.vocab_size * spec.hidden_size)
+    return weight_bytes + size.batch * size.prompt_tokens * _kv_bytes_per_token(spec)
+
+
+def against_target(result: Result) -> Result:
+    """Turn a result's bound into a remark. A speed that falls short is no failure of the run."""
+    bound = f"at least {result.at_least}" if result.at_least else f"at most {result.at_most}"
+    unit = f"x; the target is {bound}: {'met' if result.met else 'MISSED'}"
+    return Result(result.title, result.samples, unit=unit)
+
+
+def _by_name(rounds: list[dict[str, float]]) -> dict[str, list[float]]:
+    return {name: [each[name] for each in rounds] for name in rounds[0]}
+
+
+def _check_replica(replica: Replica, name: str) -> Iterator[Result]:
+    """Check that the rates are of the fast paths, and include no work that was done twice."""
+    capacity = replica.started.capacity
+    counters = replica.counters()
+    num_repeats = counters.num_evictions + counters.num_preemptions
+    yield Result(f"{name}, pool", [capacity.num_pages * capacity.page_bytes / 2**30], unit="GiB")
+    yield Result(f"{name}, fallbacks", [len(replica.started.fallbacks)], at_most=0, unit="")
+    yield Result(f"{name}, evictions and pre-emptions", [num_repeats], at_most=0, unit="")
 
 
 class _Loads:
@@ -117,6 +146,7 @@ class _Loads:
             "prefill": self.prefill(adapted=False),
             "prefill with adapters": self.prefill(adapted=True),
             "decode": self.decode(),
+            "one request": self.decode(batch=1),
             "decode with adapters": self.decode(adapted=True),
             "decode with top-p": self.decode(temperature=0.8, top_p=0.9),
             "decode with penalties": self.decode(repetition_penalty=1.1, frequency_penalty=0.1),
@@ -127,17 +157,31 @@ class _Loads:
             "short requests with adapters": self.short_requests(adapted=True),
         }
 
+    def one_round_of_int4(self) -> dict[str, float]:
+        return {
+            "int4 prefill": self.prefill(adapted=False),
+            "int4 decode": self.decode(),
+            "int4 one request": self.decode(batch=1),
+            "int4 short requests": self.short_requests(adapted=False),
+        }
+
     def prefill(self, *, adapted: bool) -> float:
         size = self._size
         jobs = [self._job(number, size.prompt_tokens, 1, adapted) for number in range(size.batch)]
         return size.batch * size.prompt_tokens / self._replica.run(jobs).seconds
 
     def decode(
-        self, *, adapted: bool = False, first_length: int | None = None, **sampling: float
+        self,
+        *,
+        batch: int | None = None,
+        adapted: bool = False,
+        first_length: int | None = None,
+        **sampling: float,
     ) -> float:
         """Time full steps from start to start, so that the host's work counts."""
         size = self._size
-        lengths = [first_length or size.prompt_tokens] + [size.prompt_tokens] * (size.batch - 1)
+        batch = batch or size.batch
+        lengths = [first_length or size.prompt_tokens] + [size.prompt_tokens] * (batch - 1)
         jobs = [
             self._job(number, length, size.output_tokens, adapted, **sampling)
             for number, length in enumerate(lengths)
@@ -146,9 +190,9 @@ class _Loads:
         seconds = [
             following.started - step.started
             for step, following in pairwise(steps)
-            if step.num_decoding == size.batch
+            if step.num_decoding == batch
         ]
-        return size.batch / statistics.median(seconds)
+        return batch / statistics.median(seconds)
 
     def short_requests(self, *, adapted: bool) -> float:
         """Run requests that end and begin all the time, so that most steps are mixed."""
