@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 
 from lora_serve.adapters.versions import Binding
-from lora_serve.errors import UnknownModelError
+from lora_serve.errors import UnavailableError, UnknownModelError
 from lora_serve.identity import NamedAdapter
 from tests.local import LocalLLM
 
@@ -28,6 +28,9 @@ class EngineService(LocalLLM):
         if name not in self._adapters:
             raise UnknownModelError(f"no adapter is named {name!r}", "model")
         return NamedAdapter(name, self._adapters[name])
+
+    async def status(self):
+        raise UnavailableError("there is no controller")
 
     async def tokenizer_folder(self, adapter):
         return self._tokenizer_folder(adapter)

@@ -1,6 +1,7 @@
 """One server with one replica."""
 
 import asyncio
+import re
 import shutil
 import subprocess
 import time
@@ -61,6 +62,12 @@ def test_start_up_ends_with_a_request_that_works(server):
     eventually(lambda: "curl" in server.log)
     command = next(line for line in server.log.splitlines() if "curl" in line)
     assert '"choices"' in subprocess.run(command, shell=True, capture_output=True, text=True).stdout
+
+
+def test_a_piped_log_has_neither_colours_nor_rays_prefix(server):
+    server.http.post("/v1/completions", json=request("a", [1], 1), headers={"X-Request-Id": "bare"})
+    eventually(lambda: re.search(r"^[\d-]+ [\d:,]+ INFO bare POST .* model=a ", server.log, re.M))
+    assert "\x1b" not in server.log
 
 
 def test_the_openai_client_gets_each_adapters_own_answer(server, sources, expected):

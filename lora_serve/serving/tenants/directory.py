@@ -81,7 +81,7 @@ class TenantDirectory:
 
     def _log_tenants(self) -> None:
         tenants = set(self._listed.values())
-        logger.info("the keys file has %d tenants with %d keys", len(tenants), len(self._listed))
+        logger.info("the keys file is in use: tenants=%d keys=%d", len(tenants), len(self._listed))
         for first, second in islice(find_overlaps(tenants), _MAX_LOGGED_OVERLAPS):
             logger.warning(
                 "tenants %r and %r share the names that match both %r and %r",

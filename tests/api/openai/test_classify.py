@@ -7,6 +7,7 @@ from tests import tiny
 from tests.adapters.zoo import update_json
 from tests.api.engine_service import EngineService
 from tests.api.serving import serving
+from tests.api.tenants.keys import bearer, client_of, write_keys
 from tests.classifiers import make_classifier, reference_logits
 
 LABELS = ["safe", "unsafe", "</script>\u2028"]
@@ -136,3 +137,21 @@ def test_the_model_card_has_the_labels_and_warns_of_another_base(server):
     assert "--quantization nf4" in cards["qlora"]["warning"]
     assert "warning" not in cards["guard"]
     assert server.complete(model="qlora").status_code == 200
+
+
+def test_a_tenants_inputs_are_limited_logged_and_counted(server, model, tmp_path, caplog):
+    def classify(inputs):
+        return acme.post("/classify", json={"model": "guard", "input": inputs})
+
+    caplog.set_level("INFO", "lora_serve")
+    settings = write_keys(tmp_path / "keys.yaml", acme={"models": "guard", "max_concurrent": 2})
+    with (
+        serving(server.service, Tokenizer(model), **settings) as guarded,
+        client_of(guarded, "acme") as acme,
+    ):
+        digest = classify([[5, 6, 7], [8]]).headers["x-adapter-digest"]
+        assert classify([[5], [6], [7]]).status_code == 429
+        metrics = guarded.http.get("/metrics", headers=bearer("admin")).text
+    assert 'tenant_tokens_total{kind="prompt",tenant="acme"} 4.0' in metrics
+    assert 'time_to_first_token_seconds_count{model="guard"} 2.0' in metrics
+    assert f"tenant=acme model=guard digest={digest} prompt_tokens=4 " in caplog.text

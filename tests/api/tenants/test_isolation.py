@@ -47,6 +47,7 @@ PROBES = {
     "POST /": LORAX_PROBES,
     "POST /generate": LORAX_PROBES,
     "POST /generate_stream": LORAX_PROBES,
+    "POST /classify": {"model": lambda name: {"json": {"model": name, "input": "hi"}}},
     "POST /tokenize": {"model": lambda name: {"json": TEXT | {"model": name}}},
     "POST /detokenize": {"model": lambda name: {"json": {"model": name, "tokens": [70]}}},
     "GET /tokenizer_info": {"model": lambda name: {"params": {"model": name}}},
@@ -186,7 +187,8 @@ def test_every_route_and_every_field_that_names_a_model_has_a_probe(world):
 @pytest.mark.parametrize(("operation", "field"), EVERY_PROBE)
 def test_anothers_name_is_answered_as_nobodys_is(world, operation, field, monkeypatch):
     push(world.acme, "acme-own", world.adapters / "acme-read").raise_for_status()
-    send(world, operation, field, "acme-own").raise_for_status()  # So the probe is well made.
+    own = send(world, operation, field, "acme-own")
+    assert own.is_success or "cannot classify" in own.text, "the probe does not reach the name"
     before = foreign_cards(world)
     reads = []
     monkeypatch.setattr(world.service, "resolve", reads.append)
