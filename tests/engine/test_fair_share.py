@@ -244,6 +244,15 @@ def test_steady_traffic_of_both_tenants_does_not_keep_an_adapter_out(simulation)
     assert waiting in sim.ended
 
 
+def test_an_adapter_that_needs_the_whole_pool_takes_no_room_from_a_higher_priority(simulation):
+    sim = simulation(pages=32, max_num_batched_tokens=8)
+    sim.submit([1], 1, adapter("huge", 31), tenant="acme", priority=1)
+    sim.submit([1] * 40, 4, tenant="acme")
+    sim.run(100)
+    assert list(sim.ended) == ["1", "0"]
+    assert not sim.core.counters.num_preemptions
+
+
 def test_a_flood_for_an_adapter_that_needs_the_whole_pool_takes_turns(simulation):
     sim = simulation(pages=32)
     huge = flood(sim, 30, info=adapter("huge", 31), tenant="huge")

@@ -150,8 +150,13 @@ class FairSharePolicy:
         return self._least_urgent(busiest, running)
 
     def may_displace(self, seq: Sequence, other: Sequence) -> bool:
-        is_no_further = self._share_of[seq].counter <= self._share_of[other].counter
-        return seq.arrival < other.arrival and is_no_further
+        if seq.arrival > other.arrival:
+            return False
+        share = self._share_of[seq]
+        other_share = self._share_of[other]
+        if share is other_share:
+            return _order_within_share(seq) < _order_within_share(other)
+        return share.counter < other_share.counter
 
     def _admit(self, seq: Sequence) -> None:
         """Give a new sequence its share. Having been idle earns that share no credit."""

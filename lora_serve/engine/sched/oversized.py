@@ -92,6 +92,7 @@ class OversizedQueue:
         adapter = self._cache.adapters.get(info.digest)
         if adapter is None:
             self._loader.begin_copy(info, victims=())
+            scheduler.policy.grant_turn(seq)
             return True
         if not adapter.is_ready:
             return True

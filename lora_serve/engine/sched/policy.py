@@ -45,7 +45,10 @@ class SchedulingPolicy(Protocol):
         """Choose whom to pre-empt, if anyone, for a waiting sequence that finds no room."""
 
     def may_displace(self, seq: Sequence, other: Sequence) -> bool:
-        """Tell whether a sequence that has let `other` pass may take the room back from it."""
+        """Tell whether a sequence that has let `other` pass may take the room back from it.
+
+        The queue must then have `other` behind it, or the two would take the room from each other.
+        """
 
 
 class FCFSPolicy:
