@@ -28,9 +28,10 @@ from typing import NamedTuple, TypeVar
 
 import torch
 import triton
-from harness.gpu import accuracy, attention, delta_net, operator, quantized, speed, sweep
+from harness.gpu import accuracy, speed
+from harness.gpu.kernels import attention, delta_net, operator, quantized, sweep
+from harness.gpu.kernels.timer import Timer
 from harness.gpu.reference import best_reference
-from harness.gpu.timer import Timer
 from harness.pairs import Result
 from harness.script import Report, argument_parser
 

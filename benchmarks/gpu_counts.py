@@ -14,7 +14,8 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator
 
-from harness.gpu import attention, counts
+from harness.gpu import counts
+from harness.gpu.kernels import attention
 from harness.gpu.model import LLAMA_3_8B
 from harness.pairs import Result
 from harness.script import Report, argument_parser

@@ -12,12 +12,13 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from benchmarks.harness.gpu import accuracy, attention, counts, speed, sweep
+from benchmarks.harness.gpu import accuracy, counts, speed
 from benchmarks.harness.gpu.engine import start_replica
+from benchmarks.harness.gpu.kernels import attention, sweep
+from benchmarks.harness.gpu.kernels.operator import workloads
+from benchmarks.harness.gpu.kernels.timer import Timer
 from benchmarks.harness.gpu.model import LLAMA_3_8B, TOY, random_adapter, spec_of
-from benchmarks.harness.gpu.operator import workloads
 from benchmarks.harness.gpu.reference import Formula, Peft
-from benchmarks.harness.gpu.timer import Timer
 from lora_kernels.triton.chip import H100
 from lora_serve import SamplingParams
 from lora_serve.engine.executor import ExecutorLostError

@@ -26,7 +26,7 @@ from lora_serve.worker.graphs import Replay
 from lora_serve.worker.startup.warmup import dummy_adapters_loaded
 from lora_serve.worker.worker import Worker
 
-from . import attention
+from .kernels import attention
 from .model import RandomWeights, projections, spec_of
 
 META = torch.device("meta")

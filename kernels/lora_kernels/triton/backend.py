@@ -20,7 +20,8 @@ from lora_kernels.metadata import (
 )
 from lora_kernels.pool import PagedMatrix, Pool
 from lora_kernels.quantized import Weight, fuse
-from lora_kernels.triton import delta_net, experts, lora, pointwise, rowwise, sampling, variants
+from lora_kernels.triton import delta_net, experts, pointwise, rowwise, sampling
+from lora_kernels.triton.adapters import lora, variants
 from lora_kernels.triton.attention import kv_cache
 from lora_kernels.triton.attention.paged import PagedAttention
 from lora_kernels.triton.chip import Chip

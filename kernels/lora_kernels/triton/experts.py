@@ -9,8 +9,8 @@ from torch import Tensor
 
 from lora_kernels.metadata import Routing, Segments
 from lora_kernels.pool import ceil_div
+from lora_kernels.triton.adapters.lora import MAX_SEGMENT_LEN
 from lora_kernels.triton.jit import ELEMENTS_PER_PROGRAM, kernel, power_of_two
-from lora_kernels.triton.lora import MAX_SEGMENT_LEN
 from lora_kernels.triton.paging import read_span
 
 _NEIGHBOURS = tl.constexpr(8)

@@ -18,10 +18,10 @@ from torch import Tensor
 from lora_kernels.metadata import Segments
 from lora_kernels.pool import ceil_div
 from lora_kernels.triton import experts
+from lora_kernels.triton.adapters.lora import MAX_SEGMENT_LEN
 from lora_kernels.triton.chip import Chip
 from lora_kernels.triton.experts import find_neighbours
 from lora_kernels.triton.jit import kernel
-from lora_kernels.triton.lora import MAX_SEGMENT_LEN
 from lora_kernels.triton.paging import read_span
 from lora_kernels.triton.quantized.dequantize import (
     EIGHT,

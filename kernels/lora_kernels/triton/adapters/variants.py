@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from lora_kernels.metadata import LoRAMapping, Projection
 from lora_kernels.pool import PagedMatrix, Pool, ceil_div
+from lora_kernels.triton.adapters.products import RANKS, sgmv_shrink
 from lora_kernels.triton.jit import kernel
 from lora_kernels.triton.paging import (
     AFFINE_COLUMNS,
@@ -16,7 +17,6 @@ from lora_kernels.triton.paging import (
     find_site,
     locate,
 )
-from lora_kernels.triton.products import RANKS, sgmv_shrink
 
 _AFFINE_BLOCK = tl.constexpr(1024)
 _PRODUCT_ROWS = tl.constexpr(16)

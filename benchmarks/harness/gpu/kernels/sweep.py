@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 from triton.errors import TritonError
 
-from lora_kernels.triton import lora
+from lora_kernels.triton.adapters import lora
 from lora_kernels.triton.attention import paged
 from lora_kernels.triton.quantized import linear
 

@@ -17,6 +17,13 @@ from torch import Tensor
 
 from lora_kernels.metadata import LoRAMapping, Projection
 from lora_kernels.pool import TILE_COLUMNS, ceil_div
+from lora_kernels.triton.adapters.products import (
+    RANKS,
+    bgmv_expand,
+    bgmv_shrink,
+    sgmv_expand,
+    sgmv_shrink,
+)
 from lora_kernels.triton.jit import kernel, power_of_two
 from lora_kernels.triton.paging import (
     A_TILE,
@@ -33,7 +40,6 @@ from lora_kernels.triton.paging import (
     find_site,
     read_span,
 )
-from lora_kernels.triton.products import RANKS, bgmv_expand, bgmv_shrink, sgmv_expand, sgmv_shrink
 
 MAX_SEGMENT_LEN = 64
 _MAX_FEW_ROWS = 512

@@ -1,0 +1,1 @@
+"""Single kernels, timed and checked outside the engine."""
