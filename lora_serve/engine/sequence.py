@@ -42,6 +42,7 @@ class Sequence:
         self.pending_row = 0
         """The row of logits from which the latest of those steps samples its next token."""
         self.max_len = len(request.prompt_token_ids) + request.max_tokens
+        """Its length once it has all the tokens that it may have."""
         self.num_cached_tokens: int | None = None
         """How much of the prompt the prefix cache gave at the first start."""
         self.rope_offset = 0
@@ -124,7 +125,7 @@ class Sequence:
         request = self.request
         if token_id in request.eos_token_ids and not request.params.ignore_eos:
             return "stop"
-        if self.num_output_tokens >= request.max_tokens:
+        if len(self.token_ids) >= self.max_len:
             return "length"
         return None
 

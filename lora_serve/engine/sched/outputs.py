@@ -77,6 +77,9 @@ def _accept_tokens(
     """Append the sampled token, and one more for each draft that the model agrees with."""
     request = seq.request
     is_first_output = not seq.num_output_tokens
+    if not (is_first_output or num_draft_tokens):  # Plain decoding is most of a large step.
+        token = _read_token(result, first_row, request.params.logprobs)
+        return Output(request.id, (token,), seq.append_token(token.id))
 
     tokens: list[Token] = []
     finish_reason: FinishReason | None = None if request.max_tokens else "length"
