@@ -145,7 +145,7 @@ def _penalise_repetition(
 
 
 @inlined
-def _take_shift(counts: Pointer, token: int, frequency: float, presence: float) -> float:
+def _take_shift(counts: Pointer, token: int, frequency: float, presence: float) -> np.float32:
     """Return what a token's count adds to its logit, and clear the count so that it adds once."""
     count = counts[token]
     counts[token] = 0
@@ -185,14 +185,14 @@ def _least_needed(
 
 
 @routine
-def _top_k_mass(row: Pointer, vocab_size: int, top_k: int, least: float) -> float:
+def _top_k_mass(row: Pointer, vocab_size: int, top_k: int, least: float) -> np.float32:
     """Sum the `top_k` largest probabilities, of which the last is `least`."""
     mass = 0.0
     num_larger = 0
     for start in range(0, vocab_size, LANES):
         for token in _tokens_if_above(row, start, vocab_size, least):
             is_larger = row[token] > least
-            mass += row[token] if is_larger else np.float32(0)
+            mass += row[token] if is_larger else 0.0
             num_larger += is_larger
     return np.float32(mass + (top_k - num_larger) * np.float64(least))
 
