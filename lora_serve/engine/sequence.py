@@ -3,6 +3,7 @@
 import hashlib
 import time
 from array import array
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lora_serve.engine.cache.adapter_cache import CachedAdapter
@@ -11,76 +12,93 @@ from lora_serve.engine.plan import pack_sampling
 from lora_serve.engine.request import FinishReason, Request, Token
 from lora_serve.engine.sampling_params import has_penalties
 from lora_serve.engine.spec_decode.proposer import Proposer
+from lora_serve.identity import Digest
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class Sequence:
     """One request's tokens so far, and what it holds while it runs."""
 
-    def __init__(self, request: Request, arrival: int = 0) -> None:
+    request: Request
+    arrival: int = 0
+    """Counts up with each request that the scheduler gets."""
+
+    # Each step reads these, so they are worked out from the request only once.
+    digest: Digest | None = field(init=False)
+    num_labels: int = field(init=False)
+    max_len: int = field(init=False)
+    """Its length once it has all the tokens that it may have."""
+    packed_sampling: bytes = field(init=False)
+    has_penalties: bool = field(init=False)
+
+    arrived_at: float = field(init=False)
+    started_at: float = 0.0
+    """When it first ran. This and the next only explain its latency, and decide nothing."""
+    load_seconds: float = 0.0
+    """How long its adapter has been read or copied while it waited."""
+    has_caused_load: bool = False
+    """Whether it waits for an adapter that was given pages on its account."""
+
+    token_ids: "array[int]" = field(init=False)
+    draft_token_ids: list[int] = field(default_factory=list)
+    """Speculative tokens, which the next step verifies."""
+    proposers: list[Proposer] = field(default_factory=list)
+    num_computed_tokens: int = 0
+    """How many tokens are in the pool, as KV and in its state. It chases `len(token_ids)`."""
+    num_in_flight_tokens: int = 0
+    """How many more are fed by steps whose results are not yet in."""
+    pending_row: int = 0
+    """The row of logits from which the latest of those steps samples its next token."""
+    num_cached_tokens: int | None = None
+    """How much of the prompt the prefix cache gave at the first start."""
+    rope_offset: int = 0
+    """Where its rotary table starts. Only a long sequence under LongRoPE has another."""
+
+    is_running: bool = False
+    adapter: CachedAdapter | None = None
+    """The adapter on which it holds a reference, for as long as it runs."""
+    needs_tokens_on_host: bool = field(init=False)
+    """Whether a step can feed its token only once the host knows it, and never as `PENDING`."""
+    slot: int = 0
+    """Where the workers keep its tokens and penalties while it runs, if it has penalties."""
+    is_slot_filled: bool = False
+
+    # `CacheManager` alone writes these six.
+    block_tables: "list[array[int]]" = field(default_factory=list)
+    """For each cache group: the pages of block 0, then those of block 1, and so on."""
+    outgoing_pages: list[int] = field(default_factory=list)
+    """Pages that have left those tables, but that a step in flight still reads."""
+    num_allocated_tokens: int = 0
+    """How many tokens the block tables of all groups reach."""
+    num_committed_tokens: int = 0
+    """`num_computed_tokens` when blocks were last cached and released."""
+    snapshot_positions: list[int] = field(default_factory=list)
+    """After how many tokens its recurrent state is yet to be cached. A chunk ends at each."""
+    last_snapshot_position: int = 0
+    """The same for the latest snapshot that it has started from or taken, or 0."""
+
+    grammar_masks: list[bytes] | None = field(init=False)
+    """The bitmasks for the next position and for each draft's. None while they are computed."""
+    prompt_logprobs: list[Token] = field(default_factory=list)
+    num_unscored_tokens: int = field(init=False)
+    """How many prompt tokens still need a log-probability."""
+    _hash_chain: list[bytes] = field(init=False)
+
+    def __post_init__(self) -> None:
+        request = self.request
         params = request.params
-        self.request = request
-        self.arrival = arrival
-        """Counts up with each request that the scheduler gets."""
         self.digest = request.adapter.digest if request.adapter else None
         self.num_labels = request.classifier.num_labels if request.classifier else 0
-        self.arrived_at = time.monotonic()
-        self.started_at = 0.0
-        """When it first ran. This and the next only explain its latency, and decide nothing."""
-        self.load_seconds = 0.0
-        """How long its adapter has been read or copied while it waited."""
-        self.has_caused_load = False
-        """Whether it waits for an adapter that was given pages on its account."""
-
-        self.token_ids = array("i", request.prompt_token_ids + request.output_token_ids)
-        self.draft_token_ids: list[int] = []
-        """Speculative tokens, which the next step verifies."""
-        self.proposers: list[Proposer] = []
-        self.num_computed_tokens = 0
-        """How many tokens are in the pool, as KV and in its state. It chases `len(token_ids)`."""
-        self.num_in_flight_tokens = 0
-        """How many more are fed by steps whose results are not yet in."""
-        self.pending_row = 0
-        """The row of logits from which the latest of those steps samples its next token."""
         self.max_len = len(request.prompt_token_ids) + request.max_tokens
-        """Its length once it has all the tokens that it may have."""
-        self.num_cached_tokens: int | None = None
-        """How much of the prompt the prefix cache gave at the first start."""
-        self.rope_offset = 0
-        """Where its rotary table starts. Only a long sequence under LongRoPE has another."""
-
-        self.is_running = False
-        self.adapter: CachedAdapter | None = None
-        """The adapter on which it holds a reference, for as long as it runs."""
-        self.needs_tokens_on_host = bool(params.grammar)
-        """Whether a step can feed its token only once the host knows it, and never as `PENDING`."""
-        self.slot = 0
-        """Where the workers keep its tokens and penalties while it runs, if it has penalties."""
-        self.is_slot_filled = False
-
-        # `CacheManager` alone writes these six.
-        self.block_tables: list[array[int]] = []
-        """For each cache group: the pages of block 0, then those of block 1, and so on."""
-        self.outgoing_pages: list[int] = []
-        """Pages that have left those tables, but that a step in flight still reads."""
-        self.num_allocated_tokens = 0
-        """How many tokens the block tables of all groups reach."""
-        self.num_committed_tokens = 0
-        """`num_computed_tokens` when blocks were last cached and released."""
-        self.snapshot_positions: list[int] = []
-        """After how many tokens its recurrent state is yet to be cached. A chunk ends at each."""
-        self.last_snapshot_position = 0
-        """The same for the latest snapshot that it has started from or taken, or 0."""
-
         self.packed_sampling = pack_sampling(request)
         self.has_penalties = has_penalties(params)
-        self.grammar_masks: list[bytes] | None = None if params.grammar else []
-        """The bitmasks for the next position and for each draft's. None while they are computed."""
 
-        self.prompt_logprobs: list[Token] = []
+        self.arrived_at = time.monotonic()
+        self.token_ids = array("i", request.prompt_token_ids + request.output_token_ids)
+        self.needs_tokens_on_host = bool(params.grammar)
+        self.grammar_masks = None if params.grammar else []
         scores_prompt = params.prompt_logprobs is not None and not request.output_token_ids
         self.num_unscored_tokens = len(request.prompt_token_ids) - 1 if scores_prompt else 0
-        """How many prompt tokens still need a log-probability."""
-
         self._hash_chain = [self._hash_namespace()]
 
     @property
