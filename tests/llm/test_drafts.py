@@ -6,6 +6,7 @@ import pytest
 
 from lora_serve import SamplingParams
 from lora_serve.errors import ConfigError, RequestError
+from lora_serve.worker.startup.settings import OVERLAP_VARIABLE
 from tests.local import LocalLLM, greedy
 from tests.tiny import VARIANTS, make_model
 
@@ -30,15 +31,15 @@ def with_mistakes(token_ids):
 
 
 @pytest.mark.parametrize(
-    ("family", "variant"),
+    ("family", "variant", "overlaps"),
     [
-        ("llama", "medusa_with_lora"),
-        ("gemma3_text", "plain"),
-        ("qwen3_5_text", "dora"),
-        ("qwen3_moe", "larger_vocabulary_lora"),
+        ("llama", "medusa_with_lora", "0"),
+        ("gemma3_text", "plain", "1"),
+        ("qwen3_5_text", "dora", "1"),
+        ("qwen3_moe", "larger_vocabulary_lora", "0"),
     ],
 )
-def test_drafts_change_nothing(tmp_path, family, variant):
+def test_drafts_change_nothing(tmp_path, monkeypatch, family, variant, overlaps):
     model = make_model(tmp_path / "model", family)
     adapter = VARIANTS[variant](tmp_path / "adapter", model)
     prompts = [PROMPT] * len(PARAMS)
@@ -49,6 +50,7 @@ def test_drafts_change_nothing(tmp_path, family, variant):
             assert bits(right) == bits(expected)
             assert right.accepted_tokens > 0.7 * len(expected.tokens)
 
+    monkeypatch.setenv(OVERLAP_VARIABLE, overlaps)
     predictions = [with_mistakes(completion.token_ids) for completion in plain]
     with LocalLLM(model, speculative="ngram", max_num_seqs=2, max_num_batched_tokens=16) as llm:
         together = llm.generate(prompts, PARAMS, adapter, prediction=predictions)
