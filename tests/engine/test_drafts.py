@@ -59,10 +59,9 @@ def test_a_loop_is_drafted_past_the_end_of_the_text():
 
 
 def test_matches_that_keep_failing_are_no_longer_drafted():
-    reply = [token for last in TEXT for token in (3, 4, 5, last)]
-    _, num_rejected_early = decode(NgramProposer(), reply[:200])
+    reply = [token for last in TEXT for token in (3, 4, last)]
     _, num_rejected = decode(NgramProposer(), reply)
-    assert num_rejected - num_rejected_early < 0.3 * (len(reply) - 200)
+    assert 0 < num_rejected < 10
     assert decode(NgramProposer(), TEXT) == (len(TEXT), 0)
 
 
