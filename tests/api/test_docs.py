@@ -4,6 +4,7 @@ from pathlib import Path
 
 from lora_serve.api.lorax.protocol import GenerateParameters
 from lora_serve.api.openai.chat import ChatCompletionRequest
+from lora_serve.api.openai.classify import ClassifyRequest
 from lora_serve.api.openai.completions import CompletionRequest
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -18,6 +19,7 @@ def test_parameters():
     assert (
         missing("api.md", ChatCompletionRequest.model_fields | CompletionRequest.model_fields) == []
     )
+    assert missing("classifiers.md", ClassifyRequest.model_fields) == []
     assert missing("migrating.md", GenerateParameters.model_fields) == []
 
 
