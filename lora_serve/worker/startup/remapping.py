@@ -10,6 +10,8 @@ from lora_serve.checkpoint.weights import ALL_ROWS, Weights
 
 _WEIGHTS_PER_MAPPING = 2**27
 """That is 256 MiB of 16-bit weights."""
+_WEIGHTS_PER_READER = 2**16
+"""A quantised checkpoint with thousands of experts takes seconds to open, so a mapping lasts."""
 
 
 class RemappedWeights:
@@ -23,7 +25,9 @@ class RemappedWeights:
         self._open_weights = open_weights
         self._weights = open_weights()
         self._num_read = 0
-        self.spec = self._weights.spec
+        self.spec = spec = self._weights.spec
+        num_readers = len(spec.modules) if spec.quantization else 0
+        self._num_per_mapping = max(_WEIGHTS_PER_MAPPING, _WEIGHTS_PER_READER * num_readers)
 
     def stored(self, site: Site) -> Weight:
         return self._for_reading(site).stored(site)
@@ -38,7 +42,7 @@ class RemappedWeights:
         return self._weights.constant(site)
 
     def _for_reading(self, site: Site) -> Weights:
-        if self._num_read >= _WEIGHTS_PER_MAPPING:
+        if self._num_read >= self._num_per_mapping:
             self._weights = self._open_weights()
             self._num_read = 0
         if not site.role.is_norm:
