@@ -1,4 +1,4 @@
 """Decides which name means which adapter, and keeps that in the state directory. It needs no Ray.
 
-`registry.py` is the way in. Only `validator.py` reads tensors, and it runs in another process.
+`registry.py` is the way in. Only `sources/validator.py` reads tensors, in another process.
 """

@@ -101,8 +101,9 @@ class Bindings:
         self.publish([name])
 
     def publish_all(self) -> None:
-        self.publish({*self._published, *self._registry.histories, *self._registry.routes})
-        self.publish(self.folders)
+        self.publish(
+            {*self._published, *self._registry.histories, *self._registry.routes, *self.folders}
+        )
 
     def publish(self, names: Iterable[AdapterName]) -> None:
         """Publish those of `names` whose meaning differs from what was last published."""

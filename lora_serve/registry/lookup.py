@@ -7,14 +7,12 @@ from lora_serve.adapters.storage.fetch import kind_of
 from lora_serve.adapters.storage.hub import HubSource
 from lora_serve.adapters.versions import find_version, split_version
 from lora_serve.config import ServerConfig
-from lora_serve.errors import RequestError, UnknownModelError
+from lora_serve.errors import UnknownModelError
 from lora_serve.identity import AdapterInfo, AdapterName, NamedAdapter
 from lora_serve.registry.bindings import Bindings
-from lora_serve.registry.entry import StoredTarget
 from lora_serve.registry.records import Registry
 from lora_serve.registry.sources.folders import AdapterFolders
 from lora_serve.registry.sources.follower import Follower
-from lora_serve.serving.service import WeightedModel
 
 
 class Lookup:
@@ -61,22 +59,6 @@ class Lookup:
             )
         raise UnknownModelError(f"no model or adapter is named {asked!r}", "model")
 
-    async def target(self, asked: WeightedModel) -> StoredTarget:
-        """Resolve a route's target, given by its canonical name, and read it if it is new."""
-        model, weight = asked
-        if model == self._config.base_name:
-            return StoredTarget(name=None, weight=weight)
-        try:
-            name, info = await self.resolve(model)
-        except UnknownModelError as error:
-            if model in self._registry.routes:
-                raise RequestError(
-                    f"{model!r} is only a route, and a target is resolved without routes", "targets"
-                ) from None
-            raise UnknownModelError(str(error), "targets") from None
-        is_version = name != model and bool(split_version(model).prefix)
-        return StoredTarget(name=name, digest=info.digest if is_version else None, weight=weight)
-
     def find_version(self, asked: str) -> AdapterInfo | None:
         """Return the version that `NAME@DIGEST` means, if that name's history has it."""
         versioned = split_version(asked)
@@ -120,3 +102,7 @@ class Lookup:
             records = reversed(self._registry.records.items())
             return next((name for name, record in records if record.source == spelling), None)
         return await asyncio.to_thread(self._folders.name_of, spelling)
+
+
+def unknown_adapter(name: str) -> UnknownModelError:
+    return UnknownModelError(f"no adapter is named {name!r}", "lora_name")

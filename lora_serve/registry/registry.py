@@ -2,9 +2,7 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -13,17 +11,19 @@ from lora_serve.adapters.names import require_loadable, require_plain
 from lora_serve.adapters.storage.fetch import kind_of
 from lora_serve.adapters.versions import split_version
 from lora_serve.config import ServerConfig
-from lora_serve.errors import ConflictError, LoraServeError, RequestError, UnknownModelError
+from lora_serve.errors import ConflictError, RequestError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
 from lora_serve.registry.bindings import Bindings, Publish
 from lora_serve.registry.change_log import log_change
-from lora_serve.registry.entry import Entry, Record, StoredTarget, StoredVersion
-from lora_serve.registry.ingest import AdapterIngest
-from lora_serve.registry.lookup import Lookup
+from lora_serve.registry.entry import Entry, Record, StoredVersion
+from lora_serve.registry.lookup import Lookup, unknown_adapter
+from lora_serve.registry.routes import Routes
 from lora_serve.registry.sources.flags import Flags
 from lora_serve.registry.sources.folders import AdapterFolders
-from lora_serve.registry.sources.follower import REFUSAL_SECONDS, Follower
-from lora_serve.registry.sources.quota import Allowance
+from lora_serve.registry.sources.follower import Follower
+from lora_serve.registry.sources.ingest import AdapterIngest
+from lora_serve.registry.sources.quota import Allowance, require_room_for_name
+from lora_serve.registry.sources.repairs import Repairs
 from lora_serve.registry.sources.uploads import Upload
 from lora_serve.registry.state import RegistryState
 from lora_serve.serving.service import WeightedModel
@@ -60,21 +60,22 @@ class AdapterRegistry:
         self.flags = Flags(self._registry, bindings, ingest, config.base_name)
         self.follower = Follower(self._registry, bindings, self._folders, ingest, config.base_name)
         self._lookup = Lookup(self._registry, bindings, self._folders, self.follower, config)
+        self._routes = Routes(self._registry, bindings, self._lookup, config.base_name)
+        self._repairs = Repairs(self._registry, bindings, ingest)
         self._push_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._next_repairs: dict[Digest, float] = {}
 
     @property
     def pinned(self) -> dict[AdapterName, AdapterInfo]:
         return {name: record.info for name, record in self._records.items() if record.pinned}
 
     @property
-    def pinned_digests(self) -> set[Digest]:
+    def pinned_through_routes(self) -> list[AdapterInfo]:
         """What the pinned names serve, which for a routed name is its targets."""
-        digests = set()
+        adapters: list[AdapterInfo | None] = []
         for name, info in self.pinned.items():
             route = self._registry.routes.get(name)
-            digests.update(map(self._digest_of, route) if route else [info.digest])
-        return set(filter(None, digests))
+            adapters += map(self._routes.adapter_of, route) if route else [info]
+        return list(filter(None, adapters))
 
     @property
     def digests(self) -> set[Digest]:
@@ -102,8 +103,16 @@ class AdapterRegistry:
         await self.state.save()
 
     def trim_histories(self) -> None:
-        """Drop the versions that no change has: after a restart, or beside a busy name."""
-        self._bindings.trim(list(self._registry.histories))
+        """Drop the versions that a lower `keep_versions`, or a removed route, no longer keeps."""
+        num_kept = self._config.keep_versions
+        histories = self._registry.histories
+        self._bindings.trim(
+            [
+                name
+                for name in histories
+                if len(histories[name]) > num_kept + (name in self._records)
+            ]
+        )
 
     async def canonical_name(self, asked: str) -> str:
         return await self._lookup.canonical_name(asked)
@@ -151,6 +160,7 @@ class AdapterRegistry:
             raise RequestError("no version can be staged while --keep-versions is 0", "activate")
         turn = self._push_locks.setdefault(tenant.name, asyncio.Lock())
         async with turn, self._bindings.lock(name):
+            require_room_for_name(name, tenant, self._registry)
             # The versions that this push will drop from the history do not count.
             placeholder = StoredVersion(info=_ANY_NEW_ADAPTER)
             outcome = self._bindings.trimmed(self._with_pushed(name, placeholder, activate))
@@ -170,27 +180,13 @@ class AdapterRegistry:
 
         Returns the targets with their whole digests.
         """
-        is_own = name in self._registry and not split_version(name).prefix
-        if not is_own:
+        if not targets:
+            await self._routes.remove(name, tenant)
+            return []
+        if name not in self._registry or split_version(name).prefix:
             require_plain(name, self._config.base_name)
-        route = tuple([await self._lookup.target(target) for target in targets])
-        if len({(target.name, target.digest) for target in route}) < len(route):
-            raise RequestError("targets names one model twice", "targets")
-
-        async with self._bindings.lock(name, *(target.name for target in route if target.name)):
-            for target, asked in zip(route, targets, strict=True):
-                if target.name and self._digest_of(target) is None:  # it went in the meantime
-                    raise UnknownModelError(
-                        f"no model or adapter is named {asked.model!r}", "targets"
-                    )
-            entry = self._registry.entry(name)
-            if not route and not entry.route:
-                if name not in self._registry and not await self._lookup.is_served_folder(name):
-                    raise _unknown(name)
-                return []
-            await self._bindings.commit(entry.with_route(route))
-            self._log_route(name, route, tenant)
-        return [WeightedModel(self._spell(old.name, old.digest), old.weight) for old in route]
+        require_room_for_name(name, tenant, self._registry)
+        return await self._routes.set(name, targets, tenant)
 
     async def unload(self, name: AdapterName, tenant: Tenant = ADMIN) -> None:
         """Drop a name with its history and its route, or as `NAME@DIGEST`, one old version.
@@ -203,7 +199,7 @@ class AdapterRegistry:
             was_listed = name in self._bindings.folders and not entry.is_tombstoned
             is_folder = was_listed or await self._lookup.is_served_folder(name)
             if name in self._registry or is_folder:
-                self._require_unrouted(name, None, tenant)
+                self._routes.require_unused(name, None, tenant)
                 was_folder = bool(entry.record and entry.record.origin == "folder")
                 is_tombstoned = is_folder or was_folder or entry.is_tombstoned
                 await self._bindings.commit(Entry(name, is_tombstoned=is_tombstoned))
@@ -219,46 +215,13 @@ class AdapterRegistry:
             if self._bindings.ready(name) is None:
                 if name in self._registry.routes:
                     raise RequestError(f"{name!r} is only a route; pin its targets", "lora_name")
-                raise _unknown(name)
+                raise unknown_adapter(name)
             record = self._records[name].model_copy(update={"pinned": pinned})
             await self._commit(replace(self._registry.entry(name), record=record))
         log_change("pinned" if pinned else "unpinned", name, record.info.digest)
 
     async def repair(self, digest: Digest) -> None:
-        """Replace an adapter's damaged copy, if one of its sources still holds that adapter."""
-        async with self._bindings.lock(digest):
-            now = time.monotonic()
-            self._next_repairs = {
-                other: due for other, due in self._next_repairs.items() if due > now
-            }
-            if digest in self._next_repairs:
-                return
-            is_repaired = False
-            for source in self._sources_of(digest):
-                is_repaired = is_repaired or await self._store_again(source, digest)
-            if is_repaired:
-                logger.warning(
-                    "the stored copy of %.12s was damaged, and was read from its source", digest
-                )
-            else:
-                logger.error(
-                    "the stored copy of %.12s is damaged, and no source still holds it; "
-                    "load or push it again",
-                    digest,
-                )
-            # The requests that failed together share one repair.
-            self._next_repairs[digest] = time.monotonic() + (1 if is_repaired else REFUSAL_SECONDS)
-
-    def _sources_of(self, digest: Digest) -> set[str]:
-        versions = (version for history in self._registry.histories.values() for version in history)
-        return {old.source for old in versions if old.info.digest == digest and old.source}
-
-    async def _store_again(self, source: str, digest: Digest) -> bool:
-        """Store what `source` holds now, and return whether that is the adapter `digest`."""
-        with suppress(LoraServeError):
-            async with self._ingest.add(source) as info:
-                return info.digest == digest
-        return False
+        await self._repairs.repair(digest)
 
     def _with_pushed(self, name: AdapterName, version: StoredVersion, activate: bool) -> Entry:
         entry = self._registry.entry(name).with_staged(version)
@@ -272,51 +235,13 @@ class AdapterRegistry:
         async with self._bindings.lock(name):
             info = self._lookup.find_version(asked)
             if info is None:
-                raise _unknown(asked)
+                raise unknown_adapter(asked)
             entry = self._registry.entry(name)
             if info.digest == entry.active_digest:
                 raise ConflictError(f"{asked!r} is the active version of its name", "lora_name")
-            self._require_unrouted(name, info.digest, tenant)
+            self._routes.require_unused(name, info.digest, tenant)
             await self._bindings.commit(entry.without_version(info.digest))
         log_change("unloaded", name, info.digest, tenant=tenant.name, note="only this version")
-
-    def _require_unrouted(self, name: AdapterName, digest: Digest | None, tenant: Tenant) -> None:
-        """Refuse to drop one version, or with None a whole name, that a route would miss."""
-
-        def is_needed_by(route: Sequence[StoredTarget]) -> bool:
-            own = [target for target in route if target.name == name]
-            return any(target.digest == digest for target in own) if digest else bool(own)
-
-        routes = [other for other, route in self._registry.routes.items() if is_needed_by(route)]
-        if digest is None and name in routes:  # a name's own route goes with it
-            routes.remove(name)
-        if routes:
-            shown = next((repr(other) for other in routes if tenant.matches(other)), "")
-            route = f"the route {shown}" if shown else "one of the operator's routes"
-            raise ConflictError(f"{name!r} is a target of {route}; change that first", "lora_name")
-
-    def _digest_of(self, target: StoredTarget) -> Digest | None:
-        """Return the version that a target means now, or None for the base or one that is gone."""
-        if target.name is None:
-            return None
-        entry = self._registry.entry(target.name)
-        digest = target.digest or entry.active_digest
-        return digest if digest in entry.digests else None
-
-    def _spell(self, name: AdapterName | None, digest: Digest | None) -> str:
-        return f"{name}@{digest}" if digest else name or self._config.base_name
-
-    def _log_route(self, name: AdapterName, route: Sequence[StoredTarget], tenant: Tenant) -> None:
-        targets = [
-            f"{self._spell(target.name, self._digest_of(target))}={target.weight:g}"
-            for target in route
-        ]
-        if not route:
-            digest = self._registry.entry(name).active_digest
-        else:
-            digest = self._digest_of(route[0]) if len(route) == 1 else None
-        change = "routed" if route else "unrouted"
-        log_change(change, name, digest, targets=targets, tenant=tenant.name)
 
     async def _commit(self, entry: Entry) -> None:
         """Store an operator's change and publish it, unless its pin has no room."""
@@ -363,7 +288,3 @@ class AdapterRegistry:
         if name in self._bindings.unchecked and not is_own_folder:
             return self._records[name].info.digest != info.digest
         return not is_own_folder and await self._lookup.is_served_folder(name)
-
-
-def _unknown(name: str) -> UnknownModelError:
-    return UnknownModelError(f"no adapter is named {name!r}", "lora_name")

@@ -13,6 +13,7 @@ import openai
 import psutil
 import pytest
 
+from tests.api.registry_service import push
 from tests.cluster.server import BIN, all_at_once, eventually, request, serving
 from tests.tiny import make_adapter
 
@@ -166,6 +167,29 @@ def test_load_replace_pin_and_unload(server, folder, sources, expected):
     assert server.unload("new").is_success
     assert server.post("completions", **request("new", [1], 1)).status_code == 404
     assert server.unload("new").status_code == 404
+
+
+def test_a_replaced_version_is_freed_and_then_cached_if_it_is_asked_for(server, model, folder):
+    def wait_for_a_report():
+        num_requests = replica(server)["requests"]
+        server.bits("base")
+        eventually(lambda: replica(server)["requests"] > num_requests)
+        time.sleep(1.5)  # two polls, in which the replica retires what it is going to
+
+    old, new = (make_adapter(folder / f".v{seed}", model, seed, r=2) for seed in (40, 41))
+    digest = push(server.http, "versioned", old).json()["digest"]
+    answer = server.bits("versioned")
+    eventually(lambda: "versioned" in replica(server)["resident"])
+    num_bytes = replica(server)["pool"]["adapter_bytes"]
+    assert push(server.http, "versioned", new).is_success
+    eventually(lambda: replica(server)["pool"]["adapter_bytes"] < num_bytes)
+
+    num_loads = replica(server)["loads"]
+    for _ in range(2):
+        assert server.bits(f"versioned@{digest}") == answer
+        wait_for_a_report()
+    assert replica(server)["loads"] == num_loads + 1
+    assert server.unload("versioned").is_success
 
 
 def test_folders_are_followed(server, folder, sources, expected):

@@ -2,11 +2,11 @@
 
 from lora_serve.config import ServerConfig
 from lora_serve.placement.table import TableLog
-from lora_serve.registry.ingest import AdapterIngest
 from lora_serve.registry.records import RegistryFile
 from lora_serve.registry.registry import AdapterRegistry
+from lora_serve.registry.sources.ingest import AdapterIngest
+from lora_serve.registry.sources.validator import AdapterValidator
 from lora_serve.registry.state import RegistryState
-from lora_serve.registry.validator import AdapterValidator
 
 
 class LocalRegistry(AdapterRegistry):

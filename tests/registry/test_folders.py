@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from lora_serve.errors import AdapterError, UnavailableError, UnknownModelError
-from lora_serve.registry import validator
+from lora_serve.registry.sources import validator
 from tests.asyncio_helpers import in_loop
 from tests.registry.local_registry import rescan
 

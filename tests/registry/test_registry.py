@@ -18,9 +18,8 @@ from lora_serve.errors import (
     UnknownModelError,
 )
 from lora_serve.model.sharding import ShardMap
-from lora_serve.registry import ingest, validator
-from lora_serve.registry.ingest import PoolRoom
-from lora_serve.registry.sources import follower
+from lora_serve.registry.sources import follower, ingest, validator
+from lora_serve.registry.sources.ingest import PoolRoom
 from tests.asyncio_helpers import in_loop
 from tests.tiny import make_adapter
 
@@ -82,6 +81,18 @@ async def test_a_repository_in_use_moves_to_its_latest_commit(start, hub):
     registry = await start("second", allow_hub=["team/*"])
     third = (await registry.resolve("team/a")).info
     assert len({first, second, third}) == 3
+
+
+@in_loop
+async def test_a_digest_is_a_hub_revision_only_if_the_history_lacks_it(start, hub):
+    registry = await start(allow_hub=["team/*"])
+    first = await registry.resolve("team/a")
+    hub.commit = 1
+    hub.asked.clear()
+    assert await registry.resolve(f"team/a@{first.info.digest[:12]}") == first
+    assert hub.asked == []
+    revision = "team/a@" + "0" * 40
+    assert (await registry.resolve(revision)).name == hub.asked[0] == revision
 
 
 @in_loop

@@ -7,8 +7,7 @@ import shutil
 import pytest
 
 from lora_serve.errors import ConfigError, ConflictError, UnavailableError, UnknownModelError
-from lora_serve.registry import validator
-from lora_serve.registry.sources import listing
+from lora_serve.registry.sources import listing, validator
 from lora_serve.registry.sources.uploads import Uploads
 from lora_serve.serving.service import FileChunk, WeightedModel
 from tests.asyncio_helpers import in_loop
@@ -138,11 +137,11 @@ async def test_a_pin_follows_its_names_route(start, sources):
     registry = await start()
     first, second = [await push(registry, "a", source) for source in sources[:2]]
     await registry.pin("a", True)
-    assert registry.pinned_digests == {second}
+    assert [info.digest for info in registry.pinned_through_routes] == [second]
     await route(registry, "a", f"a@{first}")
-    assert registry.pinned_digests == {first}
+    assert [info.digest for info in registry.pinned_through_routes] == [first]
     third = await push(registry, "a", sources[2])
-    assert registry.pinned_digests == {third}
+    assert [info.digest for info in registry.pinned_through_routes] == [third]
 
 
 @in_loop

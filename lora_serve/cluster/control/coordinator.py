@@ -18,9 +18,9 @@ from lora_serve.placement import policy
 from lora_serve.placement.demand import Demand
 from lora_serve.placement.hash_slots import ReplicaId, assign_hash_slots
 from lora_serve.placement.table import Placement, PlacementTable, TableLog, TableUpdate
-from lora_serve.registry.ingest import AdapterIngest
 from lora_serve.registry.ownership import Ownership
 from lora_serve.registry.registry import AdapterRegistry
+from lora_serve.registry.sources.ingest import AdapterIngest
 from lora_serve.registry.sources.uploads import Upload
 from lora_serve.registry.state import RegistryState
 from lora_serve.serving.service import ClusterStatus, ReplicaStatus, WeightedModel
@@ -294,7 +294,10 @@ class Coordinator:
     async def _plan(self, table: PlacementTable, pool: SmallestPool) -> dict[Digest, Placement]:
         """Run the policy in a thread, since it takes up to a second for a large cluster."""
         demand = self._demand.estimate()
-        pins = self.registry.pinned_digests
+        pinned = self.registry.pinned_through_routes
+        if not pool.holds_pins(pinned):  # a wide route must not take the room of other pins
+            pinned = list(self.registry.pinned.values())
+        pins = [info.digest for info in pinned]
         return await asyncio.to_thread(policy.plan, table, demand, pool.size_of, pool.budget, pins)
 
     def _pins_fit(self, pins: list[AdapterInfo]) -> bool:

@@ -7,7 +7,7 @@ from lora_serve.cluster.transport.messages import ReplicaReport
 from lora_serve.config import ServerConfig
 from lora_serve.identity import AdapterInfo
 from lora_serve.placement.policy import AdapterBudget, pins_fit
-from lora_serve.registry.ingest import PoolRoom
+from lora_serve.registry.sources.ingest import PoolRoom
 
 
 class SmallestPool:

@@ -10,7 +10,7 @@ from lora_serve.checkpoint.fingerprint import Fingerprint
 from lora_serve.cluster.transport.peer import Peer, PeerLostError
 from lora_serve.errors import AdapterError, ConfigError
 from lora_serve.identity import AdapterInfo
-from lora_serve.registry.ingest import PoolRoom
+from lora_serve.registry.sources.ingest import PoolRoom
 from lora_serve.registry.sources.quota import Allowance
 from lora_serve.registry.sources.uploads import Upload
 

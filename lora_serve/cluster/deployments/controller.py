@@ -24,9 +24,9 @@ from lora_serve.cluster.transport.peer import remote_method
 from lora_serve.errors import LoraServeError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
 from lora_serve.placement.hash_slots import ReplicaId
-from lora_serve.registry.ingest import AdapterIngest
 from lora_serve.registry.ownership import HEARTBEAT_FILE
 from lora_serve.registry.records import RegistryFile
+from lora_serve.registry.sources.ingest import AdapterIngest
 from lora_serve.registry.sources.uploads import Upload
 from lora_serve.registry.state import RegistryState
 from lora_serve.serving.service import ClusterStatus, WeightedModel

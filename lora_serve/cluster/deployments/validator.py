@@ -17,7 +17,7 @@ from lora_serve.cluster.setup import Setup
 from lora_serve.cluster.transport.peer import remote_method
 from lora_serve.cluster.transport.ray_peers import ActorPeer
 from lora_serve.identity import AdapterInfo
-from lora_serve.registry.ingest import PoolRoom, Validator
+from lora_serve.registry.sources.ingest import PoolRoom, Validator
 from lora_serve.registry.sources.quota import Allowance
 from lora_serve.registry.sources.uploads import Upload
 
@@ -58,7 +58,7 @@ class ValidatorActor:
     def _validator(self) -> Validator:
         """Open the base model within the first call. A constructor's refusal would be a death."""
         with without_collection():
-            from lora_serve.registry.validator import AdapterValidator
+            from lora_serve.registry.sources.validator import AdapterValidator
 
         setup = self._setup
         return AdapterValidator(setup.state_dir, setup.base, setup.config.ignore_adapter_settings)

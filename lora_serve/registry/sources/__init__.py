@@ -1,1 +1,1 @@
-"""Where adapters come from: folders, the Hub, `lora_modules` and uploads."""
+"""Brings adapters into the store: from folders, the Hub, `lora_modules` and uploads."""

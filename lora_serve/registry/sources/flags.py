@@ -9,8 +9,8 @@ from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.registry.bindings import Bindings
 from lora_serve.registry.change_log import log_change
 from lora_serve.registry.entry import Record
-from lora_serve.registry.ingest import AdapterIngest
 from lora_serve.registry.records import Registry
+from lora_serve.registry.sources.ingest import AdapterIngest
 
 logger = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.registry.bindings import Bindings
 from lora_serve.registry.change_log import log_change
 from lora_serve.registry.entry import Record
-from lora_serve.registry.ingest import AdapterIngest, UnreadableSourceError
 from lora_serve.registry.records import Registry
 from lora_serve.registry.sources.folders import AdapterFolders, Scan
+from lora_serve.registry.sources.ingest import AdapterIngest, UnreadableSourceError
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +73,6 @@ class Follower:
     async def follow_folders(self) -> None:
         """Publish the folders that have come and gone, and read again those that have changed."""
         changed = await self._scan_for_changes()
-        self._bindings.publish_all()
         for name, record in changed.items():
             if record.pinned or name not in self._bindings.unchecked:
                 await self._lock_and_refresh(name, record)
@@ -136,7 +135,9 @@ class Follower:
         if scan is None:
             return {}
 
-        self._bindings.folders = scan.names - {self._base_name}
+        folders = scan.names - {self._base_name}
+        come_or_gone = folders ^ self._bindings.folders
+        self._bindings.folders = folders
         # A record that was replaced during the scan is newer than what the scan saw.
         followed = {
             name: record for name, record in followed.items() if self._records.get(name) is record
@@ -145,6 +146,7 @@ class Follower:
         for name in refused - self._records.keys():
             if not self._was_refused(name, scan.fingerprints.get(name)):
                 self._bindings.problems.pop(name, None)
+        self._bindings.publish(come_or_gone | refused | self._bindings.missing)
         return {
             name: record
             for name, record in followed.items()

@@ -1,4 +1,4 @@
-"""Holds the versions that a tenant has pushed to its `max_stored_bytes`."""
+"""Bounds what one tenant can add to the store and to the registry."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,6 +7,9 @@ from lora_serve.errors import ForbiddenError
 from lora_serve.identity import Digest
 from lora_serve.registry.records import Registry
 from lora_serve.serving.tenants.tenant import Tenant
+
+MAX_NAMES = 10_000
+"""A route, or another name for a stored adapter, takes no bytes. So names have their own limit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,3 +41,12 @@ class Allowance:
                 f"{self.used_bytes:,} of your max_stored_bytes of {self.max_bytes:,}; "
                 "unload a name, or an old version as NAME@DIGEST"
             )
+
+
+def require_room_for_name(name: str, tenant: Tenant, registry: Registry) -> None:
+    """Refuse a new name to a tenant that has too many. Each slows every write of the registry."""
+    if tenant.max_stored_bytes is None or name in registry:
+        return
+    names = registry.histories.keys() | registry.routes.keys()
+    if len(names) >= MAX_NAMES and sum(map(tenant.matches, names)) >= MAX_NAMES:
+        raise ForbiddenError(f"you have {MAX_NAMES:,} names, which is the most; unload some")

@@ -122,7 +122,7 @@ def test_states_versions_and_splits_at_a_phones_width(browser, tokenizer):
             MARKUP,
             "adapter_config.json is empty",
         ]
-        assert texts(browser, "th .badge") == ["base", "ready", "refused", "stale"]
+        assert texts(browser, "tbody th .badge") == ["base", "ready", "refused", "stale"]
         assert texts(browser, "td .badge") == ["demand pin"] * 2
         assert texts(browser, ".targets li") == [f"75% {old}", f"25% {new}"]
 

@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from lora_serve.api.ops import versions
-from lora_serve.registry import validator
+from lora_serve.registry.sources import quota, validator
 from tests.api.registry_service import ask, push, route, serving_registry, unload
 from tests.api.serving import wait_until
 
@@ -69,7 +69,7 @@ def test_another_tenants_name_answers_as_one_that_nobody_has(client, root, sourc
     digest = push(globex, "globex-pushed", sources[1]).json()["digest"]
     assert route(globex, "globex-routed", "globex-pushed").is_success
     monkeypatch.delattr(validator, "fetch")  # so any read would be a 500
-    monkeypatch.delattr("lora_serve.registry.ingest.hub_commit")
+    monkeypatch.delattr("lora_serve.registry.sources.ingest.hub_commit")
 
     def answers(name):
         replies = [
@@ -136,6 +136,19 @@ def test_a_push_past_the_quota_is_refused_and_stores_nothing(server, client, sou
     assert push(acme, "acme-a", sources[1]).is_success
     # This drops the oldest version, and so fits.
     assert push(acme, "acme-a", sources[3]).is_success
+
+
+def test_names_that_take_no_bytes_are_bounded_too(client, sources, monkeypatch):
+    monkeypatch.setattr(quota, "MAX_NAMES", 2)
+    acme = client("acme")
+    assert route(client("globex"), "globex-a", "base").is_success
+    assert [route(acme, f"acme-{name}", "base").status_code for name in "abca"] == [
+        200,
+        200,
+        403,
+        200,
+    ]
+    assert [push(acme, f"acme-{name}", sources[0]).status_code for name in "ac"] == [200, 403]
 
 
 def test_uploads_under_way_are_bounded_before_they_are_validated(server, client, size, monkeypatch):

@@ -21,8 +21,8 @@ from lora_serve.cluster.transport.peer import PeerLostError
 from lora_serve.config import ServerConfig
 from lora_serve.errors import RequestError, UnavailableError
 from lora_serve.identity import AdapterInfo
-from lora_serve.registry.ingest import AdapterIngest
 from lora_serve.registry.records import RegistryFile
+from lora_serve.registry.sources.ingest import AdapterIngest
 from lora_serve.registry.state import RegistryState
 from lora_serve.serving.service import WeightedModel
 from tests.asyncio_helpers import in_loop, until
@@ -288,6 +288,18 @@ async def test_an_operators_pin_reaches_the_replicas_and_a_newcomer_before_it_jo
         assert await until(lambda: replica.client.table.pins("first")) == [info]
         assert await cluster.coordinator.initial_pins("second", replica_report()) == [info]
         assert replica.client.table.replicas == ("first",)
+
+
+@in_loop
+async def test_a_pin_follows_a_route_unless_that_takes_more_than_the_pins_room(tmp_path):
+    async with running_cluster(tmp_path) as cluster:
+        replica = await cluster.add_replica("replica", budget_bytes=500)
+        own = await cluster.load("a", pinned=True)
+        other = await cluster.load("b")
+        await cluster.load("c")
+        for models, pin in [("b", other), ("bc", own)]:
+            await cluster.coordinator.route("a", [WeightedModel(model, 1.0) for model in models])
+            await until(lambda pin=pin: replica.client.table.pins("replica") == [pin])
 
 
 @in_loop

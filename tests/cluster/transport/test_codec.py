@@ -20,7 +20,7 @@ from lora_serve.cluster.transport.messages import (
 from lora_serve.engine.request import Output, Token
 from lora_serve.identity import AdapterInfo
 from lora_serve.placement.table import Placement, PlacementTable, TableLog, Version
-from lora_serve.registry.ingest import UnreadableSourceError
+from lora_serve.registry.sources.ingest import UnreadableSourceError
 from lora_serve.serving.metering.request_metrics import RequestMetrics
 from tests.cluster.without_ray import ingress_report, replica_report
 

@@ -26,7 +26,7 @@ export function showModels({ cards, replicas, traffic }) {
     const servable = cards.filter((card) => card.state !== "refused" && (card.digest || !card.reason));
     ticked ??= new Set(servable.slice(0, FIRST_TICKED).map((card) => card.id));
   }
-  const headings = ["Model", "Versions", ...replicas.map(({ id }) => id), ...(traffic ? TRAFFIC_HEADINGS : [])];
+  const headings = ["Model", ...replicas.map(({ id }) => id), ...(traffic ? TRAFFIC_HEADINGS : [])];
   $("columns").replaceChildren(...headings.map((heading) => element("th", { scope: "col" }, heading)));
   $("legend").hidden = !traffic;
 
@@ -43,8 +43,8 @@ export function showModels({ cards, replicas, traffic }) {
   for (const card of matching.slice(0, MAX_ROWS)) {
     const row = rowOf(card);
     const cells = [...places.map((place) => placeBadge(card, place)), ...(traffic ? trafficTexts(card, traffic) : [])];
-    while (row.node.cells.length > 2) row.node.deleteCell(-1);
-    row.node.append(...cells.map((content, i) => labelledCell(headings[i + 2], content)));
+    while (row.node.cells.length > 1) row.node.deleteCell(-1);
+    row.node.append(...cells.map((content, i) => labelledCell(headings[i + 1], content)));
     shown.set(card.id, row);
   }
   rows.clear();
@@ -59,20 +59,24 @@ export function showModels({ cards, replicas, traffic }) {
   $("more").textContent = `${count(matching.length - MAX_ROWS, "more adapter")}. Filter by name to see them.`;
 }
 
-// A row's first two cells are made anew only when its card changes, so they keep the focus and a selection.
+// A row's first cell is made anew only when its card changes, so it keeps the focus and a selection.
 function rowOf(card) {
   const signature = JSON.stringify([card.state, card.reason, card.digest, card.versions, card.targets]);
   const old = rows.get(card.id);
   if (old?.signature === signature) return old;
   const isOpen = old?.node.querySelector("details")?.open ?? false;
-  return { signature, node: element("tr", {}, nameCell(card), versionsCell(card, isOpen)) };
+  return { signature, node: element("tr", {}, cardCell(card, isOpen)) };
 }
 
-function nameCell(card) {
+function cardCell(card, isOpen) {
   const state = card.parent ? card.state : "base";
-  const cell = element("th", { scope: "row" }, tickBox(card.id, card.id), " ");
-  cell.append(element("span", { className: `badge ${state}` }, state));
+  const badge = element("span", { className: `badge ${state}` }, state);
+  const cell = element("th", { scope: "row" }, tickBox(card.id, card.id), " ", badge);
+  if (card.digest && !card.targets) cell.append(" ", element("code", { title: card.digest }, short(card.digest)));
   if (card.reason) cell.append(element("p", { className: `reason ${state}` }, card.reason));
+  if (card.targets) cell.append(...split(card));
+  const isOnlyTheActive = card.versions.length === 1 && card.versions[0].digest === card.digest;
+  if (card.versions.length && !isOnlyTheActive) cell.append(history(card, isOpen));
   return cell;
 }
 
@@ -83,25 +87,17 @@ function tickBox(model, ...label) {
 
 const versionName = (card, digest) => `${card.id}@${short(digest)}`;
 
-function versionsCell(card, isOpen) {
-  const cell = element("td", { className: "versions" });
-  if (card.targets) cell.append(...split(card));
-  else if (card.digest) cell.append(element("code", { title: card.digest }, short(card.digest)));
-
-  const isOnlyTheActive = card.versions.length === 1 && card.versions[0].digest === card.digest;
-  if (card.versions.length && !isOnlyTheActive) {
-    const items = card.versions.map(({ digest, created }) => {
-      const when = new Date(created * 1000).toLocaleString([], { dateStyle: "short", timeStyle: "short" });
-      const box = tickBox(versionName(card, digest), element("code", { title: digest }, short(digest)));
-      return element("li", {}, box, " ", element("span", { className: "quiet" }, when));
-    });
-    const summary = element("summary", { className: "quiet" }, count(items.length, "version"));
-    cell.append(element("details", { open: isOpen }, summary, element("ul", {}, ...items)));
-  }
-  return cell;
+function history(card, isOpen) {
+  const items = card.versions.map(({ digest, created }) => {
+    const when = new Date(created * 1000).toLocaleString([], { dateStyle: "short", timeStyle: "short" });
+    const box = tickBox(versionName(card, digest), element("code", { title: digest }, short(digest)));
+    return element("li", {}, box, " ", element("span", { className: "quiet" }, when));
+  });
+  const summary = element("summary", { className: "quiet" }, count(items.length, "version"));
+  return element("details", { open: isOpen }, summary, element("ul", {}, ...items));
 }
 
-// A bar of the route's shares if it has several, and a line for each target.
+// A bar of the route's shares if it has several, and each target with its share.
 function split(card) {
   const total = card.targets.reduce((sum, { weight }) => sum + weight, 0);
   const bar = element("div", { className: "bar" });
@@ -143,7 +139,7 @@ function trafficTexts({ id }, { requests, rates, latency }) {
 
 function quantiles({ p50, p95 } = {}) {
   if (p50 == null) return "–";
-  const [scale, unit] = p95 < 1 ? [1000, "ms"] : [1, "s"];
+  const [scale, unit] = p95 < 0.1 ? [1000, "ms"] : [1, "s"];
   return `${+(p50 * scale).toPrecision(2)} / ${+(p95 * scale).toPrecision(2)} ${unit}`;
 }
 

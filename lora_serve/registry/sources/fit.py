@@ -7,7 +7,7 @@ from lora_serve.adapters.convert.adapter import tensors_of
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.errors import AdapterError
 from lora_serve.model.lora.packing import layout_of, num_pages_needed
-from lora_serve.registry.ingest import PoolRoom
+from lora_serve.registry.sources.ingest import PoolRoom
 
 
 def require_fit(adapter: Adapter, spec: ModelSpec, room: PoolRoom) -> None:

@@ -16,9 +16,9 @@ from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.checkpoint.weights import Checkpoint
 from lora_serve.errors import AdapterError
 from lora_serve.identity import AdapterInfo
-from lora_serve.registry.fit import require_fit
-from lora_serve.registry.ingest import NUM_DOWNLOAD_THREADS, PoolRoom, UnreadableSourceError
 from lora_serve.registry.records import store_location
+from lora_serve.registry.sources.fit import require_fit
+from lora_serve.registry.sources.ingest import NUM_DOWNLOAD_THREADS, PoolRoom, UnreadableSourceError
 from lora_serve.registry.sources.quota import Allowance
 from lora_serve.registry.sources.uploads import Upload, Uploads
 
