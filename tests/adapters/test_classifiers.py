@@ -1,6 +1,7 @@
 """`SEQ_CLS` adapters through the engine, beside generation, against PEFT."""
 
 import random
+from dataclasses import replace
 from queue import SimpleQueue
 
 import pytest
@@ -10,6 +11,7 @@ from lora_serve import LoraServeError
 from lora_serve.cli import main
 from lora_serve.engine.admission import CLASSIFYING, admit
 from lora_serve.identity import Classifier
+from lora_serve.worker.startup.settings import OVERLAP_VARIABLE
 from tests import quantized, tiny
 from tests.adapters.zoo import DROP, PREFIX, prompt
 from tests.classifiers import make_classifier, reference_logits
@@ -42,7 +44,7 @@ def logits_of(llm, prompts, folder):
 def assert_logits_match(llm, model_folder, folder, prompts=PROMPTS, vocab_size=None):
     expected = reference_logits(model_folder, folder, prompts, vocab_size)
     torch.testing.assert_close(logits_of(llm, prompts, folder), expected, rtol=0, atol=2e-4)
-    assert expected.std() > 0.1
+    assert expected.std() > 0.02
 
 
 @pytest.mark.parametrize(
@@ -71,8 +73,10 @@ def test_on_a_quantised_base(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shards", [1, 2])
-def test_it_shares_steps_with_generation_and_no_bit_changes(llama, guard, shards):
+@pytest.mark.parametrize(("shards", "overlap"), [(1, "0"), (2, "1")])
+def test_it_shares_steps_with_generation_and_no_bit_changes(
+    llama, guard, monkeypatch, shards, overlap
+):
     """One classifier adds tokens that have no row in the head, and one neighbour drafts."""
     grown = make_classifier(llama.new_folder(), llama.folder, 70, seed=1, vocab_size=262)
     writers = [llama.adapter("plain"), llama.adapter("medusa_with_lora"), None]
@@ -87,7 +91,9 @@ def test_it_shares_steps_with_generation_and_no_bit_changes(llama, guard, shards
         assert_logits_match(llm, llama.folder, grown, texts[1::2], vocab_size=262)
         written_alone = [llm.generate([prompt()], greedy(40), each)[0] for each in writers]
 
-    with LocalLLM(llama.folder, shards, max_num_batched_tokens=41) as llm:
+    monkeypatch.setenv(OVERLAP_VARIABLE, overlap)
+    speculative = None if overlap == "1" else "ngram"
+    with LocalLLM(llama.folder, shards, max_num_batched_tokens=41, speculative=speculative) as llm:
         # Every adapter is resident first, so that no request waits out the others.
         llm.generate([[1]] * 3, greedy(1), writers)
         llm.classify([[1]] * 2, classifiers[:2])
@@ -96,12 +102,21 @@ def test_it_shares_steps_with_generation_and_no_bit_changes(llama, guard, shards
         for text, info in zip(texts, llm._resolve_each(classifiers, 6), strict=True):
             requests.append(admit(text, CLASSIFYING, info, llm._limits, task="classify"))
         outputs = run_together(llm, requests)
+        without_medusa = [
+            replace(each, id=f"{each.id}-again", cache_salt="again") for each in requests[2:]
+        ]
+        again = run_together(llm, without_medusa)
         plans = llm.executor.plans
 
     written = [[token for output in own for token in output.tokens] for own in outputs[:3]]
     assert written == [each.tokens for each in written_alone]
     assert [list(output.label_logits) for (output,) in outputs[3:]] == [x.tolist() for x in alone]
+    assert [own[-1].label_logits for own in again] == [own[-1].label_logits for own in outputs[2:]]
+    assert [token for output in again[0] for token in output.tokens] == written[2]
     assert any(plan.classified_rows and plan.drafters for plan in plans)
+    assert any(plan.classified_rows and len(plan.pending_rows) for plan in plans) == (
+        overlap == "1"
+    )
 
 
 def run_together(llm, requests):

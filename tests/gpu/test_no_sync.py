@@ -17,6 +17,7 @@ from lora_serve.config import EngineConfig
 from lora_serve.model.distributed import SingleRank
 from lora_serve.worker.sample.output import read_result
 from lora_serve.worker.worker import Worker
+from tests.classifiers import make_classifier
 from tests.local import LocalLLM, greedy
 from tests.tiny import VARIANTS, make_model
 
@@ -53,6 +54,7 @@ def test_steps_run_on_the_meta_device(tmp_path, monkeypatch, family, more):
     with LocalLLM(model, kernel_backend="portable", max_num_batched_tokens=24) as llm:
         with patch.object(llm.executor, "copy_adapter", wraps=llm.executor.copy_adapter) as copies:
             llm.generate([[5, 6, 7, 8]] * len(adapters), params, adapters)
+            llm.classify([[5, 6, 7], [8]], make_classifier(tmp_path / "classifier", model, 3))
 
         monkeypatch.setattr(Kernel, "__getitem__", lambda kernel, grid: launch_nothing)
         config = EngineConfig(model=str(model), dtype="float32", pool_memory="32MiB")
