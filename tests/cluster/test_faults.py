@@ -1,4 +1,4 @@
-"""Two replicas of two shards each, with real kills."""
+"""Two replicas of two shards each, with real kills. Their steps overlap, as on GPUs."""
 
 import shutil
 import threading
@@ -23,7 +23,8 @@ def folder(tmp_path_factory, sources):
 
 @pytest.fixture(scope="module")
 def _server(model, folder):
-    with serving(model, "--adapter-dir", folder, "--tensor-parallel-size", 2, replicas=2) as server:
+    flags = ["--adapter-dir", folder, "--tensor-parallel-size", 2]
+    with serving(model, *flags, replicas=2, env={"LORA_SERVE_OVERLAP": "1"}) as server:
         assert server.post("pin_lora_adapter", lora_name="b").is_success
         yield server
 

@@ -115,13 +115,14 @@ def test_using_a_replica_that_nobody_else_wants_is_no_debt(simulation):
 def test_leaving_between_long_prompts_gains_nothing(simulation):
     sim = simulation(max_num_seqs=1, max_num_batched_tokens=128)
     flood(sim, 100, tenant="steady")
-    latest = None
+    latest = {}
     for _ in range(300):
-        if latest is None or latest in sim.ended:
-            latest = sim.submit([2] * 48, 1, tenant="visitor")
+        for tenant, prompt_len in ("heavy", 48), ("light", 8):
+            if tenant not in latest or latest[tenant] in sim.ended:
+                latest[tenant] = sim.submit([2] * prompt_len, 1, tenant=tenant)
         sim.step()
     costs = served(sim)
-    assert costs["visitor"] / costs["steady"] == pytest.approx(1, rel=0.2)
+    assert costs["heavy"] / costs["steady"] == pytest.approx(1, rel=0.2)
 
 
 def test_a_tenant_alone_gets_every_slot(simulation):
