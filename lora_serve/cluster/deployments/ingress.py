@@ -31,7 +31,7 @@ from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
 from lora_serve.registry.sources.uploads import Uploads
 from lora_serve.serving.metering.request_metrics import RequestMetrics
 from lora_serve.serving.service import ClusterStatus, FileChunk, WeightedModel
-from lora_serve.serving.tenants.tenant import Tenant
+from lora_serve.serving.tenants.tenant import ADMIN, Tenant
 from lora_serve.tenancy import TenantSlots
 from lora_serve.text.tokenizer import Tokenizer
 
@@ -90,6 +90,7 @@ class ClusterService:
         # The controller and its validator serve all tenants' calls in the order of their arrival.
         self._lookups = TenantSlots(2)
         self._first_reads = TenantSlots(1)
+        self._changes = TenantSlots(1)
         self._uploads = Uploads(setup.state_dir)
         self._tokenizer_folders = TokenizerFolders(setup)
         self._arrivals: deque[Digest | None] = deque(maxlen=_MAX_UNREPORTED_ARRIVALS)
@@ -168,10 +169,15 @@ class ClusterService:
     async def route(
         self, name: str, targets: Sequence[WeightedModel], tenant: Tenant
     ) -> list[WeightedModel]:
-        return await self._controller.call("route", name, targets, tenant)
+        return await self._change(tenant, "route", name, targets, tenant)
 
     async def unload(self, name: str, tenant: Tenant) -> None:
-        await self._controller.call("unload", name, tenant)
+        await self._change(tenant, "unload", name, tenant)
+
+    async def _change(self, tenant: Tenant, method: str, *args: object) -> Any:
+        """Have the controller change a name. Only the admin may have many changes under way."""
+        call = partial(self._controller.call, method, *args)
+        return await (call() if tenant is ADMIN else self._changes.run_to_end(call))
 
     async def pin(self, name: str, pinned: bool) -> None:
         await self._controller.call("pin", name, pinned)

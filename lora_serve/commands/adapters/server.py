@@ -53,7 +53,7 @@ class Server:
 
 def _reason(refusal: "httpx.Response") -> str:
     if refusal.status_code == 401:
-        return "the key is missing or wrong; give --admin-key or set LORA_SERVE_ADMIN_KEY"
+        return "this needs another key; give --admin-key or set LORA_SERVE_ADMIN_KEY"
     try:
         return refusal.json()["error"]["message"]
     except (ValueError, KeyError, TypeError):  # not ours, but a proxy's

@@ -9,6 +9,7 @@ from lora_serve.cluster.transport.messages import SyncResponse
 from lora_serve.config import ServerConfig
 from lora_serve.identity import NamedAdapter
 from lora_serve.placement.table import TableLog
+from lora_serve.serving.tenants.tenant import ADMIN, Tenant
 from lora_serve.tenancy import current_tenant
 from tests.asyncio_helpers import in_loop, until
 from tests.cluster.without_ray import MODEL_ID, LocalPeer
@@ -49,6 +50,28 @@ async def test_a_tenant_has_one_first_read_under_way_even_if_its_clients_leave(t
     may_end.set()
     assert (await patient).name == "acme-19"
     assert asked[2:] == ["acme-19"]
+
+
+@in_loop
+async def test_a_tenants_changes_take_turns_and_the_admins_do_not(tmp_path):
+    under_way = []
+    may_end = asyncio.Event()
+
+    async def route(name, targets, tenant):
+        under_way.append(tenant)
+        await may_end.wait()
+
+    async def ask(tenant):
+        current_tenant.set(tenant.name)
+        await service.route("name", [], tenant)
+
+    service = make_service(tmp_path, route=route)
+    acme, globex = Tenant("acme"), Tenant("globex")
+    calls = asyncio.gather(*map(ask, [acme] * 5 + [ADMIN] * 5 + [globex]))
+    await until(lambda: globex in under_way)
+    assert (under_way.count(acme), under_way.count(ADMIN)) == (1, 5)
+    may_end.set()
+    await calls
 
 
 @in_loop
