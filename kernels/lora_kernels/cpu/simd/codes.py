@@ -145,7 +145,8 @@ def _emit_look_up_floats(builder: Any, words: Any, table: Any, column: Any) -> A
     first_bit = builder.mul(builder.udiv(column, column.type(_WORDS_PER_LINE)), column.type(4))
     first_bits = builder.add(
         emit_splat(builder, builder.trunc(first_bit, _INT32), num_lanes),
-        words.type((4 * _NIBBLES[:num_lanes]).tolist()),
+        # No torch here: this may be compiled in the warm-up, which refuses its calls.
+        words.type([4 * (lane // _WORDS_PER_LINE) for lane in range(num_lanes)]),
     )
     codes = builder.and_(builder.lshr(words, first_bits), words.type([15] * num_lanes))
     values = ir.Constant(ir.VectorType(_FLOAT, num_lanes), None)
