@@ -1,5 +1,6 @@
 """What the launches must know of the GPU."""
 
+import os
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,8 @@ class Chip(NamedTuple):
         properties = torch.cuda.get_device_properties(device)
         reserved_bytes = 1024  # CUDA keeps so much of a multiprocessor's for each program.
         shared_bytes = properties.shared_memory_per_multiprocessor - reserved_bytes
-        return cls(properties.multi_processor_count, shared_bytes, properties.major == 9)
+        has_wgmma = properties.major == 9 and os.environ.get("DISABLE_MMA_V3") != "1"
+        return cls(properties.multi_processor_count, shared_bytes, has_wgmma)
 
 
 A100 = Chip(num_multiprocessors=108, shared_bytes=163 * 1024, has_wgmma=False)

@@ -104,7 +104,8 @@ class PagedAttention:
                 COLUMNS=_padded_head_dim(layer),
                 num_warps=_num_warps(launch.num_lanes, layer),
                 num_stages=launch.num_stages,
-                maxnreg=255,  # Left alone, the assembler spills to stay at a round number.
+                # For the widest heads, the assembler would spill to stay at 128 registers.
+                maxnreg=255 if layer.head_dim > 256 else None,
                 **cache_arguments(layer, batch),
             )
         if plan.num_partials:
