@@ -38,12 +38,14 @@ def build_api(
     config: ServerConfig,
     metrics: RequestMetrics,
     drain: Drain | None = None,
+    tenants: TenantDirectory | None = None,
 ) -> FastAPI:
     """Build the application of one ingress. `tokenizer` is the base model's."""
     resolver = ModelResolver(service, tokenizer, config.base_name)
     pipeline = Pipeline(service, resolver, metrics)
     context = Context(config, service, resolver, pipeline, metrics)
-    tenants = TenantDirectory(config) if config.keys_file else None
+    if config.keys_file and tenants is None:
+        tenants = TenantDirectory(config)
     access = Access(config, tenants)
 
     client_routes = Routes(dependencies=[Depends(access.require_client)])

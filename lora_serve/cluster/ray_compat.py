@@ -67,8 +67,8 @@ PYTHON_SETTINGS = {
 
 EVERY_LOG_LINE_SETTINGS = {"RAY_DEDUP_LOGS": "0"}
 """A driver would merge lines that differ only in their numbers, as those of requests do."""
-BARE_LOG_LINE_SETTINGS = {"RAY_DISABLE_WORKER_LOG_PREFIX": "1"}
-"""A driver would put an actor's name, in colour, before each of its lines."""
+BARE_LOG_LINE_SETTINGS = {"RAY_DISABLE_WORKER_LOG_PREFIX": "1", "RAY_COLOR_PREFIX": "0"}
+"""A driver would put an actor's name before each of its lines, and colour Ray's own warnings."""
 
 NUM_PROXY_PORTS = 3
 

@@ -76,3 +76,20 @@ def test_a_label_goes_with_its_name_and_the_tenants_tokens_stay(server, sources)
         unload(acme, "acme-step-1").raise_for_status()
     eventually(lambda: 'model="acme-step-1"' not in metrics())
     assert 'tenant="acme"' in metrics()
+
+
+def test_an_ingress_that_starts_while_the_file_is_broken_has_the_last_good_list(server, keys_file):
+    def num_complaints():
+        return server.log.count("the keys file is broken")
+
+    write_keys(keys_file, initech={})  # which revokes acme's key
+    with client_of(server, "initech") as initech, client_of(server, "acme") as acme:
+        eventually(lambda: initech.get("/v1/models").is_success)
+        keys_file.write_text("tenants: [")
+        eventually(num_complaints)
+        (ingress,) = server.actors("Ingress")
+        ingress.kill()
+        eventually(lambda: num_complaints() == 2, 120)
+        eventually(lambda: initech.get("/v1/models").is_success)
+        assert acme.get("/v1/models").status_code == 401
+    assert "\x1b" not in server.log

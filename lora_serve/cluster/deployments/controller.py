@@ -39,6 +39,7 @@ class Controller:
     async def __init__(self, setup: Setup) -> None:  # type: ignore[misc]  # Serve awaits it
         log_to_stderr(setup.config.log_format)
         ray_compat.require_known_actor_names()
+        self._last_good_keys: bytes | None = None
         validator = ValidatorClient(partial(start_validator, setup))
 
         app_name = serve.get_replica_context().app_name
@@ -81,6 +82,13 @@ class Controller:
 
     async def status(self, asking_ingress: str) -> ClusterStatus:
         return self._coordinator.status(asking_ingress)
+
+    async def keep_good_keys(self, content: bytes) -> None:
+        """Remember a keys file that an ingress has found good."""
+        self._last_good_keys = content
+
+    async def last_good_keys(self) -> bytes | None:
+        return self._last_good_keys
 
     async def drain(self) -> None:
         await self._coordinator.drain()

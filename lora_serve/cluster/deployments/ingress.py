@@ -17,6 +17,7 @@ from lora_serve.adapters.versions import Binding
 from lora_serve.api.draining import Drain
 from lora_serve.cluster.background import in_background, repeat
 from lora_serve.cluster.deployments.dispatcher import Dispatcher
+from lora_serve.cluster.deployments.keys_backup import open_tenants
 from lora_serve.cluster.launch.imports import import_transformers_without_torch, without_collection
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.setup import Setup, TokenizerFolders
@@ -25,12 +26,14 @@ from lora_serve.cluster.transport.messages import IngressReport
 from lora_serve.cluster.transport.peer import Peer
 from lora_serve.cluster.transport.ray_peers import DeploymentPeer
 from lora_serve.cluster.transport.replica_client import ReplicaClient
+from lora_serve.config import ServerConfig
 from lora_serve.engine.request import Output, Request
 from lora_serve.errors import UnavailableError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
 from lora_serve.registry.sources.uploads import Uploads
 from lora_serve.serving.metering.request_metrics import RequestMetrics
 from lora_serve.serving.service import ClusterStatus, FileChunk, WeightedModel
+from lora_serve.serving.tenants.directory import TenantDirectory
 from lora_serve.serving.tenants.tenant import ADMIN, Tenant
 from lora_serve.tenancy import TenantSlots
 from lora_serve.text.tokenizer import Tokenizer
@@ -64,13 +67,16 @@ class Ingress:
 
         in_background(repeat(follow_table))
         await has_table.wait()
+        self._tenants = await self._service.open_tenants(setup.config)
 
     def __serve_build_asgi_app__(self) -> Any:
         """Return the FastAPI app. Serve calls this, and gives the app the requests of its proxy."""
         from lora_serve.api.app import build_api
 
         service = self._service
-        return build_api(service, self._tokenizer, self._config, service.traffic, service.drain)
+        return build_api(
+            service, self._tokenizer, self._config, service.traffic, service.drain, self._tenants
+        )
 
 
 class ClusterService:
@@ -96,6 +102,9 @@ class ClusterService:
         self._arrivals: deque[Digest | None] = deque(maxlen=_MAX_UNREPORTED_ARRIVALS)
         self._ref_counts: Counter[Digest] = Counter()
         """How many open requests need each stored adapter."""
+
+    async def open_tenants(self, config: ServerConfig) -> TenantDirectory | None:
+        return await open_tenants(config, self._controller) if config.keys_file else None
 
     async def follow_table(self) -> None:
         """Poll the controller once: report the traffic, and take in the answer."""

@@ -29,19 +29,21 @@ class TenantDirectory:
     """Finds the tenant of a key: one in the keys file, or the holder of the API or admin key.
 
     The constructor raises a `ConfigError` if the file is broken. Later, the last good list stays.
+    With `content`, it starts from that in place of the file's.
     """
 
-    def __init__(self, config: ServerConfig) -> None:
+    def __init__(self, config: ServerConfig, content: bytes | None = None) -> None:
         assert config.keys_file
         self._path = config.keys_file
         holders = (config.api_key, API_KEY_HOLDER), (config.admin_key, ADMIN)
         self._unlisted = {hash_of_setting(key): holder for key, holder in holders if key}
         self._last_complaint = ""
         try:
-            self._content = self._read()
+            self._content = content or self._read()
             self._listed = parse_keys_file(self._content, self._unlisted)
         except ConfigError as error:
             raise ConfigError(f"keys_file {self._path!r}: {error}") from None
+        self.last_good_content = self._content
 
     def find(self, key_hash: str) -> Tenant | None:
         """Look a key up by its hash, so that the time this takes tells nothing of any key."""
@@ -64,6 +66,7 @@ class TenantDirectory:
             if content != self._content:
                 self._content = content  # A broken file, too, is parsed only once.
                 self._listed = parse_keys_file(content, self._unlisted)
+                self.last_good_content = content
                 self._last_complaint = ""
                 self._log_tenants()
         except ConfigError as error:
