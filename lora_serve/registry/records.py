@@ -3,11 +3,11 @@
 import asyncio
 import hashlib
 import json
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from itertools import chain
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from lora_serve.adapters.storage.filesystem import Storage
 from lora_serve.adapters.storage.stored_files import StoredFiles
@@ -93,6 +93,29 @@ class _Header(BaseModel):
     format: int
 
 
+class _Dumper:
+    """Turns each name's immutable value into plain data, again only when it has been replaced.
+
+    The whole file is written at each change, and converting it all would be most of that work.
+    """
+
+    def __init__(self, value_type: Any) -> None:
+        self._adapter = TypeAdapter(value_type)
+        self._values: Mapping[AdapterName, object] = {}
+        self._dumped: dict[AdapterName, Any] = {}
+
+    def dump(self, values: Mapping[AdapterName, object]) -> dict[AdapterName, Any]:
+        dumped = {}
+        for name, value in values.items():
+            if self._values.get(name) is value:
+                dumped[name] = self._dumped[name]
+            else:
+                dumped[name] = self._adapter.dump_python(value, mode="json")
+        self._values = dict(values)
+        self._dumped = dumped
+        return dumped
+
+
 def store_location(state_dir: str) -> str:
     return f"{state_dir.rstrip('/')}/adapters"
 
@@ -108,6 +131,8 @@ class RegistryFile:
             f"{spec.vocab_size} tokens"
         )
         self._written = b""
+        self._records = _Dumper(Record)
+        self._histories = _Dumper(tuple[StoredVersion, ...])
         self.ownership = Ownership(self._storage, app)
 
     async def open(
@@ -123,7 +148,9 @@ class RegistryFile:
 
     def write(self, registry: Registry) -> None:
         """Store the registry. If this returns, every later controller will read it."""
-        fields = registry.model_dump(mode="json")
+        fields = registry.model_dump(mode="json", exclude={"records", "histories"})
+        fields["records"] = self._records.dump(registry.records)
+        fields["histories"] = self._histories.dump(registry.histories)
         fields[_CHECKSUM_KEY] = _checksum(fields)
         data = json.dumps(fields, separators=(",", ":")).encode()
         self.ownership.require()
@@ -213,9 +240,11 @@ class RegistryFile:
 def _migrate(registry: Registry) -> None:
     """Bring a registry to the current format: each active version starts its name's history."""
     registry.format = FORMAT
-    for name, record in list(registry.records.items()):
-        version = StoredVersion(info=record.info, source=record.source)
-        registry.put(registry.entry(name).with_staged(version))
+    for name, record in registry.records.items():
+        history = registry.histories.get(name, ())
+        if all(version.info.digest != record.info.digest for version in history):
+            active = StoredVersion(info=record.info, source=record.source)
+            registry.histories[name] = (active, *history)
 
 
 def _checksum(fields: dict[str, Any]) -> str:

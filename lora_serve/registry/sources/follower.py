@@ -12,7 +12,7 @@ from cachetools import FIFOCache
 from lora_serve.errors import AdapterError, LoraServeError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.registry.bindings import Bindings
-from lora_serve.registry.change_log import log_change
+from lora_serve.registry.change_log import Change, log_change
 from lora_serve.registry.entry import Record
 from lora_serve.registry.records import Registry
 from lora_serve.registry.sources.folders import AdapterFolders, Scan
@@ -220,7 +220,7 @@ class Follower:
         old = self._registry.entry(name)
         self._bindings.remember(old.with_active(record, keeps_route=True))
         if record.info.digest != old.active_digest:
-            change = "changed" if old.record else "read"
+            change: Change = "changed" if old.record else "read"
             note = "its route still decides what is served" if old.route else None
             log_change(change, name, record.info.digest, source=record.source, note=note)
         return record.info
