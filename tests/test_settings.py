@@ -20,7 +20,7 @@ def test_every_setting_has_a_flag():
     line = """serve m --dtype float16 --kernel-backend portable --max-model-len 9 --max-num-seqs 8
         --max-num-batched-tokens 7 --pool-memory 2GiB --max-loras 6 --served-model-name n
         --adapter-dir d --lora-modules a=x b=y=z --lora-modules c=w --allow-hub o/* p/q
-        --state-dir s3://s --replicas 5
+        --state-dir s3://s --keep-versions 0 --replicas 5 --quantization int8
         --tensor-parallel-size 4 --max-queued-requests 3 --api-key secret-1 --admin-key secret-2
         --keys-file k.yaml --log-format json
         --ignore-adapter-settings trainer_name run_id --speculative ngram"""

@@ -55,7 +55,7 @@ def test_acknowledged_changes_survive_a_second_server_and_kill_9(
         assert server.load("local", "old").is_success
         assert server.load("local", "copied", load_inplace=True).is_success
         assert server.unload("unloaded").is_success
-        assert push(server.http, "pushed", sources[3]).is_success
+        assert push(server.http, "pushed", sources[4]).is_success
         assert server.http.put("/v1/adapters/bad", files={"config.json": b"{"}).status_code == 400
         assert not client.list_objects_v2(Bucket="team", Prefix="state/uploads")["KeyCount"]
         assert "-key" not in server.log
@@ -72,7 +72,7 @@ def test_acknowledged_changes_survive_a_second_server_and_kill_9(
         assert server.replicas()[0]["resident"] == ["remote"]
         assert server.bits("remote") == expected(sources[0])
         assert server.bits("local") == expected(sources[2])
-        assert server.bits("pushed") == expected(sources[3])
+        assert server.bits("pushed") == expected(sources[4])
         assert server.post("completions", **request("unloaded", [1], 1)).status_code == 404
         assert len(stored(client)) == 4  # with the version that "local" had before
         assert server.unload("local").is_success
