@@ -63,6 +63,7 @@ def test_a_slow_request_is_explained_and_its_first_read_counts_towards_its_first
         await asyncio.sleep(0.05)
         yield Output(request.id, (Token(70),), "length", replica="second")
 
+    monkeypatch.setattr(scripted.service, "bindings", dict)  # No adapter has been read yet.
     monkeypatch.setattr(scripted.service, "resolve", read_slowly)
     scripted.service.script = script
     _, line = logged(scripted.complete(model="org/clerk").headers["x-request-id"])
