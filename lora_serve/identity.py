@@ -1,6 +1,6 @@
 """What an adapter is called, what it is, and what is known of it without reading its tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, NewType
 
 AdapterName = NewType("AdapterName", str)
@@ -45,7 +45,7 @@ class AdapterInfo:
     """For a weighted sum, the stored adapters and their scales. The sum itself is never stored."""
     classifier: Classifier | None = None
     """Set if it classifies, and then it cannot generate."""
-    trained_on: str | None = None
+    trained_on: str | None = field(default=None, compare=False)
     """How the base that it was trained on was quantised, if that shows. No part of the digest."""
 
     @property

@@ -165,7 +165,7 @@ def test_every_setting_of_the_installed_peft_has_a_rule():
             f"read from '{SHARD}'; .* one file",
         ),
         ({"rename": lambda key: key.replace("model.layers", "layers")}, "without its head"),
-        ({"tensors": {f"{PREFIX}v_head.summary.weight": torch.ones(1, 42)}}, "reward model"),
+        ({"tensors": {f"{PREFIX}v_head.summary.weight": torch.ones(1, 42)}}, "heads of other tasks"),
         ({"lora_alpha": DROP}, "lora_alpha"),
         ({"lora_alpha": float("nan")}, "lora_alpha"),
         ({"lora_alpha": True}, "lora_alpha"),
@@ -201,7 +201,6 @@ def test_every_setting_of_the_installed_peft_has_a_rule():
         ({"tensors": {f"{Q}.lora_diag": torch.ones(4)}}, "lora_diag"),
         ({"tensors": {f"{Q}.base_layer.bias": torch.ones(60)}}, "q_proj.bias cannot be applied"),
         ({"tensors": {f"{Q}.base_layer.weight": torch.ones(60, 42)}}, "whole linear layer"),
-        ({"tensors": {f"{PREFIX}v_head.weight": torch.ones(2, 42)}}, "v_head is not a module"),
         (
             {"tensors": {f"{PREFIX}lm_head.weight": torch.ones(100, 42)}},
             "100 tokens.*another model",
