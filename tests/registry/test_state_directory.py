@@ -13,6 +13,7 @@ from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.errors import ConfigError, UnavailableError
 from lora_serve.registry import ownership
 from tests.asyncio_helpers import in_loop
+from tests.classifiers import make_classifier
 from tests.tiny import make_model, reference_model
 
 
@@ -228,3 +229,13 @@ async def test_a_lost_registry_is_written_again_and_never_taken_for_an_empty_one
         await start()
     await registry.state.repair()
     assert (await start()).published["a"] == info
+
+
+@in_loop
+async def test_labels_and_the_training_base_outlive_a_restart(start, base, sources):
+    config = {"id2label": {0: "safe", 1: "unsafe"}}
+    folder = make_classifier(sources[0].parent / "guard", base.source, 2, config=config)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="org/tiny-bnb-4bit")
+    await load(await start(), "a", folder)
+    info = (await (await start("second")).resolve("a")).info
+    assert (info.classifier.labels, info.trained_on) == (("safe", "unsafe"), "nf4")
