@@ -90,11 +90,7 @@ def _hash_weights(folder: Path, spec: ModelSpec) -> str:
     def hash_site(site: Site) -> bytes:
         if site in spec.constants:
             return hash_tensors(checkpoint.constant(site))
-        weight = checkpoint.stored(site)
-        if isinstance(weight, torch.Tensor):
-            return hash_tensors(weight, checkpoint.bias(site))
-        zeros = torch.as_tensor(weight.zeros).flatten()
-        return hash_tensors(weight.codes, weight.scales, zeros, weight.table, checkpoint.bias(site))
+        return hash_tensors(*checkpoint.as_saved(site), checkpoint.bias(site))
 
     def hash_tensors(*tensors: torch.Tensor | None) -> bytes:
         hashed = hashlib.sha256()

@@ -90,6 +90,10 @@ class Checkpoint:
     def constant(self, site: Site) -> Tensor:
         return self._tensors[self.spec.key_map.path(site)]
 
+    def as_saved(self, site: Site) -> list[Tensor]:
+        """Return the tensors that hold a site's weight, with no conversion that could change."""
+        return self._quantized.saved_tensors.get(site) or [self._site_tensor(site, "weight")]
+
     def _read_quantized(self, site: Site, rows: slice) -> QuantizedWeight:
         module = self._quantized.module(site)
         outputs = share_of(module, site, torch.arange(module.out_features))

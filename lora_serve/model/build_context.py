@@ -52,7 +52,7 @@ class BuildContext:
         if isinstance(weight, Tensor):
             return weight[own.outputs, own.inputs].to(self.dtypes.weights)
         if own.inputs.start % INPUT_ALIGNMENT or own.inputs.stop % INPUT_ALIGNMENT:
-            return weight.rows(own.outputs).dequantize()[:, own.inputs]
+            return weight.rows(own.outputs).dequantize()[:, own.inputs].to(self.dtypes.weights)
         return weight.rows(own.outputs).columns(own.inputs)
 
     def linear_bias(self, sites: Sequence[Site]) -> Tensor | None:

@@ -14,8 +14,12 @@ from lora_serve.checkpoint.quantization.rounding import (
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.checkpoint.weights import ALL_ROWS, Weights
 
-_DECODER_ROUNDERS = {"int8": round_to_int8, "int4": round_to_int4, "nf4": round_to_nf4}
-_HEAD_ROUNDERS = {"int8": round_to_int8, "int4": round_to_int8}
+_DECODER_ROUNDERS: dict[str, Rounder] = {
+    "int8": round_to_int8,
+    "int4": round_to_int4,
+    "nf4": round_to_nf4,
+}
+_HEAD_ROUNDERS: dict[str, Rounder] = {"int8": round_to_int8, "int4": round_to_int8}
 
 
 def as_served(weights: Weights, quantization: str | None) -> Weights:

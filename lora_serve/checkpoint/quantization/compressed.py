@@ -1,7 +1,5 @@
 """compressed-tensors, as llm-compressor writes it: W4A16, W8A16, W8A8 and FP8."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
@@ -39,8 +37,7 @@ class PackedReader:
         saved_shape = saved.take("weight_shape", (torch.int64, torch.int32), 2).tolist()
         if saved_shape != shape:
             raise saved.mismatch("weight_shape", f"is {saved_shape}", str(shape))
-        num_words = saved.take("weight_packed", (torch.int32,)).numel() // saved.out_features
-        self._bits: Literal[4, 8] = 8 if num_words == ceil_div(saved.in_features, 4) else 4
+        self._bits = saved.packed_bits("weight_packed")
         row_bits = saved.in_features * self._bits
         self._row_bytes = row_bits // 8
         self._words = saved.take(

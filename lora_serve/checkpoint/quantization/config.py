@@ -62,10 +62,17 @@ def read_quantization(model_config: dict[str, Any]) -> QuantizationSpec | None:
 
 
 def find_quantization_config(model_config: dict[str, Any]) -> Any:
-    """Return the `quantization_config` of the model or of its decoder, as transformers does."""
+    """Return the `quantization_config` of the model or of its decoder, as transformers does.
+
+    llm-compressor's first releases called it `compression_config`.
+    """
     decoder = model_config.get("text_config")
     of_decoder = decoder.get("quantization_config") if isinstance(decoder, dict) else None
-    return model_config.get("quantization_config") or of_decoder
+    return (
+        model_config.get("quantization_config")
+        or of_decoder
+        or model_config.get("compression_config")
+    )
 
 
 def unsupported(what: str) -> ConfigError:
@@ -181,7 +188,11 @@ class _CompressedConfig(BaseModel):
 
 
 def _compressed_tensors(settings: dict[str, Any]) -> QuantizationSpec:
-    for setting in ("sparsity_config", "transform_config", "kv_cache_scheme"):
+    sparsity = settings.get("sparsity_config")
+    # One of the format "dense" only says how many of the weights happen to be zero.
+    if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
+        raise unsupported("compressed-tensors and a sparsity_config that is not dense")
+    for setting in ("transform_config", "kv_cache_scheme"):
         if settings.get(setting):
             raise unsupported(f"compressed-tensors and a {setting}")
     config = _CompressedConfig.model_validate(settings)

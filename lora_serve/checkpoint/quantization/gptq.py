@@ -1,7 +1,5 @@
 """GPTQ in 4 and 8 bits, as AutoGPTQ, gptqmodel and AutoRound write it."""
 
-from typing import Literal
-
 import torch
 from torch import Tensor
 
@@ -32,9 +30,7 @@ class GptqReader:
 
     def __init__(self, saved: SavedLinear) -> None:
         out_features = saved.out_features
-        # Modules may differ in their bits and groups, so the shapes decide both.
-        num_words = saved.take("qweight", (torch.int32,)).numel() // out_features
-        self._bits: Literal[4, 8] = 8 if num_words == ceil_div(saved.in_features, 4) else 4
+        self._bits = saved.packed_bits("qweight")
         codes_per_word = WORD_BITS // self._bits
         self._row_bytes = saved.in_features * self._bits // 8
         self._words = saved.take(

@@ -40,6 +40,8 @@ class QuantizedLinears:
         """Take their tensors out of `tensors`, all but the biases that the model has."""
         self._spec = spec
         self._readers: dict[Site, tuple[Module, Reader]] = {}
+        self.saved_tensors: dict[Site, list[Tensor]] = {}
+        """What each site is read from, in the order of the tensors' names."""
         if spec.quantization is None:
             return
         by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -84,6 +86,8 @@ class QuantizedLinears:
         if reader is None:
             return set()
         self._readers |= dict.fromkeys(module.sites, (module, reader))
+        used = [tensors[name] for name in sorted(saved.used_names & tensors.keys())]
+        self.saved_tensors |= dict.fromkeys(module.sites, used)
         # AutoGPTQ gives every linear a bias, of zeros where the model has none.
         if not module.has_bias and "bias" in saved and not tensors["bias"].any():
             saved.skip("bias")

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -38,6 +38,11 @@ class SavedLinear:
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
+
+    def packed_bits(self, name: str) -> Literal[4, 8]:
+        """Tell the width of the codes that a tensor packs into words. Modules may differ in it."""
+        num_words = self.take(name, (torch.int32,)).numel() // self.out_features
+        return 8 if num_words == ceil_div(self.in_features, 4) else 4
 
     def take(self, name: str, dtypes: Collection[torch.dtype], *shape: int) -> Tensor:
         """Return a tensor that must have one of `dtypes`, and `shape` if that is given."""

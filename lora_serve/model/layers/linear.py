@@ -1,15 +1,18 @@
 """Linears that add each token's own LoRA to the base's product."""
 
+import logging
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from lora_kernels.metadata import Segments
-from lora_kernels.quantized import stack_experts
+from lora_kernels.quantized import Weight, stack_experts
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.model.build_context import BuildContext
 from lora_serve.model.forward_batch import ForwardBatch
 from lora_serve.model.lora.fused_sites import FusedSites
+
+logger = logging.getLogger(__name__)
 
 
 class AdaptedLinear:
@@ -36,7 +39,7 @@ class ExpertLinear:
         parts = []
         for role in roles:
             sites = [Site(role, layer, expert) for expert in range(num_experts)]
-            parts.append(stack_experts([context.linear_weight(site) for site in sites]))
+            parts.append(_stack(context, sites))
         self.base = context.backend.pack(parts)
         # The LoRA mapping shifts these to the sites of each row's own expert.
         self.sites = FusedSites(context.shard, [Site(role, layer, expert=0) for role in roles])
@@ -45,3 +48,15 @@ class ExpertLinear:
         y = batch.backend.grouped_linear(x, self.base, experts)
         self.sites.adapt_linear(y, x, batch.lora, batch.backend)
         return y
+
+
+def _stack(context: BuildContext, sites: Sequence[Site]) -> Weight:
+    """Stack one projection of all experts. One product serves them, so they must be of one kind."""
+    experts = [context.linear_weight(site) for site in sites]
+    stack = stack_experts(experts)
+    if not isinstance(stack, Tensor):
+        return stack
+    if not all(isinstance(expert, Tensor) for expert in experts):
+        path = context.spec.key_map.path(sites[0])
+        logger.warning("%s and the other experts are not quantised alike, so all are widened", path)
+    return stack.to(context.dtypes.weights)

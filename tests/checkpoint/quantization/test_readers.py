@@ -169,6 +169,14 @@ def test_the_fingerprint_covers_every_tensor(pair, tmp_path, scheme, name):
     assert fingerprint(same) == fingerprint(pair(scheme).folder) != fingerprint(changed)
 
 
+def test_what_the_first_llm_compressor_wrote(pair, tmp_path):
+    folder = pair("w8a8").folder
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    settings["sparsity_config"] = {"format": "dense", "global_sparsity": 1.2}
+    old = save_like(folder, tmp_path / "old", quantization_config=None, compression_config=settings)
+    assert read_spec(old) == read_spec(folder)
+
+
 def group(layout="pack-quantized", **weights):
     return {"config_groups": {"group_0": {"format": layout, "weights": {"num_bits": 4} | weights}}}
 
