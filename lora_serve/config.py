@@ -1,11 +1,13 @@
 """The settings behind the command line, the Serve YAML `args` and `LLM`."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ByteSize,
     ConfigDict,
     Field,
@@ -22,6 +24,16 @@ from lora_serve.errors import ConfigError
 
 Key = Annotated[SecretStr, Field(min_length=1)]
 LogFormat = Literal["text", "json"]
+
+
+def _require_whole_size(size: object) -> object:
+    """Refuse a size of which pydantic would read only the start: to it, 1,000GB is one byte."""
+    if isinstance(size, str) and not re.fullmatch(r"\s*\d*\.?\d+\s*\w*\s*", size):
+        raise ValueError("must be one number and its unit, as in 1.5GiB")
+    return size
+
+
+Size = Annotated[ByteSize, BeforeValidator(_require_whole_size)]
 
 
 class EngineConfig(BaseModel):
@@ -43,7 +55,7 @@ class EngineConfig(BaseModel):
     """The most sequences that a replica runs at once."""
     max_num_batched_tokens: PositiveInt | None = None
     """The most tokens in one step. The default is 512 on the CPU and 4096 on a GPU."""
-    pool_memory: Annotated[ByteSize, Field(gt=0)] | None = None
+    pool_memory: Annotated[Size, Field(gt=0)] | None = None
     """Memory for KV and adapters on each shard, as in 2GiB. The default suits the device."""
     max_loras: PositiveInt | None = None
     """An optional cap on the adapters resident on a replica."""

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import Response
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from lora_serve.api.context import Context
 from lora_serve.api.http.request_model import RequestModel, only
@@ -42,6 +42,11 @@ class Prediction(RequestModel):
 
     type: Literal["content"] = "content"
     content: str | Annotated[list[TextPart], Field(fail_fast=True)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_bare_text(cls, prediction: object) -> object:
+        return {"content": prediction} if isinstance(prediction, str) else prediction
 
     def text(self) -> str:
         if isinstance(self.content, str):

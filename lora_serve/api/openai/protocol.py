@@ -25,8 +25,8 @@ def as_prompt_list(prompts: Prompts) -> list[_Prompt]:
 
 
 def as_user_id(user: object) -> str:
-    """Return a request's `user` as text. Clients also send numbers."""
-    return str(user) if isinstance(user, str | int) else ""
+    """Return a request's `user` as text of a bounded length. Clients also send numbers."""
+    return str(user)[: limits.MAX_NAME_LENGTH] if isinstance(user, str | int) else ""
 
 
 class ScaledAdapter(RequestModel):

@@ -18,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from lora_serve.config import Size
 from lora_serve.errors import ConfigError
 from lora_serve.serving.tenants.tenant import DEFAULT_MAX_STORED_BYTES, Tenant
 
@@ -95,7 +96,7 @@ class _Entry(BaseModel):
     can_push: bool = False
     weight: float = Field(1.0, ge=0.001, le=1_000_000)
     max_concurrent: PositiveInt | None = None
-    max_stored_bytes: ByteSize = ByteSize(DEFAULT_MAX_STORED_BYTES)
+    max_stored_bytes: Size = ByteSize(DEFAULT_MAX_STORED_BYTES)
 
     @model_validator(mode="before")
     @classmethod
@@ -172,7 +173,9 @@ def _load_yaml(content: bytes) -> object:
         raise ConfigError(f"{where}this is not valid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(f"it is not UTF-8 text at byte {error.position}") from None
-    except (RecursionError, ValueError):
+    except ConfigError:
+        raise
+    except Exception:  # A tag, as in `!!bool maybe`, runs a constructor that may raise anything.
         raise ConfigError("this is not valid YAML") from None
 
 

@@ -41,6 +41,7 @@ def test_usage_counts_the_right_and_the_wrong_parts_of_a_prediction(real, plain)
     text = plain.message.content
     accepted, rejected = predicted(text)
     assert accepted >= 40 and rejected == 0
+    assert counts(chat(real, prediction=text).usage) == (accepted, rejected)
     parts = [{"type": "text", "text": part} for part in (text[:9], text[9:])]
     assert predicted(parts) == (accepted, 0)
 
@@ -65,7 +66,7 @@ def test_a_stream_gives_the_same_text_and_counts(real, plain):
 @pytest.mark.parametrize(
     "prediction",
     [
-        "text",
+        7,
         {"type": "content"},
         {"type": "file", "content": "text"},
         {"type": "content", "content": [{"type": "image_url"}]},
