@@ -165,7 +165,10 @@ def test_every_setting_of_the_installed_peft_has_a_rule():
             f"read from '{SHARD}'; .* one file",
         ),
         ({"rename": lambda key: key.replace("model.layers", "layers")}, "without its head"),
-        ({"tensors": {f"{PREFIX}v_head.summary.weight": torch.ones(1, 42)}}, "heads of other tasks"),
+        (
+            {"tensors": {f"{PREFIX}v_head.summary.weight": torch.ones(1, 42)}},
+            "heads of other tasks",
+        ),
         ({"lora_alpha": DROP}, "lora_alpha"),
         ({"lora_alpha": float("nan")}, "lora_alpha"),
         ({"lora_alpha": True}, "lora_alpha"),
