@@ -246,10 +246,11 @@ def test_the_check_keeps_the_graphs_of_a_delta_net_and_refuses_a_wrong_state(tmp
 @pytest.mark.exhaustive
 @pytest.mark.usefixtures("only_the_checked_graph", "cuda")
 @pytest.mark.parametrize("family", OTHER_FAMILIES)
-def test_other_families_pass_the_check(tmp_path, family):
-    worker = open_worker(make_model(tmp_path, family), max_num_batched_tokens=3)
+def test_other_families_pass_the_check(tmp_path, family, caplog):
+    worker = open_worker(make_model(tmp_path, family), max_num_batched_tokens=9, max_num_seqs=2)
     worker.warm_up()
-    assert has_graphs(worker)
+    assert worker.runner.layers.buffers.mixed_sizes
+    assert not caplog.records
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gemma4_text"])
