@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lora_kernels import load_backend
-from lora_kernels.cpu import quantized_panels
+from lora_kernels.cpu.linear import quantized_panels
 from lora_kernels.quantized import stack_experts
 from tests.kernels.harness import CPU, assert_close, ints
 from tests.kernels.quantized_weights import KINDS, random_quantized

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lora_kernels.cpu import attention, delta_net, elementwise, experts, lora, norms, sampling
-from lora_kernels.cpu.linear import Outputs
-from lora_kernels.cpu.packed_linear import DensePart, QuantizedPart
+from lora_kernels.cpu.linear.dense import Outputs
+from lora_kernels.cpu.linear.parts import DensePart, QuantizedPart
 from lora_kernels.cpu.runtime.launch import Flattened, Launcher
 from lora_kernels.cpu.runtime.scratch import Scratch
 from lora_kernels.cpu.simd.product import MAX_ROWS

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from lora_kernels.cpu.linear import Outputs, linear, pack_panels
-from lora_kernels.cpu.quantized_linear import WORKSPACE_SIZE, Inputs, pack_inputs, quantized_linear
-from lora_kernels.cpu.quantized_panels import pack_quantized_panels
+from lora_kernels.cpu.linear.dense import Outputs, linear, pack_panels
+from lora_kernels.cpu.linear.quantized import WORKSPACE_SIZE, quantized_linear
+from lora_kernels.cpu.linear.quantized_inputs import Inputs, pack_inputs
+from lora_kernels.cpu.linear.quantized_panels import pack_quantized_panels
 from lora_kernels.cpu.runtime.launch import Flattened, Launcher
 from lora_kernels.cpu.simd.product import MAX_ROWS
 from lora_kernels.cpu.views import SegmentsView

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lora_kernels.cpu.linear import Outputs, count_chunks
-from lora_kernels.cpu.quantized_panels import MAX_SPAN, QuantizedPanels
+from lora_kernels.cpu.linear.dense import Outputs, count_chunks
+from lora_kernels.cpu.linear.quantized_inputs import Inputs, packed_segment
+from lora_kernels.cpu.linear.quantized_panels import MAX_SPAN, QuantizedPanels
 from lora_kernels.cpu.runtime.jit import Part, inlined, routine
-from lora_kernels.cpu.runtime.parts import share, walk
+from lora_kernels.cpu.runtime.parts import walk
 from lora_kernels.cpu.simd.codes import LINE_CODES, Codes, line_bytes, widen_line
 from lora_kernels.cpu.simd.line_product import add_line, add_scaled
 from lora_kernels.cpu.simd.memory import (
@@ -25,7 +26,7 @@ from lora_kernels.cpu.simd.memory import (
     widen,
 )
 from lora_kernels.cpu.simd.product import BLOCK_COLUMNS, MAX_ROWS, Block, block
-from lora_kernels.cpu.simd.vector import LANES, load, splat, store, total
+from lora_kernels.cpu.simd.vector import LANES, load, splat, store
 from lora_kernels.cpu.views import Segment, SegmentsView, read_segment
 
 _MAX_SEGMENTS = 10
@@ -35,18 +36,8 @@ _SEGMENT_TOTALS = MAX_ROWS * LINE_CODES
 WORKSPACE_SIZE = _TILE_SIZE + _MAX_SEGMENTS * _SEGMENT_TOTALS
 """The floats that each thread needs."""
 _FETCH_DISTANCE = 2048
-
-
-class Inputs(NamedTuple):
-    """x in the order in which the product reads it.
-
-    Each segment has MAX_ROWS * (in_features + num_spans) floats. Span by span, they are the rows'
-    sums, then the rows' first inputs, their second inputs and so on, for `_block_rows` rows.
-    """
-
-    packed: Pointer
-    in_features: int
-    num_spans: int
+"""How many bytes ahead of the product the codes are fetched."""
+_GROUPS_AHEAD = 4
 
 
 class _Panel(NamedTuple):
@@ -70,28 +61,6 @@ class _Span(NamedTuple):
     offsets: Pointer
     later_lines: Pointer
     """The codes to fetch meanwhile, which may be the next panel's."""
-
-
-def pack_inputs(part: Part, inputs: Inputs, x: Pointer, span: int, segments: SegmentsView) -> None:
-    """Fill `inputs` from x. A segment's last row is repeated to fill its block."""
-    in_features = inputs.in_features
-    for item in share(part, segments.num_segments * inputs.num_spans):
-        number, span_number = divmod(item, inputs.num_spans)
-        segment = read_segment(segments, number)
-        if segment.num_rows == 0:
-            continue
-        num_rows = _block_rows(segment.num_rows)
-        start = span_number * span
-        depth = min(span, in_features - start)
-        packed = _packed_segment(inputs, number) + (start + span_number) * num_rows
-        for i in range(num_rows):
-            row = x + (widen(segment.rows[min(i, segment.num_rows - 1)]) * in_features + start)
-            sums = splat(0.0)
-            for k in range(0, depth, LANES):
-                sums = sums + load(row, k, depth, 0.0)
-            packed[i] = total(sums)
-            for k in range(depth):
-                packed[(k + 1) * num_rows + i] = row[k]
 
 
 def quantized_linear(
@@ -131,6 +100,7 @@ def quantized_linear(
             next_line = (index + items.step) * in_features
             panel = _Panel(weights, index * in_features, index * num_groups, next_line)
 
+            # Of the segments of one key, only the last may be short.
             num_rows = (end - start - 1) * MAX_ROWS + read_segment(segments, end - 1).num_rows
             for i in range(0, num_rows * LINE_CODES, LANES):
                 store(totals + i, 0, LANES, splat(0.0))
@@ -145,19 +115,6 @@ def quantized_linear(
                 segment = read_segment(segments, number)
                 _write(outputs, panel_number * LINE_CODES, segment, own_totals, weights.corrections)
             start = end
-
-
-@inlined
-def _block_rows(num_rows: int) -> int:
-    """Return the rows of the smallest register block that holds so many."""
-    if num_rows <= 2:
-        return num_rows
-    return 4 if num_rows <= 4 else MAX_ROWS
-
-
-@inlined
-def _packed_segment(inputs: Inputs, number: int) -> Pointer:
-    return inputs.packed + number * MAX_ROWS * (inputs.in_features + inputs.num_spans)
 
 
 @routine
@@ -179,8 +136,8 @@ def _read_span(panel: _Panel, number: int, in_features: int) -> _Span:
     start = number * weights.span
     group = panel.first_group + widen(np.uint32(start) // np.uint32(weights.group_size))
     scales = weights.scales + group * LINE_CODES
-    prefetch(scales + 4 * LINE_CODES, 0)
-    prefetch(scales + 4 * LINE_CODES, 64)
+    prefetch(scales + _GROUPS_AHEAD * LINE_CODES, 0)
+    prefetch(scales + _GROUPS_AHEAD * LINE_CODES, 64)
     later_line = start + _FETCH_DISTANCE // line_bytes(codes)
     later_line += panel.first_line if later_line < in_features else panel.next_line - in_features
     lines = skip_bytes(codes.lines, (panel.first_line + start) * line_bytes(codes))
@@ -197,7 +154,7 @@ def _read_span(panel: _Panel, number: int, in_features: int) -> _Span:
 @routine
 def _multiply_row(totals: Pointer, inputs: Inputs, panel: _Panel, segment_number: int) -> None:
     """Add the product of a segment of one row to `totals`."""
-    x = _packed_segment(inputs, segment_number)
+    x = packed_segment(inputs, segment_number)
     for number in range(inputs.num_spans):
         span = _read_span(panel, number, inputs.in_features)
         pace = line_bytes(span.codes)
@@ -246,7 +203,7 @@ def _add_segments(
     for number in run:
         num_rows = read_segment(segments, number).num_rows
         own = totals + (number - run.start) * _SEGMENT_TOTALS
-        x = _packed_segment(inputs, number)
+        x = packed_segment(inputs, number)
         if num_rows > 4:
             _add_blocks(block(MAX_ROWS, BLOCK_COLUMNS), BLOCK_COLUMNS, own, x, span, lines, pace)
         elif num_rows > 2:

@@ -1,4 +1,4 @@
-"""Base linears and experts, with their weights cut into panels of PANEL outputs."""
+"""The product with floating-point weights, which are cut into panels of PANEL outputs."""
 
 from typing import NamedTuple
 
