@@ -5,10 +5,8 @@ has its own adapter, top-p and a repetition penalty. As in a server, the worker 
 own, and another thread encodes each step's outputs. With --in-process they share one, as in LLM.
 """
 
-import gc
 import os
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -26,7 +24,7 @@ from harness.simulated_device import NARROW_LLAMA, SimulatedDevice
 
 from lora_serve.cluster.transport.codec import encode
 from lora_serve.cluster.transport.messages import Outputs
-from lora_serve.cluster.workers.worker_server import SWITCH_INTERVAL_SECONDS
+from lora_serve.cluster.workers.interpreter import tune_replica
 from lora_serve.config import EngineConfig
 from lora_serve.engine.admission import ModelLimits, admit
 from lora_serve.engine.engine import Engine
@@ -119,9 +117,8 @@ def measure(
             "overlapped": Side(stack, overlaps=True, in_process=in_process),
             "serial": Side(stack, overlaps=False, in_process=in_process),
         }
-        if not in_process:  # as a replica does
-            sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
-            gc.freeze()
+        if not in_process:
+            tune_replica()
         for num_seqs in batches:
             runs = {
                 label: partial(side.idle_percent, num_seqs, num_steps)

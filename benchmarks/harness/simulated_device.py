@@ -49,7 +49,7 @@ class Reading(NamedTuple):
 
     def idle_share_since(self, earlier: "Reading") -> float:
         busy_seconds = (self.num_steps - earlier.num_steps) * STEP_SECONDS
-        return 1 - busy_seconds / (self.busy_until - earlier.busy_until)
+        return max(0.0, 1 - busy_seconds / (self.busy_until - earlier.busy_until))
 
 
 class SimulatedDevice:

@@ -30,8 +30,8 @@ class InputIdsBuilder:
             return InputIds(on_host, upload(self._device, on_host), vocab_size)
 
         pending = np.flatnonzero(on_host == PENDING).astype(np.int32)
-        for lora_index, adapter in enumerate(loras.adapters):
-            if adapter.layout.adapts_embedding and lora_index in loras.token_lora_indices[pending]:
+        for _, tokens in loras.by_adapter(lambda layout: layout.adapts_embedding):
+            if PENDING in on_host[tokens]:
                 raise InvalidPlanError("the step plan has a pending token for an adapted embedding")
 
         on_device, places, rows = upload_all(self._device, on_host, pending, plan.pending_rows)

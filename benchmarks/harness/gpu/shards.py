@@ -1,6 +1,5 @@
 """A replica's workers in processes of their own, as in a cluster but without Ray."""
 
-import gc
 import logging
 import multiprocessing
 import os
@@ -16,8 +15,9 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from lora_serve.checkpoint.weights import Weights
+from lora_serve.cluster.workers.interpreter import tune_worker
 from lora_serve.cluster.workers.worker_group import WorkerGroup
-from lora_serve.cluster.workers.worker_server import SWITCH_INTERVAL_SECONDS, WorkerServer
+from lora_serve.cluster.workers.worker_server import WorkerServer
 from lora_serve.config import EngineConfig
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.executor import ExecutorLostError
@@ -131,7 +131,6 @@ def _run_worker(
     logging.getLogger(cuda.__name__).addHandler(start_up_log)
     logging.getLogger(cuda.__name__).setLevel(logging.INFO)
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // tp_size))
-    sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
     try:
         device = choose_device(config, reserved_gpu=rank if torch.cuda.is_available() else None)
         worker = start(config, sources, init_tp_group(rendezvous, rank, tp_size, device), device)
@@ -140,7 +139,7 @@ def _run_worker(
         return
     backend = torch.distributed.get_backend() if tp_size > 1 else None
     has_graphs = worker.runner.layers.graph_config is not None
-    gc.freeze()
+    tune_worker()
     server = WorkerServer(worker, key)
     records = start_up_log.buffer
     notes = [record.getMessage() for record in records]

@@ -1,10 +1,8 @@
 """The Replica deployment: one copy of the model, as an engine and the workers that it drives."""
 
 import asyncio
-import gc
 import logging
 import os
-import sys
 import threading
 from contextlib import suppress
 from functools import partial
@@ -23,8 +21,8 @@ from lora_serve.cluster.transport.messages import Refusal, ReplicaReport, Worker
 from lora_serve.cluster.transport.peer import Peer
 from lora_serve.cluster.transport.ray_peers import DeploymentPeer
 from lora_serve.cluster.transport.replica_server import ReplicaServer
+from lora_serve.cluster.workers.interpreter import tune_replica
 from lora_serve.cluster.workers.ray_executor import RayExecutor
-from lora_serve.cluster.workers.worker_server import SWITCH_INTERVAL_SECONDS
 from lora_serve.engine.engine import Engine
 from lora_serve.engine.request import Output, Request
 from lora_serve.engine.sched.fair_share import FairSharePolicy
@@ -59,8 +57,7 @@ class Replica:
         self._exiting = threading.Lock()
 
         self._executor = await RayExecutor.start(setup)
-        sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
-        gc.freeze()  # A full collection of Ray's modules would last for many steps.
+        tune_replica()
         capacity = self._executor.capacity
         make_matcher = partial(
             GrammarMatcher, vocab_size=setup.base.spec.vocab_size, folders=TokenizerFolders(setup)

@@ -1,9 +1,7 @@
 """The Ray actor around one `Worker`, which holds one shard of the model."""
 
-import gc
 import logging
 import os
-import sys
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,7 +10,8 @@ import ray
 from lora_serve.cluster.launch.imports import without_collection
 from lora_serve.cluster.logs import log_to_stderr
 from lora_serve.cluster.setup import Setup
-from lora_serve.cluster.workers.worker_server import SWITCH_INTERVAL_SECONDS, WorkerServer
+from lora_serve.cluster.workers.interpreter import tune_worker
+from lora_serve.cluster.workers.worker_server import WorkerServer
 from lora_serve.engine.capacity import Capacity, PoolFormat
 from lora_serve.errors import LoraServeError
 from lora_serve.registry.records import store_location
@@ -63,7 +62,7 @@ class WorkerActor:
             worker = build_worker(setup, tp_rank, bool(gpus), rendezvous)
         except LoraServeError as error:
             return error
-        gc.freeze()
+        tune_worker()
         self._server = WorkerServer(worker, key)
         return StartedWorker(
             address=self._server.address,
@@ -102,7 +101,6 @@ def _prepare_process(setup: Setup, gpus: list[str]) -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # Ray shows an actor only its own GPU, and NCCL needs to see its peers' to reach them directly.
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    sys.setswitchinterval(SWITCH_INTERVAL_SECONDS)
 
 
 def _num_usable_cores() -> int:

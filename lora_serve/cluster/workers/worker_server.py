@@ -24,12 +24,6 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-SWITCH_INTERVAL_SECONDS = 0.0002
-"""How long a step waits to get the GIL back from another thread. Python's default is 5 ms.
-
-A worker's step gives up the GIL at every kernel, and competes with adapter loads. A replica's gives
-it up at every socket call, and competes with Serve's event loop.
-"""
 HANDSHAKE_SECONDS = 30
 """A caller that has not shown the key by then is hung up on."""
 _SMALL_REPLY_BYTES = 2048

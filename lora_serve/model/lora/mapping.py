@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lora_kernels.metadata import LORA_WORDS, SPAN_WORDS, LoRAMapping, Segments
+from lora_kernels.metadata import LoRAMapping, Segments
 from lora_kernels.pool import Pool
 from lora_serve.engine.plan import Ints
 from lora_serve.model.lora.packing import AdapterLayout
@@ -89,35 +89,43 @@ class LoRABatch:
     def by_adapter(
         self, is_wanted: Callable[[AdapterLayout], object]
     ) -> Iterator[tuple[LoadedAdapter, Ints]]:
-        """Yield each wanted adapter that some tokens use, with the indices of those tokens."""
-        for lora_index, adapter in enumerate(self.adapters):
+        """Yield each wanted adapter that some tokens use, with the indices of those tokens.
+
+        Only those with matrices that the host must find for the kernels are offered.
+        """
+        for lora_index, adapter in self._with_host_matrices:
             if is_wanted(adapter.layout):
                 tokens = np.flatnonzero(self.token_lora_indices == lora_index)
                 if len(tokens):
                     yield adapter, tokens.astype(np.int32)
 
     @cached_property
+    def _with_host_matrices(self) -> list[tuple[int, LoadedAdapter]]:
+        adapters = enumerate(self.adapters)
+        return [(index, adapter) for index, adapter in adapters if adapter.layout.has_host_matrices]
+
+    @cached_property
     def host_mapping(self) -> HostMapping:
         """The tokens, sorted by adapter and cut into the segments that SGMV works on."""
         # As an unsigned number -1 is the largest, so the base model's tokens come last.
         rows = self.token_lora_indices.view(np.uint32).argsort(kind="stable").astype(np.int32)
-        tokens_per_lora = np.bincount(self.token_lora_indices + 1)[1:].tolist()
+        tokens_per_lora = np.bincount(self.token_lora_indices + 1)[1:]
+        ends = tokens_per_lora.cumsum()
 
-        spans = []
-        start = 0
-        for lora_index, num_tokens in enumerate(tokens_per_lora):
-            end = start + num_tokens
-            for first in range(start, end, self._max_segment_len):
-                spans.append((lora_index, first, min(self._max_segment_len, end - first)))
-            start = end
+        # Each adapter's tokens are cut from its first one on.
+        row_loras = self.token_lora_indices[rows[: tokens_per_lora.sum()]]
+        offsets = np.arange(len(row_loras)) - (ends - tokens_per_lora)[row_loras]
+        firsts = np.flatnonzero(offsets % self._max_segment_len == 0)
+        span_loras = row_loras[firsts]
+        lengths = np.minimum(ends[span_loras] - firsts, self._max_segment_len)
 
-        site_shift = 0
-        loras = [(adapter.descriptor_page, site_shift) for adapter in self.adapters]
+        pages = np.array([adapter.descriptor_page for adapter in self.adapters], np.int32)
+        site_shifts = np.zeros_like(pages)
         return HostMapping(
-            loras=np.array(loras, np.int32).reshape(-1, LORA_WORDS),
+            loras=np.stack([pages, site_shifts], axis=1),
             token_lora_indices=self.token_lora_indices,
             segment_rows=rows,
-            segment_spans=np.array(spans, np.int32).reshape(-1, SPAN_WORDS),
+            segment_spans=np.stack([span_loras, firsts, lengths], axis=1, dtype=np.int32),
         )
 
     @cached_property

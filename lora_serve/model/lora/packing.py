@@ -57,6 +57,11 @@ class AdapterLayout:
     """A classifier's head. Every shard has all of it."""
 
     @cached_property
+    def has_host_matrices(self) -> bool:
+        """Whether it has weights for the embeddings or the heads that no descriptor lists."""
+        return bool(self.replaced_rows or self.lookup_factors or self.added_head_rows or self.score)
+
+    @cached_property
     def adapts_embedding(self) -> bool:
         """Whether it has rows or factors that the host looks up by token."""
         roles = {*self.replaced_rows, *self.lookup_factors}
