@@ -14,7 +14,7 @@ from harness.script import Report, add_comparison_arguments, argument_parser
 
 SPEED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MEMORY_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-NUM_PASSAGES = 16
+NUM_PASSAGES = 8
 
 
 def main() -> None:
