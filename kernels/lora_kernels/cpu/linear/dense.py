@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kernels.cpu.runtime.jit import Part, routine
+from lora_kernels.cpu.runtime.jit import Part
 from lora_kernels.cpu.runtime.parts import walk
 from lora_kernels.cpu.simd.emit import REGISTER_LANES
 from lora_kernels.cpu.simd.memory import (
@@ -57,13 +57,6 @@ def pack_panels(weight: Tensor, arena: Arena) -> Tensor:
     return panels.copy_(pairs.view_as(panels)).view(torch.uint32)
 
 
-@routine
-def count_chunks(num_segments: int, in_features: int) -> int:
-    """Count the chunks into which the segments must be cut, for each one's x to stay cached."""
-    segments_per_chunk = max(8, _CACHED_INPUTS // (in_features * MAX_ROWS))
-    return -(-num_segments // segments_per_chunk)
-
-
 def linear(
     part: Part,
     outputs: Outputs,
@@ -79,7 +72,8 @@ def linear(
     line_bytes = PANEL * weight_bytes(panels)
     panel_bytes = in_features * line_bytes
     num_panels = -(-outputs.num_columns // PANEL)
-    num_chunks = count_chunks(segments.num_segments, in_features)
+    segments_per_chunk = max(8, _CACHED_INPUTS // (in_features * MAX_ROWS))
+    num_chunks = -(-segments.num_segments // segments_per_chunk)
 
     items, num_taken = walk(part, num_chunks * num_panels)
     for item in items:

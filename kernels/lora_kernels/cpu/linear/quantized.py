@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lora_kernels.cpu.linear.dense import Outputs, count_chunks
+from lora_kernels.cpu.linear.dense import Outputs
 from lora_kernels.cpu.linear.quantized_inputs import Inputs, packed_segment
 from lora_kernels.cpu.linear.quantized_panels import MAX_SPAN, QuantizedPanels
 from lora_kernels.cpu.runtime.jit import Part, inlined, routine
 from lora_kernels.cpu.runtime.parts import walk
 from lora_kernels.cpu.simd.codes import LINE_CODES, Codes, line_bytes, widen_line
-from lora_kernels.cpu.simd.line_product import add_line, add_scaled
+from lora_kernels.cpu.simd.line_product import UNROLLED_LINES, add_line, add_scaled, add_unrolled
 from lora_kernels.cpu.simd.memory import (
     Pointer,
     fetch_and_increment,
@@ -79,7 +79,7 @@ def quantized_linear(
     num_panels = -(-outputs.num_columns // LINE_CODES)
     num_groups = -(-in_features // weights.group_size)
     num_segments = segments.num_segments
-    num_chunks = max(count_chunks(num_segments, in_features), -(-num_segments // _MAX_SEGMENTS))
+    num_chunks = -(-num_segments // _MAX_SEGMENTS)
     tile = workspaces + part.number * WORKSPACE_SIZE
     totals = tile + _TILE_SIZE
 
@@ -232,15 +232,20 @@ def _add_blocks(
     x = span_sums + len(zeros)
     step_bytes = pace * width // LINE_CODES
     fetched_bytes = 0
+    # A prompt's time goes here, and the end of so short a loop would be a twentieth of it.
+    is_unrolled = pace == 0 and len(zeros) == MAX_ROWS and span.depth == UNROLLED_LINES
     for column in range(0, LINE_CODES, width):
         sums = zeros
         if not is_null(span.offsets):
             sums = add_line(sums, span_sums, span.offsets, 0, column)
-        for k in range(span.depth):
-            sums = add_line(sums, x, lines, k, column)
-            if pace:
-                prefetch(span.later_lines, fetched_bytes)
-            fetched_bytes += step_bytes
+        if is_unrolled:
+            sums = add_unrolled(sums, x, lines, column)
+        else:
+            for k in range(span.depth):
+                sums = add_line(sums, x, lines, k, column)
+                if pace:
+                    prefetch(span.later_lines, fetched_bytes)
+                fetched_bytes += step_bytes
         add_scaled(totals + column, sums, span.scales + column)
 
 
