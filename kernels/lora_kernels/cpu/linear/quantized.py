@@ -16,7 +16,7 @@ from lora_kernels.cpu.linear.quantized_panels import MAX_SPAN, QuantizedPanels
 from lora_kernels.cpu.runtime.jit import Part, inlined, routine
 from lora_kernels.cpu.runtime.parts import walk
 from lora_kernels.cpu.simd.codes import LINE_CODES, Codes, line_bytes, widen_line
-from lora_kernels.cpu.simd.line_product import UNROLLED_LINES, add_line, add_scaled, add_unrolled
+from lora_kernels.cpu.simd.line_product import add_line, add_scaled
 from lora_kernels.cpu.simd.memory import (
     Pointer,
     fetch_and_increment,
@@ -232,20 +232,15 @@ def _add_blocks(
     x = span_sums + len(zeros)
     step_bytes = pace * width // LINE_CODES
     fetched_bytes = 0
-    # A prompt's time goes here, and the end of so short a loop would be a twentieth of it.
-    is_unrolled = pace == 0 and len(zeros) == MAX_ROWS and span.depth == UNROLLED_LINES
     for column in range(0, LINE_CODES, width):
         sums = zeros
         if not is_null(span.offsets):
             sums = add_line(sums, span_sums, span.offsets, 0, column)
-        if is_unrolled:
-            sums = add_unrolled(sums, x, lines, column)
-        else:
-            for k in range(span.depth):
-                sums = add_line(sums, x, lines, k, column)
-                if pace:
-                    prefetch(span.later_lines, fetched_bytes)
-                fetched_bytes += step_bytes
+        for k in range(span.depth):
+            sums = add_line(sums, x, lines, k, column)
+            if pace:
+                prefetch(span.later_lines, fetched_bytes)
+            fetched_bytes += step_bytes
         add_scaled(totals + column, sums, span.scales + column)
 
 

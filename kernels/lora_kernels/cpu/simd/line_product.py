@@ -2,15 +2,12 @@
 
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from lora_kernels.cpu.simd.codes import LINE_CODES, emit_widen
 from lora_kernels.cpu.simd.emit import emit_fma, emit_load, emit_splat
 from lora_kernels.cpu.simd.memory import intrinsic
-
-UNROLLED_LINES = 32
 
 
 @intrinsic
@@ -24,26 +21,15 @@ def add_line(_: Any, sums: Any, x: Any, lines: Any, k: Any, column: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
         block, inputs, source, k, column = args
         weights = _emit_weights(builder, lines, source, k, column, num_lanes)
-        return _emit_add_line(builder, block, inputs, k, weights)
+        inputs = builder.gep(inputs, [builder.mul(k, k.type(sums.count))])
+        new_sums = []
+        for i, old_sum in enumerate(cgutils.unpack_tuple(builder, block)):
+            value = builder.load(builder.gep(inputs, [k.type(i)]))
+            factor = emit_splat(builder, value, num_lanes)
+            new_sums.append(emit_fma(builder, factor, weights, old_sum))
+        return cgutils.pack_array(builder, new_sums)
 
     return sums(sums, x, lines, types.intp, types.intp), generate
-
-
-@intrinsic
-def add_unrolled(_: Any, sums: Any, x: Any, lines: Any, column: Any) -> Any:
-    """Do `add_line` for the first UNROLLED_LINES lines, with no loop."""
-    num_lanes = sums.dtype.num_lanes
-
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        block, inputs, source, column = args
-        for k in map(column.type, range(UNROLLED_LINES)):
-            weights = _emit_weights(builder, lines, source, k, column, num_lanes)
-            block = _emit_add_line(builder, block, inputs, k, weights)
-            # Otherwise LLVM would move later loads up, and spill the sums to make room for them.
-            builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-        return block
-
-    return sums(sums, x, lines, types.intp), generate
 
 
 @intrinsic
@@ -62,17 +48,6 @@ def add_scaled(_: Any, totals: Any, sums: Any, scales: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(totals, sums, scales), generate
-
-
-def _emit_add_line(builder: Any, block: Any, x: Any, k: Any, weights: Any) -> Any:
-    old_sums = cgutils.unpack_tuple(builder, block)
-    inputs = builder.gep(x, [builder.mul(k, k.type(len(old_sums)))])
-    new_sums = []
-    for i, old_sum in enumerate(old_sums):
-        value = builder.load(builder.gep(inputs, [k.type(i)]))
-        factor = emit_splat(builder, value, weights.type.count)
-        new_sums.append(emit_fma(builder, factor, weights, old_sum))
-    return cgutils.pack_array(builder, new_sums)
 
 
 def _emit_weights(builder: Any, kind: Any, lines: Any, k: Any, column: Any, num_lanes: int) -> Any:
