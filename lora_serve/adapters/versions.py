@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lora_serve.errors import RequestError
-from lora_serve.identity import AdapterInfo, AdapterName, Digest
+from lora_serve.identity import AdapterInfo, AdapterName
 
 MAX_TARGETS = 16
 _VERSIONED = re.compile(r"(.+)@([0-9a-fA-F]{12,})", re.DOTALL)
@@ -56,8 +56,8 @@ class Binding:
     """The newest first."""
     targets: tuple[Target, ...] = ()
     """The name's route, which wins over `active`."""
-    previous: Digest | None = None
-    """The version that a rollback would go to."""
+    previous: str | None = None
+    """The model that a rollback would go to: empty for the base, and the name for no route."""
     has_source: bool = True
     """Whether there is an active version, or a folder or repository to read one from."""
     problem: str | None = None

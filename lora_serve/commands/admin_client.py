@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "without any, the route is removed",
     )
 
-    add_action("rollback", "end NAME's canary, or serve the version that it had before", _rollback)
+    add_action("rollback", "end NAME's canary, or serve what it served before", _rollback)
     add_action("unload", "stop serving NAME, or drop one old version as NAME@DIGEST", _unload)
 
     pin = add_action("pin", "keep NAME resident on every replica", _pin)
@@ -135,17 +135,20 @@ def _route(server: Server, args: argparse.Namespace) -> str:
 
 
 def _rollback(server: Server, args: argparse.Namespace) -> str:
-    card = _card(server, args.name)
-    previous = card["previous"]
+    previous = _card(server, args.name)["previous"]
     if previous is None:
         raise LoraServeError(
-            f"{args.name!r} has no version that it served before; "
-            "`versions` lists those that are kept, and `route` goes to any"
+            f"{args.name!r} has nothing that it is known to have served before; "
+            "`versions` lists what is kept, and `route` goes to any of it"
         )
-    # Where a canary ends at the active version, no route is left to hide its folder's next change.
-    targets = [] if previous == card["digest"] else [{"model": f"{args.name}@{previous}"}]
-    server.post("route_lora_adapter", lora_name=args.name, targets=targets)
-    return f"rolled {args.name} back to {args.name}@{tables.short(previous)}"
+    if previous == args.name:  # its active version, where a route would hide the folder's changes
+        server.post("route_lora_adapter", lora_name=args.name, targets=[])
+        digest = _card(server, args.name)["digest"]
+        version = f"{args.name}@{tables.short(digest)}" if digest else "its folder"
+        return f"rolled {args.name} back to {version}"
+    targets = [{"model": previous}]
+    routed = server.post("route_lora_adapter", lora_name=args.name, targets=targets)["targets"]
+    return f"rolled {args.name} back to {tables.describe_targets(routed)}"
 
 
 def _unload(server: Server, args: argparse.Namespace) -> str:

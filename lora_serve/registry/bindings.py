@@ -5,10 +5,13 @@ from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from weakref import WeakValueDictionary
 
+from lora_serve.adapters.names import unknown_adapter
 from lora_serve.adapters.versions import AdapterVersion, Binding, Target
 from lora_serve.identity import AdapterInfo, AdapterName
 from lora_serve.registry.entry import Entry, StoredTarget
 from lora_serve.registry.state import RegistryState
+from lora_serve.serving.model_names import is_visible
+from lora_serve.serving.tenants.tenant import Tenant
 
 Publish = Callable[[Mapping[AdapterName, Binding], Iterable[AdapterName]], None]
 """Takes the names whose bindings are new, and the names that are gone."""
@@ -36,6 +39,7 @@ class Bindings:
         self._publish = publish
         self._num_kept_versions = num_kept_versions
         self._published: dict[AdapterName, Binding] = {}
+        self._untrimmed: set[AdapterName] = set()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def ready(self, name: AdapterName) -> AdapterInfo | None:
@@ -43,6 +47,14 @@ class Bindings:
         record = self._registry.records.get(name)
         is_ready = name not in self.missing and name not in self.unchecked
         return record.info if record and is_ready else None
+
+    def is_visible(self, name: AdapterName, tenant: Tenant) -> bool:
+        return is_visible(name, self._published.get(name, _UNREAD), tenant)
+
+    def require_visible(self, name: AdapterName, tenant: Tenant) -> None:
+        """Refuse a change to a name that does not exist for a tenant. The caller holds its lock."""
+        if not self.is_visible(name, tenant):
+            raise unknown_adapter(name)
 
     @asynccontextmanager
     async def lock(self, *names: str) -> AsyncIterator[None]:
@@ -77,20 +89,23 @@ class Bindings:
         """Drop what a name had from a folder, a repository or a flag that is gone."""
         entry = self._registry.entry(name)
         self.problems.pop(name, None)
-        self.remember(entry.without_source(self._registry.routed_digests(entry)))
+        self.remember(entry.without_source(self._state.routed_digests(entry)))
 
     def trimmed(self, entry: Entry) -> Entry:
         """Return an entry without the versions that are too old to keep."""
-        if len(entry.history) <= self._num_kept_versions + bool(entry.record):
-            return entry
-        return entry.trimmed(self._num_kept_versions, self._registry.routed_digests(entry))
+        return entry.trimmed(self._num_kept_versions, self._state.routed_digests(entry))
 
-    def trim(self, names: Iterable[AdapterName]) -> None:
-        """Drop the old versions that only a route had kept. A name that is changing is left."""
-        for name in names:
+    def trim(self, names: Iterable[AdapterName] = ()) -> None:
+        """Drop the old versions that only a route had kept.
+
+        A name that is changing is left for the next call.
+        """
+        due = self._untrimmed.union(names)
+        self._untrimmed = set(filter(self.is_locked, due))
+        for name in due - self._untrimmed:
             entry = self._registry.entry(name)
             trimmed = self.trimmed(entry)
-            if len(trimmed.history) < len(entry.history) and not self.is_locked(name):
+            if len(trimmed.history) < len(entry.history):
                 self._state.remember(trimmed)
                 self.publish([name])
 
@@ -137,7 +152,7 @@ class Bindings:
             active=self.ready(name),
             versions=tuple(AdapterVersion(old.info, old.created) for old in entry.history),
             targets=tuple(map(self._target, entry.route)),
-            previous=entry.rollback_digest,
+            previous=_previous(entry),
             has_source=has_source,
             problem=problem,
         )
@@ -153,6 +168,15 @@ class Bindings:
         version = self._registry.entry(target.name).version(target.digest)
         assert version, "a version that a route names is never dropped"
         return Target(target.name, version.info, target.weight)
+
+
+def _previous(entry: Entry) -> str | None:
+    """Spell where a rollback would go, as `Binding.previous` has it."""
+    if not entry.trail:
+        return None
+    name, digest = entry.trail[0]
+    is_active = name == entry.name and digest == entry.active_digest
+    return f"{name}@{digest}" if digest and not is_active else name or ""
 
 
 def _source_of(entry: Entry) -> tuple[str, str] | None:

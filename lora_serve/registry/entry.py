@@ -4,6 +4,7 @@ The fields of the pydantic models are keys of `registry.json`.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Set
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
@@ -11,6 +12,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, WrapSerializer
 
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
+from lora_serve.registry import rollback
+from lora_serve.registry.rollback import Model, Traffic, Trail
 
 _STORED_INFO_KEYS = {
     "digest": "digest",
@@ -67,12 +70,12 @@ class StoredVersion(BaseModel, frozen=True):
     info: _StoredInfo
     created: int = Field(default_factory=lambda: int(time.time()))
     source: str = ""
-    previous: Digest | None = None
-    """The version whose traffic it took over, and which a rollback from it returns to."""
     pushed_by: str | None = None
     """The tenant whose `max_stored_bytes` it counts against."""
     num_bytes: int = 0
     """What a pushed version takes in the store."""
+    num_metadata_bytes: int = 0
+    """What its labels and end tokens take in the registry."""
 
 
 class StoredTarget(BaseModel, frozen=True):
@@ -94,6 +97,8 @@ class Entry:
     """The newest first. It holds the active version, and every one that a route names."""
     route: tuple[StoredTarget, ...] = ()
     is_tombstoned: bool = False
+    trail: Trail = ()
+    """Where one rollback after another would go. Its own versions there are in the history."""
 
     @property
     def digests(self) -> list[Digest]:
@@ -104,23 +109,28 @@ class Entry:
         return self.record.info.digest if self.record else None
 
     @property
-    def rollback_digest(self) -> Digest | None:
-        """The version that ends a canary or an alias, or else the one that served before."""
-        stable = self._stable_version()
-        if stable is None:
-            return self.active_digest
-        if len(self._live_targets()) > 1:
-            return stable.info.digest
-        return stable.previous if stable.previous in self.digests else None
+    def traffic(self) -> Traffic:
+        if not self.route:
+            return {Model(self.name, self.active_digest): 1.0} if self.record else {}
+        weights: defaultdict[Model, float] = defaultdict(float)
+        for target in self.route:
+            own_active = self.active_digest if target.name == self.name else None
+            if target.weight:
+                weights[Model(target.name, target.digest or own_active)] += target.weight
+        return dict(weights)
 
     def version(self, digest: Digest | None) -> StoredVersion | None:
         return next((version for version in self.history if version.info.digest == digest), None)
 
     def with_staged(self, version: StoredVersion) -> Self:
-        """Add a version to the history, unless it is there."""
-        if version.info.digest in self.digests:
+        """Add a pushed version to the history. One that was only read becomes a pushed one."""
+        known = self.version(version.info.digest)
+        if known is None:
+            return replace(self, history=(version, *self.history))
+        if known.pushed_by is not None:
             return self
-        return replace(self, history=(version, *self.history))
+        pushed = version.model_copy(update={"created": known.created, "source": known.source})
+        return replace(self, history=self._history_with(pushed))
 
     def with_active(self, record: Record, *, keeps_route: bool) -> Self:
         """Make a record's adapter the active version. If that is a change, it is the newest."""
@@ -137,57 +147,53 @@ class Entry:
         else:
             history = (version, *self.without_version(digest).history)
         route = self.route if keeps_route else ()
-        return self._succeeded_by(type(self)(self.name, record, history, route))
+        after = type(self)(self.name, record, history, route)
+        trail = rollback.after_change(
+            self.name, self._trail_under(after), self.traffic, after.traffic
+        )
+        return replace(after, trail=trail)._keeping(set(after.digests))
 
     def with_route(self, route: tuple[StoredTarget, ...]) -> Self:
-        return self._succeeded_by(replace(self, route=route))
+        after = replace(self, route=route)
+        trail = rollback.after_route(self.name, self.trail, self.traffic, after.traffic)
+        return replace(after, trail=trail)._keeping(set(self.digests))
 
     def without_version(self, digest: Digest) -> Self:
-        history = tuple(version for version in self.history if version.info.digest != digest)
-        return replace(self, history=history)
+        return self._keeping(set(self.digests) - {digest})
 
     def without_source(self, routed: Set[Digest]) -> Self:
         """Drop what was read from a source that is gone, but for the `routed` versions."""
-        history = tuple(
-            version
-            for version in self.history
-            if version.pushed_by is not None or version.info.digest in routed
-        )
-        return type(self)(self.name, None, history, self.route)
+        pushed = {version.info.digest for version in self.history if version.pushed_by is not None}
+        return replace(self, record=None, is_tombstoned=False)._keeping(pushed | routed)
 
     def trimmed(self, num_kept: int, routed: Set[Digest]) -> Self:
-        """Keep the newest `num_kept` versions, beside the active one and the `routed` ones."""
-        spare = [
-            digest
-            for digest in self.digests
-            if digest != self.active_digest and digest not in routed
-        ]
-        dropped = set(spare[num_kept:])
-        history = tuple(version for version in self.history if version.info.digest not in dropped)
-        return replace(self, history=history)
+        """Keep `num_kept` versions, beside the active one and the `routed` ones.
 
-    def _live_targets(self) -> list[StoredTarget]:
-        return [target for target in self.route if target.weight]
+        The one that a rollback needs comes first, and then the newest.
+        """
+        in_use = {self.active_digest, *routed}
+        spare = [digest for digest in self.digests if digest not in in_use]
+        if len(spare) <= num_kept:
+            return self
+        served = [old.digest for old in self.trail if old.name == self.name and old.digest in spare]
+        ranked = sorted(spare, key=lambda digest: digest not in served[:1])
+        kept = in_use.union(ranked[:num_kept])
+        if num_kept:  # even where a rollback takes the only place, what was just staged stays
+            kept.add(self.digests[0])
+        return self._keeping(kept)
 
-    def _stable_version(self) -> StoredVersion | None:
-        """Return the oldest of the name's own versions that get its traffic."""
-        serving = {self.active_digest}
-        if self.route:
-            own = (target for target in self._live_targets() if target.name == self.name)
-            serving = {target.digest or self.active_digest for target in own}
-        oldest_first = reversed(self.history)
-        return next((version for version in oldest_first if version.info.digest in serving), None)
+    def _keeping(self, digests: Set[Digest | None]) -> Self:
+        """Drop all other versions, from the history and from the trail."""
+        history = tuple(version for version in self.history if version.info.digest in digests)
+        trail = tuple(old for old in self.trail if old.name != self.name or old.digest in digests)
+        return replace(self, history=history, trail=trail if history or self.route else ())
 
-    def _succeeded_by(self, after: Self) -> Self:
-        """Return `after`. If its traffic has moved on to a newer version, note from which."""
-        old = self._stable_version()
-        new = after._stable_version()
-        if old is None or new is None:
-            return after
-        if after.digests.index(new.info.digest) >= after.digests.index(old.info.digest):
-            return after
-        successor = new.model_copy(update={"previous": old.info.digest})
-        return replace(after, history=after._history_with(successor))
+    def _trail_under(self, after: Self) -> Trail:
+        """Return the trail, moved along if a canary's stable side follows a source that changed."""
+        old = Model(self.name, self.active_digest)
+        new = Model(self.name, after.active_digest)
+        has_followed = self.trail[:1] == (old,) and new in after.traffic and new not in self.traffic
+        return (new, *self.trail) if has_followed else self.trail
 
     def _history_with(self, changed: StoredVersion) -> tuple[StoredVersion, ...]:
         digest = changed.info.digest

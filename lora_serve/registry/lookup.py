@@ -3,6 +3,7 @@
 import asyncio
 from fnmatch import fnmatchcase
 
+from lora_serve.adapters.names import unknown_model
 from lora_serve.adapters.storage.fetch import kind_of
 from lora_serve.adapters.storage.hub import HubSource
 from lora_serve.adapters.versions import find_version, split_version
@@ -13,6 +14,7 @@ from lora_serve.registry.bindings import Bindings
 from lora_serve.registry.records import Registry
 from lora_serve.registry.sources.folders import AdapterFolders
 from lora_serve.registry.sources.follower import Follower
+from lora_serve.serving.tenants.tenant import ADMIN, Tenant
 
 
 class Lookup:
@@ -32,12 +34,12 @@ class Lookup:
         self._follower = follower
         self._config = config
 
-    async def canonical_name(self, asked: str) -> str:
+    async def canonical_name(self, asked: str, tenant: Tenant = ADMIN) -> str:
         """Put the name in place of a folder's path or a URL, and keep a digest. Nothing is read."""
-        if name := await self._name_of(asked):
+        if name := await self._name_of(asked, tenant):
             return name
         spelling, prefix = split_version(asked)
-        if prefix and (name := await self._name_of(spelling)):
+        if prefix and (name := await self._name_of(spelling, tenant)):
             return f"{name}@{prefix}"
         return asked
 
@@ -57,7 +59,7 @@ class Lookup:
                 f"{asked!r} has no active version; ask for one as NAME@DIGEST, or route to it",
                 "model",
             )
-        raise UnknownModelError(f"no model or adapter is named {asked!r}", "model")
+        raise unknown_model(asked, "model")
 
     def find_version(self, asked: str) -> AdapterInfo | None:
         """Return the version that `NAME@DIGEST` means, if that name's history has it."""
@@ -94,15 +96,12 @@ class Lookup:
             fnmatchcase(text, pattern) for text in spellings for pattern in self._config.allow_hub
         )
 
-    async def _name_of(self, spelling: str) -> AdapterName | None:
+    async def _name_of(self, spelling: str, tenant: Tenant = ADMIN) -> AdapterName | None:
         """Return the name that a text is, or that it spells as a folder's path or as a URL."""
         if spelling in self._registry:
             return AdapterName(spelling)
-        if "://" in spelling:  # a URL means the adapter that was last loaded from it
+        if "://" in spelling:  # a URL means the last of the tenant's names to come from it
             records = reversed(self._registry.records.items())
-            return next((name for name, record in records if record.source == spelling), None)
+            loaded = (name for name, record in records if record.source == spelling)
+            return next((name for name in loaded if self._bindings.is_visible(name, tenant)), None)
         return await asyncio.to_thread(self._folders.name_of, spelling)
-
-
-def unknown_adapter(name: str) -> UnknownModelError:
-    return UnknownModelError(f"no adapter is named {name!r}", "lora_name")

@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from itertools import chain
 from typing import Any, Self
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -17,6 +16,7 @@ from lora_serve.errors import ConfigError
 from lora_serve.identity import AdapterName, Digest
 from lora_serve.registry.entry import Entry, Record, StoredTarget, StoredVersion
 from lora_serve.registry.ownership import Ownership
+from lora_serve.registry.rollback import Trail
 
 FORMAT = 2
 """Format 1 had no histories and no routes. It is read, and written back as format 2."""
@@ -41,6 +41,7 @@ class Registry(BaseModel):
     """Folders that were unloaded, and must not come back by themselves."""
     histories: dict[AdapterName, tuple[StoredVersion, ...]] = {}
     routes: dict[AdapterName, tuple[StoredTarget, ...]] = {}
+    trails: dict[AdapterName, Trail] = {}
 
     def __contains__(self, name: str) -> bool:
         """Whether the name has a version or a route."""
@@ -53,6 +54,7 @@ class Registry(BaseModel):
             history=self.histories.get(name, ()),
             route=self.routes.get(name, ()),
             is_tombstoned=name in self.tombstones,
+            trail=self.trails.get(name, ()),
         )
 
     def put(self, entry: Entry) -> None:
@@ -60,6 +62,7 @@ class Registry(BaseModel):
         _set_or_drop(self.records, entry.name, entry.record)
         _set_or_drop(self.histories, entry.name, entry.history)
         _set_or_drop(self.routes, entry.name, entry.route)
+        _set_or_drop(self.trails, entry.name, entry.trail)
         if entry.is_tombstoned:
             self.tombstones.add(entry.name)
         else:
@@ -67,17 +70,11 @@ class Registry(BaseModel):
 
     def with_entries(self, entries: Iterable[Entry]) -> Self:
         """Return a copy that has these entries."""
-        by_name = ("records", "tombstones", "histories", "routes")
+        by_name = ("records", "tombstones", "histories", "routes", "trails")
         registry = self.model_copy(update={key: getattr(self, key).copy() for key in by_name})
         for entry in entries:
             registry.put(entry)
         return registry
-
-    def routed_digests(self, entry: Entry) -> set[Digest]:
-        """List the versions of a name that its route in `entry`, or any other route, needs."""
-        others = (route for name, route in self.routes.items() if name != entry.name)
-        targets = chain(entry.route, *others)
-        return {target.digest for target in targets if target.name == entry.name and target.digest}
 
 
 def _set_or_drop(values: dict[AdapterName, Any], name: AdapterName, value: object) -> None:

@@ -5,9 +5,10 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from lora_serve.adapters.names import require_loadable, require_plain
+from lora_serve.adapters.names import require_loadable, require_plain, unknown_adapter
 from lora_serve.adapters.storage.fetch import kind_of
 from lora_serve.adapters.versions import split_version
 from lora_serve.config import ServerConfig
@@ -16,13 +17,13 @@ from lora_serve.identity import AdapterInfo, AdapterName, Digest, NamedAdapter
 from lora_serve.registry.bindings import Bindings, Publish
 from lora_serve.registry.change_log import log_change
 from lora_serve.registry.entry import Entry, Record, StoredVersion
-from lora_serve.registry.lookup import Lookup, unknown_adapter
-from lora_serve.registry.routes import Routes
+from lora_serve.registry.lookup import Lookup
+from lora_serve.registry.routes import RouteEditor
 from lora_serve.registry.sources.flags import Flags
 from lora_serve.registry.sources.folders import AdapterFolders
 from lora_serve.registry.sources.follower import Follower
 from lora_serve.registry.sources.ingest import AdapterIngest
-from lora_serve.registry.sources.quota import Allowance, require_room_for_name
+from lora_serve.registry.sources.quota import Allowance, metadata_bytes, require_room_for_name
 from lora_serve.registry.sources.repairs import Repairs
 from lora_serve.registry.sources.uploads import Upload
 from lora_serve.registry.state import RegistryState
@@ -34,10 +35,18 @@ logger = logging.getLogger(__name__)
 _ANY_NEW_ADAPTER = AdapterInfo(Digest(""), num_parameters=0, vocab_size=0)
 
 
+class Pin(NamedTuple):
+    """An operator's pin of one name."""
+
+    active: AdapterInfo
+    """It was found to fit when it was pinned."""
+    served: tuple[AdapterInfo, ...]
+
+
 class AdapterRegistry:
     """Answers what requests, operators and the server's settings ask of the registry.
 
-    The ingress has checked that a `tenant` may use the names that it passes.
+    The ingress has checked a `tenant`'s patterns. A name's route is checked here, under its lock.
     """
 
     def __init__(
@@ -60,7 +69,7 @@ class AdapterRegistry:
         self.flags = Flags(self._registry, bindings, ingest, config.base_name)
         self.follower = Follower(self._registry, bindings, self._folders, ingest, config.base_name)
         self._lookup = Lookup(self._registry, bindings, self._folders, self.follower, config)
-        self._routes = Routes(self._registry, bindings, self._lookup, config.base_name)
+        self._routes = RouteEditor(self._registry, bindings, self._lookup, config.base_name)
         self._repairs = Repairs(self._registry, bindings, ingest)
         self._push_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -69,13 +78,14 @@ class AdapterRegistry:
         return {name: record.info for name, record in self._records.items() if record.pinned}
 
     @property
-    def pinned_through_routes(self) -> list[AdapterInfo]:
-        """What the pinned names serve, which for a routed name is its targets."""
-        adapters: list[AdapterInfo | None] = []
-        for name, info in self.pinned.items():
+    def pins(self) -> list[Pin]:
+        """What each pinned name serves, which for a routed name is its targets."""
+        pins = []
+        for name, active in self.pinned.items():
             route = self._registry.routes.get(name)
-            adapters += map(self._routes.adapter_of, route) if route else [info]
-        return list(filter(None, adapters))
+            served = map(self._routes.adapter_of, route) if route else [active]
+            pins.append(Pin(active, tuple(filter(None, served))))
+        return pins
 
     @property
     def digests(self) -> set[Digest]:
@@ -96,26 +106,18 @@ class AdapterRegistry:
             await self.flags.apply(self._config.lora_modules)
             self._registry.run = run
             self.state.is_saved = False
-        self.trim_histories()
+        self._bindings.trim(self._registry.histories)  # `keep_versions` may be lower now
         await self.follower.start()
         for name in self._bindings.folders & self._records.keys():
             self._warn_if_detached(name)
         await self.state.save()
 
     def trim_histories(self) -> None:
-        """Drop the versions that a lower `keep_versions`, or a removed route, no longer keeps."""
-        num_kept = self._config.keep_versions
-        histories = self._registry.histories
-        self._bindings.trim(
-            [
-                name
-                for name in histories
-                if len(histories[name]) > num_kept + (name in self._records)
-            ]
-        )
+        """Drop the versions whose routes were removed while their own names were changing."""
+        self._bindings.trim()
 
-    async def canonical_name(self, asked: str) -> str:
-        return await self._lookup.canonical_name(asked)
+    async def canonical_name(self, asked: str, tenant: Tenant) -> str:
+        return await self._lookup.canonical_name(asked, tenant)
 
     async def resolve(self, asked: str) -> NamedAdapter:
         return await self._lookup.resolve(asked)
@@ -160,14 +162,19 @@ class AdapterRegistry:
             raise RequestError("no version can be staged while --keep-versions is 0", "activate")
         turn = self._push_locks.setdefault(tenant.name, asyncio.Lock())
         async with turn, self._bindings.lock(name):
+            self._bindings.require_visible(name, tenant)
             require_room_for_name(name, tenant, self._registry)
             # The versions that this push will drop from the history do not count.
             placeholder = StoredVersion(info=_ANY_NEW_ADAPTER)
             outcome = self._bindings.trimmed(self._with_pushed(name, placeholder, activate))
-            allowance = Allowance.of(tenant, self._registry.with_entries([outcome]))
+            allowance = Allowance.of(tenant, name, self._registry.with_entries([outcome]))
             async with self._ingest.add_upload(upload, allowance) as info:
-                num_bytes = await self._ingest.size_of(info.digest)
-                version = StoredVersion(info=info, pushed_by=tenant.name, num_bytes=num_bytes)
+                version = StoredVersion(
+                    info=info,
+                    pushed_by=tenant.name,
+                    num_bytes=await self._ingest.size_of(info.digest),
+                    num_metadata_bytes=metadata_bytes(info),
+                )
                 await self._commit(self._with_pushed(name, version, activate))
         log_change("pushed" if activate else "staged", name, info.digest, tenant=tenant.name)
         self._warn_if_detached(name)
@@ -194,6 +201,7 @@ class AdapterRegistry:
         A folder's name gets a tombstone, so that no rescan brings it back.
         """
         async with self._bindings.lock(name):
+            self._bindings.require_visible(name, tenant)
             entry = self._registry.entry(name)
             # The last listing counts too, for a folder whose storage is away.
             was_listed = name in self._bindings.folders and not entry.is_tombstoned
@@ -233,7 +241,8 @@ class AdapterRegistry:
     async def _drop_version(self, asked: AdapterName, tenant: Tenant) -> None:
         name = split_version(asked).name
         async with self._bindings.lock(name):
-            info = self._lookup.find_version(asked)
+            is_visible = self._bindings.is_visible(name, tenant)
+            info = self._lookup.find_version(asked) if is_visible else None
             if info is None:
                 raise unknown_adapter(asked)
             entry = self._registry.entry(name)

@@ -1,20 +1,22 @@
 """Sets and removes routes, and keeps their targets from being unloaded."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+from lora_serve.adapters.names import unknown_adapter
 from lora_serve.adapters.versions import split_version
-from lora_serve.errors import ConflictError, RequestError, UnknownModelError
+from lora_serve.errors import AdapterError, ConflictError, RequestError, UnknownModelError
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.registry.bindings import Bindings
 from lora_serve.registry.change_log import log_change
 from lora_serve.registry.entry import StoredTarget
-from lora_serve.registry.lookup import Lookup, unknown_adapter
+from lora_serve.registry.lookup import Lookup
 from lora_serve.registry.records import Registry
 from lora_serve.serving.service import WeightedModel
 from lora_serve.serving.tenants.tenant import Tenant
 
 
-class Routes:
+class RouteEditor:
     """Changes a route while it holds the locks of its targets too, so that none goes meanwhile."""
 
     def __init__(
@@ -33,6 +35,8 @@ class Routes:
         if len({(target.name, target.digest) for target in route}) < len(route):
             raise RequestError("targets names one model twice", "targets")
         async with self._bindings.lock(name, *(target.name for target in route if target.name)):
+            self._bindings.require_visible(name, tenant)
+            await self._read_own_folder(name)
             for target, asked in zip(route, targets, strict=True):
                 if target.name and self.adapter_of(target) is None:
                     raise UnknownModelError(f"{asked.model!r} has just been unloaded", "targets")
@@ -43,6 +47,7 @@ class Routes:
     async def remove(self, name: AdapterName, tenant: Tenant) -> None:
         """Remove a name's route, if it has one."""
         async with self._bindings.lock(name):
+            self._bindings.require_visible(name, tenant)
             entry = self._registry.entry(name)
             if entry.route:
                 await self._bindings.commit(entry.with_route(()))
@@ -61,7 +66,7 @@ class Routes:
         if digest is None and name in users:  # a name's own route goes with it
             users.remove(name)
         if users:
-            shown = next(filter(tenant.matches, users), None)
+            shown = next((user for user in users if self._bindings.is_visible(user, tenant)), None)
             route = f"the route {shown!r}" if shown else "a route that only the operator can change"
             raise ConflictError(f"{name!r} cannot be unloaded: it is in {route}", "lora_name")
 
@@ -72,6 +77,13 @@ class Routes:
         entry = self._registry.entry(target.name)
         version = entry.version(target.digest or entry.active_digest)
         return version.info if version else None
+
+    async def _read_own_folder(self, name: AdapterName) -> None:
+        """Read the unread folder that a first route is about to hide, for a rollback to find."""
+        entry = self._registry.entry(name)
+        if not entry.traffic and await self._lookup.is_served_folder(name):
+            with suppress(AdapterError):  # a route is a way around a broken folder
+                await self._lookup.read_if_needed(name, name)
 
     async def _resolve(self, asked: WeightedModel) -> StoredTarget:
         """Find a target by its canonical name, and read it if this is its first use."""

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+from collections import Counter
 from typing import NamedTuple
 
-from lora_serve.identity import AdapterName
-from lora_serve.registry.entry import Entry
+from lora_serve.identity import AdapterName, Digest
+from lora_serve.registry.entry import Entry, StoredTarget
 from lora_serve.registry.records import Registry, RegistryFile
+from lora_serve.registry.rollback import Model
 
 logger = logging.getLogger(__name__)
 
@@ -32,13 +34,26 @@ class RegistryState:
         self._file = file
         self._staged: dict[AdapterName, _Change] = {}
         self._writing = asyncio.Lock()
+        self._num_routes: Counter[Model] = Counter()
+        """For each version of each name, how many routes of other names need it."""
+        for name, route in registry.routes.items():
+            self._num_routes.update(_versions_of_others(name, route))
+
+    def routed_digests(self, entry: Entry) -> set[Digest]:
+        """List the versions of a name that its route in `entry`, or any other route, needs."""
+        own = {target.digest for target in entry.route if target.name == entry.name}
+        return {
+            digest
+            for digest in entry.digests
+            if digest in own or Model(entry.name, digest) in self._num_routes
+        }
 
     def with_staged(self) -> Registry:
         """Return the registry as it will be once the changes on their way are stored."""
         return self.registry.with_entries(change.entry for change in self._staged.values())
 
     def remember(self, entry: Entry) -> None:
-        self.registry.put(entry)
+        self._put(entry)
         self.is_saved = False
 
     async def commit(self, entry: Entry) -> None:
@@ -67,6 +82,14 @@ class RegistryState:
                     "registry.json had changed under the controller, which wrote it again"
                 )
 
+    def _put(self, entry: Entry) -> None:
+        for version in _versions_of_others(entry.name, self.registry.routes.get(entry.name, ())):
+            self._num_routes[version] -= 1
+            if not self._num_routes[version]:
+                del self._num_routes[version]
+        self._num_routes.update(_versions_of_others(entry.name, entry.route))
+        self.registry.put(entry)
+
     async def _write_staged(self) -> None:
         """Store all staged changes in one write, and tell each one's caller how that went."""
         changes = dict(self._staged)
@@ -77,7 +100,7 @@ class RegistryState:
                 change.stored.set_exception(error)
         else:
             for change in changes.values():
-                self.registry.put(change.entry)
+                self._put(change.entry)
                 change.stored.set_result(None)
         for name in changes:
             del self._staged[name]
@@ -89,3 +112,9 @@ class RegistryState:
         except BaseException:
             self.is_saved = False
             raise
+
+
+def _versions_of_others(name: AdapterName, route: tuple[StoredTarget, ...]) -> list[Model]:
+    """List the versions of other names that the route of `name` gives by digest."""
+    others = (target for target in route if target.name != name)
+    return [Model(target.name, target.digest) for target in others if target.digest]

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from lora_serve.adapters.names import unknown_model
 from lora_serve.adapters.versions import Binding, choose_target, find_version, split_version
-from lora_serve.errors import UnknownModelError
 from lora_serve.identity import AdapterInfo, AdapterName
 from lora_serve.serving.service import Service
 from lora_serve.serving.tenants.tenant import Tenant
@@ -57,7 +57,7 @@ class ModelNames:
         # Where ".." leads would tell a tenant whether another's name is a link.
         may_be_looked_up = tenant.sees_every_name or ".." not in asked.split("/")
         if "/" in asked and may_be_looked_up and not is_known:  # a folder's path, or a URL
-            name = await self._service.canonical_name(asked)
+            name = await self._service.canonical_name(asked, tenant)
         binding = self._service.bindings().get(AdapterName(name), Binding())
         if not is_visible(name, binding, tenant):
             raise unknown_model(asked, param)
@@ -87,7 +87,3 @@ def is_visible(name: str, binding: Binding, tenant: Tenant) -> bool:
     """Whether a name exists for a tenant. A route does only if all of its targets do."""
     targets = (target.name for target in binding.targets if target.name)
     return may_use(tenant, name) and all(may_use(tenant, target) for target in targets)
-
-
-def unknown_model(asked: str, param: str) -> UnknownModelError:
-    return UnknownModelError(f"no model or adapter is named {asked!r}", param)

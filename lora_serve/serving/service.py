@@ -66,7 +66,7 @@ class Service(Protocol):
     def bindings(self) -> Mapping[AdapterName, Binding]:
         """Return every name as it is now. A later change leaves the mapping as it was."""
 
-    async def canonical_name(self, asked: str) -> str:
+    async def canonical_name(self, asked: str, tenant: Tenant) -> str:
         """Put the name in place of a folder's path or a URL, and keep a digest. Nothing is read."""
 
     async def resolve(self, name: str) -> NamedAdapter:

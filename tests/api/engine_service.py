@@ -21,7 +21,7 @@ class EngineService(LocalLLM):
     def bindings(self):
         return {name: Binding(info) for name, info in self._adapters.items()}
 
-    async def canonical_name(self, asked):
+    async def canonical_name(self, asked, tenant):
         return asked
 
     async def resolve(self, name):

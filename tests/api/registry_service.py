@@ -35,8 +35,8 @@ class RegistryService(ScriptedService):
     def bindings(self):
         return self.registry.log.table.names
 
-    async def canonical_name(self, asked):
-        return await self.registry.canonical_name(asked)
+    async def canonical_name(self, asked, tenant):
+        return await self.registry.canonical_name(asked, tenant)
 
     async def resolve(self, name):
         return await self.registry.resolve(name)

@@ -80,7 +80,7 @@ class ScriptedService:
     def bindings(self):
         return {name: Binding(info) for name, info in self.adapters.items()}
 
-    async def canonical_name(self, asked):
+    async def canonical_name(self, asked, tenant):
         return asked
 
     async def resolve(self, name):

@@ -7,9 +7,12 @@ import shutil
 import pytest
 
 from lora_serve.errors import ConfigError, ConflictError, UnavailableError, UnknownModelError
+from lora_serve.registry.entry import Entry
 from lora_serve.registry.sources import listing, validator
+from lora_serve.registry.sources.quota import Allowance
 from lora_serve.registry.sources.uploads import Uploads
 from lora_serve.serving.service import FileChunk, WeightedModel
+from lora_serve.serving.tenants.tenant import ADMIN, Tenant
 from tests.asyncio_helpers import in_loop
 from tests.registry.local_registry import rescan
 
@@ -25,7 +28,7 @@ def start(start, root):
 
 
 async def chunks_of(folder):
-    for path in folder.glob("adapter_*"):
+    for path in [*folder.glob("adapter_*"), *folder.glob("generation_*")]:
         yield FileChunk(path.name, path.read_bytes())
 
 
@@ -65,12 +68,67 @@ async def test_the_newest_versions_stay_beside_the_active_and_the_routed(start, 
 
 
 @in_loop
+async def test_a_name_that_was_changing_is_trimmed_later_and_no_other_is_looked_at(
+    start, sources, monkeypatch
+):
+    registry = await start(keep_versions=0)
+    first = await push(registry, "a", sources[0])
+    await push(registry, "b", sources[0])
+    for alias in ("alias", "other"):
+        await route(registry, alias, f"a@{first}")
+    second = await push(registry, "a", sources[1])
+    await route(registry, "other")
+    async with registry._bindings.lock("a"):
+        await route(registry, "alias")
+    assert history(registry, "a") == [second, first]
+
+    looked_at = []
+    trimmed = Entry.trimmed
+    monkeypatch.setattr(
+        Entry, "trimmed", lambda entry, *args: looked_at.append(entry.name) or trimmed(entry, *args)
+    )
+    await rescan(registry)
+    assert (history(registry, "a"), looked_at) == ([second], ["a"])
+
+
+@pytest.mark.parametrize("num_kept", [1, 2])
+@in_loop
+async def test_staging_keeps_the_rollbacks_version_and_the_staged_one(
+    start, sources, root, num_kept
+):
+    registry = await start(keep_versions=num_kept)
+    good, bad = [await push(registry, "a", source) for source in sources[:2]]
+    for token_id in range(5, 8):
+        (root / "folder/generation_config.json").write_text(f'{{"eos_token_id": {token_id}}}')
+        staged = await push(registry, "a", root / "folder", activate=False)
+        assert history(registry, "a") == [staged, bad, good]
+    assert registry.log.table.names["a"].previous == f"a@{good}"
+
+
+@pytest.mark.parametrize("activate", [False, True])
+@in_loop
+async def test_a_push_of_what_was_read_from_the_folder_counts_and_outlasts_it(
+    start, sources, root, tmp_path, activate
+):
+    registry = await start()
+    await registry.resolve("folder")
+    digest = await push(registry, "folder", sources[0], activate)
+    shutil.rmtree(root / "folder")
+    await rescan(registry, times=4)
+    assert history(registry, "folder") == [digest]
+    allowance = Allowance.of(Tenant(ADMIN.name), "folder", registry.state.registry)
+    assert (
+        allowance.used_bytes == (tmp_path / f"state/adapters/{digest}.safetensors").stat().st_size
+    )
+
+
+@in_loop
 async def test_a_version_that_returns_is_the_newest_and_is_listed_once(start, sources):
     registry = await start()
     first, second, _ = [await push(registry, "a", sources[i]) for i in (0, 1, 0)]
     await push(registry, "a", sources[1], activate=False)
     assert history(registry, "a") == [first, second]
-    assert registry.log.table.names["a"].previous == second
+    assert registry.log.table.names["a"].previous == f"a@{second}"
 
 
 @in_loop
@@ -129,7 +187,7 @@ async def test_a_rollback_outlasts_changes_of_the_folder_but_not_of_a_flag(start
     registry = await start("third", lora_modules={"flag": str(root / "folder")})
     names = registry.log.table.names
     assert names["folder"].targets[0].version.digest == first != names["folder"].active.digest
-    assert (names["flag"].targets, names["flag"].previous) == ((), first)
+    assert (names["flag"].targets, names["flag"].previous) == ((), f"flag@{first}")
 
 
 @in_loop
@@ -137,11 +195,11 @@ async def test_a_pin_follows_its_names_route(start, sources):
     registry = await start()
     first, second = [await push(registry, "a", source) for source in sources[:2]]
     await registry.pin("a", True)
-    assert [info.digest for info in registry.pinned_through_routes] == [second]
+    assert [info.digest for info in registry.pins[0].served] == [second]
     await route(registry, "a", f"a@{first}")
-    assert [info.digest for info in registry.pinned_through_routes] == [first]
+    assert [info.digest for info in registry.pins[0].served] == [first]
     third = await push(registry, "a", sources[2])
-    assert [info.digest for info in registry.pinned_through_routes] == [third]
+    assert [info.digest for info in registry.pins[0].served] == [third]
 
 
 @in_loop
@@ -168,20 +226,16 @@ async def test_an_upload_that_loses_a_file_while_it_is_read_is_not_stored(
 ):
     """Without its generation_config.json, it would be another adapter, and as valid."""
     folder = shutil.copytree(sources[1], tmp_path / "source")
+    (folder / "generation_config.json").write_text('{"eos_token_id": 7}')
     add = validator.AdapterStore.add
 
     def add_after_a_loss(store, folder, *args):
         (folder / "generation_config.json").unlink()
         return add(store, folder, *args)
 
-    async def chunks():
-        yield FileChunk("generation_config.json", b'{"eos_token_id": 7}')
-        async for chunk in chunks_of(folder):
-            yield chunk
-
     monkeypatch.setattr(validator.AdapterStore, "add", add_after_a_loss)
     registry = await start()
-    async with registry.ingest.uploads.receive("ingress", chunks()) as upload:
+    async with registry.ingest.uploads.receive("ingress", chunks_of(folder)) as upload:
         with pytest.raises(UnavailableError, match="removed before it was read"):
             await registry.push("a", upload, activate=True)
     assert stored(tmp_path) == set()

@@ -118,7 +118,7 @@ async def test_a_released_version_is_the_first_of_its_history(base, state_dir):
     binding = (await start_registry(base, state_dir, **SETTINGS)).log.table.names["loaded-plain"]
     digests = [RESULTS["digests"][kind] for kind in ("dora", "plain")]
     assert [version.info.digest for version in binding.versions] == digests
-    assert binding.previous == digests[1]
+    assert binding.previous == f"loaded-plain@{digests[1]}"
     assert json.loads((state_dir / "registry.json").read_text())["format"] == 2
 
 

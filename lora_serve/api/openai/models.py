@@ -6,16 +6,17 @@ from typing import Any, Literal, NamedTuple
 
 from fastapi import Response
 
+from lora_serve.adapters.names import unknown_model
 from lora_serve.adapters.training_base import ServedBase, describe_mismatch
 from lora_serve.adapters.versions import Binding, Target, find_version, split_version
 from lora_serve.api.context import Context
 from lora_serve.api.http.auth import Caller
 from lora_serve.api.http.responses import json_response
 from lora_serve.api.http.routes import Routes
-from lora_serve.errors import UnknownModelError
 from lora_serve.identity import AdapterInfo, AdapterName
 from lora_serve.serving.model_names import is_visible, may_use
 from lora_serve.serving.offload import MAX_INLINE_ITEMS, off_loop_if
+from lora_serve.serving.tenants.tenant import Tenant
 
 _Bindings = Mapping[AdapterName, Binding]
 _FIELDS_PER_CARD = 16
@@ -37,7 +38,7 @@ def add_routes(routes: Routes, context: Context) -> None:
         context.config.model, context.service.limits.checkpoint_scheme, context.config.quantization
     )
 
-    def card(name: str, status: _Status, binding: Binding) -> dict[str, Any]:
+    def card(name: str, status: _Status, binding: Binding, tenant: Tenant) -> dict[str, Any]:
         adapter = status.adapter
         versions = [{"digest": old.info.digest, "created": old.created} for old in binding.versions]
         fields = {
@@ -51,7 +52,7 @@ def add_routes(routes: Routes, context: Context) -> None:
             "state": status.state,
             "reason": status.reason,
             "versions": versions,
-            "previous": binding.previous,
+            "previous": previous_of(binding, tenant),
         }
         if binding.targets:
             fields["targets"] = [
@@ -65,8 +66,14 @@ def add_routes(routes: Routes, context: Context) -> None:
             fields["warning"] = mismatch
         return fields
 
-    def base_card() -> dict[str, Any]:
-        return card(base_name, _Status(None, "ready"), Binding())
+    def previous_of(binding: Binding, tenant: Tenant) -> str | None:
+        previous = binding.previous
+        if previous == "":
+            return base_name
+        return previous if previous and may_use(tenant, previous) else None
+
+    def base_card(tenant: Tenant) -> dict[str, Any]:
+        return card(base_name, _Status(None, "ready"), Binding(), tenant)
 
     @routes.get("/v1/models")
     async def list_models(tenant: Caller) -> Response:
@@ -74,11 +81,11 @@ def add_routes(routes: Routes, context: Context) -> None:
         bindings = context.service.bindings()
 
         def respond() -> Response:
-            cards = [base_card()]
+            cards = [base_card(tenant)]
             for name in sorted(bindings):
                 binding = bindings[name]
                 if is_visible(name, binding, tenant):
-                    cards.append(card(name, _status(binding, bindings), binding))
+                    cards.append(card(name, _status(binding, bindings), binding, tenant))
             return json_response({"object": "list", "data": cards})
 
         return await off_loop_if(len(bindings) * _FIELDS_PER_CARD > MAX_INLINE_ITEMS, respond)
@@ -87,19 +94,19 @@ def add_routes(routes: Routes, context: Context) -> None:
     async def retrieve_model(name: str, tenant: Caller) -> Response:
         """Give one entry of the list, or one version as NAME@DIGEST. Nothing is read or fetched."""
         if name == base_name:
-            return json_response(base_card())
+            return json_response(base_card(tenant))
         bindings = context.service.bindings()
         binding = bindings.get(AdapterName(name))
         if binding and is_visible(name, binding, tenant):
-            return json_response(card(name, _status(binding, bindings), binding))
+            return json_response(card(name, _status(binding, bindings), binding, tenant))
 
         versioned = split_version(name)
         if binding is None and versioned.name in bindings and may_use(tenant, name):
             versions = bindings[versioned.name].versions
             if info := find_version((version.info for version in versions), versioned):
                 status = _Status(info, "ready")
-                return json_response(card(name, status, Binding(versions=versions)))
-        raise UnknownModelError(f"there is no model or adapter named {name!r}", "model")
+                return json_response(card(name, status, Binding(versions=versions), tenant))
+        raise unknown_model(name, "model")
 
 
 def _status(binding: Binding, bindings: _Bindings) -> _Status:

@@ -2,13 +2,13 @@
 
 from fastapi import Response
 
+from lora_serve.adapters.names import require_not_base
 from lora_serve.api.context import Context
 from lora_serve.api.http.request_model import Name, RequestModel
 from lora_serve.api.http.responses import json_response
 from lora_serve.api.http.routes import Routes
 from lora_serve.api.ops.placement import describe_placement
 from lora_serve.api.ops.traffic import describe_traffic
-from lora_serve.errors import ConflictError
 from lora_serve.serving.inputs import RequestInfo
 
 
@@ -36,8 +36,7 @@ def add_routes(routes: Routes, context: Context) -> None:
         """Validate an adapter and serve it under a name."""
         name = request.lora_name
         info.record.model = name
-        if name == context.config.base_name:
-            raise ConflictError(f"{name!r} is the base model's name", "lora_name")
+        require_not_base(name, context.config.base_name)
         adapter = await service.load(
             name, request.lora_path, replace=request.load_inplace, pinned=request.pinned
         )

@@ -8,20 +8,14 @@ from dataclasses import dataclass
 from fastapi import Request, Response
 from pydantic import Field, field_validator
 
-from lora_serve.adapters.names import require_plain
+from lora_serve.adapters.names import require_not_base, require_plain, unknown_adapter
 from lora_serve.adapters.versions import MAX_TARGETS
 from lora_serve.api.context import Context
 from lora_serve.api.http.request_model import Name, RequestModel
 from lora_serve.api.http.responses import json_response
 from lora_serve.api.http.routes import Info, Routes
 from lora_serve.api.ops.multipart import read_files
-from lora_serve.errors import (
-    ConflictError,
-    ForbiddenError,
-    OverloadedError,
-    RequestError,
-    UnknownModelError,
-)
+from lora_serve.errors import ForbiddenError, OverloadedError, RequestError
 from lora_serve.serving import limits
 from lora_serve.serving.inputs import RequestInfo
 from lora_serve.serving.model_names import ModelNames, may_use
@@ -87,11 +81,10 @@ def add_routes(routes: Routes, context: Context) -> None:
     def require_own(name: str, info: RequestInfo) -> None:
         info.record.model = name
         if not may_use(info.tenant, name):
-            raise UnknownModelError(f"no adapter is named {name!r}", "lora_name")
+            raise unknown_adapter(name)
 
     def require_bindable(name: str, info: RequestInfo) -> None:
-        if name == base_name:
-            raise ConflictError(f"{name!r} is the base model's name", "lora_name")
+        require_not_base(name, base_name)
         require_own(name, info)
 
     @routes.put("/v1/adapters/{name:path}", openapi_extra=_PUSH_DOCUMENT)

@@ -294,10 +294,7 @@ class Coordinator:
     async def _plan(self, table: PlacementTable, pool: SmallestPool) -> dict[Digest, Placement]:
         """Run the policy in a thread, since it takes up to a second for a large cluster."""
         demand = self._demand.estimate()
-        pinned = self.registry.pinned_through_routes
-        if not pool.holds_pins(pinned):  # a wide route must not take the room of other pins
-            pinned = list(self.registry.pinned.values())
-        pins = [info.digest for info in pinned]
+        pins = [info.digest for info in pool.choose_pins(self.registry.pins)]
         return await asyncio.to_thread(policy.plan, table, demand, pool.size_of, pool.budget, pins)
 
     def _pins_fit(self, pins: list[AdapterInfo]) -> bool:

@@ -1,12 +1,14 @@
 """Works out, from the replicas' reports, what their pools can hold."""
 
 import math
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from lora_serve.cluster.transport.messages import ReplicaReport
 from lora_serve.config import ServerConfig
 from lora_serve.identity import AdapterInfo
 from lora_serve.placement.policy import AdapterBudget, pins_fit
+from lora_serve.registry.registry import Pin
 from lora_serve.registry.sources.ingest import PoolRoom
 
 
@@ -30,3 +32,19 @@ class SmallestPool:
     def holds_pins(self, pins: Iterable[AdapterInfo]) -> bool:
         """Whether an operator may pin these. An adapter with several names counts once."""
         return pins_fit(map(self.size_of, set(pins)), self.budget)
+
+    def choose_pins(self, pins: Sequence[Pin]) -> list[AdapterInfo]:
+        """List what the pinned names serve, or for a route that has no room, the active version.
+
+        The narrowest routes are given room first, so that a wide one costs only its own name.
+        """
+        chosen = Counter(info for pin in pins for info in pin.served)
+        if self.holds_pins(chosen):
+            return list(chosen)
+        chosen = Counter(pin.active for pin in pins)
+        routed = [pin for pin in pins if pin.served != (pin.active,)]
+        for pin in sorted(routed, key=lambda pin: sum(map(self.size_of, pin.served))):
+            widened = chosen - Counter([pin.active]) + Counter(pin.served)
+            if self.holds_pins(widened):
+                chosen = widened
+        return list(chosen)

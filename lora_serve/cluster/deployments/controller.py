@@ -98,8 +98,8 @@ class Controller:
         return await self._coordinator.initial_pins(replica, report)
 
     @remote_method
-    async def canonical_name(self, asked: str) -> str:
-        return await self._coordinator.registry.canonical_name(asked)
+    async def canonical_name(self, asked: str, tenant: Tenant) -> str:
+        return await self._coordinator.registry.canonical_name(asked, tenant)
 
     @remote_method
     async def resolve(self, name: str) -> NamedAdapter:

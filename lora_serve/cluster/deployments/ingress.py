@@ -133,8 +133,10 @@ class ClusterService:
     def bindings(self) -> Mapping[AdapterName, Binding]:
         return self._controller.table.names
 
-    async def canonical_name(self, asked: str) -> str:
-        return await self._lookups.run(partial(self._controller.call, "canonical_name", asked))
+    async def canonical_name(self, asked: str, tenant: Tenant) -> str:
+        return await self._lookups.run(
+            partial(self._controller.call, "canonical_name", asked, tenant)
+        )
 
     async def resolve(self, name: str) -> NamedAdapter:
         return await self._first_reads.run_to_end(partial(self._read_if_new, AdapterName(name)))

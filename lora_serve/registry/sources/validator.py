@@ -88,7 +88,7 @@ class AdapterValidator:
                 if allowance:
                     archive = validated.tokenizer_archive or b""
                     num_bytes = len(validated.stored_bytes) + len(archive)
-                    allowance.require(validated.info.digest, num_bytes)
+                    allowance.require(validated.info, num_bytes)
 
             return self._store_folder(folder, check)
 

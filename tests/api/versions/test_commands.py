@@ -34,7 +34,7 @@ def columns(text, *indices):
 
 def test_a_rollback_ends_a_canary_and_then_skips_what_never_served(run, http, sources):
     first = run("push", "acme", sources[0]).removeprefix("pushed ")
-    assert "no version that it served before" in run("rollback", "acme")
+    assert "served before" in run("rollback", "acme")
     staged = run("push", "acme", sources[1], "--stage").removeprefix("staged ")
     second = run("push", "acme", sources[2]).removeprefix("pushed ")
     third = run("push", "acme", sources[3], "--stage").removeprefix("staged ")
@@ -57,6 +57,73 @@ def test_a_rollback_ends_a_canary_and_then_skips_what_never_served(run, http, so
     assert run("rollback", "acme") == f"rolled acme back to {first}"
     assert run("route", "acme") == "acme has no route"
     assert ask(http, "acme") == ask(http, staged)
+
+
+def is_routed(http, name):
+    return "targets" in http.get(f"/v1/models/{name}").json()
+
+
+@pytest.mark.parametrize("words", ["folder=90 {}=10", "folder=10 {}=90", "{}", "base"])
+def test_a_rollback_returns_to_an_unread_folder_and_follows_it(run, http, sources, words):
+    staged = run("push", "folder", sources[1], "--stage").removeprefix("staged ")
+    run("route", "folder", *words.format(staged).split())
+    version = run("rollback", "folder").removeprefix("rolled folder back to ")
+    assert ask(http, "folder") == ask(http, version) != ask(http, staged)
+    assert not is_routed(http, "folder")
+
+
+def test_a_rollback_ends_a_canary_at_the_folders_latest_version(run, server, http, root, sources):
+    first = ask(http, "folder")
+    staged = run("push", "folder", sources[1], "--stage").removeprefix("staged ")
+    run("route", "folder", "folder=90", f"{staged}=10")
+    shutil.copytree(sources[2], root / "folder", dirs_exist_ok=True)
+    run_in(server, server.service.rescan())
+    run("rollback", "folder")
+    assert ask(http, "folder") not in (first, ask(http, staged))
+    assert not is_routed(http, "folder")
+    run("rollback", "folder")
+    assert ask(http, "folder") == first
+
+
+@pytest.mark.parametrize("is_promoted", [False, True])
+def test_a_rollback_goes_to_what_served_even_if_that_is_newer(
+    run, server, http, sources, is_promoted
+):
+    experiment = run("push", "c", sources[0], "--stage").removeprefix("staged ")
+    hotfix = run("push", "c", sources[1]).removeprefix("pushed ")
+    run("route", "c", "c=90", f"{experiment}=10")
+    if is_promoted:
+        run("route", "c", experiment)
+    run_in(server, server.service.restart("second"))
+    assert run("rollback", "c") == f"rolled c back to {hotfix}"
+    assert not is_routed(http, "c")
+
+
+def test_a_rollback_does_not_promote_a_version_that_was_pushed_for_a_canary(run, http, sources):
+    old = run("push", "b", sources[1]).removeprefix("pushed ")
+    run("route", "b", "base=90", "b=10")
+    run("route", "b", "base=20", "b=80")
+    assert run("rollback", "b") == "rolled b back to base"
+    assert ask(http, "b") == "base"
+
+    run("route", "b")
+    run("push", "b", sources[2])
+    run("route", "b", f"{old}=90", "b=10")
+    assert run("rollback", "b") == f"rolled b back to {old}"
+
+    run("push", "c", sources[1])
+    for name in ("c", "new"):
+        run("route", name, "folder=90", "c=10")
+        assert "served before" in run("rollback", name)
+
+
+def test_a_rollback_of_an_alias_goes_to_its_last_target(run, http, sources):
+    own = run("push", "prod", sources[1]).removeprefix("pushed ")
+    run("route", "prod", "folder")
+    run("route", "prod", "base")
+    assert run("rollback", "prod") == "rolled prod back to folder"
+    assert run("rollback", "prod") == f"rolled prod back to {own}"
+    assert not is_routed(http, "prod")
 
 
 def test_names_and_weights_as_people_type_them(run, http, sources):

@@ -79,7 +79,7 @@ def test_the_card_lists_the_versions_and_the_route(http, digests):
     found = card(http, "acme")
     assert [version["digest"] for version in found["versions"]] == [staged, active, old]
     assert found["versions"][0].keys() == {"digest", "created"}
-    wanted = {"digest": active, "state": "ready", "reason": None, "previous": old}
+    wanted = {"digest": active, "state": "ready", "reason": None, "previous": f"acme@{old}"}
     assert found.items() >= wanted.items()
     assert "targets" not in found
     assert card(http, f"acme@{old[:12]}")["digest"] == old

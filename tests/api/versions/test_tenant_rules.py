@@ -9,8 +9,9 @@ import httpx
 import pytest
 
 from lora_serve.api.ops import versions
+from lora_serve.identity import AdapterInfo, Classifier
 from lora_serve.registry.sources import quota, validator
-from tests.api.registry_service import ask, push, route, serving_registry, unload
+from tests.api.registry_service import ask, files_of, push, route, serving_registry, unload
 from tests.api.serving import wait_until
 
 
@@ -110,6 +111,45 @@ def test_a_route_exists_for_a_tenant_only_if_all_its_targets_do(client):
     assert listed(acme) == {"base", "acme-folder"}
 
 
+def test_a_route_that_does_not_exist_for_a_tenant_cannot_be_changed_or_seen(client, sources):
+    acme, admin = client("acme"), client("admin")
+    digest = push(acme, "acme-prod", sources[1], activate=False).json()["digest"]
+    targets = route(admin, "acme-prod", "acme-folder", "globex-folder").json()["targets"]
+
+    def answers(name):
+        replies = [
+            route(acme, name),
+            route(acme, name, "base"),
+            push(acme, name, sources[0]),
+            unload(acme, name),
+            unload(acme, f"{name}@{digest}"),
+        ]
+        return [(reply.status_code, reply.text.replace(name, "NAME")) for reply in replies]
+
+    assert answers("acme-prod") == answers("globex-nobody")
+    assert admin.get("/v1/models/acme-prod").json()["targets"] == targets
+    refusal = unload(acme, "acme-folder")
+    assert (refusal.status_code, "acme-prod" in refusal.text) == (409, False)
+
+    for target in ("globex-folder", "acme-folder"):
+        route(admin, "acme-prod", target)
+    assert admin.get("/v1/models/acme-prod").json()["previous"] == "globex-folder"
+    assert acme.get("/v1/models/acme-prod").json()["previous"] is None
+
+
+def test_a_url_means_the_tenants_own_name_that_came_from_it(server, client, sources):
+    url = "s3://bucket/adapter"
+    records = server.service.registry.state.registry.records
+    digests = {}
+    for tenant, source in zip(("acme", "globex"), sources[1:], strict=False):
+        name = f"{tenant}-a"
+        digests[tenant] = push(client(tenant), name, source).json()["digest"]
+        records[name] = records[name].model_copy(update={"source": url})
+    assert {tenant: ask(client(tenant), url) for tenant in digests} == digests
+    assert ask(client("acme"), f"{url}@{digests['acme']}") == digests["acme"]
+    assert ask(client("admin"), url) == digests["globex"]
+
+
 def test_a_conflict_does_not_name_another_route(client):
     acme, admin = client("acme"), client("admin")
     assert route(admin, "secret", "acme-folder").is_success
@@ -136,6 +176,28 @@ def test_a_push_past_the_quota_is_refused_and_stores_nothing(server, client, sou
     assert push(acme, "acme-a", sources[1]).is_success
     # This drops the oldest version, and so fits.
     assert push(acme, "acme-a", sources[3]).is_success
+
+
+def test_an_adapters_metadata_counts_under_each_name(client, sources, monkeypatch):
+    def push_with_end_tokens(http, name):
+        end_tokens = json.dumps({"eos_token_id": list(range(100, 200))})
+        files = files_of(sources[0]) | {"file": ("generation_config.json", end_tokens)}
+        return http.put(f"/v1/adapters/{name}", files=files).status_code
+
+    monkeypatch.setattr(quota, "MAX_METADATA_BYTES", 1000)
+    acme = client("acme")
+    assert [push_with_end_tokens(acme, f"acme-{name}") for name in "abca"] == [200, 200, 403, 200]
+    assert push_with_end_tokens(client("admin"), "acme-d") == 200
+    assert unload(acme, "acme-b").is_success
+    assert push_with_end_tokens(acme, "acme-c") == 200
+
+
+def test_labels_and_names_are_measured_as_the_registry_spells_them(client):
+    classifier = Classifier(1, ("\x01" * 100,), "none", None)
+    assert quota.metadata_bytes(AdapterInfo("", 0, 0, classifier=classifier)) == 604
+    assert route(client("acme"), "acme-" + "a" * 251, "base").is_success
+    assert route(client("acme"), "acme-" + "é" * 42, "base").status_code == 403
+    assert route(client("admin"), "acme-" + "é" * 1000, "base").is_success
 
 
 def test_names_that_take_no_bytes_are_bounded_too(client, sources, monkeypatch):

@@ -303,6 +303,18 @@ async def test_a_pin_follows_a_route_unless_that_takes_more_than_the_pins_room(t
 
 
 @in_loop
+async def test_a_route_that_has_no_room_changes_only_its_own_pin(tmp_path):
+    async with running_cluster(tmp_path) as cluster:
+        replica = await cluster.add_replica("replica", budget_bytes=1000)
+        wide = await cluster.load("wide", pinned=True)
+        await cluster.load("narrow", pinned=True)
+        target, *_ = [await cluster.load(name) for name in "abc"]
+        for name, models in [("wide", "bc"), ("narrow", "a")]:
+            await cluster.coordinator.route(name, [WeightedModel(model, 1.0) for model in models])
+        await until(lambda: set(replica.client.table.pins("replica")) == {wide, target})
+
+
+@in_loop
 async def test_a_copy_goes_once_no_name_and_no_ingress_can_need_it(tmp_path):
     async with running_cluster(tmp_path) as cluster:
         ingress = await cluster.add_ingress("ingress")
