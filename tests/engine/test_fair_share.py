@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from lora_serve.engine.plan import StepResult
 from lora_serve.engine.sched.fair_share import FairSharePolicy
 from tests.simulation import Simulation, adapter
 
@@ -18,6 +19,30 @@ def simulation(request):
         return Simulation(policy=FairSharePolicy(), max_in_flight=request.param, **limits)
 
     return make
+
+
+@pytest.fixture
+def large_simulation(simulation):
+    """Its steps compute and check nothing, so it can have prompts of a real length."""
+
+    def make(**limits):
+        defaults = {"pages": 20_000, "max_model_len": 8192, "max_num_batched_tokens": 512}
+        sim = simulation(**defaults | limits)
+        plans = sim.executor.in_flight
+        sim.executor.submit = plans.append
+        sim.executor.result = lambda: StepResult(
+            [1] * len(plans.popleft().logits_indices), [], [], [], []
+        )
+        sim.check_accounts = lambda: None
+        return sim
+
+    return make
+
+
+def unshared(sim, num_requests, prompt_len, max_tokens, **options):
+    """Submit requests that share no prefix."""
+    for _ in range(num_requests):
+        sim.submit([1] * prompt_len, max_tokens, salt=str(len(sim.requests)), **options)
 
 
 def steps(sim, num_steps):
@@ -59,6 +84,51 @@ def test_backlogged_tenants_get_tokens_by_weight_whatever_their_requests(simulat
     flood(sim, 150, prompt_len=1, max_tokens=8, tenant="writer")
     costs = served_in(sim, 100)
     assert costs["reader"] / costs["writer"] == pytest.approx(weight, rel=0.1)
+
+
+@pytest.mark.parametrize(("weight", "other_len"), [(2, 1000), (4, 1000), (4, 100)])
+def test_weights_count_when_prompts_are_longer_than_a_step(large_simulation, weight, other_len):
+    sim = large_simulation(max_num_seqs=32)
+    unshared(sim, 100, 1000, 4, tenant="heavy", weight=weight)
+    unshared(sim, 60_000 // other_len, other_len, 4, tenant="light")
+    costs = served_in(sim, 200)
+    assert costs["heavy"] / costs["light"] == pytest.approx(weight, rel=0.1)
+
+
+@pytest.mark.parametrize("info", [None, A], ids=["base", "adapter"])
+@pytest.mark.parametrize("max_loras", [None, 8, 4])
+@pytest.mark.parametrize("num_streams", [0, 7, 8])
+def test_a_flood_over_many_adapters_shuts_nobody_out(
+    large_simulation, num_streams, max_loras, info
+):
+    sim = large_simulation(max_num_seqs=8, max_loras=max_loras)
+    for number in range(60):
+        if number == num_streams:
+            steps(sim, 10)
+        sim.submit([1] * 8, 500, adapter(str(number)), tenant="hog")
+    steps(sim, 10)
+    for _ in range(3):
+        assert steps_to_first_token(sim, sim.submit([2] * 8, 4, info, tenant="newcomer")) <= 8
+        steps(sim, 10)
+
+
+def test_requests_for_cold_adapters_take_no_more_turns_than_there_are_slots(simulation):
+    sim = simulation(pages=200)
+    for number in range(30):
+        sim.submit([1], 8, adapter(str(number)), tenant="hog")
+    steps(sim, 3)
+    assert sim.core.counters.num_loads <= 5
+
+
+def test_a_request_that_waits_for_a_slow_read_shuts_nobody_out(simulation):
+    sim = simulation()
+    flood(sim, 4, max_tokens=100, tenant="hog")
+    steps(sim, 3)
+    sim.submit([1], 4, A, tenant="slow")
+    newcomer = sim.submit([1], 4, tenant="newcomer")
+    for _ in range(8):
+        sim.step(finish_tasks=False)
+    assert sim.tokens(newcomer)
 
 
 @pytest.mark.parametrize("by", [("tenant", "acme", "globex"), ("info", A, B), ("info", None, B)])
@@ -192,14 +262,72 @@ def test_nobody_gives_way_to_a_share_that_runs_its_part_already(simulation):
     assert not sim.core.counters.num_preemptions
 
 
-def test_giving_way_has_a_budget(simulation):
-    sim = simulation(pages=200, max_num_seqs=24, max_num_batched_tokens=128)
-    flood(sim, 24, prompt_len=100, max_tokens=28, tenant="hog")
-    steps(sim, 6)
-    for number in range(20):
-        sim.submit([1], 20, tenant=str(number))
+def test_giving_way_costs_nothing_while_the_prefix_cache_keeps_the_victim(large_simulation):
+    sim = large_simulation(max_num_seqs=8, max_num_batched_tokens=4096)
+    unshared(sim, 30, 2000, 1500, tenant="hog")
     steps(sim, 20)
-    assert 5 <= sim.core.counters.num_preemptions <= 11
+    for _ in range(5):
+        assert steps_to_first_token(sim, sim.submit([2] * 8, 4, tenant="newcomer")) <= 5
+        steps(sim, 10)
+
+
+def test_a_newcomer_takes_victims_until_it_fits_after_a_flood_preempted_itself(large_simulation):
+    sim = large_simulation(pages=1000, max_num_seqs=64, max_num_batched_tokens=4096)
+    unshared(sim, 60, 1500, 1500, tenant="hog")
+    while not sim.core.counters.num_preemptions:
+        sim.step()
+    steps(sim, 5)
+    assert steps_to_first_token(sim, sim.submit([2] * 6000, 4, A, tenant="newcomer")) <= 20
+
+
+def test_a_tenant_whose_victims_computed_much_again_makes_no_claim_but_others_do(large_simulation):
+    sim = large_simulation(pages=1000, max_num_seqs=8, max_num_batched_tokens=4096)
+    unshared(sim, 30, 1800, 1500, tenant="hog")
+    steps(sim, 20)
+    assert steps_to_first_token(sim, sim.submit([2] * 4000, 1, tenant="costly")) <= 12
+    steps(sim, 300)  # The flood is ahead again.
+    assert sim.stats.num_running == 8
+
+    assert steps_to_first_token(sim, sim.submit([2], 1, tenant="costly"), limit=40) == 40
+    assert steps_to_first_token(sim, sim.submit([2], 1, tenant="other")) <= 5
+
+
+def test_a_tenants_streams_give_up_an_adapters_place_and_go_on_unchanged(simulation):
+    sim = simulation(max_loras=2, max_num_seqs=8)
+    flood(sim, 3, max_tokens=40, info=A, tenant="hog")
+    fewer = flood(sim, 2, max_tokens=40, info=B, tenant="hog")
+    steps(sim, 6)
+    assert steps_to_first_token(sim, sim.submit([1], 4, C, tenant="newcomer")) <= 6
+    assert {seq.request.id for seq in sim.scheduler.waiting} == set(fewer)
+    sim.run()
+    assert all(map(sim.is_right, sim.requests))
+    assert sim.core.counters.num_loads == 4
+
+
+def test_an_adapters_place_is_not_taken_from_a_tenant_that_runs_little(large_simulation):
+    sim = large_simulation(max_loras=2, max_num_seqs=8)
+    sim.submit([1], 500, A, tenant="modest")
+    hogs = flood(sim, 4, max_tokens=500, info=B, tenant="hog")
+    steps(sim, 70)
+    assert steps_to_first_token(sim, sim.submit([1], 4, C, tenant="newcomer")) <= 6
+    assert {seq.request.id for seq in sim.scheduler.waiting} == set(hogs)
+
+
+def test_tenants_take_long_turns_at_the_only_place_for_an_adapter(large_simulation):
+    sim = large_simulation(max_loras=1, max_num_seqs=16)
+    flood(sim, 8, max_tokens=500, info=A, tenant="acme")
+    flood(sim, 8, max_tokens=500, info=B, tenant="globex")
+    costs = served_in(sim, 400)
+    assert costs["acme"] / costs["globex"] == pytest.approx(1, rel=0.35)
+    assert sim.core.counters.num_loads <= 7
+
+
+def test_models_without_tenants_never_preempt_for_an_adapters_place(large_simulation):
+    sim = large_simulation(max_loras=2, max_num_seqs=16)
+    for info in A, B, C:
+        flood(sim, 4, max_tokens=200, info=info)
+    sim.run()
+    assert (sim.core.counters.num_loads, sim.core.counters.num_preemptions) == (3, 0)
 
 
 def test_a_full_pool_preempts_the_tenant_that_runs_the_most(simulation):

@@ -62,7 +62,7 @@ def test_what_an_aborted_request_holds_is_freed_only_after_its_last_step():
     sim.abort(first)
     sim.loader.retire("a")
     assert sim.stats.resident == {"a"} and sim.stats.kv_bytes == 1
-    assert not sim.scheduler.has_free_slot
+    assert not sim.scheduler.num_free_slots
 
     second = sim.submit([1], 4, adapter("b"))
     sim.run()

@@ -1,9 +1,9 @@
 """Which adapters are in the pool, who is using them, and which one goes when room is needed."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 from lora_serve.engine.cache.page_allocator import PageAllocator
@@ -126,13 +126,16 @@ class AdapterCache:
             and not self.num_excess_adapters()
         )
 
-    def victims_for_adapter(self, num_pages: int) -> list[CachedAdapter] | None:
+    def victims_for_adapter(
+        self, num_pages: int, busy: Iterable[CachedAdapter] | None = None
+    ) -> list[CachedAdapter] | None:
         """Choose who must go so that one more adapter fits. None if only freeing KV could help.
 
-        Adapters that are in use are chosen last, and the caller has to wait for them.
+        Adapters that are in use are chosen last, and the caller has to wait for them. `busy` names
+        which of those may be chosen, in order. By default all may.
         """
         return self._choose_victims(
-            self._eviction_order(idle_only=False),
+            self._eviction_order(self.adapters.values() if busy is None else busy),
             num_missing_pages=num_pages - self._allocator.num_available,
             num_adapter_pages=self.num_pages + num_pages,
             min_num_victims=self.num_excess_adapters(),
@@ -143,7 +146,7 @@ class AdapterCache:
         if num_pages <= self._allocator.num_available:
             return True
         victims = self._choose_victims(
-            self._eviction_order(idle_only=True),
+            self._eviction_order(busy=()),
             num_missing_pages=num_pages - self._allocator.num_available,
             num_adapter_pages=self.num_pages,
             min_num_victims=0,
@@ -154,12 +157,12 @@ class AdapterCache:
             self.evict(victim)
         return True
 
-    def _eviction_order(self, *, idle_only: bool) -> Iterator[CachedAdapter]:
+    def _eviction_order(self, busy: Iterable[CachedAdapter]) -> Iterator[CachedAdapter]:
+        """Yield the idle adapters, and then those of `busy` that are in use, but no pins."""
         pinned = self.pinned()
-        unpinned = [adapter for digest, adapter in self.adapters.items() if digest not in pinned]
-        yield from (adapter for adapter in unpinned if adapter.is_idle)
-        if not idle_only:
-            yield from (adapter for adapter in unpinned if not adapter.is_idle)
+        idle = (adapter for adapter in self.adapters.values() if adapter.is_idle)
+        in_use = (adapter for adapter in busy if not adapter.is_idle)
+        yield from (each for each in chain(idle, in_use) if each.info.digest not in pinned)
 
     def _choose_victims(
         self,

@@ -46,7 +46,7 @@ class OversizedQueue:
                 continue
             if not self._fits_beside(seq, self._other_pins(seq, self._cache.operator_pins)):
                 scheduler.reject(seq)
-            elif is_its_turn and scheduler.has_free_slot and not is_room_held:
+            elif is_its_turn and scheduler.num_free_slots and not is_room_held:
                 is_room_held = self._claim_room(seq)
         return is_room_held
 
@@ -86,7 +86,10 @@ class OversizedQueue:
             return False
 
         while not self._has_room(seq):
-            if scheduler.drain() or not self._free_some(seq, kept_adapters):
+            if scheduler.in_flight:
+                scheduler.skip_step()
+                return True
+            if not self._free_some(seq, kept_adapters):
                 return True
 
         adapter = self._cache.adapters.get(info.digest)

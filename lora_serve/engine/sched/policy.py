@@ -1,17 +1,22 @@
 """Who goes first, and who gives way, when a replica cannot run everything."""
 
 from bisect import insort
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Protocol
 
+from lora_serve.engine.cache.adapter_cache import CachedAdapter
 from lora_serve.engine.sequence import Sequence
+
+AdapterUsers = Mapping[CachedAdapter, list[Sequence]]
+"""The running sequences of each adapter that has any."""
 
 
 class SchedulingPolicy(Protocol):
     """Keeps the waiting queue in its order, and picks the victims of pre-emption.
 
     Every order puts first the sequences whose adapters are loaded on their account. Otherwise
-    another request, whose read was slower, could evict such an adapter before its use.
+    another request, whose read was slower, could evict such an adapter before its use. Only a
+    claimant goes before them.
     """
 
     @property
@@ -30,7 +35,10 @@ class SchedulingPolicy(Protocol):
     def dequeue(self, seq: Sequence) -> None: ...
 
     def grant_turn(self, seq: Sequence) -> None:
-        """Note that a waiting sequence is about to start, or that room is being made for it."""
+        """Note that a waiting sequence has its adapter loaded, or adapters drained for it."""
+
+    def charge_start(self, seq: Sequence) -> None:
+        """Count what a sequence is about to compute. It has its prefix, and is still queued."""
 
     def charge_output(self, seq: Sequence, num_tokens: int) -> None:
         """Count tokens that a sequence has generated."""
@@ -41,8 +49,22 @@ class SchedulingPolicy(Protocol):
     def pick_victim(self, running: list[Sequence]) -> Sequence:
         """Choose whom to pre-empt when the pool is full. `running` is in the order of starting."""
 
+    def pick_claimant(self, running: list[Sequence], but: Collection[Sequence]) -> Sequence | None:
+        """Choose a waiting sequence, if any, for which running ones should be pre-empted."""
+
+    def put_first(self, seq: Sequence) -> None:
+        """Keep a claimant at the front of the queue, until it starts or another is put there."""
+
     def pick_victim_for(self, seq: Sequence, running: list[Sequence]) -> Sequence | None:
-        """Choose whom to pre-empt, if anyone, for a waiting sequence that finds no room."""
+        """Choose whom to pre-empt for a claimant that lacks a slot or pages."""
+
+    def pick_adapters_for(
+        self, seq: Sequence, running: list[Sequence], users: AdapterUsers
+    ) -> list[CachedAdapter]:
+        """Choose the adapters, best first, whose users may all be pre-empted for a claimant's."""
+
+    def give_way(self, victim: Sequence) -> None:
+        """Note that a running sequence is about to be pre-empted for the claimant in front."""
 
     def may_displace(self, seq: Sequence, other: Sequence) -> bool:
         """Tell whether a sequence that has let `other` pass may take the room back from it.
@@ -71,6 +93,9 @@ class FCFSPolicy:
             self.dequeue(seq)
             self.enqueue(seq)
 
+    def charge_start(self, seq: Sequence) -> None:
+        pass
+
     def charge_output(self, seq: Sequence, num_tokens: int) -> None:
         pass
 
@@ -80,8 +105,22 @@ class FCFSPolicy:
     def pick_victim(self, running: list[Sequence]) -> Sequence:
         return running[-1]
 
+    def pick_claimant(self, running: list[Sequence], but: Collection[Sequence]) -> Sequence | None:
+        return None
+
+    def put_first(self, seq: Sequence) -> None:
+        pass
+
     def pick_victim_for(self, seq: Sequence, running: list[Sequence]) -> Sequence | None:
         return None
+
+    def pick_adapters_for(
+        self, seq: Sequence, running: list[Sequence], users: AdapterUsers
+    ) -> list[CachedAdapter]:
+        return []
+
+    def give_way(self, victim: Sequence) -> None:
+        pass
 
     def may_displace(self, seq: Sequence, other: Sequence) -> bool:
         return seq.arrival < other.arrival

@@ -17,6 +17,7 @@ from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.plan import StepPlan
 from lora_serve.engine.request import Request
 from lora_serve.engine.sched.batch import Batch, num_tokens_left
+from lora_serve.engine.sched.claims import Claims
 from lora_serve.engine.sched.in_flight import StepInFlight, put_in_flight
 from lora_serve.engine.sched.oversized import OversizedQueue
 from lora_serve.engine.sched.policy import SchedulingPolicy
@@ -54,10 +55,11 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.in_flight: tuple[StepInFlight, ...] = ()
         """The oldest comes first. It is replaced and never changed, so any thread may read it."""
-        self._is_draining = False
+        self._is_skipping = False
         self._counters = counters
         self._oversized = OversizedQueue(self)
         self._starter = Starter(self)
+        self._claims = Claims(self)
         self._rejected: list[Sequence] = []
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._arrivals = count()
@@ -67,8 +69,8 @@ class Scheduler:
         return self.policy.waiting
 
     @property
-    def has_free_slot(self) -> bool:
-        return bool(self._free_slots)
+    def num_free_slots(self) -> int:
+        return len(self._free_slots)
 
     @property
     def can_schedule(self) -> bool:
@@ -92,12 +94,12 @@ class Scheduler:
 
     def schedule(self) -> list[ScheduledSeq]:
         """Choose the next batch: the running sequences first, and then waiting ones that fit."""
-        self._is_draining = False
-        self._starter.preempt_for_blocked()
+        self._is_skipping = False
+        self._claims.preempt()
         num_preemptions = self._counters.num_preemptions
         is_room_held = self._oversized.start_next()
         self._grow_running()
-        if self._is_draining:
+        if self._is_skipping:
             return []
         if is_room_held:
             return self._fill_batch(may_start=False)
@@ -131,14 +133,13 @@ class Scheduler:
         *earlier, last = self.in_flight
         self.in_flight = (*earlier, last._replace(is_serial=True))
 
-    def drain(self) -> bool:
-        """Schedule nothing this time if a step is in flight, and say whether one is.
+    def skip_step(self) -> None:
+        """Schedule nothing this time, so that the result of the step in flight comes in first.
 
-        This comes before every pre-emption. The result may free room enough, and until it is in, a
-        victim could give back nothing.
+        A pre-emption needs that. The result may free room enough, and until it is in, a victim
+        could give back nothing.
         """
-        self._is_draining = bool(self.in_flight)
-        return self._is_draining
+        self._is_skipping = True
 
     def add(self, request: Request) -> Sequence:
         """Queue a request, and start to read its adapter."""
@@ -169,7 +170,7 @@ class Scheduler:
             return False
 
         seq.has_caused_load = False
-        self.policy.grant_turn(seq)
+        self.policy.charge_start(seq)
         self.policy.dequeue(seq)
         if seq.num_cached_tokens is None:
             seq.started_at = time.monotonic()
@@ -242,7 +243,8 @@ class Scheduler:
         growing = [seq for seq in self.running if len(seq.token_ids) >= seq.num_allocated_tokens]
         for seq in growing:
             while seq.is_running and not self.cache_manager.allocate(seq, seq.num_tokens_to_feed):
-                if self.drain():
+                if self.in_flight:
+                    self.skip_step()
                     return
                 self.preempt(self.policy.pick_victim(self.running))
 
@@ -250,6 +252,7 @@ class Scheduler:
         """Spend the step's tokens: on decoding, then on prompts under way, and then on new ones."""
         batch = Batch(self.cache_manager, self.capacity.max_num_batched_tokens, self.num_spare_rows)
         oversized = self._oversized.sizes
+        stall = None
         prefilling = batch.add_decodes(self.running)
         if prefilling:
             # Others may pass the oldest prompt, or a long one would keep them waiting to its end.
@@ -257,12 +260,15 @@ class Scheduler:
             may_pass = may_start and batch.is_filled_by(prefilling)
             with batch.keeping_half_for(oldest):
                 if may_pass:
-                    self._starter.start(self.policy.in_order(passing=prefilling), batch, oversized)
+                    passing = self.policy.in_order(passing=prefilling)
+                    stall = self._starter.start(passing, batch, oversized)
                 for seq in sorted(later, key=num_tokens_left):
                     batch.add(seq)
             batch.add(oldest)
         if may_start:
-            self._starter.start(self.policy.in_order(), batch, oversized)
+            stall = self._starter.start(self.policy.in_order(), batch, oversized) or stall
+        if stall:
+            self._claims.hear(stall, oversized)
         return batch.seqs
 
     def _stop(self, seq: Sequence) -> None:

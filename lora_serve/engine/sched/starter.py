@@ -1,7 +1,7 @@
-"""Starts waiting sequences in the policy's order, and has room made for those that lack it."""
+"""Starts waiting sequences in the policy's order, and loads the adapters that they lack."""
 
 from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from lora_serve.engine.cache.adapter_cache import CachedAdapter
 from lora_serve.engine.sched.batch import Batch
@@ -12,6 +12,15 @@ if TYPE_CHECKING:
     from lora_serve.engine.sched.scheduler import Scheduler
 
 
+class Stall(NamedTuple):
+    """The queue has stopped for want of room: a slot, pages, or the place of an adapter."""
+
+    draining: list[CachedAdapter]
+    """Adapters that must go once their sequences end."""
+    lacks_pages: Sequence | None = None
+    """The sequence at which it stopped, if KV has to go for it."""
+
+
 class Starter:
     """The part of the scheduler that takes sequences from the queue, but for oversized ones."""
 
@@ -20,59 +29,52 @@ class Starter:
         self._policy = scheduler.policy
         self._loader = scheduler.adapter_loader
         self._cache = scheduler.adapter_cache
-        self._blocked: Sequence | None = None
-        """The sequence whose turn it was last time, if it found no slot or no pages."""
 
-    def start(self, queue: Iterable[Sequence], batch: Batch, oversized: Collection[Digest]) -> None:
+    def start(
+        self, queue: Iterable[Sequence], batch: Batch, oversized: Collection[Digest]
+    ) -> Stall | None:
         """Start sequences while they fit, passing those that await an adapter or a prefix."""
         scheduler = self._scheduler
-        # Adapters that must go once their sequences end. They take no later sequence, or steady
-        # traffic would keep out for ever the adapter that needs their room.
+        # These take no later sequence, or steady traffic would keep out for ever the adapter that
+        # needs their room.
         draining: list[CachedAdapter] = []
+        num_copying = 0
 
         is_first = True
         for seq in queue:
             # With no slot to give, the first is still looked at, so that it gets ready for one.
-            if not (batch.token_budget if scheduler.has_free_slot else is_first):
-                return
+            if not (scheduler.num_free_slots or is_first):
+                return Stall(draining)
+            if scheduler.num_free_slots and not batch.token_budget:
+                break
             if seq.digest in oversized:
                 continue
 
             adapter = self._cache.adapters.get(seq.digest) if seq.digest else None
             if seq.digest and adapter is None and not draining:
-                in_the_way = self._load_adapter(seq, is_urgent=is_first)
+                # A load keeps its request's turn, so no more begin than there are slots for.
+                may_copy = is_first or num_copying < scheduler.num_free_slots
+                in_the_way = self._load_adapter(seq, is_urgent=is_first, may_copy=may_copy)
                 if in_the_way is None:
-                    self._blocked = seq
-                    return
+                    return Stall(draining, lacks_pages=seq)
                 draining = in_the_way
             is_first = False
             if seq.digest and (adapter is None or not adapter.is_ready or adapter in draining):
+                num_copying += seq.has_caused_load
                 continue
             if scheduler.cache_manager.awaits_prefix(seq):
                 continue
 
-            if not scheduler.has_free_slot or not scheduler.start(seq, adapter):
-                self._blocked = seq
-                return
+            if not scheduler.num_free_slots:
+                return Stall(draining)
+            if not scheduler.start(seq, adapter):
+                return Stall(draining, lacks_pages=seq)
             batch.add(seq)
+        return Stall(draining) if draining else None
 
-    def preempt_for_blocked(self) -> None:
-        """Make room for the sequence that lacked it last time, if the policy says it is owed."""
-        scheduler = self._scheduler
-        seq = self._blocked
-        self._blocked = None
-        if seq is None or seq not in scheduler.waiting:
-            return
-        victim = self._policy.pick_victim_for(seq, scheduler.running)
-        if victim is None:
-            return
-        if scheduler.drain():
-            self._blocked = seq
-            return
-        self._policy.grant_turn(seq)
-        scheduler.preempt(victim)
-
-    def _load_adapter(self, seq: Sequence, *, is_urgent: bool) -> list[CachedAdapter] | None:
+    def _load_adapter(
+        self, seq: Sequence, *, is_urgent: bool, may_copy: bool
+    ) -> list[CachedAdapter] | None:
         """Bring a waiting sequence's adapter one stage nearer to the pool.
 
         Returns the busy adapters that have to drain to make room for it, which are none while it
@@ -81,15 +83,15 @@ class Starter:
         info = seq.request.adapter
         assert info
         size = self._loader.read(info, is_urgent=is_urgent)
-        if size is None:  # It is still being read.
+        if size is None or not may_copy:
             return []
 
         victims = self._cache.victims_for_adapter(size.num_pages)
         if victims is None:
             return None
-        if all(victim.is_idle for victim in victims):
+        seq.has_caused_load = all(victim.is_idle for victim in victims)
+        if seq.has_caused_load:
             self._loader.begin_copy(info, victims)
-            seq.has_caused_load = True
             victims = []
         self._policy.grant_turn(seq)
         return victims
