@@ -24,6 +24,18 @@ from lora_serve.errors import ConfigError
 
 Key = Annotated[SecretStr, Field(min_length=1)]
 LogFormat = Literal["text", "json"]
+ToolCallParser = Literal[
+    "gemma4",
+    "granite",
+    "granite4",
+    "hermes",
+    "llama3_json",
+    "mistral",
+    "phi4_mini_json",
+    "qwen3_coder",
+    "qwen3_xml",
+]
+ReasoningParser = Literal["deepseek_r1", "gemma4", "mistral", "qwen3"]
 
 
 def _require_whole_size(size: object) -> object:
@@ -113,6 +125,12 @@ class ServerConfig(EngineConfig):
     """Adapters to load at start, as NAME=PATH. A path is a folder, a Hub repository or a URL."""
     allow_hub: list[str] = []
     """Hub repositories that a request may name as its model, as patterns like my-org/*."""
+    chat_template: Annotated[str, Field(min_length=1)] | None = None
+    """A Jinja file: the chat template of the base, and of adapters without their own."""
+    tool_call_parser: ToolCallParser | None = None
+    """The format of the base's tool calls. The default is the one that its template writes."""
+    reasoning_parser: ReasoningParser | None = None
+    """Return thinking apart from the answer. Without this, it stays in the content."""
     state_dir: str | None = None
     """A folder or fsspec URL for the registry and the store. The default is a temporary folder."""
     keep_versions: NonNegativeInt = 5

@@ -41,7 +41,7 @@ def build_api(
     tenants: TenantDirectory | None = None,
 ) -> FastAPI:
     """Build the application of one ingress. `tokenizer` is the base model's."""
-    resolver = ModelResolver(service, tokenizer, config.base_name)
+    resolver = ModelResolver(service, tokenizer, config.base_name, config.reasoning_parser)
     pipeline = Pipeline(service, resolver, metrics)
     context = Context(config, service, resolver, pipeline, metrics)
     if config.keys_file and tenants is None:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from lora_serve.engine.request import Output, Request, Token
 from lora_serve.serving.packed import PackedTokens
 from lora_serve.text.output_processor import Finish, OutputProcessor
-from lora_serve.text.tool_parser import ToolCallDelta, ToolParser
+from lora_serve.text.parts import Part, ToolCall, calls_of, reasoning_of, text_of
+from lora_serve.text.reply_parser import ReplyParser
 
 
 class Delta(NamedTuple):
@@ -18,13 +19,25 @@ class Delta(NamedTuple):
     tokens: list[Token] | PackedTokens
     token_texts: Iterable[str]
     """The characters that each token completes, stop strings and tool calls included."""
-    text: str
-    """What the client is shown, without stop strings and tool calls."""
-    tool_calls: Sequence[ToolCallDelta]
+    parts: Sequence[Part]
+    """What the client is shown, in order. Neighbours of one kind are joined."""
     is_first: bool
     finish: Finish | None
     num_draft_tokens: int
     num_accepted_tokens: int
+
+    @property
+    def text(self) -> str:
+        """The answer, without stop strings, reasoning and tool calls."""
+        return text_of(self.parts)
+
+    @property
+    def reasoning(self) -> str:
+        return reasoning_of(self.parts)
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return calls_of(self.parts)
 
 
 class Choice:
@@ -35,7 +48,7 @@ class Choice:
         index: int,
         request: Request,
         output_processor: OutputProcessor,
-        tool_parser: ToolParser | None,
+        reply_parser: ReplyParser,
     ) -> None:
         self.index = index
         """Its position among the choices of all the generation's prompts."""
@@ -50,7 +63,7 @@ class Choice:
         self.num_draft_tokens = 0
         self.num_accepted_tokens = 0
         self._output_processor = output_processor
-        self._tool_parser = tool_parser
+        self._reply_parser = reply_parser
 
     def advance(self, output: Output) -> Delta:
         """Take in the request's next output."""
@@ -61,9 +74,9 @@ class Choice:
             self.label_logits = array("f", output.label_logits)
 
         tokens, token_texts, text, finish = self._output_processor.process(output)
-        tool_calls: Sequence[ToolCallDelta] = ()
-        if self._tool_parser:
-            text, tool_calls = self._tool_parser.add(text, final=finish is not None)
+        parts = self._reply_parser.add(text, final=finish is not None)
+        if finish:
+            finish = self._reply_parser.describe_end(finish)
 
         # A stop string may have cut off drafts that the engine accepted.
         num_accepted_tokens = min(output.num_accepted_tokens, len(tokens))
@@ -74,8 +87,7 @@ class Choice:
             self,
             tokens,
             token_texts,
-            text,
-            tool_calls,
+            parts,
             is_first,
             finish,
             output.num_draft_tokens,

@@ -12,7 +12,7 @@ from lora_serve.serving.tenants.tenant import ANYONE, Tenant
 from lora_serve.text.chat_template import Conversation
 from lora_serve.text.output_processor import TextOptions
 from lora_serve.text.tokenizer import Json
-from lora_serve.text.tool_calls import Function
+from lora_serve.text.tool_calls import ToolChoice
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,15 +38,6 @@ class AdapterSum(NamedTuple):
     """Each adapter's name and scale."""
     param: str
     """The request's field, for errors to name."""
-
-
-class ToolChoice(NamedTuple):
-    """The functions that a reply may call. Calls of these are parsed out of its text."""
-
-    functions: Sequence[Function]
-    is_required: bool
-    """Whether the reply must be a call, and may not be an answer."""
-    allows_parallel_calls: bool
 
 
 ModelRef = str | AdapterSum

@@ -37,6 +37,7 @@ class ResolvedModel:
     adapter: AdapterInfo | None
     tokenizer: Tokenizer
     max_model_len: int
+    reasoning_parser: str | None = None
 
     async def render(self, conversation: Conversation, *, is_large: bool) -> str:
         """Return the prompt that the model's chat template makes of a conversation."""
@@ -79,7 +80,14 @@ class _TokenizerLoad:
 class ModelResolver:
     """Looks up a request's model, and keeps the adapters' own tokenizers that were used last."""
 
-    def __init__(self, service: Service, base_tokenizer: Tokenizer, base_name: str) -> None:
+    def __init__(
+        self,
+        service: Service,
+        base_tokenizer: Tokenizer,
+        base_name: str,
+        reasoning_parser: str | None = None,
+    ) -> None:
+        self._reasoning_parser = reasoning_parser
         self._service = service
         self._base_tokenizer = base_tokenizer
         self._base_name = base_name
@@ -122,7 +130,9 @@ class ModelResolver:
         tokenizer = self._base_tokenizer
         if adapter and adapter.has_tokenizer:
             tokenizer = await self._own_tokenizer(adapter)
-        return ResolvedModel(label, adapter, tokenizer, self._service.limits.max_model_len)
+        return ResolvedModel(
+            label, adapter, tokenizer, self._service.limits.max_model_len, self._reasoning_parser
+        )
 
     async def _own_tokenizer(self, adapter: AdapterInfo) -> Tokenizer:
         """Return an adapter's tokenizer. Adapters with the same tokenizer files share one."""

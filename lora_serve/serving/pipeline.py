@@ -22,6 +22,8 @@ from lora_serve.serving.tenants.concurrency import ConcurrencyLimit
 from lora_serve.text.chat_template import Conversation
 from lora_serve.text.grammar import json_grammar
 from lora_serve.text.output_processor import OutputProcessor
+from lora_serve.text.reasoning import REASONING_PARSERS, THINK, ThinkSplitter
+from lora_serve.text.reply_parser import ReplyParser
 from lora_serve.text.tokenizer import Tokenizer
 from lora_serve.text.tool_calls import PLAIN, CallFormat, call_format, calls_grammar, tag_ids
 from lora_serve.text.tool_parser import ToolParser
@@ -30,7 +32,12 @@ from lora_serve.text.tool_parser import ToolParser
 class Pipeline:
     """Prepares the generations of one ingress."""
 
-    def __init__(self, service: Service, resolver: ModelResolver, metrics: RequestMetrics) -> None:
+    def __init__(
+        self,
+        service: Service,
+        resolver: ModelResolver,
+        metrics: RequestMetrics,
+    ) -> None:
         self._service = service
         self._resolver = resolver
         self._metrics = metrics
@@ -167,7 +174,7 @@ class _ChoiceBuilder:
             if number:
                 request = replace(request, id=self._next_request_id(), choice=number)
             processor = OutputProcessor(vocabulary, request, text_options, self._tag_ids)
-            self.choices.append(Choice(len(self.choices), request, processor, self._tool_parser()))
+            self.choices.append(Choice(len(self.choices), request, processor, self._reply_parser()))
 
     def _next_request_id(self) -> str:
         return f"{self._id_prefix}-{len(self.choices)}"
@@ -184,6 +191,14 @@ class _ChoiceBuilder:
     def _interned(self, token_ids: Sequence[int]) -> tuple[int, ...]:
         """Use one object for each distinct id, which makes many long prompts a fifth the size."""
         return tuple(map(self._interned_ids.setdefault, token_ids, token_ids))
+
+    def _reply_parser(self) -> ReplyParser:
+        if not self._given.tool_choice and not isinstance(self._given.prompts[0], Conversation):
+            return ReplyParser()
+        name = self._model.reasoning_parser
+        tags = REASONING_PARSERS[name] if name else THINK
+        splitter = ThinkSplitter(tags, is_open=False, strips_tags=bool(name))
+        return ReplyParser(splitter, self._tool_parser(), returns_reasoning=bool(name))
 
     def _tool_parser(self) -> ToolParser | None:
         tools = self._given.tool_choice

@@ -15,13 +15,13 @@ from lora_serve.serving import limits
 from lora_serve.serving.choice import Choice, Delta
 from lora_serve.serving.packed import PackedTexts, PackedTokens
 from lora_serve.text.output_processor import Finish
-from lora_serve.text.tool_parser import ToolCallDelta
+from lora_serve.text.parts import JoinedParts, payload_of
 
 _MAX_UNPACKED_DELTAS = 2048
 _BYTES_OBJECT_OVERHEAD = 48
 _BYTES_PER_CHARACTER = 4
 """One wide character gives every character of a Python string this size."""
-_BYTES_PER_TOOL_CALL = 256
+_BYTES_PER_PART = 256
 _MAX_BUSY_SECONDS = 0.01
 
 
@@ -52,38 +52,27 @@ class _JoinedDeltas:
         self._choice = choice
         self._tokens = PackedTokens()
         self._token_texts = PackedTexts()
-        self._text = bytearray()
-        self._call_names: list[str] = []
-        self._call_arguments: list[bytearray] = []
+        self._parts = JoinedParts()
         self._finish: Finish | None = None
 
     def add(self, delta: Delta) -> int:
         """Append a delta, and return the number of bytes that it adds to the joined one."""
         num_bytes = self._tokens.extend(delta.tokens)
         num_bytes += self._token_texts.extend(delta.token_texts)
-        self._text += delta.text.encode()
-        num_bytes += _BYTES_PER_CHARACTER * len(delta.text)
-        for call in delta.tool_calls:
-            if call.name is not None:
-                self._call_names.append(call.name)
-                self._call_arguments.append(bytearray())
-                num_bytes += _BYTES_PER_TOOL_CALL
-            self._call_arguments[call.position] += call.arguments.encode()
-            num_bytes += _BYTES_PER_CHARACTER * len(call.arguments)
+        num_parts = len(self._parts)
+        for part in delta.parts:
+            self._parts.add(part)
+            num_bytes += _BYTES_PER_CHARACTER * len(payload_of(part))
+        num_bytes += _BYTES_PER_PART * (len(self._parts) - num_parts)
         self._finish = delta.finish
         return num_bytes
 
     def as_delta(self) -> Delta:
-        tool_calls = [
-            ToolCallDelta(position, name, self._call_arguments[position].decode())
-            for position, name in enumerate(self._call_names)
-        ]
         return Delta(
             choice=self._choice,
             tokens=self._tokens,
             token_texts=self._token_texts,
-            text=self._text.decode(),
-            tool_calls=tool_calls,
+            parts=self._parts.parts(),
             is_first=True,
             finish=self._finish,
             num_draft_tokens=self._choice.num_draft_tokens,

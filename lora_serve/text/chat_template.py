@@ -6,8 +6,10 @@ The source is only searched: it may be an adapter's, which is parsed nowhere but
 """
 
 import hashlib
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from lora_serve.sandbox.content_parts import join_parts, may_read_parts
@@ -25,13 +27,25 @@ _TOOLS_HEADING = 'Functions, each called as {"name": ..., "arguments": {...}}:'
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    """Messages and tools, in the form that transformers gives to a chat template."""
+    """Messages and tools in the shapes of OpenAI's chat, whatever protocol they came in.
+
+    A protocol knows nothing of templates: `fit_to_template` does the rest.
+    """
 
     messages: Sequence[Json]
-    """Each has a `role`, and as `content` a text or a list of text parts. It may have `tool_calls`
-    or `tool_call_id`."""
-    tools: Sequence[Json]
-    options: ChatOptions
+    """Each has a `role`, and as `content` a text, which may be empty, or a list of text parts.
+
+    An assistant's may have its thinking as `reasoning_content`, and `tool_calls`, each as in
+    `{"id": ..., "type": "function", "function": {"name": ..., "arguments": ...}}`. Any id will do,
+    and the arguments are an object or any text. A result has the role "tool" and a `tool_call_id`.
+    """
+    tools: Sequence[Json] = ()
+    """Each as in `{"type": "function", "function": {"name": ..., "parameters": ...}}`."""
+    options: ChatOptions = ChatOptions()  # noqa: RUF009 (it is immutable)
+    thinking: bool | None = None
+    """Whether the model is to think before it answers. None leaves that to the template."""
+    reasoning_effort: str | None = None
+    """For the few templates that read it. "none" turns thinking off, and any other turns it on."""
 
 
 def fit_to_template(conversation: Conversation, template: str, has_processor: bool) -> Conversation:
@@ -41,6 +55,7 @@ def fit_to_template(conversation: Conversation, template: str, has_processor: bo
     """
     messages = conversation.messages
     tools = conversation.tools
+    messages = _with_parsed_arguments(messages)
     if not (has_processor and may_read_parts(template)):
         messages = [_with_plain_text(message) for message in messages]
     if "developer" not in template:
@@ -50,7 +65,38 @@ def fit_to_template(conversation: Conversation, template: str, has_processor: bo
     if "tools" not in template and "tool_calls" not in template:
         messages = _spell_out(messages, tools)
         tools = []
-    return Conversation(messages, tools, conversation.options)
+    return Conversation(messages, tools, _with_thinking(conversation))
+
+
+def _with_thinking(conversation: Conversation) -> ChatOptions:
+    """Set the variables by which templates switch thinking, unless the client has set them."""
+    thinking = conversation.thinking
+    variables: dict[str, object] = {}
+    if effort := conversation.reasoning_effort:
+        variables["reasoning_effort"] = effort
+        if thinking is None:
+            thinking = effort != "none"
+    if thinking is not None:
+        variables |= {"enable_thinking": thinking, "thinking": thinking}
+    options = conversation.options
+    return options._replace(variables={**variables, **(options.variables or {})})
+
+
+def _with_parsed_arguments(messages: Sequence[Json]) -> list[Json]:
+    return [
+        {**message, "tool_calls": list(map(_parsed_call, message["tool_calls"]))}
+        if "tool_calls" in message
+        else message
+        for message in messages
+    ]
+
+
+def _parsed_call(call: Json) -> Json:
+    arguments = call["function"]["arguments"]
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments or "{}")
+    return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
 def _with_plain_text(message: Json) -> Json:

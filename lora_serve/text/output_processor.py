@@ -21,11 +21,15 @@ class TextOptions:
 
 
 class Finish(NamedTuple):
-    """Why a reply ended. With the reason "stop", one of the other two fields says at what."""
+    """Why a reply ended. With the reason "stop", one of the next two fields says at what."""
 
     reason: FinishReason
     end_token_id: int | None = None
     stop_string: str | None = None
+    awaits_results: bool = False
+    """Whether it stopped after tool calls that are all whole, which the client should now run."""
+    has_cut_call: bool = False
+    """Whether it ended inside its last call, whose arguments are then no whole JSON."""
 
 
 class TextDelta(NamedTuple):

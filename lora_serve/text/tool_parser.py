@@ -3,25 +3,15 @@
 import json
 import re
 from collections.abc import Set
-from typing import NamedTuple
 
+from lora_serve.text.parts import JoinedParts, Part, Text, ToolCall
 from lora_serve.text.stops import safe_length
-from lora_serve.text.tool_calls import CallFormat
+from lora_serve.text.tool_calls import CallFormat, new_call_id
 
 _CALL_HEAD = re.compile(
     r'\{\s*"name"\s*:\s*"(?P<name>[^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
 """A call, up to the brace that opens its arguments."""
-
-
-class ToolCallDelta(NamedTuple):
-    """More of one call's arguments, as JSON text."""
-
-    position: int
-    """Which of the reply's calls this is."""
-    name: str | None
-    """Only in a call's first delta."""
-    arguments: str
 
 
 class _BraceCounter:
@@ -63,28 +53,30 @@ class ToolParser:
         self._has_checked_head = False
         self._num_calls = 0
 
-        # What the current `add` will return.
-        self._content: list[str] = []
-        self._deltas: list[ToolCallDelta] = []
-        self._new_name: str | None = None
-        self._new_arguments: list[str] = []
+        self._parts = JoinedParts()
+        """What the current `add` will return."""
 
-    def add(self, text: str, *, final: bool = False) -> tuple[str, list[ToolCallDelta]]:
-        """Return the new content, and at most one delta for each call."""
+    @property
+    def num_calls(self) -> int:
+        return self._num_calls
+
+    @property
+    def is_in_call(self) -> bool:
+        """Whether the arguments of a reported call are still open."""
+        return self._read == self._read_arguments and (self._parallel or self._num_calls == 1)
+
+    def add(self, text: str, *, final: bool = False) -> list[Part]:
+        """Return the new content and the new pieces of calls, in order."""
         if self._is_all_content(text):
-            return text, []
+            return [Text(text)]
         for character in text:
             self._read(character)
         # After a call, what is held outside text is a separator or a call that was cut short.
         if final and (not self._num_calls or self._read == self._read_text):
             self._release_held()
-        self._close_delta()
-
-        content = "".join(self._content)
-        deltas = self._deltas
-        self._content = []
-        self._deltas = []
-        return content, deltas
+        parts = self._parts.parts()
+        self._parts = JoinedParts()
+        return parts
 
     def _is_all_content(self, text: str) -> bool:
         """Return whether no call can begin in `text`, as in most of an answer."""
@@ -101,7 +93,7 @@ class ToolParser:
             end = len(text) - len(opener)
         else:
             end = safe_length(text, [opener] if opener else [])
-        self._content.append(text[:end])
+        self._parts.add(Text(text[:end]))
         self._held = list(text[end:])
 
     def _read_gap(self, character: str) -> None:
@@ -148,7 +140,7 @@ class ToolParser:
             self._take_whole_object()
 
     def _read_arguments(self, character: str) -> None:
-        self._new_arguments.append(character)
+        self._report(ToolCall(self._num_calls - 1, character))
         self._braces.advance(character)
         if self._braces.depth == 1:
             self._read = self._read_rest_of_call
@@ -167,7 +159,7 @@ class ToolParser:
         name = call.get("name")
         arguments = call.get("arguments", call.get("parameters", {}))
         if isinstance(name, str) and name in self._names and isinstance(arguments, dict):
-            self._begin_call(name, json.dumps(arguments))
+            self._begin_call(name, json.dumps(arguments, ensure_ascii=False))
             self._read = self._read_gap
         else:
             self._release_held()
@@ -177,25 +169,16 @@ class ToolParser:
         return held[held.index("{") :]
 
     def _begin_call(self, name: str, arguments: str) -> None:
-        self._close_delta()
         self._num_calls += 1
-        self._new_name = name
-        self._new_arguments = [arguments]
+        self._report(ToolCall(self._num_calls - 1, arguments, name, new_call_id()))
         self._held = []
 
-    def _close_delta(self) -> None:
-        """Make a delta of what has been read of the current call since the last one."""
-        if not self._new_arguments:
-            return
-        position = self._num_calls - 1
-        if self._parallel or position == 0:
-            arguments = "".join(self._new_arguments)
-            self._deltas.append(ToolCallDelta(position, self._new_name, arguments))
-        self._new_name = None
-        self._new_arguments = []
+    def _report(self, call: ToolCall) -> None:
+        if self._parallel or call.position == 0:
+            self._parts.add(call)
 
     def _release_held(self) -> None:
         """Pass on the held text as content, since it is no call."""
-        self._content += self._held
+        self._parts.add(Text("".join(self._held)))
         self._held = []
         self._read = self._read_text

@@ -75,8 +75,13 @@ def test_a_whole_reply_is_its_deltas_joined(service, per_output):
     assert list(whole.tokens) == [token for delta in deltas for token in delta.tokens]
     assert list(whole.token_texts) == [text for delta in deltas for text in delta.token_texts]
     assert "".join(whole.token_texts) == kept
-    assert whole.finish == deltas[-1].finish == Finish("stop", stop_string="END")
-    assert whole.tool_calls == [(0, "now", '{"é": 1}'), (1, "now", '{"é": 2}')]
+    assert (
+        whole.finish == deltas[-1].finish == Finish("stop", stop_string="END", awaits_results=True)
+    )
+    assert [(call.position, call.name, call.arguments) for call in whole.tool_calls] == [
+        (0, "now", '{"é": 1}'),
+        (1, "now", '{"é": 2}'),
+    ]
     streamed_arguments = "".join(call.arguments for delta in deltas for call in delta.tool_calls)
     assert streamed_arguments == '{"é": 1}{"é": 2}'
 

@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from lora_serve.errors import RequestError
 from lora_serve.text.grammar import json_grammar
+from lora_serve.text.parts import calls_of, text_of
 from lora_serve.text.tokenizer import Tokenizer
 from lora_serve.text.tool_calls import HERMES, LLAMA_3, PLAIN, Function, call_format, calls_grammar
 from lora_serve.text.tool_parser import ToolParser
@@ -37,12 +38,12 @@ def parse(style, text, size, **options):
     content = ""
     calls = []
     for start in range(0, len(text) + 1, size):
-        new, pieces = parser.add(text[start : start + size], final=start + size > len(text))
-        content += new
-        for position, name, arguments in pieces:
-            if name:
-                calls.append([name, ""])
-            calls[position][1] += arguments
+        parts = parser.add(text[start : start + size], final=start + size > len(text))
+        content += text_of(parts)
+        for call in calls_of(parts):
+            if call.name:
+                calls.append([call.name, ""])
+            calls[call.position][1] += call.arguments
     return content, [(name, json.loads(arguments)) for name, arguments in calls]
 
 
@@ -90,10 +91,8 @@ def test_braces_quotes_and_tags_in_arguments_are_data(arguments):
 
 
 def test_arguments_stream_before_the_call_ends():
-    assert ToolParser(HERMES, {"weather"}).add(f"<tool_call>{OSLO[:-6]}") == (
-        "",
-        [(0, "weather", '{"city": "O')],
-    )
+    (call,) = ToolParser(HERMES, {"weather"}).add(f"<tool_call>{OSLO[:-6]}")
+    assert (call.name, call.arguments) == ("weather", '{"city": "O')
 
 
 def test_only_the_first_call_counts_unless_parallel():

@@ -20,8 +20,8 @@ from lora_serve.serving.choice import Delta
 from lora_serve.serving.generation import Generation
 from lora_serve.serving.inputs import GenerationInput, RequestInfo, ToolChoice
 from lora_serve.serving.offload import off_loop_if
-from lora_serve.text.tool_calls import Function, new_call_id
-from lora_serve.text.tool_parser import ToolCallDelta
+from lora_serve.text.parts import ToolCall
+from lora_serve.text.tool_calls import Function, choose_tools
 
 
 class NamedFunction(RequestModel):
@@ -123,24 +123,11 @@ def _generation_input(
 def _tool_choice(request: ChatCompletionRequest) -> ToolChoice | None:
     """Return the functions that the reply may call, or None if there are none."""
     definitions = [tool.function for tool in request.tools]
-    functions = {d.name: Function(d.name, d.parameters, d.strict) for d in definitions}
-    if len(functions) < len(definitions):
-        raise RequestError("tools must have distinct names", "tools")
-
-    if isinstance(request.tool_choice, NamedToolChoice):
-        name = request.tool_choice.function.name
-        if name not in functions:
-            raise RequestError(
-                f"tool_choice names {name}, which is not among the tools", "tool_choice"
-            )
-        return ToolChoice([functions[name]], is_required=True, allows_parallel_calls=False)
-
-    is_required = request.tool_choice == "required"
-    if is_required and not functions:
-        raise RequestError("tool_choice is required, but there are no tools", "tool_choice")
-    if request.tool_choice == "none" or not functions:
-        return None
-    return ToolChoice(list(functions.values()), is_required, request.parallel_tool_calls)
+    functions = [Function(d.name, d.parameters, d.strict) for d in definitions]
+    choice = request.tool_choice
+    if isinstance(choice, NamedToolChoice):
+        return choose_tools(functions, "required", names=[choice.function.name], parallel=False)
+    return choose_tools(functions, choice, parallel=request.parallel_tool_calls)
 
 
 class _ChatFormatter(OpenAIFormatter):
@@ -159,6 +146,9 @@ class _ChatFormatter(OpenAIFormatter):
     def choice_fields(self, delta: Delta) -> Fields:
         message: Fields = {"role": "assistant"} if delta.is_first else {}
         message["content"] = delta.text
+        if reasoning := delta.reasoning:
+            # vLLM has renamed the field, and clients read one name or the other.
+            message["reasoning"] = message["reasoning_content"] = reasoning
         if delta.tool_calls:
             self._choices_with_calls.add(delta.choice.index)
             message["tool_calls"] = [self._tool_call(call) for call in delta.tool_calls]
@@ -168,13 +158,13 @@ class _ChatFormatter(OpenAIFormatter):
             fields["logprobs"] = chat_logprobs(self._vocabulary, delta.tokens)
         if delta.choice.index in self._choices_with_calls:
             message["content"] = delta.text or None
-            if delta.finish and delta.finish.reason == "stop":
-                fields["finish_reason"] = "tool_calls"
+        if delta.finish and delta.finish.awaits_results:
+            fields["finish_reason"] = "tool_calls"
         return fields
 
-    def _tool_call(self, call: ToolCallDelta) -> Fields:
+    def _tool_call(self, call: ToolCall) -> Fields:
         fields: Fields = {"index": call.position} if self._request.stream else {}
         if call.name is None:
             return fields | {"function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
-        return fields | {"id": new_call_id(), "type": "function", "function": function}
+        return fields | {"id": call.id, "type": "function", "function": function}

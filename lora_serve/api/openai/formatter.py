@@ -10,6 +10,7 @@ from lora_serve.api.http.json_pieces import LargeJson, LazyArray, built_if_small
 from lora_serve.api.openai.protocol import GenerationRequest
 from lora_serve.serving.choice import Choice, Delta
 from lora_serve.serving.generation import Generation
+from lora_serve.text.parts import payload_of
 
 Fields = dict[str, Any]
 
@@ -96,9 +97,7 @@ class OpenAIFormatter(ABC):
         if delta.is_first and self._repeats_prompt:
             num_tokens += len(request.prompt_token_ids)
         num_alternatives = request.params.logprobs or 0
-        num_characters = len(delta.text)
-        for call in delta.tool_calls:
-            num_characters += len(call.arguments)
+        num_characters = sum(len(payload_of(part)) for part in delta.parts)
         return num_tokens * (1 + num_alternatives) + num_characters // _CHARACTERS_PER_TOKEN
 
 

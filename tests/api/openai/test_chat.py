@@ -182,3 +182,10 @@ def test_tokenize_and_detokenize(scripted, tokenizer):
     ] == tokenizer.encode_chat(QUESTION)
     info = scripted.http.get("/tokenizer_info").json()
     assert (info["eos_token"], info["chat_template"]) == ("</s>", vocabularies.CHATML)
+
+
+def test_reasoning_is_returned_apart(tokenizer):
+    with serving(ScriptedService(tokenizer), tokenizer, reasoning_parser="qwen3") as server:
+        server.service.say("<think>\nHm.\n</think>\n\nAt noon.")
+        message = server.chat().json()["choices"][0]["message"]
+        assert (message["reasoning_content"], message["content"]) == ("Hm.", "At noon.")
