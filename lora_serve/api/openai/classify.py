@@ -14,7 +14,8 @@ from lora_serve.api.http.request_model import Name, only
 from lora_serve.api.http.responses import json_response
 from lora_serve.api.http.routes import Routes
 from lora_serve.api.openai.conversation import ConversationRequest, Message
-from lora_serve.api.openai.protocol import Prompts, as_prompt_list, as_user_id
+from lora_serve.api.openai.protocol import Prompts, as_prompt_list
+from lora_serve.api.sampling import as_user_id
 from lora_serve.engine.admission import CLASSIFYING
 from lora_serve.errors import RequestError
 from lora_serve.serving import limits

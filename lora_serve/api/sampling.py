@@ -1,0 +1,91 @@
+"""The request fields that choose a model and sample from it, in OpenAI's and Anthropic's routes."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from lora_serve.adapters.limits import SUM_PARTS
+from lora_serve.api.http.request_model import Name, RequestModel, Seed, Stop, Stops, TokenIds, only
+from lora_serve.engine.sampling_params import SamplingParams
+from lora_serve.errors import RequestError
+from lora_serve.serving import limits
+from lora_serve.serving.inputs import AdapterSum, ModelRef
+from lora_serve.text.output_processor import TextOptions
+
+_TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+
+
+def as_user_id(user: object) -> str:
+    """Return a request's `user` as text of a bounded length. Clients also send numbers."""
+    return str(user)[: limits.MAX_NAME_LENGTH] if isinstance(user, str | int) else ""
+
+
+class ScaledAdapter(RequestModel):
+    """One adapter of a weighted sum."""
+
+    name: Name
+    scale: float = 1.0
+
+
+class SamplingRequest(RequestModel):
+    """The fields of every such route. `SamplingParams` checks the ranges of those that it takes."""
+
+    model: Name
+    adapters: list[ScaledAdapter] = Field([], max_length=SUM_PARTS, fail_fast=True)
+    temperature: float = 1.0
+    top_k: int = Field(0, lt=2**31)
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[_TokenKey, float] = Field(
+        {}, max_length=limits.MAX_LOGIT_BIASES, fail_fast=True
+    )
+    seed: Seed | None = None
+
+    stop: Stop | Stops = Field([])
+    stop_token_ids: TokenIds = Field([])
+    min_tokens: Annotated[int, only(0)] = 0
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    stream: bool = False
+    cache_salt: str = Field("", max_length=limits.MAX_NAME_LENGTH)
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+
+    def model_ref(self, base_name: str) -> ModelRef:
+        if not self.adapters:
+            return self.model
+        if self.model != base_name:
+            raise RequestError(f"with adapters, model must be the base, {base_name!r}", "adapters")
+        return AdapterSum([(part.name, part.scale) for part in self.adapters], "adapters")
+
+    def sampling_params(
+        self, *, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None = None
+    ) -> SamplingParams:
+        """Return the sampling parameters, given those that each route spells in its own way."""
+        return SamplingParams(
+            max_tokens=max_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self.repetition_penalty,
+            logit_bias={int(token_id): bias for token_id, bias in self.logit_bias.items()},
+            seed=self.seed,
+            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
+            ignore_eos=self.ignore_eos,
+            logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
+        )
+
+    def text_options(self) -> TextOptions:
+        return TextOptions(
+            stop_token_ids=frozenset(self.stop_token_ids),
+            skip_special_tokens=self.skip_special_tokens,
+            include_stop_string=self.include_stop_str_in_output,
+        )
