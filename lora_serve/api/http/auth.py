@@ -87,7 +87,10 @@ def _offered_key_hash(request: Request) -> str:
     Keys are compared by their hashes, so the time of a comparison tells nothing of a key.
     """
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    return hash_key(key.strip(" \t").encode("latin-1")) if scheme.lower() == "bearer" else ""
+    if scheme.lower() != "bearer":
+        key = request.headers.get("x-api-key", "")  # Anthropic's header.
+    key = key.strip(" \t")
+    return hash_key(key.encode("latin-1")) if key else ""
 
 
 def _refuse_foreign_pages(request: Request) -> None:

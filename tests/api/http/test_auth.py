@@ -33,9 +33,15 @@ def admin_statuses(server, headers):
         ({"api_key": "api\n", "admin_key": "admin"}, [401, 200, 200], [401, 401, 200]),
     ],
 )
-def test_the_key_rule(tokenizer, settings, client, admin):
+@pytest.mark.parametrize(
+    "offers",
+    [
+        [{}, {"Authorization": "Bearer api"}, {"Authorization": "bearer admin"}],
+        [{"X-Api-Key": ""}, {"X-Api-Key": "api"}, {"X-Api-Key": "admin"}],
+    ],
+)
+def test_the_key_rule(tokenizer, settings, client, admin, offers):
     """The lists are the statuses with no key, the API key and the admin key."""
-    offers = [{}, {"Authorization": "Bearer api"}, {"Authorization": "bearer admin"}]
     with serving(
         ScriptedService(tokenizer), tokenizer, **{"keyless_admin": False} | settings
     ) as server:
