@@ -1,5 +1,9 @@
 """Failures whose cause is worth telling the caller. All survive pickling between processes."""
 
+from typing import Self
+
+_CONTEXT_LIMIT = "this model's maximum context length is {} tokens"
+
 
 class LoraServeError(Exception):
     """The base of all our errors. `param` names the request field at fault, if there is one."""
@@ -15,6 +19,27 @@ class ConfigError(LoraServeError):
 
 class RequestError(LoraServeError):
     """The request is malformed or asks for something unsupported."""
+
+
+class ContextLengthError(RequestError):
+    """The prompt, or the prompt and its reply, would not fit the context.
+
+    Gateways fall back to another model on this error, and know it by OpenAI's and Anthropic's
+    words. So those are fixed here.
+    """
+
+    @classmethod
+    def of_prompt(cls, max_model_len: int, length: str, param: str) -> Self:
+        """Return the error for a prompt that leaves no room. `length` has its unit."""
+        limit = _CONTEXT_LIMIT.format(max_model_len)
+        return cls(f"the prompt is too long: {limit}, but the prompt has {length}", param)
+
+    @classmethod
+    def of_reply(cls, max_model_len: int, num_prompt_tokens: int, max_tokens: int) -> Self:
+        """Return the error for a prompt that leaves less room than the reply may take."""
+        limit = _CONTEXT_LIMIT.format(max_model_len)
+        asked = f"the prompt has {num_prompt_tokens} and max_tokens adds {max_tokens}"
+        return cls(f"{limit}, but {asked}", "max_tokens")
 
 
 class AdapterError(LoraServeError):

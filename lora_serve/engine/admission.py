@@ -9,7 +9,7 @@ from typing import Literal
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.engine.request import Request
 from lora_serve.engine.sampling_params import SamplingParams
-from lora_serve.errors import RequestError
+from lora_serve.errors import ContextLengthError, RequestError
 from lora_serve.identity import AdapterInfo
 
 Task = Literal["generate", "classify"]
@@ -57,12 +57,9 @@ def admit(
     room = limits.max_model_len - len(prompt)
     max_tokens = max(room, 1) if params.max_tokens is None else params.max_tokens
     if max_tokens > room:
-        added = f" and max_tokens adds {max_tokens}" if max_tokens else ""
-        raise RequestError(
-            f"the context holds {limits.max_model_len} tokens, "
-            f"but the prompt has {len(prompt)}{added}",
-            "max_tokens" if room > 0 else "prompt",
-        )
+        if room > 0:
+            raise ContextLengthError.of_reply(limits.max_model_len, len(prompt), max_tokens)
+        raise ContextLengthError.of_prompt(limits.max_model_len, f"{len(prompt)} tokens", "prompt")
     _check_token_ids(prompt, vocab_size, "prompt")
     _check_token_ids(params.logit_bias.keys(), vocab_size, "logit_bias")
     # A prediction is only a hint, so the part that cannot be used is dropped and not refused.

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from cachetools import LRUCache
 
 from lora_serve.adapters.sums import weighted_sum
-from lora_serve.errors import AdapterError, RequestError
+from lora_serve.errors import AdapterError, ContextLengthError, RequestError
 from lora_serve.identity import AdapterInfo, Digest
 from lora_serve.serving.inputs import AdapterSum, ModelRef, RequestInfo
 from lora_serve.serving.metering.request_metrics import SUMS
@@ -51,11 +51,7 @@ class ResolvedModel:
     async def encode(self, text: str, param: str, *, add_special_tokens: bool) -> Sequence[int]:
         """Tokenise a prompt. One that cannot fit is refused first, which can save seconds."""
         if len(text) > self.max_model_len * self.tokenizer.vocabulary.max_token_length:
-            raise RequestError(
-                f"the context holds {self.max_model_len} tokens, "
-                f"but the prompt has {len(text)} characters",
-                param,
-            )
+            raise ContextLengthError.of_prompt(self.max_model_len, f"{len(text)} characters", param)
         return await self.tokenizer.encode_async(text, param, add_special_tokens=add_special_tokens)
 
     async def encode_prediction(self, text: str) -> Sequence[int]:

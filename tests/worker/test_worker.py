@@ -184,7 +184,7 @@ def test_how_replies_end(model):
     [
         ([[]], {}, "at least one token"),
         ([[999]], {}, "outside the vocabulary"),
-        ([[1] * 510], {}, "the context holds 512 tokens"),
+        ([[1] * 510], {}, "context length is 512 tokens"),
         ([1, 2], {}, "a list for each prompt"),
         (["a"], {"adapter": [None, None]}, "2 items for 1 prompts"),
         (["a"], {"adapter": "/no/such/folder"}, "not a folder"),

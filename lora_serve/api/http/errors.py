@@ -60,6 +60,7 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     errors.RequestError: _Kind(400, "invalid_request"),
+    errors.ContextLengthError: _Kind(400, "context_length_exceeded"),
     errors.AdapterError: _Kind(400, "invalid_adapter"),
     UnauthorizedError: _Kind(401, "invalid_api_key"),
     errors.ForbiddenError: _Kind(403, "forbidden"),

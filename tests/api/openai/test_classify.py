@@ -107,7 +107,7 @@ def test_a_large_reply_and_labels_without_names(server):
         ({"input": []}, "at least one token"),
         ({"input": ["hi", ""]}, "at least one token"),
         ({"input": [259]}, "outside the vocabulary"),
-        ({"input": [9] * 600}, "the context holds 512"),
+        ({"input": [9] * 600}, "context length is 512"),
         ({"input": "hi", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ({"input": "hi", "padding": "max_length"}, "padding"),
         ({"input": "hi", "temperature": 0}, "temperature"),

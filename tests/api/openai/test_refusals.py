@@ -90,3 +90,21 @@ def test_parameters_that_change_nothing_are_accepted(scripted):
     assert scripted.chat(
         user="u", store=True, metadata={"a": "b"}, best_of=1, modalities=["text"]
     ).is_success
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_prompt_alone"),
+    [
+        ({"prompt": [5] * 4096}, True),
+        ({"prompt": "Z" * 1_000_000}, True),
+        ({"max_tokens": 5000}, False),
+    ],
+)
+def test_an_overflow_has_the_code_and_the_words_that_gateways_look_for(
+    scripted, fields, is_prompt_alone
+):
+    """LangChain reads the code. LiteLLM reads OpenAI's words, and Anthropic's for the prompt."""
+    error = scripted.complete(**fields).json()["error"]
+    assert error["code"] == "context_length_exceeded"
+    assert "this model's maximum context length is 4096 tokens" in error["message"]
+    assert ("prompt is too long" in error["message"]) == is_prompt_alone
