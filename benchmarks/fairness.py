@@ -25,7 +25,8 @@ from lora_serve.engine.admission import ModelLimits, admit
 from lora_serve.engine.engine import Engine
 from lora_serve.engine.request import Output, Request
 from lora_serve.engine.sampling_params import SamplingParams
-from lora_serve.engine.sched.fair_share import OUTPUT_TOKEN_COST, PROMPT_TOKEN_COST, FairSharePolicy
+from lora_serve.engine.sched.fair_share import FairSharePolicy
+from lora_serve.engine.sched.fair_share.ledger import OUTPUT_TOKEN_COST, PROMPT_TOKEN_COST
 from lora_serve.engine.sched.policy import FCFSPolicy, SchedulingPolicy
 from lora_serve.model.distributed import SingleRank
 from lora_serve.worker.uniproc_executor import UniProcExecutor

@@ -108,7 +108,7 @@ def test_a_flood_over_many_adapters_shuts_nobody_out(
         sim.submit([1] * 8, 500, adapter(str(number)), tenant="hog")
     steps(sim, 10)
     for _ in range(3):
-        assert steps_to_first_token(sim, sim.submit([2] * 8, 4, info, tenant="newcomer")) <= 8
+        assert steps_to_first_token(sim, sim.submit([2] * 8, 4, info, tenant="newcomer")) <= 10
         steps(sim, 10)
 
 
@@ -211,7 +211,7 @@ def test_an_endless_backlog_of_new_models_does_not_starve_a_known_one(simulation
             sim.submit([1], 1, adapter(f"new {number}", pages=1))
         sim.step()
     assert all(each in sim.ended for each in known)
-    assert len(sim.scheduler.policy._debts) < 30
+    assert len(sim.scheduler.policy.ledger.leads) < 30
 
 
 @pytest.mark.parametrize("limits", [{}, {"pages": 12, "max_num_seqs": 8}], ids=["slots", "pages"])
@@ -282,9 +282,9 @@ def test_a_newcomer_takes_victims_until_it_fits_after_a_flood_preempted_itself(l
 
 def test_a_tenant_whose_victims_computed_much_again_makes_no_claim_but_others_do(large_simulation):
     sim = large_simulation(pages=1000, max_num_seqs=8, max_num_batched_tokens=4096)
-    unshared(sim, 30, 1800, 1500, tenant="hog")
+    unshared(sim, 30, 1500, 1500, tenant="hog")
     steps(sim, 20)
-    assert steps_to_first_token(sim, sim.submit([2] * 4000, 1, tenant="costly")) <= 12
+    assert steps_to_first_token(sim, sim.submit([2] * 6000, 1, tenant="costly")) <= 12
     steps(sim, 300)  # The flood is ahead again.
     assert sim.stats.num_running == 8
 

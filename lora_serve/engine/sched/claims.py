@@ -1,7 +1,7 @@
 """Makes room for a waiting sequence that is owed service, at the cost of those that run.
 
-When the queue stalls, the policy may name a *claimant*. That one goes to the front, and before each
-step it takes victims for what it lacks: a slot, pages, or the place of an adapter.
+When the queue stalls, the policy's rules may name a *claimant*. That one goes to the front, and
+before each step it takes victims for what it lacks: a slot, pages, or the place of an adapter.
 """
 
 from collections import defaultdict
@@ -9,6 +9,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from lora_serve.engine.cache.adapter_cache import CachedAdapter
+from lora_serve.engine.sched.fair_share.claim_rules import ClaimRules
 from lora_serve.engine.sched.starter import Stall
 from lora_serve.engine.sequence import Sequence
 from lora_serve.identity import Digest
@@ -20,9 +21,9 @@ if TYPE_CHECKING:
 class Claims:
     """The part of the scheduler that pre-empts for the sake of fairness."""
 
-    def __init__(self, scheduler: "Scheduler") -> None:
+    def __init__(self, scheduler: "Scheduler", rules: ClaimRules) -> None:
         self._scheduler = scheduler
-        self._policy = scheduler.policy
+        self._rules = rules
         self._loader = scheduler.adapter_loader
         self._cache = scheduler.adapter_cache
         self._claimant: Sequence | None = None
@@ -32,14 +33,14 @@ class Claims:
         """Claimants that no victim would help. One is heard in a step, so these let others by."""
 
     def hear(self, stall: Stall, oversized: Collection[Digest]) -> None:
-        """Put the policy's next claimant at the front of a stalled queue, if that can help it."""
-        seq = self._policy.pick_claimant(self._scheduler.running, but=self._refused)
+        """Put the next claimant at the front of a stalled queue, if that can help it."""
+        seq = self._rules.pick_claimant(self._scheduler.running, but=self._refused)
         if seq and (seq.digest in oversized or not self._can_help(seq, stall)):
             self._refused.add(seq)
             return
         self._refused.clear()
         if seq:
-            self._policy.put_first(seq)
+            self._rules.put_first(seq)
             self._claimant = seq
             self._lacks_pages = seq is stall.lacks_pages
 
@@ -53,7 +54,7 @@ class Claims:
             return
         self._claimant = None
         for victim in victims:
-            self._policy.give_way(victim)
+            self._rules.give_way(victim)
             scheduler.preempt(victim)
 
     def _can_help(self, seq: Sequence, stall: Stall) -> bool:
@@ -75,7 +76,7 @@ class Claims:
         lacks_slot = not (self._scheduler.num_free_slots or is_loading)
         if not (lacks_slot or self._lacks_pages):
             return []
-        victim = self._policy.pick_victim_for(seq, self._scheduler.running)
+        victim = self._rules.pick_victim_for(seq, self._scheduler.running)
         return [victim] if victim else []
 
     def _needs_busy_adapters(self, seq: Sequence) -> bool:
@@ -93,6 +94,6 @@ class Claims:
         for other in running:
             if other.adapter:
                 users[other.adapter].append(other)
-        busy = self._policy.pick_adapters_for(seq, running, users)
+        busy = self._rules.pick_adapters_for(seq, running, users)
         victims = self._cache.victims_for_adapter(self._loader.num_pages_of(seq.digest), busy)
         return [user for adapter in victims or () for user in users[adapter]]

@@ -1,14 +1,11 @@
 """Who goes first, and who gives way, when a replica cannot run everything."""
 
 from bisect import insort
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Protocol
 
-from lora_serve.engine.cache.adapter_cache import CachedAdapter
+from lora_serve.engine.sched.fair_share.claim_rules import ClaimRules
 from lora_serve.engine.sequence import Sequence
-
-AdapterUsers = Mapping[CachedAdapter, list[Sequence]]
-"""The running sequences of each adapter that has any."""
 
 
 class SchedulingPolicy(Protocol):
@@ -22,6 +19,10 @@ class SchedulingPolicy(Protocol):
     @property
     def waiting(self) -> Collection[Sequence]:
         """The queue, in no particular order."""
+
+    @property
+    def claim_rules(self) -> ClaimRules | None:
+        """For which waiting sequences running ones are pre-empted. Without rules, for none."""
 
     def in_order(self, passing: Collection[Sequence] = ()) -> Iterator[Sequence]:
         """Yield the queue, from who should start first. The caller may start them as they come.
@@ -49,23 +50,6 @@ class SchedulingPolicy(Protocol):
     def pick_victim(self, running: list[Sequence]) -> Sequence:
         """Choose whom to pre-empt when the pool is full. `running` is in the order of starting."""
 
-    def pick_claimant(self, running: list[Sequence], but: Collection[Sequence]) -> Sequence | None:
-        """Choose a waiting sequence, if any, for which running ones should be pre-empted."""
-
-    def put_first(self, seq: Sequence) -> None:
-        """Keep a claimant at the front of the queue, until it starts or another is put there."""
-
-    def pick_victim_for(self, seq: Sequence, running: list[Sequence]) -> Sequence | None:
-        """Choose whom to pre-empt for a claimant that lacks a slot or pages."""
-
-    def pick_adapters_for(
-        self, seq: Sequence, running: list[Sequence], users: AdapterUsers
-    ) -> list[CachedAdapter]:
-        """Choose the adapters, best first, whose users may all be pre-empted for a claimant's."""
-
-    def give_way(self, victim: Sequence) -> None:
-        """Note that a running sequence is about to be pre-empted for the claimant in front."""
-
     def may_displace(self, seq: Sequence, other: Sequence) -> bool:
         """Tell whether a sequence that has let `other` pass may take the room back from it.
 
@@ -75,6 +59,8 @@ class SchedulingPolicy(Protocol):
 
 class FCFSPolicy:
     """First come, first served. The sequence that started last is pre-empted first."""
+
+    claim_rules = None
 
     def __init__(self) -> None:
         self.waiting: list[Sequence] = []
@@ -104,23 +90,6 @@ class FCFSPolicy:
 
     def pick_victim(self, running: list[Sequence]) -> Sequence:
         return running[-1]
-
-    def pick_claimant(self, running: list[Sequence], but: Collection[Sequence]) -> Sequence | None:
-        return None
-
-    def put_first(self, seq: Sequence) -> None:
-        pass
-
-    def pick_victim_for(self, seq: Sequence, running: list[Sequence]) -> Sequence | None:
-        return None
-
-    def pick_adapters_for(
-        self, seq: Sequence, running: list[Sequence], users: AdapterUsers
-    ) -> list[CachedAdapter]:
-        return []
-
-    def give_way(self, victim: Sequence) -> None:
-        pass
 
     def may_displace(self, seq: Sequence, other: Sequence) -> bool:
         return seq.arrival < other.arrival

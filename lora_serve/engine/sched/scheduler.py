@@ -59,7 +59,7 @@ class Scheduler:
         self._counters = counters
         self._oversized = OversizedQueue(self)
         self._starter = Starter(self)
-        self._claims = Claims(self)
+        self._claims = Claims(self, policy.claim_rules) if policy.claim_rules else None
         self._rejected: list[Sequence] = []
         self._free_slots = list(reversed(range(capacity.max_num_seqs)))
         self._arrivals = count()
@@ -95,7 +95,8 @@ class Scheduler:
     def schedule(self) -> list[ScheduledSeq]:
         """Choose the next batch: the running sequences first, and then waiting ones that fit."""
         self._is_skipping = False
-        self._claims.preempt()
+        if self._claims:
+            self._claims.preempt()
         num_preemptions = self._counters.num_preemptions
         is_room_held = self._oversized.start_next()
         self._grow_running()
@@ -267,7 +268,7 @@ class Scheduler:
             batch.add(oldest)
         if may_start:
             stall = self._starter.start(self.policy.in_order(), batch, oversized) or stall
-        if stall:
+        if stall and self._claims:
             self._claims.hear(stall, oversized)
         return batch.seqs
 

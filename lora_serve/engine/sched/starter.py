@@ -38,6 +38,8 @@ class Starter:
         # These take no later sequence, or steady traffic would keep out for ever the adapter that
         # needs their room.
         draining: list[CachedAdapter] = []
+        # But one that has just come takes all that wait for it, or its load would serve only one.
+        just_loaded: set[CachedAdapter | None] = set()
         num_copying = 0
 
         is_first = True
@@ -59,7 +61,8 @@ class Starter:
                     return Stall(draining, lacks_pages=seq)
                 draining = in_the_way
             is_first = False
-            if seq.digest and (adapter is None or not adapter.is_ready or adapter in draining):
+            is_closed = adapter in draining and adapter not in just_loaded
+            if seq.digest and (adapter is None or not adapter.is_ready or is_closed):
                 num_copying += seq.has_caused_load
                 continue
             if scheduler.cache_manager.awaits_prefix(seq):
@@ -67,6 +70,8 @@ class Starter:
 
             if not scheduler.num_free_slots:
                 return Stall(draining)
+            if seq.has_caused_load:
+                just_loaded.add(adapter)
             if not scheduler.start(seq, adapter):
                 return Stall(draining, lacks_pages=seq)
             batch.add(seq)
