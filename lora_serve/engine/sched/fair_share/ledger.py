@@ -22,9 +22,9 @@ class Share:
     """Those that wait for their turn, by priority and then by arrival."""
 
     @property
-    def is_served(self) -> bool:
-        """Whether any of its sequences runs, or has its turn."""
-        return self.num_seqs > len(self.queue)
+    def is_contending(self) -> bool:
+        """Whether it is being served, and has more waiting."""
+        return 0 < len(self.queue) < self.num_seqs
 
 
 class Ledger:
@@ -117,10 +117,10 @@ class Ledger:
     def _entry_counter(self) -> float:
         """Return the least counter with which a share joins the queue.
 
-        That is the virtual time, unless all that are being served are behind it. Then those who
+        That is the virtual time, unless all that contend for service are behind it. Then those who
         were served before owe them the difference, and a newcomer does not.
         """
-        counters = (share.counter for share in self.shares.values() if share.is_served)
+        counters = (share.counter for share in self.shares.values() if share.is_contending)
         return min(self.virtual_time, max(counters, default=self.virtual_time))
 
     def _charge(self, share: Share, cost: int) -> None:
