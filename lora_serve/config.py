@@ -73,6 +73,8 @@ class EngineConfig(BaseModel):
     """An optional cap on the adapters resident on a replica."""
     speculative: Literal["ngram"] | None = None
     """Draft tokens from each request's own text. Replies stay the same, and may come sooner."""
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    """Report the model's own log-probabilities, or those after penalties, temperature and top-p."""
     ignore_adapter_settings: list[str] = []
     """Unknown keys of adapter_config.json that change no result, and so refuse no adapter."""
 

@@ -24,7 +24,8 @@ def test_every_setting_has_a_flag():
         --tensor-parallel-size 4 --max-queued-requests 3 --api-key secret-1 --admin-key secret-2
         --keys-file k.yaml --log-format json
         --chat-template t.jinja --tool-call-parser hermes --reasoning-parser qwen3
-        --ignore-adapter-settings trainer_name run_id --speculative ngram"""
+        --ignore-adapter-settings trainer_name run_id --speculative ngram
+        --logprobs-mode processed_logprobs"""
     config = server_config(build_parser().parse_args(line.split()))
     assert config.model_fields_set == ServerConfig.model_fields.keys() - {"keyless_admin"}
     assert config.lora_modules == {"a": "x", "b": "y=z", "c": "w"}

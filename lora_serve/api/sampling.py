@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from lora_serve.adapters.limits import SUM_PARTS
-from lora_serve.api.http.request_model import Name, RequestModel, Seed, Stop, Stops, TokenIds, only
+from lora_serve.api.http.request_model import Name, RequestModel, Seed, Stop, Stops, TokenIds
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import RequestError
 from lora_serve.serving import limits
@@ -45,8 +45,8 @@ class SamplingRequest(RequestModel):
     seed: Seed | None = None
 
     stop: Stop | Stops = Field([])
-    stop_token_ids: TokenIds = Field([])
-    min_tokens: Annotated[int, only(0)] = 0
+    stop_token_ids: TokenIds = Field([], max_length=limits.MAX_STOP_TOKEN_IDS)
+    min_tokens: int = 0
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -66,8 +66,10 @@ class SamplingRequest(RequestModel):
         self, *, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None = None
     ) -> SamplingParams:
         """Return the sampling parameters, given those that each route spells in its own way."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return SamplingParams(
             max_tokens=max_tokens,
+            min_tokens=self.min_tokens,
             temperature=self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,
@@ -77,7 +79,8 @@ class SamplingRequest(RequestModel):
             repetition_penalty=self.repetition_penalty,
             logit_bias={int(token_id): bias for token_id, bias in self.logit_bias.items()},
             seed=self.seed,
-            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
+            stop=tuple(filter(None, stops)),  # A form's empty field means that there is none.
+            stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             logprobs=logprobs,
             prompt_logprobs=prompt_logprobs,
@@ -85,7 +88,6 @@ class SamplingRequest(RequestModel):
 
     def text_options(self) -> TextOptions:
         return TextOptions(
-            stop_token_ids=frozenset(self.stop_token_ids),
             skip_special_tokens=self.skip_special_tokens,
             include_stop_string=self.include_stop_str_in_output,
         )

@@ -60,6 +60,11 @@ def admit(
         if room > 0:
             raise ContextLengthError.of_reply(limits.max_model_len, len(prompt), max_tokens)
         raise ContextLengthError.of_prompt(limits.max_model_len, f"{len(prompt)} tokens", "prompt")
+    if params.min_tokens > max_tokens:
+        raise RequestError(
+            f"min_tokens is {params.min_tokens}, but the reply may have only {max_tokens}",
+            "min_tokens",
+        )
     _check_token_ids(prompt, vocab_size, "prompt")
     _check_token_ids(params.logit_bias.keys(), vocab_size, "logit_bias")
     # A prediction is only a hint, so the part that cannot be used is dropped and not refused.

@@ -45,6 +45,8 @@ class Capacity:
     """A step's fixed time, mostly that of reading the weights, in units of one more token's."""
     speculative: Literal["ngram"] | None = None
     """The drafts that every request gets."""
+    processed_logprobs: bool = False
+    """Whether a sampled token's log-probabilities are those of the distribution it came from."""
 
     @property
     def spare_page(self) -> int:

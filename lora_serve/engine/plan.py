@@ -88,6 +88,13 @@ class GrammarMask(NamedTuple):
     bitmask: bytes
 
 
+class TokenBan(NamedTuple):
+    """The end tokens that one row of the logits may not sample, since `min_tokens` is not met."""
+
+    logits_row: int
+    token_ids: tuple[int, ...]
+
+
 class Drafter(NamedTuple):
     """A sequence whose adapter has Medusa heads, and that wants new drafts from this step."""
 
@@ -147,6 +154,7 @@ class StepPlan:
     grammar_masks: tuple[GrammarMask, ...]
     drafters: tuple[Drafter, ...]
     classified_rows: tuple[ClassifiedRow, ...] = ()
+    token_bans: tuple[TokenBan, ...] = ()
 
     def __post_init__(self) -> None:
         for field in self.__slots__:

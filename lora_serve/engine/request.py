@@ -48,7 +48,7 @@ class Request:
 class Token(NamedTuple):
     """A token, with its log-probability and the likeliest alternatives if they were asked for.
 
-    Log-probabilities are the model's own: before bias, penalties, masks and temperature.
+    Log-probabilities are the model's own, unless `logprobs_mode` asks for those of the sampler.
     """
 
     id: int

@@ -1,15 +1,17 @@
 """How a caller asks for a prompt to be continued, and the checks of what was asked."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lora_serve.engine.coercion import as_float, as_integer, describe
 from lora_serve.errors import RequestError
 
 MAX_TOP_LOGPROBS = 20
+MAX_BANNED_TOKEN_IDS = 256
+"""`stop_token_ids` beside `min_tokens`. Until that length, every step is told all of them."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,6 +20,8 @@ class SamplingParams:
 
     max_tokens: int | None = 16
     """None fills the context. 0 only scores the prompt."""
+    min_tokens: int = 0
+    """Among this many first tokens, none is an end token, and none completes a stop string."""
     temperature: float = 1.0
     top_k: int = 0
     """0 and -1 keep every token."""
@@ -30,6 +34,8 @@ class SamplingParams:
     seed: int | None = None
     stop: tuple[str, ...] = ()
     """Matched where the tokens become text. The engine does not read it."""
+    stop_token_ids: Collection[int] = frozenset()
+    """More end tokens. `ignore_eos` does not apply to these."""
     ignore_eos: bool = False
     logprobs: int | None = None
     """Report each new token's log-probability, with this many of the likeliest alternatives."""
@@ -45,11 +51,17 @@ class SamplingParams:
         }
         checked["logit_bias"] = _checked_biases(self.logit_bias)
         checked["stop"] = _checked_stops(self.stop)
+        checked["stop_token_ids"] = _checked_stop_token_ids(self.stop_token_ids)
         checked["ignore_eos"] = _checked_flag(self.ignore_eos, "ignore_eos")
         if self.grammar is not None:
             checked["grammar"] = _checked_text(self.grammar, "grammar")
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+        if self.min_tokens and len(self.stop_token_ids) > MAX_BANNED_TOKEN_IDS:
+            raise RequestError(
+                f"with min_tokens, stop_token_ids may hold at most {MAX_BANNED_TOKEN_IDS} ids",
+                "stop_token_ids",
+            )
 
 
 def has_penalties(params: SamplingParams) -> bool:
@@ -73,6 +85,7 @@ class _Range(NamedTuple):
 
 _RANGES = {
     "max_tokens": _Range(as_integer, 0, math.inf, is_optional=True),
+    "min_tokens": _Range(as_integer, 0, math.inf),
     "temperature": _Range(as_float, 0, 100),
     "top_k": _Range(as_integer, -1, math.inf),
     "top_p": _Range(as_float, 0, 1),
@@ -129,6 +142,15 @@ def _checked_stops(stops: object) -> tuple[str, ...]:
     if "" in checked:
         raise RequestError("stop must not hold an empty string", "stop")
     return checked
+
+
+def _checked_stop_token_ids(token_ids: Any) -> frozenset[int]:
+    """Accept any integers. One that is outside the vocabulary is never met."""
+    if token_ids is None:
+        return frozenset()
+    with suppress(TypeError, RequestError):
+        return frozenset(as_integer(token_id, "an id") for token_id in token_ids)
+    raise RequestError("stop_token_ids must be a list of token ids", "stop_token_ids")
 
 
 def _checked_text(text: object, name: str) -> str:

@@ -28,6 +28,9 @@ class Sequence:
     num_labels: int = field(init=False)
     max_len: int = field(init=False)
     """Its length once it has all the tokens that it may have."""
+    min_len: int = field(init=False)
+    """Its length before it may sample an end token, or 0 without `min_tokens`."""
+    end_token_ids: frozenset[int] = field(init=False)
     packed_sampling: bytes = field(init=False)
     has_penalties: bool = field(init=False)
 
@@ -90,6 +93,9 @@ class Sequence:
         self.digest = request.adapter.digest if request.adapter else None
         self.num_labels = request.classifier.num_labels if request.classifier else 0
         self.max_len = len(request.prompt_token_ids) + request.max_tokens
+        self.min_len = params.min_tokens and len(request.prompt_token_ids) + params.min_tokens
+        eos_token_ids = frozenset() if params.ignore_eos else request.eos_token_ids
+        self.end_token_ids = eos_token_ids.union(params.stop_token_ids)
         self.packed_sampling = pack_sampling(request)
         self.has_penalties = has_penalties(params)
 
@@ -140,8 +146,7 @@ class Sequence:
     def append_token(self, token_id: int) -> FinishReason | None:
         """Add a sampled token, and say why it is the last, if it is."""
         self.token_ids.append(token_id)
-        request = self.request
-        if token_id in request.eos_token_ids and not request.params.ignore_eos:
+        if token_id in self.end_token_ids:
             return "stop"
         if len(self.token_ids) >= self.max_len:
             return "length"

@@ -155,4 +155,5 @@ def _bytes_in_flight(request: Request) -> int:
     params = request.params
     num_characters = len(params.grammar or "") + sum(map(len, params.stop))
     num_tokens = len(request.prompt_token_ids) + len(request.prediction_token_ids)
-    return 48 * num_tokens + 128 * len(params.logit_bias) + 4 * num_characters
+    num_listed_ids = len(params.logit_bias) + len(params.stop_token_ids)
+    return 48 * num_tokens + 128 * num_listed_ids + 4 * num_characters

@@ -20,6 +20,7 @@ MAX_BYTES_IN_FLIGHT = 256 << 20
 """The prompts, biases and grammars of those of a request's choices that run at once."""
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
+MAX_STOP_TOKEN_IDS = 65536
 MAX_LOGIT_BIASES = 65536
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512

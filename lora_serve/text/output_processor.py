@@ -14,8 +14,6 @@ from lora_serve.text.vocabulary import Vocabulary
 class TextOptions:
     """The settings of a reply's text that the engine does not need."""
 
-    stop_token_ids: Set[int] = frozenset()
-    """More end tokens. `ignore_eos` does not apply to these."""
     skip_special_tokens: bool = True
     include_stop_string: bool = False
 
@@ -47,8 +45,8 @@ class TextDelta(NamedTuple):
 class OutputProcessor:
     """Turns one request's outputs into text, and ends the reply at an end token or a stop string.
 
-    The engine knows neither stop strings nor `stop_token_ids`, so the caller aborts the request
-    once a delta has a `finish`. The special tokens in `shown_special_ids` are never skipped.
+    The engine knows no stop strings, so the caller aborts the request once a delta has a `finish`.
+    The special tokens in `shown_special_ids` are never skipped.
     """
 
     def __init__(
@@ -63,8 +61,9 @@ class OutputProcessor:
         self._detokenizer = Detokenizer(
             vocabulary, request.prompt_token_ids, shown_special_ids=shown_special_ids
         )
-        self._stop_checker = StopChecker(request.params.stop)
+        self._stop_checker = StopChecker(request.params.stop, request.params.min_tokens)
         self._eos_token_ids = frozenset() if request.params.ignore_eos else request.eos_token_ids
+        self._stop_token_ids = request.params.stop_token_ids
         self._options = options
 
     def process(self, output: Output) -> TextDelta:
@@ -75,7 +74,7 @@ class OutputProcessor:
         finish = Finish(output.finish_reason) if output.finish_reason else None
         for token in output.tokens:
             tokens.append(token)
-            if token.id in self._eos_token_ids or token.id in self._options.stop_token_ids:
+            if token.id in self._eos_token_ids or token.id in self._stop_token_ids:
                 token_texts.append("")
                 finish = Finish("stop", end_token_id=token.id)
                 break

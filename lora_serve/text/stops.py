@@ -14,12 +14,17 @@ class _Match(NamedTuple):
 
 
 class StopChecker:
-    """Passes text on up to the first stop string, and holds back what may begin one."""
+    """Passes text on up to the first stop string, and holds back what may begin one.
 
-    def __init__(self, stop_strings: Sequence[str]) -> None:
+    A stop string that ends within the first `min_pieces` pieces does not count.
+    """
+
+    def __init__(self, stop_strings: Sequence[str], min_pieces: int = 0) -> None:
         self.stop_string: str | None = None
         """The one that was found. Nothing may be added after it."""
         self._sorted_stop_strings = sorted(stop_strings)
+        self._min_pieces = min_pieces
+        self._num_pieces = 0
         self._held = ""
 
     def add(self, new_text: str) -> str:
@@ -27,7 +32,8 @@ class StopChecker:
         if not self._sorted_stop_strings:
             return new_text
         text = self._held + new_text
-        match = self._first_match(text)
+        self._num_pieces += 1
+        match = self._first_match(text) if self._num_pieces > self._min_pieces else None
         if match:
             self.stop_string = match.stop_string
             self._held = ""

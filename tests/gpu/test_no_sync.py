@@ -30,7 +30,14 @@ NAMES = [
     "medusa_with_lora",
 ]
 SAMPLED = SamplingParams(
-    max_tokens=3, top_k=9, top_p=0.9, min_p=0.01, repetition_penalty=1.2, logit_bias={4: 1}
+    max_tokens=3,
+    min_tokens=2,
+    logprobs=1,
+    top_k=9,
+    top_p=0.9,
+    min_p=0.01,
+    repetition_penalty=1.2,
+    logit_bias={4: 1},
 )
 
 
@@ -57,7 +64,10 @@ def test_steps_run_on_the_meta_device(tmp_path, monkeypatch, family, more):
             llm.classify([[5, 6, 7], [8]], make_classifier(tmp_path / "classifier", model, 3))
 
         monkeypatch.setattr(Kernel, "__getitem__", lambda kernel, grid: launch_nothing)
-        config = EngineConfig(model=str(model), dtype="float32", pool_memory="32MiB")
+        mode = "processed_logprobs" if family == "gpt2" else "raw_logprobs"
+        config = EngineConfig(
+            model=str(model), dtype="float32", pool_memory="32MiB", logprobs_mode=mode
+        )
         weights = partial(Checkpoint, model, llm._checkpoint.spec)
         worker = Worker(config, weights, llm._store, SingleRank(), torch.device("meta"))
         for copy in copies.call_args_list:

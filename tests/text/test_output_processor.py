@@ -12,11 +12,17 @@ from lora_serve.text.tokenizer import Tokenizer
 from tests.text.vocabularies import save_byte_level
 
 
-def new_processor(tokenizer, stop=(), ignore_eos=False, **options):
+def new_processor(tokenizer, stop=(), ignore_eos=False, stop_token_ids=(), min_tokens=0, **options):
     """For a prompt of special tokens alone, so that the reply opens the text."""
     end_token_id = tokenizer.token_id(tokenizer.named_tokens["eos_token"])
     limits = ModelLimits(100, 10**6, frozenset([end_token_id]))
-    params = SamplingParams(stop=stop, ignore_eos=ignore_eos)
+    params = SamplingParams(
+        max_tokens=99,
+        min_tokens=min_tokens,
+        stop=stop,
+        stop_token_ids=stop_token_ids,
+        ignore_eos=ignore_eos,
+    )
     request = admit([end_token_id], params, None, limits)
     return OutputProcessor(tokenizer.vocabulary, request, TextOptions(**options))
 
@@ -72,6 +78,9 @@ def test_only_what_may_begin_a_stop_string_is_held_back(pair):
         ({}, "AB", ["A", "B", ""], Finish("stop", end_token_id=1)),
         ({"stop": ["BX"]}, "AB", ["A", "B", ""], Finish("stop", end_token_id=1)),
         ({"stop": ["B"]}, "A", ["A", "B"], Finish("stop", stop_string="B")),
+        ({"stop": ["A", "B"], "min_tokens": 1}, "A", ["A", "B"], Finish("stop", stop_string="B")),
+        ({"stop": ["AB"], "min_tokens": 1}, "", ["A", "B"], Finish("stop", stop_string="AB")),
+        ({"stop": ["AB"], "min_tokens": 2}, "AB", ["A", "B", ""], Finish("stop", end_token_id=1)),
         ({"ignore_eos": True}, "ABC\ufffd", ["A", "B", "", "C", "\ufffd"], Finish("length")),
         (
             {"ignore_eos": True, "stop_token_ids": {1}},

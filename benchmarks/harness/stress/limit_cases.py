@@ -170,7 +170,7 @@ CASES = {
     ),
     "stop-token-ids": Case(
         COMPLETIONS,
-        lambda _: {"prompt": ["a"] * 8, "n": 128, "stop_token_ids": list(range(10**5, 22 * 10**5))},
+        lambda _: {"prompt": ["a"] * 8, "n": 128, "stop_token_ids": list(range(10**5, 165536))},
     ),
     "tools": Case(
         CHAT,

@@ -14,6 +14,7 @@ from lora_serve.engine.plan import (
     NewSeq,
     Penalties,
     StepPlan,
+    TokenBan,
 )
 from lora_serve.engine.sequence import ScheduledSeq, Sequence
 
@@ -39,6 +40,12 @@ def build_plan(batch: list[ScheduledSeq], step_id: int | None) -> StepPlan:
     block_tables, block_table_starts = _join_block_tables(seqs)
     adapters, seq_lora_indices = _index_adapters(seqs)
     new_seqs = [_new_seq(seq) for seq in seqs if seq.has_penalties and not seq.is_slot_filled]
+    token_bans = [
+        ban
+        for index, seq in enumerate(seqs)
+        if seq.min_len
+        for ban in _token_bans(seq, starts[index] + nums_tokens[index], logits_start_loc[index + 1])
+    ]
     return StepPlan(
         step_id=step_id,
         input_ids=_ints(inputs.input_ids),
@@ -60,6 +67,7 @@ def build_plan(batch: list[ScheduledSeq], step_id: int | None) -> StepPlan:
         grammar_masks=tuple(inputs.grammar_masks),
         drafters=tuple(inputs.drafters),
         classified_rows=tuple(inputs.classified_rows),
+        token_bans=tuple(token_bans),
     )
 
 
@@ -116,6 +124,20 @@ class _TokensAndLogits:
             for offset in range(len(sampled)):
                 mask = GrammarMask(first_sampled_row + offset, seq.grammar_masks[offset])
                 self.grammar_masks.append(mask)
+
+
+def _token_bans(seq: Sequence, end: int, end_row: int) -> list[TokenBan]:
+    """Ban the end tokens where a sequence samples too early to end. It feeds tokens up to `end`.
+
+    The position alone decides, so this also holds for a draft's row and after a pending token.
+    """
+    request = seq.request
+    # As in vLLM, `ignore_eos` does not lift the ban.
+    token_ids = tuple(request.eos_token_ids.union(request.params.stop_token_ids))
+    first_sampled = len(seq.token_ids) - 1
+    first_fed = seq.num_computed_tokens + seq.num_in_flight_tokens
+    positions = range(max(first_sampled, first_fed), min(end, seq.min_len - 1))
+    return [TokenBan(int(end_row) - end + position, token_ids) for position in positions]
 
 
 def _join_block_tables(seqs: Seqs) -> tuple[Ints, Ints]:

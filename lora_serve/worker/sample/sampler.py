@@ -1,7 +1,7 @@
 """From logits to tokens. A row's result depends on that row alone."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,15 +11,17 @@ from torch import Tensor
 from lora_kernels.interface import Backend
 from lora_kernels.metadata import Filters
 from lora_serve.engine.capacity import Capacity
-from lora_serve.engine.plan import GrammarMask, Ints, StepPlan
+from lora_serve.engine.plan import GrammarMask, Ints, StepPlan, TokenBan
 from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS
 from lora_serve.model.transfer import upload, upload_all
-from lora_serve.worker.sample.grammar_masks import apply_grammar_masks
+from lora_serve.worker.sample.masks import apply_grammar_masks, apply_token_bans
 from lora_serve.worker.sample.output import max_num_logprobs, num_sample_columns
 from lora_serve.worker.sample.seq_slots import SeqSlots
 
 _MIN_TEMPERATURE = 1e-5
 """Below this, sampling is greedy."""
+
+_PerRow = TypeVar("_PerRow", GrammarMask, TokenBan)
 
 
 class SamplingMetadata(NamedTuple):
@@ -32,6 +34,7 @@ class SamplingMetadata(NamedTuple):
     """Where a row's penalties are, or `NO_SLOT`."""
     grammar_masks: Sequence[GrammarMask]
     max_num_logprobs: int
+    token_bans: Sequence[TokenBan] = ()
 
     @classmethod
     def of(cls, plan: StepPlan, slots: Ints) -> "SamplingMetadata":
@@ -42,21 +45,24 @@ class SamplingMetadata(NamedTuple):
             slots=slots,
             grammar_masks=plan.grammar_masks,
             max_num_logprobs=max_num_logprobs(plan),
+            token_bans=plan.token_bans,
         )
 
     def select(self, rows: NDArray[np.intp]) -> "SamplingMetadata":
         """Return the metadata of only these rows."""
         new_rows = {row: new_row for new_row, row in enumerate(rows.tolist())}
+
+        def renumbered(items: Sequence[_PerRow]) -> list[_PerRow]:
+            kept = [item for item in items if item.logits_row in new_rows]
+            return [item._replace(logits_row=new_rows[item.logits_row]) for item in kept]
+
         return self._replace(
             sampling=self.sampling[rows],
             positions=self.positions[rows],
             target_token_ids=self.target_token_ids[rows],
             slots=self.slots[rows],
-            grammar_masks=[
-                mask._replace(logits_row=new_rows[mask.logits_row])
-                for mask in self.grammar_masks
-                if mask.logits_row in new_rows
-            ],
+            grammar_masks=renumbered(self.grammar_masks),
+            token_bans=renumbered(self.token_bans),
         )
 
 
@@ -67,6 +73,7 @@ class Sampler:
         self.backend = backend
         """The self-check replaces it if its kernels for sampling are wrong."""
         self.slots = SeqSlots(capacity, backend.device)
+        self._reports_processed = capacity.processed_logprobs
 
     def __call__(
         self, logits: Tensor, vocab_sizes: np.ndarray, metadata: SamplingMetadata
@@ -89,15 +96,22 @@ class Sampler:
     def _sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         """Sample rows that have one vocabulary. A row whose logits are not finite gets -1.
 
-        Log-probabilities are the model's own: they come before penalties, grammars and temperature.
+        Raw log-probabilities come before penalties, masks, temperature and truncation, and
+        processed ones after. None of those touches a row that scores the prompt.
         """
         is_broken = logits.sum(dim=-1).mul_(0).isnan()  # `isfinite` alone is four launches.
-        logprobs = logits.log_softmax(dim=-1) if metadata.max_num_logprobs >= 0 else None
+        wants_logprobs = metadata.max_num_logprobs >= 0
+        wants_processed = wants_logprobs and self._reports_processed
+        logprobs = logits.log_softmax(dim=-1) if wants_logprobs and not wants_processed else None
         if penalties := self.slots.penalties_of(metadata.slots, metadata.positions):
             self.backend.apply_penalties(logits, penalties)
         if metadata.grammar_masks:
             apply_grammar_masks(logits, metadata.grammar_masks)
-        token_ids = self._choose_tokens(logits, metadata)
+        if metadata.token_bans:
+            apply_token_bans(logits, metadata.token_bans)
+        token_ids = self._choose_tokens(logits, metadata, keep_processed=wants_processed)
+        if wants_processed:
+            logprobs = logits.log_softmax(dim=-1)
 
         token_column = token_ids.double().masked_fill_(is_broken, -1)[:, None]
         if logprobs is None:
@@ -106,25 +120,40 @@ class Sampler:
         top_token_ids, top_logprobs = _top_logprobs(logprobs, metadata.max_num_logprobs)
         return torch.cat([token_column, token_logprobs, top_token_ids, top_logprobs], dim=1)
 
-    def _choose_tokens(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
-        """Return each row's token: the likeliest, a random one, or the prompt's that it scores."""
+    def _choose_tokens(
+        self, logits: Tensor, metadata: SamplingMetadata, *, keep_processed: bool
+    ) -> Tensor:
+        """Return each row's token: the likeliest, a random one, or the prompt's that it scores.
+
+        With `keep_processed`, a random row is left with the logits that its token was drawn from.
+        """
         is_scored = metadata.target_token_ids >= 0
         is_random = (metadata.sampling["temperature"] >= _MIN_TEMPERATURE) & ~is_scored
         if is_random.all():
-            return self._random_sample(logits, metadata.sampling, metadata.positions)
+            return self._random_sample(
+                logits, metadata.sampling, metadata.positions, keep_processed
+            )
 
         token_ids = self.backend.argmax(logits)
         if is_random.any():
             rows = upload(logits.device, np.flatnonzero(is_random))
+            random_logits = logits[rows]
             token_ids[rows] = self._random_sample(
-                logits[rows], metadata.sampling[is_random], metadata.positions[is_random]
+                random_logits,
+                metadata.sampling[is_random],
+                metadata.positions[is_random],
+                keep_processed,
             )
+            if keep_processed:
+                logits[rows] = random_logits
         if is_scored.any():
             targets = upload(logits.device, metadata.target_token_ids)
             token_ids = torch.where(targets >= 0, targets, token_ids)
         return token_ids
 
-    def _random_sample(self, logits: Tensor, sampling: NDArray[np.void], positions: Ints) -> Tensor:
+    def _random_sample(
+        self, logits: Tensor, sampling: NDArray[np.void], positions: Ints, keep_processed: bool
+    ) -> Tensor:
         """Draw a token from each row, by finding a uniform number in its running sum."""
         temperatures, uniforms = upload_all(
             logits.device, sampling["temperature"][:, None], uniform(sampling["seed"], positions)
@@ -132,6 +161,8 @@ class Sampler:
         probs = logits.div_(temperatures).softmax(dim=-1)
         if filters := _filters_of(sampling, logits.shape[1], logits.device):
             self.backend.truncate(probs, filters)
+            if keep_processed:
+                _drop_truncated(logits, probs, filters.rows)
         return self.backend.draw(probs, uniforms)
 
 
@@ -155,6 +186,16 @@ def _filters_of(
     rows, top_ks = upload_all(device, np.flatnonzero(asks).astype(np.int32), top_k[asks])
     top_ps, min_ps = upload_all(device, sampling["top_p"][asks], sampling["min_p"][asks])
     return Filters(rows, top_ks, top_ps, min_ps)
+
+
+def _drop_truncated(logits: Tensor, probs: Tensor, rows: Tensor) -> None:
+    """Set to minus infinity the logits of what was truncated in these rows.
+
+    In any other row a zero is only an underflow, and its log-probability stays finite.
+    """
+    is_truncated_row = probs.new_zeros(len(probs), 1, dtype=torch.bool)
+    is_truncated_row.index_fill_(0, rows.long(), True)
+    logits.masked_fill_((probs == 0).logical_and_(is_truncated_row), -torch.inf)
 
 
 def _top_logprobs(logprobs: Tensor, num_logprobs: int) -> tuple[Tensor, Tensor]:

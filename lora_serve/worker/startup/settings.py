@@ -118,6 +118,7 @@ def capacity_of(
         max_in_flight=2 if _wants_overlap(device) else 1,
         step_overhead=_CPU_STEP_OVERHEAD if device.type == "cpu" else _GPU_STEP_OVERHEAD,
         speculative=config.speculative,
+        processed_logprobs=config.logprobs_mode == "processed_logprobs",
     )
 
 
