@@ -60,8 +60,10 @@ class Choice:
         self.has_begun = False
         self.num_cached_tokens = 0
         self.num_output_tokens = 0
+        self.num_reasoning_tokens = 0
         self.num_draft_tokens = 0
         self.num_accepted_tokens = 0
+        self._num_characters = 0
         self._output_processor = output_processor
         self._reply_parser = reply_parser
 
@@ -77,6 +79,7 @@ class Choice:
         parts = self._reply_parser.add(text, final=finish is not None)
         if finish:
             finish = self._reply_parser.describe_end(finish)
+        self._count_reasoning_tokens(token_texts)
 
         # A stop string may have cut off drafts that the engine accepted.
         num_accepted_tokens = min(output.num_accepted_tokens, len(tokens))
@@ -93,6 +96,14 @@ class Choice:
             output.num_draft_tokens,
             num_accepted_tokens,
         )
+
+    def _count_reasoning_tokens(self, token_texts: Sequence[str]) -> None:
+        """Count the tokens up to the last one that begins inside the think block."""
+        reasoning_length = self._reply_parser.reasoning_length
+        for num_tokens, token_text in enumerate(token_texts, self.num_output_tokens + 1):
+            if self._num_characters < reasoning_length:
+                self.num_reasoning_tokens = num_tokens
+            self._num_characters += len(token_text)
 
     def scored_prompt(self) -> Iterator[Token]:
         """Return the prompt's tokens with their log-probabilities. The first has none."""

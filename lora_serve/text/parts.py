@@ -52,6 +52,11 @@ def payload_of(part: Part) -> str:
     return part.arguments if isinstance(part, ToolCall) else part.text
 
 
+def continues(earlier: Part, part: Part) -> bool:
+    """Tell whether a part is more of the one before it."""
+    return type(part) is type(earlier) and not (isinstance(part, ToolCall) and part.name)
+
+
 class JoinedParts:
     """Collects parts, and joins each to the one before it if it continues that one."""
 
@@ -62,7 +67,7 @@ class JoinedParts:
 
     def add(self, part: Part) -> None:
         payload = payload_of(part).encode()
-        if self._continues_last(part):
+        if self._firsts and continues(self._firsts[-1], part):
             self._payloads[-1] += payload
         elif payload or isinstance(part, ToolCall):
             self._firsts.append(part)
@@ -73,11 +78,6 @@ class JoinedParts:
 
     def parts(self) -> list[Part]:
         return list(map(_with_payload, self._firsts, self._payloads))
-
-    def _continues_last(self, part: Part) -> bool:
-        if not self._firsts or type(part) is not type(self._firsts[-1]):
-            return False
-        return not isinstance(part, ToolCall) or part.name is None
 
 
 def _with_payload(part: Part, payload: bytearray) -> Part:

@@ -45,9 +45,13 @@ class ThinkSplitter:
         self._spaces: list[str] = []
         """Whitespace that is held back, since a tag may follow it."""
         self._tag_start = ""
+        self._num_characters = 0
+        self.block_length = 0
+        """How many of the reply's characters so far belong to the block, with its tags."""
 
     def add(self, text: str, *, final: bool = False) -> tuple[str, str]:
         """Return the new thinking, and the new text of the answer."""
+        self._num_characters += len(text)
         text = self._tag_start + text
         self._tag_start = ""
         return self._read(text, final)
@@ -71,6 +75,7 @@ class ThinkSplitter:
     def _read_thinking(self, text: str, final: bool) -> tuple[str, str]:
         closer = self._tags.closer
         inside, found, rest = text.partition(closer)
+        self.block_length = self._num_characters - len(rest)
         if not found and not final:
             end = safe_length(inside, [closer])
             self._tag_start = inside[end:]

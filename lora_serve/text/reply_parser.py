@@ -24,6 +24,12 @@ class ReplyParser:
         self._tool_parser = tool_parser
         self._thinking_part = Reasoning if returns_reasoning else Text
 
+    @property
+    def reasoning_length(self) -> int:
+        """How many of the reply's first characters have been returned as reasoning, or its tags."""
+        splitter = self._think_splitter
+        return splitter.block_length if splitter and self._thinking_part is Reasoning else 0
+
     def add(self, text: str, *, final: bool = False) -> list[Part]:
         """Return the parts that this text adds, in order."""
         if not self._think_splitter and not self._tool_parser:
