@@ -43,6 +43,7 @@ def admit(
     choice: int = 0,
     cache_salt: str = "",
     prediction: Sequence[int] = (),
+    clips_max_tokens: bool = False,
 ) -> Request:
     """Check a prompt against the model's limits, and make the engine's request for it.
 
@@ -56,6 +57,8 @@ def admit(
         prompt = _without_padding(prompt, adapter.classifier.pad_token_id)
     room = limits.max_model_len - len(prompt)
     max_tokens = max(room, 1) if params.max_tokens is None else params.max_tokens
+    if clips_max_tokens and room > 0:
+        max_tokens = min(max_tokens, room)
     if max_tokens > room:
         if room > 0:
             raise ContextLengthError.of_reply(limits.max_model_len, len(prompt), max_tokens)

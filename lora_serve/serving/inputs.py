@@ -56,6 +56,8 @@ class GenerationInput:
     """The request's field that the prompts came in, for errors to name."""
     params: SamplingParams
     """Without a grammar: the pipeline makes that from `schema` and `tool_choice`."""
+    clips_max_tokens: bool = False
+    """Whether a `max_tokens` past the context's end is lowered, and not refused."""
     task: Task = "generate"
     n: int = 1
     add_special_tokens: bool = True

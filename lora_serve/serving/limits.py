@@ -26,4 +26,4 @@ MAX_MESSAGES = 16384
 MAX_TOOLS = 512
 MAX_NAME_LENGTH = 1024
 MAX_TOKENIZE_LENGTH = 2 << 20
-"""Characters to /tokenize, and tokens to /detokenize."""
+"""Characters to /tokenize or count_tokens, and tokens to /detokenize."""

@@ -13,6 +13,7 @@ from cachetools import LRUCache
 from lora_serve.adapters.sums import weighted_sum
 from lora_serve.errors import AdapterError, ContextLengthError, RequestError
 from lora_serve.identity import AdapterInfo, Digest
+from lora_serve.serving import limits
 from lora_serve.serving.inputs import AdapterSum, ModelRef, RequestInfo
 from lora_serve.serving.metering.request_metrics import SUMS
 from lora_serve.serving.model_names import ModelNames
@@ -52,6 +53,14 @@ class ResolvedModel:
         """Tokenise a prompt. One that cannot fit is refused first, which can save seconds."""
         if len(text) > self.max_model_len * self.tokenizer.vocabulary.max_token_length:
             raise ContextLengthError.of_prompt(self.max_model_len, f"{len(text)} characters", param)
+        return await self.tokenizer.encode_async(text, param, add_special_tokens=add_special_tokens)
+
+    async def encode_any_length(
+        self, text: str, param: str, *, add_special_tokens: bool
+    ) -> Sequence[int]:
+        """Tokenise a text that need not fit the context."""
+        if len(text) > limits.MAX_TOKENIZE_LENGTH:
+            raise RequestError(f"the text is over {limits.MAX_TOKENIZE_LENGTH} characters", param)
         return await self.tokenizer.encode_async(text, param, add_special_tokens=add_special_tokens)
 
     async def encode_prediction(self, text: str) -> Sequence[int]:

@@ -73,6 +73,15 @@ class Pipeline:
             builder.choices, model, given.info, reservation, self._service, self._metrics
         )
 
+    async def count_tokens(self, given: GenerationInput) -> int:
+        """Return the length of the one conversation's prompt, which need not fit the context."""
+        model = await self._resolver.resolve(given.model, given.info, given.user)
+        (conversation,) = given.prompts
+        assert isinstance(conversation, Conversation)
+        text = await model.render(conversation, is_large=given.info.is_large)
+        token_ids = await model.encode_any_length(text, "messages", add_special_tokens=False)
+        return len(token_ids)
+
 
 async def _params_with_grammar(
     given: GenerationInput, tokenizer: Tokenizer, style: CallFormat
@@ -160,6 +169,7 @@ class _ChoiceBuilder:
             request_id=self._next_request_id(),
             cache_salt=self._given.cache_salt,
             prediction=prediction,
+            clips_max_tokens=self._given.clips_max_tokens,
         )
         tenant = self._given.tenant
         request = replace(

@@ -47,15 +47,11 @@ def add_routes(routes: Routes, context: Context) -> None:
             convert = partial(request.conversation, with_tools=True)
             conversation = await off_loop_if(info.is_large, convert)
             text = await model.render(conversation, is_large=info.is_large)
-        if len(text) > limits.MAX_TOKENIZE_LENGTH:
-            raise RequestError(
-                f"the text is over {limits.MAX_TOKENIZE_LENGTH} characters", "prompt"
-            )
 
         add_special_tokens = request.add_special_tokens
         if add_special_tokens is None:
             add_special_tokens = has_prompt
-        token_ids = await model.tokenizer.encode_async(
+        token_ids = await model.encode_any_length(
             text, "prompt", add_special_tokens=add_special_tokens
         )
         body = {
