@@ -83,12 +83,6 @@ class QuantizedWeight:
         group_size = stop - start if is_one_group else math.gcd(self.group_size, start)
         return self._with_groups(codes, range(start, stop, group_size))
 
-    def regroup(self, group_size: int) -> "QuantizedWeight":
-        """Return the same weights in smaller groups, each of which lies inside a present one."""
-        if self.group_size % group_size and self.group_size < self.in_features:
-            raise ValueError(f"groups of {self.group_size} do not split into {group_size}")
-        return self._with_groups(self.codes, range(0, self.in_features, group_size))
-
     def to(self, device: torch.device, copy: bool = False) -> "QuantizedWeight":
         table = None if self.table is None else self.table.to(device, copy=copy)
         return replace(self._map(lambda tensor: tensor.to(device, copy=copy)), table=table)

@@ -24,7 +24,6 @@ def test_slices_and_smaller_groups_keep_the_values(kind, group_size):
     weight, values = random_quantized(kind, (9, 200), group_size)
     whole = weight.dequantize()
     assert_close(whole, values)
-    assert torch.equal(weight.regroup(8).dequantize(), whole)
     for outputs in slice(2, 7), torch.tensor([8, 0, 3]):
         assert torch.equal(weight.rows(outputs).dequantize(), whole[outputs])
     for inputs in slice(0, 48), slice(48, 200), slice(128, 200), slice(130, 140):
