@@ -196,6 +196,9 @@ def test_smollm2_under_nf4_matches_peft_on_bitsandbytes(real_model, tmp_path):
         (by_flag,) = llm.chat(CHAT, params, EXAMPLES[1])
     with LocalLLM(tmp_path, 2, **OPTIONS) as llm:
         (from_files,) = llm.chat(CHAT, params, EXAMPLES[1])
+    for module in base.modules():
+        # Where the CPU has AVX512-BF16, bitsandbytes would round scales and inputs to bfloat16.
+        module.support_avx512bf16_for_cpu = False
     peft = PeftModel.from_pretrained(base, EXAMPLES[1]).eval()
     expected = tiny.logprobs_of(peft, [*by_flag.prompt_token_ids, *by_flag.token_ids])
     assert error_against(expected, by_flag) < 1e-3
