@@ -188,7 +188,7 @@ def test_each_kind_is_refused_the_others_task(llm, llama, guard):
         (lambda: llm.classify("hi", plain), "this adapter generates text"),
         (lambda: llm.classify("hi", None), "the base model generates text"),
         (lambda: llm.classify("hi", {guard: 0.5, plain: 1}), "a classifier's head, so it cannot"),
-        (lambda: llm.classify([[1] * 513], guard), "the prompt has 513$"),
+        (lambda: llm.classify([[1] * 513], guard), "the prompt has 513 tokens$"),
     ]:
         with pytest.raises(LoraServeError, match=reason):
             call()

@@ -1,7 +1,5 @@
 """Two steps in flight, on the real scheduler: when it runs ahead, and when it must wait."""
 
-from dataclasses import replace
-
 import pytest
 
 from lora_serve.engine.cache.spec import CacheGroup
@@ -71,9 +69,7 @@ def test_what_an_aborted_request_holds_is_freed_only_after_its_last_step():
 
 def test_an_end_token_wastes_one_row_and_gives_no_later_output():
     sim = OverlappedSimulation()
-    sim.submit([1], 50)
-    seq = sim.scheduler.seqs["0"]
-    seq.request = replace(seq.request, eos_token_ids=frozenset(range(3)))
+    sim.submit([1], 50, stop_token_ids=range(3))
     sim.run()
     assert (sim.ended, len(sim.tokens("0")), sim.chunk_lens()) == ({"0": "stop"}, 1, [1, 1])
     assert sim.core.allocator.num_held == 0
