@@ -72,7 +72,7 @@ class Place(NamedTuple):
     """Bytes from the start of that page."""
 
 
-class StatePlace(NamedTuple):
+class CellsPlace(NamedTuple):
     """Where one layer's cells lie in a block. Cell c is in the page `c // cells_per_page`."""
 
     group: int
@@ -86,7 +86,7 @@ class CacheSpec(NamedTuple):
     page_bytes: int
     groups: tuple[CacheGroup, ...]
     """Those of KV come first."""
-    places: tuple[Place | StatePlace, ...]
+    places: tuple[Place | CellsPlace, ...]
     """One for each layer."""
 
 
@@ -179,7 +179,7 @@ def _lay_out_kv(
 
 def _lay_out_states(
     layers: Sequence[LayerState], page_bytes: int, first_group: int
-) -> tuple[list[CacheGroup], list[StatePlace]]:
+) -> tuple[list[CacheGroup], list[CellsPlace]]:
     """Number each group's cells through its layers, in order."""
     nums_cells = dict.fromkeys((layer.cell_bytes for layer in layers), 0)
     cell_sizes = list(nums_cells)
@@ -187,7 +187,7 @@ def _lay_out_states(
     for layer in layers:
         group = first_group + cell_sizes.index(layer.cell_bytes)
         first_cell = nums_cells[layer.cell_bytes]
-        places.append(StatePlace(group, first_cell, page_bytes // layer.cell_bytes))
+        places.append(CellsPlace(group, first_cell, page_bytes // layer.cell_bytes))
         nums_cells[layer.cell_bytes] += layer.num_cells
 
     groups = []

@@ -6,7 +6,7 @@ from torch import Tensor
 from lora_kernels import metadata
 from lora_serve.checkpoint.layer_spec import DeltaNetSpec
 from lora_serve.checkpoint.spec import Role, Site
-from lora_serve.engine.cache.spec import StatePlace
+from lora_serve.engine.cache.spec import CellsPlace
 from lora_serve.model.build_context import BuildContext
 from lora_serve.model.forward_batch import ForwardBatch
 from lora_serve.model.layers.linear import AdaptedLinear
@@ -33,7 +33,7 @@ class DeltaNet:
         a_log = context.weights.constant(Site(Role.DELTA_A_LOG, layer))
         dt_bias = context.weights.constant(Site(Role.DELTA_DT_BIAS, layer))
         place = context.cache_spec.places[layer]
-        assert isinstance(place, StatePlace)
+        assert isinstance(place, CellsPlace)
         group = context.cache_spec.groups[place.group]
         self._layer = metadata.DeltaNetLayer(
             num_key_heads=len(heads.kv),

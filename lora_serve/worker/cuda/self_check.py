@@ -59,14 +59,16 @@ def check_and_capture(runner: ModelRunner, cuda: Cuda) -> ModelRunner:
         captured = runner_like(runner, UNCAPTURED._replace(capture=cuda.capture))
         with explaining("a CUDA graph failed", f"{NO_GRAPHS_VARIABLE}=1 serves without graphs"):
             _capture_all(captured, adapters)
-            in_decode = _replay_difference(captured, plans.prefill, plans.decode)
-            in_mixed = plans.mixed and _replay_difference(captured, plans.prefill, plans.mixed)
+            decode_fault = _replay_difference(captured, plans.prefill, plans.decode)
+            mixed_fault = None
+            if plans.mixed:
+                mixed_fault = _replay_difference(captured, plans.prefill, plans.mixed)
 
-    if on_any_worker(runner, bool(in_decode)):
-        logger.warning("Serving without CUDA graphs: %s.", in_decode or _ON_ANOTHER_SHARD)
+    if on_any_worker(runner, bool(decode_fault)):
+        logger.warning("Serving without CUDA graphs: %s.", decode_fault or _ON_ANOTHER_SHARD)
         return runner
-    if plans.mixed and on_any_worker(runner, bool(in_mixed)):
-        logger.warning("Serving prompts without CUDA graphs: %s.", in_mixed or _ON_ANOTHER_SHARD)
+    if plans.mixed and on_any_worker(runner, bool(mixed_fault)):
+        logger.warning("Serving prompts without CUDA graphs: %s.", mixed_fault or _ON_ANOTHER_SHARD)
         _buffers(captured).mixed_sizes = ()
     return captured
 
