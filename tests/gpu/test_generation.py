@@ -15,7 +15,12 @@ from safetensors.torch import load_file, save_file
 from benchmarks.harness.gpu.shards import ProcessShards
 from lora_serve import LLM
 from lora_serve.adapters.storage.store import AdapterStore
-from lora_serve.checkpoint.quantization.rounding import round_to_int4, round_to_int8, round_to_nf4
+from lora_serve.checkpoint.quantization.rounding import (
+    quantize,
+    round_to_int4,
+    round_to_int8,
+    round_to_nf4,
+)
 from lora_serve.worker.startup import settings
 from tests.gpu.sources import SavedModel
 from tests.interpreter import DEVICE
@@ -194,9 +199,9 @@ def save_dequantized(model, folder, quantization):
     tensors = load_file(model / "model.safetensors")
     for key, weight in tensors.items():
         if re.search(r"(_proj|\.w\d)\.weight$", key):
-            tensors[key] = rounder(weight).dequantize()
+            tensors[key] = quantize(weight, rounder).dequantize()
         elif key == "lm_head.weight" and quantization != "nf4":
-            tensors[key] = round_to_int8(weight).dequantize()
+            tensors[key] = quantize(weight, round_to_int8).dequantize()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
