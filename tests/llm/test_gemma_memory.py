@@ -42,9 +42,10 @@ def test_the_published_shapes_after_the_prefill(tmp_path, size, dtype, chunk_len
     cache_spec, _ = lay_out_pool(shard, Dtypes(dtype, dtype, dtype))
 
     sim = Simulation(10_000, 8192, max_num_batched_tokens=chunk_len, groups=cache_spec.groups)
-    sim.submit([0] * NUM_TOKENS)
-    while batch := sim.scheduler.schedule():
-        sim.scheduler.advance(*batch[0])
+    seq = sim.scheduler.seqs[sim.submit([0] * NUM_TOKENS)]
+    while seq.num_computed_tokens < NUM_TOKENS:
+        (chunk,) = sim.scheduler.schedule()
+        sim.scheduler.advance(*chunk)
     held_bytes = sim.core.allocator.num_held * cache_spec.page_bytes
     assert 1 <= held_bytes / needed_bytes(*PUBLISHED[size], dtype) <= 1.3
 
