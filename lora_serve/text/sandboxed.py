@@ -96,6 +96,12 @@ def encode(folder: Path, text: str, add_special_tokens: bool, param: str) -> Job
     return _submit(folder, payload, "tokenising the text", param)
 
 
+def token_offsets(folder: Path, text: str, add_special_tokens: bool) -> Job["array[int]"]:
+    """Start to find where each token of a text begins, with the tokenizer in `folder`."""
+    payload = pack(_token_offsets, folder, text, add_special_tokens)
+    return _submit(folder, payload, "tokenising the text", "prompt")
+
+
 def decode(folder: Path, token_ids: Sequence[int]) -> Job[str]:
     """Start to decode tokens with the tokenizer in `folder`."""
     payload = pack(_decode, folder, token_ids)
@@ -121,6 +127,13 @@ def _encode(folder: Path, text: str, add_special_tokens: bool) -> "array[int]":
         return _loaded(folder).encode(text, add_special_tokens=add_special_tokens)
 
     return array("I", _explaining_failure(work, RequestError))
+
+
+def _token_offsets(folder: Path, text: str, add_special_tokens: bool) -> "array[int]":
+    def work() -> "array[int]":
+        return _loaded(folder).token_offsets(text, add_special_tokens=add_special_tokens)
+
+    return _explaining_failure(work, RequestError)
 
 
 def _decode(folder: Path, token_ids: Sequence[int]) -> str:

@@ -142,6 +142,13 @@ class Tokenizer:
             return encode() if len(text) <= _MAX_INLINE_LENGTH else await to_thread(encode)
         return await sandboxed.encode(self._folder, text, add_special_tokens, param).wait()
 
+    async def token_offsets_async(self, text: str, *, add_special_tokens: bool) -> Sequence[int]:
+        """Return where each of a text's tokens begins in it. It runs where `encode_async` does."""
+        if self._loaded and len(text) <= _MAX_THREAD_LENGTH:
+            find = partial(self._loaded.token_offsets, text, add_special_tokens=add_special_tokens)
+            return find() if len(text) <= _MAX_INLINE_LENGTH else await to_thread(find)
+        return await sandboxed.token_offsets(self._folder, text, add_special_tokens).wait()
+
     def decode(self, token_ids: Sequence[int]) -> str:
         """Return the tokens' text, special tokens included. Blocks."""
         if self._loaded:

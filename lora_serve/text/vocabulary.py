@@ -1,6 +1,7 @@
 """A tokenizer's vocabulary, and the tokenizer that is loaded in this process to provide it."""
 
 import hashlib
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -72,6 +73,21 @@ class LoadedVocabulary:
         except (TypeError, UnicodeError):
             raise RequestError("the prompt is not valid Unicode text", "prompt") from None
         return encoding.ids
+
+    def token_offsets(self, text: str, *, add_special_tokens: bool) -> "array[int]":
+        """Return where each token begins in `text` as it was given, before any normaliser."""
+        (encoding,) = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        offsets = array("I")
+        last_end = 0
+        for (start, end), sequence_id in zip(encoding.offsets, encoding.sequence_ids, strict=True):
+            if sequence_id is None:  # The tokenizer added it, before the text or after.
+                offsets.append(len(text) if last_end else 0)
+                continue
+            # Some tokenizers leave a token's leading space out of its span.
+            gap = text[last_end:start]
+            offsets.append(start - (len(gap) - len(gap.rstrip())))
+            last_end = end
+        return offsets
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """Return the tokens' text, special tokens included."""
