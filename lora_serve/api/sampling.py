@@ -13,6 +13,8 @@ from lora_serve.serving.inputs import AdapterSum, ModelRef
 from lora_serve.text.output_processor import TextOptions
 
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+CacheSalt = Annotated[str, Field(max_length=limits.MAX_NAME_LENGTH)]
+Priority = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
 def as_user_id(user: object) -> str:
@@ -27,11 +29,9 @@ class ScaledAdapter(RequestModel):
     scale: float = 1.0
 
 
-class SamplingRequest(RequestModel):
-    """The fields of every such route. `SamplingParams` checks the ranges of those that it takes."""
+class SamplingFields(RequestModel):
+    """How to sample, and where to stop. `SamplingParams` checks the ranges."""
 
-    model: Name
-    adapters: list[ScaledAdapter] = Field([], max_length=SUM_PARTS, fail_fast=True)
     temperature: float = 1.0
     top_k: int = Field(0, lt=2**31)
     top_p: float = 1.0
@@ -50,17 +50,8 @@ class SamplingRequest(RequestModel):
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-
-    stream: bool = False
-    cache_salt: str = Field("", max_length=limits.MAX_NAME_LENGTH)
-    priority: int = Field(0, ge=-(2**63), lt=2**63)
-
-    def model_ref(self, base_name: str) -> ModelRef:
-        if not self.adapters:
-            return self.model
-        if self.model != base_name:
-            raise RequestError(f"with adapters, model must be the base, {base_name!r}", "adapters")
-        return AdapterSum([(part.name, part.scale) for part in self.adapters], "adapters")
+    spaces_between_special_tokens: bool = True
+    """Not read: no space is ever added to the tokens' own text."""
 
     def sampling_params(
         self, *, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None = None
@@ -91,3 +82,20 @@ class SamplingRequest(RequestModel):
             skip_special_tokens=self.skip_special_tokens,
             include_stop_string=self.include_stop_str_in_output,
         )
+
+
+class SamplingRequest(SamplingFields):
+    """The fields of every such route."""
+
+    model: Name
+    adapters: list[ScaledAdapter] = Field([], max_length=SUM_PARTS, fail_fast=True)
+    stream: bool = False
+    cache_salt: CacheSalt = ""
+    priority: Priority = 0
+
+    def model_ref(self, base_name: str) -> ModelRef:
+        if not self.adapters:
+            return self.model
+        if self.model != base_name:
+            raise RequestError(f"with adapters, model must be the base, {base_name!r}", "adapters")
+        return AdapterSum([(part.name, part.scale) for part in self.adapters], "adapters")

@@ -13,9 +13,12 @@ Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), AfterValidator(lambda seed: 
 Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Field(max_length=limits.MAX_STOPS, fail_fast=True)]
 
+_MAX_EXACT_INTEGER = 2**53
+"""A larger float may not be the integer that the client wrote."""
+
 
 class RequestModel(BaseModel):
-    """A JSON object in a request's body. Null means a field's default.
+    """A JSON object in a request's body. Null means a field's default, and 64.0 means 64.
 
     An unknown field is refused, since it may be meant to change the result.
     """
@@ -26,25 +29,32 @@ class RequestModel(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
+    def _normalise(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         if len(fields) > limits.MAX_FIELDS:
             raise ValueError(f"an object has more than {limits.MAX_FIELDS} fields")
         # As in vLLM, a null max_tokens asks for the whole context.
         return {
-            name: value
+            name: _as_integer_if_whole(value)
             for name, value in fields.items()
             if value is not None or name == "max_tokens"
         }
 
 
-def only(neutral_value: object) -> AfterValidator:
+def _as_integer_if_whole(value: object) -> object:
+    """Let a whole float stand for its integer. A field that takes a float converts it back."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= _MAX_EXACT_INTEGER:
+        return int(value)
+    return value
+
+
+def only(neutral_value: object, *, instead: str | None = None) -> AfterValidator:
     """Accept an unsupported parameter at the one value that changes nothing, which clients send."""
 
     def check(value: object) -> object:
         if value != neutral_value:
-            raise ValueError("is not supported")
+            raise ValueError(f"is not supported; use {instead}" if instead else "is not supported")
         return value
 
     return AfterValidator(check)

@@ -11,12 +11,12 @@ from lora_serve.api.http.request_model import RequestModel, only
 from lora_serve.api.http.routes import Routes
 from lora_serve.api.openai.conversation import ConversationRequest, FunctionName, TextPart
 from lora_serve.api.openai.formatter import Fields, OpenAIFormatter
-from lora_serve.api.openai.logprobs import chat_logprobs
 from lora_serve.api.openai.protocol import GenerationRequest
 from lora_serve.api.reply import reply
 from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS
 from lora_serve.errors import RequestError
-from lora_serve.serving.choice import Delta
+from lora_serve.serving import limits
+from lora_serve.serving.choice import Choice, Delta
 from lora_serve.serving.generation import Generation
 from lora_serve.serving.inputs import GenerationInput, RequestInfo, ToolChoice
 from lora_serve.serving.offload import off_loop_if
@@ -35,6 +35,20 @@ class NamedToolChoice(RequestModel):
 
     type: Literal["function"]
     function: NamedFunction
+
+
+class AllowedTools(RequestModel):
+    """Some of the request's tools, and whether the reply must call one."""
+
+    mode: Literal["auto", "required"]
+    tools: list[NamedToolChoice] = Field(max_length=limits.MAX_TOOLS, fail_fast=True)
+
+
+class AllowedToolChoice(RequestModel):
+    """Narrows what the reply may call. The prompt still offers every tool."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class Prediction(RequestModel):
@@ -61,13 +75,17 @@ class ChatCompletionRequest(GenerationRequest, ConversationRequest):
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
-    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | AllowedToolChoice = "auto"
     parallel_tool_calls: bool = True
     add_special_tokens: bool = False
     prediction: Prediction | None = None
 
     modalities: Annotated[Any, only(["text"])] = None
     echo: Annotated[bool, only(False)] = False
+    functions: Annotated[Any, only([], instead="tools")] = None
+    function_call: Annotated[Any, only("none", instead="tool_choice")] = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+    """Not read: it is a wish that only OpenAI's own models know."""
 
     # These steer OpenAI's storage, billing and caches. None changes a reply.
     metadata: Any = None
@@ -107,7 +125,9 @@ def _generation_input(
         model=request.model_ref(base_name),
         prompts=[request.conversation(with_tools=tool_choice is not None)],
         prompt_param="messages",
-        params=request.sampling_params(max_tokens=max_tokens, logprobs=logprobs),
+        params=request.sampling_params(
+            max_tokens=max_tokens, logprobs=logprobs, prompt_logprobs=request.prompt_logprobs
+        ),
         n=request.n,
         add_special_tokens=request.add_special_tokens,
         schema=request.answer_schema(),
@@ -127,6 +147,11 @@ def _tool_choice(request: ChatCompletionRequest) -> ToolChoice | None:
     choice = request.tool_choice
     if isinstance(choice, NamedToolChoice):
         return choose_tools(functions, "required", names=[choice.function.name], parallel=False)
+    if isinstance(choice, AllowedToolChoice):
+        allowed = choice.allowed_tools
+        names = [tool.function.name for tool in allowed.tools]
+        parallel = request.parallel_tool_calls
+        return choose_tools(functions, allowed.mode, names=names, parallel=parallel)
     return choose_tools(functions, choice, parallel=request.parallel_tool_calls)
 
 
@@ -137,9 +162,9 @@ class _ChatFormatter(OpenAIFormatter):
         self, request: ChatCompletionRequest, info: RequestInfo, generation: Generation
     ) -> None:
         kind = "chat.completion.chunk" if request.stream else "chat.completion"
-        super().__init__(request, generation, reply_id=f"chatcmpl-{info.request_id}", kind=kind)
+        reply_id = f"chatcmpl-{request.request_id or info.request_id}"
+        super().__init__(request, generation, reply_id=reply_id, kind=kind)
         self._request = request
-        self._vocabulary = generation.model.tokenizer.vocabulary
         self._message_key = "delta" if request.stream else "message"
         self._choices_with_calls: set[int] = set()
 
@@ -155,11 +180,19 @@ class _ChatFormatter(OpenAIFormatter):
 
         fields: Fields = {self._message_key: message, "logprobs": None}
         if self._request.logprobs:
-            fields["logprobs"] = chat_logprobs(self._vocabulary, delta.tokens)
+            fields["logprobs"] = self.logprobs.of_chat(delta.tokens)
         if delta.choice.index in self._choices_with_calls:
             message["content"] = delta.text or None
         if delta.finish and delta.finish.awaits_results:
             fields["finish_reason"] = "tool_calls"
+        return fields
+
+    def reply_fields(self, first: Choice) -> Fields:
+        fields: Fields = {}
+        if self._request.return_token_ids:
+            fields["prompt_token_ids"] = first.request.prompt_token_ids
+        if (num_alternatives := self._request.prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = self.logprobs.of_prompt(first, num_alternatives)
         return fields
 
     def _tool_call(self, call: ToolCall) -> Fields:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from lora_serve.api.http.body import count_nodes
 from lora_serve.api.http.request_model import RequestModel, only
@@ -15,6 +15,7 @@ from lora_serve.text.chat_template import ONLY_TEXT, Conversation
 from lora_serve.text.tokenizer import ChatOptions
 
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # The hooks are Python functions, so that other threads get the GIL amid millions of numbers.
 _decode_json = json.JSONDecoder(
@@ -39,6 +40,14 @@ class TextPart(_MessageModel):
 
     type: Annotated[Literal["text"], BeforeValidator(_require_text)]
     text: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refusal_as_text(cls, part: object) -> object:
+        """Read a refusal, which OpenAI's models leave in a history, as what the assistant said."""
+        if isinstance(part, dict) and part.get("type") == "refusal":
+            return {"type": "text", "text": part.get("refusal")}
+        return part
 
 
 class FunctionCall(_MessageModel):
@@ -76,6 +85,8 @@ class FunctionDefinition(RequestModel):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
+    type: Literal["function"] = Field("function", exclude=True)
+    """Open WebUI repeats the tool's type here. The template does not get it."""
 
 
 class Tool(RequestModel):
@@ -94,6 +105,7 @@ class ConversationRequest(RequestModel):
     """The default is true, unless the final message is to be continued."""
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field({})
+    reasoning_effort: ReasoningEffort | None = None
 
     def conversation(self, *, with_tools: bool) -> Conversation:
         """Return the conversation as plain data. The work grows with the body's size."""
@@ -110,7 +122,7 @@ class ConversationRequest(RequestModel):
             continue_final_message=self.continue_final_message,
             variables=self.chat_template_kwargs,
         )
-        return Conversation(messages, tools, options)
+        return Conversation(messages, tools, options, reasoning_effort=self.reasoning_effort)
 
 
 def _as_plain(message: Message) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from lora_serve.api.http.json_pieces import LargeJson, LazyArray, built_if_small, is_large
+from lora_serve.api.openai.logprobs import LogprobsWriter
 from lora_serve.api.openai.protocol import GenerationRequest
 from lora_serve.serving.choice import Choice, Delta
 from lora_serve.serving.generation import Generation
@@ -35,10 +36,12 @@ class OpenAIFormatter(ABC):
         kind: str,
         echoes: bool = False,
     ) -> None:
+        vocabulary = generation.model.tokenizer.vocabulary
+        self.logprobs = LogprobsWriter(vocabulary, spells_ids=request.return_tokens_as_token_ids)
         self._returns_token_ids = request.return_token_ids
         self._repeats_prompt = echoes or request.return_token_ids
         self._stream_options = request.stream_options
-        self._usage = _Usage(generation.choices)
+        self._usage = Usage(generation.choices)
         self._head: Fields = {
             "id": reply_id,
             "object": kind,
@@ -53,6 +56,10 @@ class OpenAIFormatter(ABC):
     @abstractmethod
     def choice_fields(self, delta: Delta) -> Fields:
         """Return the route's own fields. It is called once for each delta, in order."""
+
+    def reply_fields(self, first: Choice) -> Fields:
+        """Return the route's own fields beside `choices`. A stream has them in one chunk."""
+        return {}
 
     def events(self, delta: Delta) -> Iterable[object]:
         self._usage.add(delta)
@@ -70,10 +77,13 @@ class OpenAIFormatter(ABC):
             self._usage.add(delta)
         choices = LazyArray(map(self._choice, deltas), batch_size=1)
         body = {**self._head, "choices": choices, "usage": self._usage.as_fields()}
+        body |= self.reply_fields(deltas[0].choice)
         return built_if_small(sum(map(self._size, deltas)), lambda: body)
 
     def _chunk(self, delta: Delta) -> Fields:
         chunk = {**self._head, "choices": [self._choice(delta)]}
+        if delta.is_first and delta.choice.index == 0:
+            chunk |= self.reply_fields(delta.choice)
         if self._stream_options.continuous_usage_stats:
             chunk["usage"] = self._usage.as_fields()
         return chunk
@@ -91,17 +101,21 @@ class OpenAIFormatter(ABC):
         return fields
 
     def _size(self, delta: Delta) -> int:
-        """Estimate the work of writing a delta, in tokens and alternatives."""
-        request = delta.choice.request
-        num_tokens = len(delta.tokens)
-        if delta.is_first and self._repeats_prompt:
-            num_tokens += len(request.prompt_token_ids)
-        num_alternatives = request.params.logprobs or 0
-        num_characters = sum(len(payload_of(part)) for part in delta.parts)
-        return num_tokens * (1 + num_alternatives) + num_characters // _CHARACTERS_PER_TOKEN
+        return size_of(delta, repeats_prompt=self._repeats_prompt)
 
 
-class _Usage:
+def size_of(delta: Delta, *, repeats_prompt: bool) -> int:
+    """Estimate the work of writing a delta, in tokens and alternatives."""
+    request = delta.choice.request
+    params = request.params
+    size = len(delta.tokens) * (1 + (params.logprobs or 0))
+    if delta.is_first and (repeats_prompt or params.prompt_logprobs is not None):
+        size += len(request.prompt_token_ids) * (1 + (params.prompt_logprobs or 0))
+    num_characters = sum(len(payload_of(part)) for part in delta.parts)
+    return size + num_characters // _CHARACTERS_PER_TOKEN
+
+
+class Usage:
     """The totals of the deltas so far. A prompt counts once, however many choices it has."""
 
     def __init__(self, choices: Sequence[Choice]) -> None:

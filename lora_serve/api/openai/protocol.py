@@ -4,14 +4,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from lora_serve.api.http.request_model import RequestModel, TokenIds, only
+from lora_serve.api.http.request_model import Name, RequestModel, TokenIds, only
 from lora_serve.api.sampling import SamplingRequest, as_user_id
+from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS
 from lora_serve.serving import limits
 from lora_serve.text.tokenizer import Json
 
 _Prompt = str | TokenIds
 Prompts = _Prompt | Annotated[list[_Prompt], Field(max_length=limits.MAX_SEQUENCES, fail_fast=True)]
 """One prompt or several, each as text or as token ids."""
+NumAlternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 def as_prompt_list(prompts: Prompts) -> list[_Prompt]:
@@ -56,11 +58,19 @@ class GenerationRequest(SamplingRequest):
     n: int = Field(1, ge=1, le=limits.MAX_N)
     response_format: ResponseFormat | None = None
     stream_options: StreamOptions = StreamOptions()
+    prompt_logprobs: NumAlternatives | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    request_id: Name | None = None
+    """The end of the reply's `id`. The default is the `X-Request-Id`."""
 
     best_of: Annotated[int, only(1)] = 1
     use_beam_search: Annotated[bool, only(False)] = False
+    length_penalty: Annotated[float, only(1)] = 1
     user: Any = None
+    # Hints for the routers in front of vLLM and Dynamo.
+    session_id: Any = None
+    nvext: Any = None
 
     def user_id(self) -> str:
         return as_user_id(self.user)
