@@ -77,6 +77,12 @@ class Capacity:
         lengths = range(1, self.max_model_len + 1)
         return bisect_right(lengths, self.num_pages - self.adapter_budget, key=self.num_pages_for)
 
+    @property
+    def kv_capacity_tokens(self) -> int:
+        """How many tokens fit beside the adapter budget, in sequences of `max_model_len`."""
+        num_kv_pages = self.num_pages - self.adapter_budget
+        return num_kv_pages * self.max_model_len // self.num_pages_for(self.max_model_len)
+
     def rope_offset_for(self, num_tokens: int) -> int:
         """Return where the rotary table of a sequence with `num_tokens` starts."""
         if self.long_rope_len is None or num_tokens <= self.long_rope_len:

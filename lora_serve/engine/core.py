@@ -138,6 +138,7 @@ class EngineCore:
             kv_bytes=(self.allocator.num_held - cache.num_pages) * page_bytes,
             adapter_bytes=cache.num_pages * page_bytes,
             adapter_budget_bytes=self._capacity.adapter_budget * page_bytes,
+            kv_capacity_tokens=self._capacity.kv_capacity_tokens,
             resident=ready,
             pinned=ready & cache.pinned(),
             awaited=frozenset(seq.digest for seq in self.scheduler.waiting if seq.digest),

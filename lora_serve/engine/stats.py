@@ -31,6 +31,8 @@ class EngineStats:
     """Held by running sequences, recurrent states included. Idle prefix blocks do not count."""
     adapter_bytes: int = 0
     adapter_budget_bytes: int = 0
+    kv_capacity_tokens: int = 0
+    """How many tokens fit beside the adapter budget, in sequences of the full length."""
     resident: frozenset[Digest] = frozenset()
     """Adapters that are in the pool, and ready to use."""
     pinned: frozenset[Digest] = frozenset()

@@ -135,6 +135,7 @@ class ScriptedService:
                     pool_bytes=10 << 20,
                     kv_bytes=2 << 20,
                     adapter_bytes=2 << 20,
+                    kv_capacity_tokens=8192,
                     resident=resident,
                     pinned=pinned,
                     awaited=frozenset(["unloaded"]),

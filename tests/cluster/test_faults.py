@@ -8,6 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from lora_serve.api.ops.scrape import MAX_STATUS_AGE_SECONDS
 from tests.cluster.server import eventually, is_alive, request, serving
 
 SEEDED = {"max_tokens": 400, "temperature": 1.0, "seed": 7}
@@ -119,6 +120,7 @@ def test_traffic_and_metrics_go_on_while_the_controller_is_down(server, sources,
     (validator,) = server.actors("ValidatorActor")
     controller.suspend()
     assert server.bits("b") == expected(sources[1], shards=2)
+    time.sleep(MAX_STATUS_AGE_SECONDS)
     metrics = server.http.get("/metrics").text
     assert "lora_serve_controller_up 0.0" in metrics
     assert 'lora_serve_requests_total{model="a"}' in metrics

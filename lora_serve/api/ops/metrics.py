@@ -1,6 +1,5 @@
 """The whole cluster in Prometheus's text format."""
 
-import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
@@ -15,10 +14,10 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from lora_serve.api.ops.placement import names_of
+from lora_serve.api.ops.vllm_metrics import vllm_metrics
+from lora_serve.config import ServerConfig
 from lora_serve.serving.metering.request_metrics import (
     BUCKET_SECONDS,
-    MAX_MODEL_LABELS,
     Histogram,
     ModelMetrics,
     RequestMetrics,
@@ -84,7 +83,7 @@ _REPLICA_METRICS = (
 
 
 def render_metrics(
-    status: ClusterStatus | None, requests: RequestMetrics, max_loras: int | None
+    status: ClusterStatus | None, requests: RequestMetrics, config: ServerConfig
 ) -> bytes:
     """Render every metric, or only those of the requests if the controller gave no `status`."""
 
@@ -95,8 +94,7 @@ def render_metrics(
             yield from _request_metrics(requests)
             if status:
                 yield from _cluster_metrics(status)
-                yield from _gateway_metrics(status)
-                yield _gateway_adapters(status, max_loras)
+                yield from vllm_metrics(status, config)
 
     return generate_latest(ClusterCollector())
 
@@ -150,39 +148,6 @@ def _cluster_metrics(status: ClusterStatus) -> Iterator[Metric]:
     yield GaugeMetricFamily(f"{_PREFIX}replicas", "Live replicas.", len(status.replicas))
     yield GaugeMetricFamily(f"{_PREFIX}table_epoch", "The placement table's epoch.", epoch)
     yield GaugeMetricFamily(f"{_PREFIX}table_version", "Its number within the epoch.", number)
-
-
-def _gateway_metrics(status: ClusterStatus) -> Iterator[Metric]:
-    """Yield the load under vLLM's names, which the Kubernetes Gateway inference extension reads."""
-    all_stats = [replica.stats for replica in status.replicas]
-    num_waiting = sum(stats.num_waiting for stats in all_stats)
-    num_running = sum(stats.num_running for stats in all_stats)
-    kv_bytes = sum(stats.kv_bytes for stats in all_stats)
-    kv_room = sum(stats.pool_bytes - stats.adapter_bytes for stats in all_stats)
-    kv_share = kv_bytes / kv_room if kv_room else 0.0
-    yield GaugeMetricFamily("vllm:num_requests_waiting", "In all queues.", num_waiting)
-    yield GaugeMetricFamily("vllm:num_requests_running", "In all batches.", num_running)
-    yield GaugeMetricFamily(
-        "vllm:kv_cache_usage_perc", "KV's share of what adapters leave, 0 to 1.", kv_share
-    )
-
-
-def _gateway_adapters(status: ClusterStatus, max_loras: int | None) -> Metric:
-    """Return vLLM's metric of adapters: the names are its labels, and the time is its value."""
-    replicas = status.replicas
-    resident_digests = {digest for replica in replicas for digest in replica.stats.resident}
-    awaited_digests = {digest for replica in replicas for digest in replica.stats.awaited}
-    resident = names_of(status, resident_digests)[:MAX_MODEL_LABELS]
-    awaited = names_of(status, awaited_digests)[:MAX_MODEL_LABELS]
-    # The gateway asks only whether one more adapter fits, and without a cap one always does.
-    room = max_loras * len(replicas) if max_loras else len(resident) + len(awaited) + 1
-
-    labels = ["max_lora", "running_lora_adapters", "waiting_lora_adapters"]
-    family = GaugeMetricFamily(
-        "vllm:lora_requests_info", "Resident and awaited adapters.", labels=labels
-    )
-    family.add_metric([str(room), ",".join(resident), ",".join(awaited)], time.time())
-    return family
 
 
 def _labelled(

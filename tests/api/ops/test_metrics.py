@@ -2,13 +2,21 @@
 
 import pickle
 import time
+from unittest.mock import AsyncMock
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from lora_serve.api.ops import scrape as scrape_route
 from lora_serve.errors import UnavailableError
 from lora_serve.serving.metering.request_metrics import RequestMetrics
-from tests.api.scripted import adapter
+from tests.api.scripted import ScriptedService, adapter
+from tests.api.serving import serving
+
+
+@pytest.fixture(autouse=True)
+def fresh_status(monkeypatch):
+    monkeypatch.setattr(scrape_route, "MAX_STATUS_AGE_SECONDS", 0)
 
 
 def scrape(server):
@@ -42,12 +50,26 @@ def test_metrics_add_up_ingresses_and_replicas(scripted):
 
 def test_the_gateway_gauges(scripted):
     metrics = scrape(scripted)
-    assert metrics[("vllm:num_requests_waiting",)] == 4
-    assert metrics[("vllm:num_requests_running",)] == 6
-    assert metrics[("vllm:kv_cache_usage_perc",)] == 0.25
+    for engine in "01":
+        assert metrics["vllm:num_requests_waiting", engine, "base"] == 2
+        assert metrics["vllm:num_requests_running", engine, "base"] == 3
+        assert metrics["vllm:kv_cache_usage_perc", engine, "base"] == 0.25
+        assert metrics["vllm:num_preemptions_total", engine, "base"] == 0
+        assert metrics["vllm:cache_config_info", "16", engine, "8192", "512"] == 1
     assert metrics["vllm:lora_requests_info", "3", "org/clerk,poet", ""] == pytest.approx(
         time.time(), abs=60
     )
+
+
+def test_scrapes_in_quick_succession_share_one_call_to_the_controller(tokenizer, monkeypatch):
+    monkeypatch.setattr(scrape_route, "MAX_STATUS_AGE_SECONDS", 3600)
+    service = ScriptedService(tokenizer)
+    service.status = AsyncMock(wraps=service.status)
+    with serving(service, tokenizer) as server:
+        for count in (1, 2, 3):
+            server.complete()
+            assert scrape(server)["lora_serve_requests_total", "base"] == count
+    assert service.status.await_count == 1
 
 
 def test_an_outage_of_the_controller_leaves_the_ingresses_counts(scripted, monkeypatch):
