@@ -20,8 +20,9 @@ from lora_serve.api.http.routes import Routes, request_schemas
 from lora_serve.api.lorax import generate
 from lora_serve.api.lorax.errors import format_lorax_error
 from lora_serve.api.openai import chat, classify, completions, models, tokenize
+from lora_serve.api.openai import generate as generate_tokens
 from lora_serve.api.openai.errors import format_openai_error
-from lora_serve.api.ops import admin, health, scrape, versions
+from lora_serve.api.ops import admin, health, scrape, trainers, versions
 from lora_serve.config import ServerConfig
 from lora_serve.sandbox import templates
 from lora_serve.serving.metering.request_metrics import RequestMetrics
@@ -51,12 +52,15 @@ def build_api(
     client_routes = Routes(dependencies=[Depends(access.require_client)])
     for module in (completions, chat, classify, models, generate, tokenize):
         module.add_routes(client_routes, context)
+    generate_tokens.add_routes(client_routes, context)
+    trainers.add_client_routes(client_routes, context)
     public_routes = Routes(dependencies=[Depends(_template_warm_up(service, tokenizer))])
     health.add_routes(public_routes, context)
     scraper_routes = Routes(dependencies=[Depends(access.require_scraper)])
     scrape.add_routes(scraper_routes, context)
     admin_routes = Routes(dependencies=[Depends(access.require_admin)])
     admin.add_routes(admin_routes, context)
+    trainers.add_admin_routes(admin_routes)
     pusher_routes = Routes(dependencies=[Depends(access.require_pusher)])
     versions.add_routes(pusher_routes, context)
     routers = (client_routes, public_routes, scraper_routes, admin_routes, pusher_routes)

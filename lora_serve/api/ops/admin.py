@@ -1,5 +1,7 @@
 """The routes for the admin key alone: load, pin, and show where adapters sit."""
 
+from typing import Any
+
 from fastapi import Response
 
 from lora_serve.adapters.names import require_not_base
@@ -20,6 +22,11 @@ class LoadLoRAAdapterRequest(RequestModel):
     load_inplace: bool = False
     pinned: bool | None = None
     """The default keeps the pin of the adapter that it replaces."""
+
+    # The first is sent by the Kubernetes Gateway's sidecar, and the second is a hint for vLLM.
+    # The adapter's own files tell both.
+    base_model_name: Any = None
+    is_3d_lora_weight: Any = None
 
 
 class PinLoRAAdapterRequest(RequestModel):
@@ -43,6 +50,10 @@ def add_routes(routes: Routes, context: Context) -> None:
         info.record.digest = adapter.digest
         return json_response({"lora_name": name, "digest": adapter.digest})
 
+    async def replace_adapter(request: LoadLoRAAdapterRequest, info: RequestInfo) -> Response:
+        """Load an adapter, in place of any that has its name. This is prime-rl's route."""
+        return await load_adapter(request.model_copy(update={"load_inplace": True}), info)
+
     async def pin_adapter(request: PinLoRAAdapterRequest, info: RequestInfo) -> Response:
         """Keep an adapter resident on every replica, or stop doing so."""
         info.record.model = request.lora_name
@@ -50,6 +61,7 @@ def add_routes(routes: Routes, context: Context) -> None:
         return json_response({"lora_name": request.lora_name, "pinned": request.pinned})
 
     routes.add_post("/v1/load_lora_adapter", LoadLoRAAdapterRequest, load_adapter)
+    routes.add_post("/load_lora_adapter", LoadLoRAAdapterRequest, replace_adapter)
     routes.add_post("/v1/pin_lora_adapter", PinLoRAAdapterRequest, pin_adapter)
 
     @routes.get("/v1/placement")

@@ -70,6 +70,8 @@ class UnloadLoRAAdapterRequest(RequestModel):
     """A name to stop serving, or one of its old versions as NAME@DIGEST."""
 
     lora_name: Name
+    lora_int_id: int | None = None
+    """vLLM's number for the adapter. It is not read, since the name is enough."""
 
 
 def add_routes(routes: Routes, context: Context) -> None:

@@ -44,6 +44,9 @@ LORAX_PROBES = {
 PROBES = {
     "POST /v1/completions": openai_probes(TEXT),
     "POST /v1/chat/completions": openai_probes(CHAT),
+    "POST /inference/v1/generate": {
+        "model": lambda name: {"json": {"model": name, "token_ids": [70], "sampling_params": {}}}
+    },
     "POST /": LORAX_PROBES,
     "POST /generate": LORAX_PROBES,
     "POST /generate_stream": LORAX_PROBES,
@@ -62,9 +65,12 @@ PROBES = {
     "POST /v1/unload_lora_adapter": {"lora_name": lambda name: {"json": {"lora_name": name}}},
 }
 """For each route that takes a name, and each field that holds one: how to send it."""
-NAMELESS_ROUTES = {"GET /v1/models", "GET /health"}
+NAMELESS_ROUTES = {"GET /v1/models", "GET /health", "GET /version", "GET /server_info"}
 ADMIN_ROUTES = {
     "POST /v1/load_lora_adapter",
+    "POST /load_lora_adapter",
+    "POST /pause",
+    "POST /resume",
     "POST /v1/pin_lora_adapter",
     "GET /v1/placement",
     "GET /v1/traffic",
