@@ -51,6 +51,11 @@ def model(tmp_path_factory):
         ("--max-model-len 99999999", "the model's limit"),
         ("--tensor-parallel-size 999", "heads"),
         ("--adapter-dir /no/such/folder", "not a folder"),
+        ("--lora-modules a=/no/such/folder", "'a': '/no/such/folder' is not a folder"),
+        ("--lora-modules \a=.", "control character"),
+        ("--state-dir /dev/null/state", "cannot write to state_dir"),
+        ("--state-dir nowhere://state", "cannot open nowhere://state"),
+        ("--kernel-backend cpu --pool-memory 900TiB", "this machine has"),
     ],
 )
 def test_a_bad_flag_is_named_before_ray_starts(model, capsys, flags, reason):

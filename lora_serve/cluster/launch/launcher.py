@@ -89,6 +89,8 @@ def _start_embedded_ray(setup: Setup, socket_folder: Path, cleanup: ExitStack) -
     config = setup.config
     # This machine is the whole cluster, so whatever it lacks can be reported before Ray starts.
     preflight.require_memory(config)
+    preflight.require_modules(config)
+    preflight.require_state_dir(setup.state_dir)
     AdapterFolders(config.adapter_dir)  # refuses one that is no folder
     setup.base.folder(weights=True)  # downloads them
 

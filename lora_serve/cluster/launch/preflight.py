@@ -2,12 +2,16 @@
 
 import os
 import socket
+import tempfile
 
 import psutil
 
+from lora_serve.adapters.names import require_loadable
+from lora_serve.adapters.storage.fetch import kind_of
+from lora_serve.adapters.storage.filesystem import open_url
 from lora_serve.cluster.launch.announce import say
 from lora_serve.config import ServerConfig
-from lora_serve.errors import ConfigError
+from lora_serve.errors import AdapterError, ConfigError, LoraServeError
 
 _GIB = 2**30
 
@@ -37,6 +41,29 @@ def require_memory(config: ServerConfig) -> None:
     num_shards = config.replicas * config.tensor_parallel_size
     if config.pool_memory * num_shards > memory.available:
         say(f"Memory may run out as the pools fill: {asked}, times {num_shards}, and {present}")
+
+
+def require_modules(config: ServerConfig) -> None:
+    """Refuse an entry of `lora_modules` that has a bad name, or a folder that is not there."""
+    for name, path in config.lora_modules.items():
+        try:
+            require_loadable(name, config.base_name)
+            if kind_of(path) == "folder" and not os.path.isdir(path):
+                raise AdapterError(f"{path!r} is not a folder")
+        except LoraServeError as error:
+            raise ConfigError(f"lora_modules: {name!r}: {error}") from None
+
+
+def require_state_dir(location: str) -> None:
+    """Refuse a folder that cannot be written, or a URL that no installed package can open."""
+    if "://" in location:
+        open_url(location)
+        return
+    try:
+        os.makedirs(location, exist_ok=True)
+        tempfile.TemporaryFile(dir=location).close()
+    except OSError as error:
+        raise ConfigError(f"cannot write to state_dir {location!r}: {error.strerror}") from None
 
 
 def require_gpus(config: ServerConfig) -> None:
