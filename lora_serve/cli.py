@@ -1,12 +1,14 @@
 """The `lora-serve` command line: its commands, and a flag for each setting."""
 
 import argparse
+import logging
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from lora_serve.commands import admin_client, keys
+from lora_serve.commands import admin_client, keys, vllm_command_line
 from lora_serve.commands.bench import command
 from lora_serve.config import ServerConfig
 from lora_serve.errors import LoraServeError
@@ -27,18 +29,41 @@ _METAVARS = {
     "keys_file": "FILE",
 }
 _CHECK_SETTINGS = ("dtype", "quantization", "kernel_backend", "ignore_adapter_settings")
+_MORE_ON_FLAGS = "`lora-serve serve --help` lists our flags, and docs/migrating.md vLLM's.\n"
+
+logger = logging.getLogger(__name__)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command, and return the exit status."""
-    args = build_parser().parse_args(argv)
     try:
+        args = parse_arguments(sys.argv[1:] if argv is None else argv)
         return args.run(args)
     except LoraServeError as error:
         print(f"lora-serve: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line. That of `serve` may be written for vLLM."""
+    parser = build_parser()
+    if not argv or argv[0] != "serve":
+        return parser.parse_args(argv)
+
+    def refuse(problems: Iterable[str]) -> NoReturn:
+        lines = [f"lora-serve serve: {problem}\n" for problem in problems]
+        parser.exit(2, "".join(lines) + _MORE_ON_FLAGS)
+
+    translation = vllm_command_line.translate(argv[1:])
+    if translation.refusals:
+        refuse(translation.refusals)
+    args, unknown = parser.parse_known_args(["serve", *translation.arguments])
+    if unknown:
+        refuse([f"unrecognized arguments: {' '.join(unknown)}"])
+    args.note = translation.note
+    return args
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -71,7 +96,11 @@ def build_parser() -> argparse.ArgumentParser:
 
 def server_config(args: argparse.Namespace) -> ServerConfig:
     """Validate the flags of `serve`."""
-    return ServerConfig.parse(_given_settings(args, ServerConfig.model_fields))
+    settings = _given_settings(args, ServerConfig.model_fields)
+    if args.revision and not os.path.isdir(args.model):
+        settings["model"] = f"{args.model}@{args.revision}"
+        settings.setdefault("served_model_name", args.model)
+    return ServerConfig.parse(settings)
 
 
 def _given_settings(args: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
@@ -83,6 +112,7 @@ def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     fields = dict(ServerConfig.model_fields)
     del fields["keyless_admin"]
     parser.add_argument("model", metavar="MODEL", help=fields.pop("model").description)
+    parser.add_argument("--revision", help="The branch, tag or commit of a model on the Hub.")
     parser.add_argument(
         "--host", default="127.0.0.1", help="The address to listen on. (default: %(default)s)"
     )
@@ -112,8 +142,13 @@ def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None
 def _serve(args: argparse.Namespace) -> int:
     # Ray and torch take seconds to import, so only the command that needs one imports it.
     from lora_serve.cluster.launch.launcher import serve_forever
+    from lora_serve.cluster.logs import launcher_log
 
-    serve_forever(server_config(args), args.host, args.port, args.ray_address)
+    config = server_config(args)
+    if args.note:
+        with launcher_log(config.log_format):
+            logger.info("%s", args.note)
+    serve_forever(config, args.host, args.port, args.ray_address)
     return 0
 
 
