@@ -14,6 +14,8 @@ from lora_serve.tenancy import to_thread
 
 TOKENS_PER_BATCH = 32
 """The `batch_size` for tokens with their alternatives, which may be long."""
+CHARACTERS_PER_TOKEN = 16
+"""Writing this much text costs about as much as writing one token's fields does."""
 
 _MIN_LOGPROB = -9999.0
 _PIECE_LENGTH = 256 << 10

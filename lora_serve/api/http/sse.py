@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Iterable
 from contextlib import aclosing
-from typing import Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
@@ -15,8 +15,16 @@ T = TypeVar("T")
 T_contra = TypeVar("T_contra", contravariant=True)
 
 
+class NamedEvent(NamedTuple):
+    """An event with an `event:` line, by which some clients dispatch."""
+
+    name: str
+    data: object
+    """A JSON value or a `LargeJson`."""
+
+
 class EventFormatter(Protocol[T_contra]):
-    """Makes the events of one stream. An event is a JSON value or a `LargeJson`."""
+    """Makes the events of one stream. Each is a JSON value, a `LargeJson` or a `NamedEvent`."""
 
     terminator: bytes
     """The bytes that end the stream, also after a failure."""
@@ -26,6 +34,9 @@ class EventFormatter(Protocol[T_contra]):
 
     def closing_events(self) -> Iterable[object]:
         """Return the events that follow the last item, if nothing has failed."""
+
+    def failure_events(self, body: dict[str, Any], /) -> Iterable[object]:
+        """Return the events that tell of a failure, given its body in the protocol's shape."""
 
 
 class EventStream(Response):
@@ -45,7 +56,6 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         formatter = self._formatter
-        ending = formatter.terminator
         async with until_disconnect(receive), aclosing(self._items) as items:
             first_events = formatter.events(await anext(items))
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
@@ -58,22 +68,23 @@ class EventStream(Response):
                 for event in formatter.closing_events():
                     await _send_event(send, event)
             except Exception as error:
-                ending = _frame(report_error(error, scope).body) + ending
-        await send({"type": "http.response.body", "body": ending})
+                for event in formatter.failure_events(report_error(error, scope).body):
+                    await _send_event(send, event)
+        await send({"type": "http.response.body", "body": formatter.terminator})
 
 
 def _send_event(send: Send, event: object) -> Awaitable[None]:
+    head = "data: "
+    if isinstance(event, NamedEvent):
+        head = f"event: {event.name}\n{head}"
+        event = event.data
     if isinstance(event, LargeJson):
-        return _send_large_event(send, event)
-    return send_chunk(send, _frame(event))
+        return _send_large_event(send, head, event)
+    return send_chunk(send, f"{head}{encode_whole(event)}\n\n".encode())
 
 
-async def _send_large_event(send: Send, event: LargeJson) -> None:
-    await send_chunk(send, b"data: ")
+async def _send_large_event(send: Send, head: str, event: LargeJson) -> None:
+    await send_chunk(send, head.encode())
     async for piece in event.pieces():
         await send_chunk(send, piece)
     await send_chunk(send, b"\n\n")
-
-
-def _frame(event: object) -> bytes:
-    return f"data: {encode_whole(event)}\n\n".encode()

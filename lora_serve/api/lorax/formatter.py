@@ -50,6 +50,9 @@ class LoraxFormatter:
     def closing_events(self) -> Iterable[object]:
         return []
 
+    def failure_events(self, body: Fields) -> Iterable[object]:
+        return [body]
+
     def whole(self, deltas: Sequence[Delta]) -> object:
         (delta,) = deltas
         size = len(delta.tokens) * (1 + self._parameters.return_k_alternatives)

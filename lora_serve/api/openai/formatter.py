@@ -6,7 +6,13 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from lora_serve.api.http.json_pieces import LargeJson, LazyArray, built_if_small, is_large
+from lora_serve.api.http.json_pieces import (
+    CHARACTERS_PER_TOKEN,
+    LargeJson,
+    LazyArray,
+    built_if_small,
+    is_large,
+)
 from lora_serve.api.openai.logprobs import LogprobsWriter
 from lora_serve.api.openai.protocol import GenerationRequest
 from lora_serve.serving.choice import Choice, Delta
@@ -14,9 +20,6 @@ from lora_serve.serving.generation import Generation
 from lora_serve.text.parts import payload_of
 
 Fields = dict[str, Any]
-
-_CHARACTERS_PER_TOKEN = 16
-"""Writing this much text costs about as much as writing one token's fields does."""
 
 
 class OpenAIFormatter(ABC):
@@ -72,6 +75,9 @@ class OpenAIFormatter(ABC):
             return []
         return [{**self._head, "choices": [], "usage": self._usage.as_fields()}]
 
+    def failure_events(self, body: Fields) -> Iterable[object]:
+        return [body]
+
     def whole(self, deltas: Sequence[Delta]) -> object:
         for delta in deltas:
             self._usage.add(delta)
@@ -112,7 +118,7 @@ def size_of(delta: Delta, *, repeats_prompt: bool) -> int:
     if delta.is_first and (repeats_prompt or params.prompt_logprobs is not None):
         size += len(request.prompt_token_ids) * (1 + (params.prompt_logprobs or 0))
     num_characters = sum(len(payload_of(part)) for part in delta.parts)
-    return size + num_characters // _CHARACTERS_PER_TOKEN
+    return size + num_characters // CHARACTERS_PER_TOKEN
 
 
 class Usage:
