@@ -98,9 +98,10 @@ def _main_problem(error: ValidationError) -> ErrorDetails:
     `anyOf` in the OpenAPI document into a `oneOf`, which an empty list of prompts does not meet.
     """
 
-    def specificity(problem: ErrorDetails) -> tuple[bool, int]:
+    def specificity(problem: ErrorDetails) -> tuple[bool, int, bool]:
         is_wrong_type = problem["type"].endswith("_type")
-        return not is_wrong_type, len(problem["loc"])
+        is_our_own = problem["type"] == "value_error"
+        return not is_wrong_type, len(problem["loc"]), is_our_own
 
     problems = error.errors(include_input=False, include_url=False)
     first_field = problems[0]["loc"][:1]
@@ -119,6 +120,7 @@ def _explain(problem: ErrorDetails, fields: dict[str, Any]) -> RequestError:
         case "value_error":
             return RequestError(f"{path} {problem['ctx']['error']}".strip(), path or None)
         case _:
+            path = path or str(problem["loc"][0])  # A null has no path.
             return RequestError(f"{path}: {problem['msg']}", path)
 
 
