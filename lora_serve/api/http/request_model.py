@@ -1,8 +1,9 @@
 """The base of every protocol's request models, and the types of field that they share."""
 
+from collections.abc import Collection
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from lora_serve.serving import limits
 
@@ -12,6 +13,9 @@ TokenIds = Annotated[list[TokenId], Field(fail_fast=True)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), AfterValidator(lambda seed: seed % 2**64)]
 Stop = Annotated[str, Field(max_length=limits.MAX_STOP_LENGTH)]
 Stops = Annotated[list[Stop], Field(max_length=limits.MAX_STOPS, fail_fast=True)]
+
+NO_STATE = "the server stores no conversation, so send the whole history with each request"
+"""Why a field that refers to an earlier request is refused."""
 
 _MAX_EXACT_INTEGER = 2**53
 """A larger float may not be the integer that the client wrote."""
@@ -42,6 +46,12 @@ class RequestModel(BaseModel):
         }
 
 
+class HistoryModel(RequestModel):
+    """A part of a history. Clients send replies back with fields of their own, which it drops."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
 def _as_integer_if_whole(value: object) -> object:
     """Let a whole float stand for its integer. A field that takes a float converts it back."""
     if isinstance(value, float) and value.is_integer() and abs(value) <= _MAX_EXACT_INTEGER:
@@ -58,3 +68,34 @@ def only(neutral_value: object, *, instead: str | None = None) -> AfterValidator
         return value
 
     return AfterValidator(check)
+
+
+def refused(reason: str, *, unless: object = None) -> AfterValidator:
+    """Refuse an unsupported parameter with the reason, `unless` it is at its neutral value."""
+
+    def check(value: object) -> object:
+        if value != unless:
+            raise ValueError(f"is not supported: {reason}")
+        return value
+
+    return AfterValidator(check)
+
+
+def of_types(types: Collection[str], reason: str, *, default: str | None = None) -> BeforeValidator:
+    """Refuse an object whose `type` is none of `types`, by that type's name and with the reason."""
+
+    def check(fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        given = fields.get("type")
+        if given is None:
+            if default is None:
+                raise ValueError("must have a type")
+            return {**fields, "type": default}
+        if not isinstance(given, str):
+            raise ValueError("must have a string as its type")
+        if given not in types:
+            raise ValueError(f"has the type {given!r:.60}, but {reason}")
+        return fields
+
+    return BeforeValidator(check)

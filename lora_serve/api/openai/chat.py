@@ -7,9 +7,10 @@ from fastapi import Response
 from pydantic import Field, model_validator
 
 from lora_serve.api.context import Context
+from lora_serve.api.functions import FunctionName
 from lora_serve.api.http.request_model import RequestModel, only
 from lora_serve.api.http.routes import Routes
-from lora_serve.api.openai.conversation import ConversationRequest, FunctionName, TextPart
+from lora_serve.api.openai.conversation import ConversationRequest, TextPart
 from lora_serve.api.openai.formatter import Fields, OpenAIFormatter
 from lora_serve.api.openai.protocol import GenerationRequest
 from lora_serve.api.reply import reply
@@ -21,7 +22,7 @@ from lora_serve.serving.generation import Generation
 from lora_serve.serving.inputs import GenerationInput, RequestInfo, ToolChoice
 from lora_serve.serving.offload import off_loop_if
 from lora_serve.text.parts import ToolCall
-from lora_serve.text.tool_calls import Function, choose_tools
+from lora_serve.text.tool_calls import choose_tools
 
 
 class NamedFunction(RequestModel):
@@ -142,8 +143,7 @@ def _generation_input(
 
 def _tool_choice(request: ChatCompletionRequest) -> ToolChoice | None:
     """Return the functions that the reply may call, or None if there are none."""
-    definitions = [tool.function for tool in request.tools]
-    functions = [Function(d.name, d.parameters, d.strict) for d in definitions]
+    functions = [tool.function.as_function() for tool in request.tools]
     choice = request.tool_choice
     if isinstance(choice, NamedToolChoice):
         return choose_tools(functions, "required", names=[choice.function.name], parallel=False)

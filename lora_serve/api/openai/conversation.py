@@ -1,32 +1,16 @@
 """OpenAI's messages and tools, and the `Conversation` that they make."""
 
-import json
-from collections.abc import Sequence
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from lora_serve.api.http.body import count_nodes
-from lora_serve.api.http.request_model import RequestModel, only
-from lora_serve.errors import RequestError
+from lora_serve.api.functions import FunctionDefinition, parse_arguments
+from lora_serve.api.http.request_model import HistoryModel, RequestModel, only
 from lora_serve.serving import limits
 from lora_serve.text.chat_template import ONLY_TEXT, Conversation
 from lora_serve.text.tokenizer import ChatOptions
 
-FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-# The hooks are Python functions, so that other threads get the GIL amid millions of numbers.
-_decode_json = json.JSONDecoder(
-    parse_float=lambda text: float(text), parse_int=lambda text: int(text)
-).decode
-
-
-class _MessageModel(RequestModel):
-    """A part of a message. Clients send replies back with fields of their own, which it drops."""
-
-    model_config = ConfigDict(extra="ignore")
 
 
 def _require_text(part_type: Any) -> Any:
@@ -35,7 +19,7 @@ def _require_text(part_type: Any) -> Any:
     return part_type
 
 
-class TextPart(_MessageModel):
+class TextPart(HistoryModel):
     """A part of a message's content."""
 
     type: Annotated[Literal["text"], BeforeValidator(_require_text)]
@@ -50,14 +34,14 @@ class TextPart(_MessageModel):
         return part
 
 
-class FunctionCall(_MessageModel):
+class FunctionCall(HistoryModel):
     """The function of a tool call, and its arguments."""
 
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
-class ToolCall(_MessageModel):
+class ToolCall(HistoryModel):
     """A call that the assistant made earlier."""
 
     id: str = ""
@@ -65,7 +49,7 @@ class ToolCall(_MessageModel):
     function: FunctionCall
 
 
-class Message(_MessageModel):
+class Message(HistoryModel):
     """One turn of a conversation."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -78,14 +62,10 @@ class Message(_MessageModel):
     audio: Annotated[Any, only(None)] = None
 
 
-class FunctionDefinition(RequestModel):
-    """A function, and the JSON schema of its arguments."""
+class ChatFunction(FunctionDefinition):
+    """The function of a tool."""
 
-    name: FunctionName
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool = False
-    type: Literal["function"] = Field("function", exclude=True)
+    type: Literal["function"] = "function"
     """Open WebUI repeats the tool's type here. The template does not get it."""
 
 
@@ -93,7 +73,7 @@ class Tool(RequestModel):
     """A function that is offered to the model."""
 
     type: Literal["function"]
-    function: FunctionDefinition
+    function: ChatFunction
 
 
 class ConversationRequest(RequestModel):
@@ -110,9 +90,8 @@ class ConversationRequest(RequestModel):
     def conversation(self, *, with_tools: bool) -> Conversation:
         """Return the conversation as plain data. The work grows with the body's size."""
         messages = [_as_plain(message) for message in self.messages]
-        calls = [call for message in messages for call in message.get("tool_calls", ())]
-        _parse_arguments([call["function"] for call in calls])
-        tools = [tool.model_dump(exclude_unset=True) for tool in self.tools] if with_tools else []
+        parse_arguments(messages, "messages")
+        tools = [tool.function.as_tool() for tool in self.tools] if with_tools else []
 
         add_generation_prompt = self.add_generation_prompt
         if add_generation_prompt is None:
@@ -130,17 +109,3 @@ def _as_plain(message: Message) -> dict[str, Any]:
     if not message.tool_calls:
         del fields["tool_calls"]
     return fields
-
-
-def _parse_arguments(functions: Sequence[dict[str, Any]]) -> None:
-    """Replace each call's arguments by the object that templates expect, unless it is cut short."""
-    num_nodes = 0
-    for function in functions:
-        if not isinstance(function["arguments"], str):
-            continue
-        num_nodes += count_nodes(function["arguments"].encode())
-        if num_nodes > limits.MAX_JSON_NODES:
-            most = f"{limits.MAX_JSON_NODES} arrays, objects and strings"
-            raise RequestError(f"the arguments of the tool calls have more than {most}", "messages")
-        with suppress(ValueError, RecursionError):
-            function["arguments"] = _decode_json(function["arguments"])
