@@ -11,17 +11,21 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from starlette.exceptions import HTTPException
 
+from lora_serve.api.anthropic import messages
+from lora_serve.api.anthropic.errors import format_anthropic_error
 from lora_serve.api.context import Context
 from lora_serve.api.draining import Drain, DrainMiddleware
 from lora_serve.api.http.auth import Access
 from lora_serve.api.http.errors import NoRouteError, WrongMethodError, error_response
 from lora_serve.api.http.middleware import RequestMiddleware
+from lora_serve.api.http.request_model import NO_STATE
 from lora_serve.api.http.routes import Routes, request_schemas
 from lora_serve.api.lorax import generate
 from lora_serve.api.lorax.errors import format_lorax_error
 from lora_serve.api.openai import chat, classify, completions, models, tokenize
 from lora_serve.api.openai import generate as generate_tokens
 from lora_serve.api.openai.errors import format_openai_error
+from lora_serve.api.openai.responses import create as responses
 from lora_serve.api.ops import admin, health, scrape, trainers, versions
 from lora_serve.config import ServerConfig
 from lora_serve.sandbox import templates
@@ -31,6 +35,12 @@ from lora_serve.serving.pipeline import Pipeline
 from lora_serve.serving.service import Service
 from lora_serve.serving.tenants.directory import TenantDirectory
 from lora_serve.text.tokenizer import Tokenizer
+
+_ERROR_FORMATS = {
+    **dict.fromkeys(generate.PATHS, format_lorax_error),
+    **dict.fromkeys(messages.PATHS, format_anthropic_error),
+}
+"""By path. Every other has OpenAI's."""
 
 
 def build_api(
@@ -50,7 +60,7 @@ def build_api(
     access = Access(config, tenants)
 
     client_routes = Routes(dependencies=[Depends(access.require_client)])
-    for module in (completions, chat, classify, models, generate, tokenize):
+    for module in (completions, chat, responses, messages, classify, models, generate, tokenize):
         module.add_routes(client_routes, context)
     generate_tokens.add_routes(client_routes, context)
     trainers.add_client_routes(client_routes, context)
@@ -75,7 +85,7 @@ def build_api(
     app.add_middleware(
         RequestMiddleware,
         metrics=metrics,
-        error_formats=dict.fromkeys(generate.PATHS, format_lorax_error),
+        error_formats=_ERROR_FORMATS,
         default_error_format=format_openai_error,
     )
     app.add_exception_handler(HTTPException, _no_such_route)  # type: ignore[arg-type]
@@ -122,7 +132,9 @@ def _template_warm_up(
 async def _no_such_route(request: Request, refusal: HTTPException) -> Response:
     """Give the router's 404 and 405 the shape of every other error."""
     kind = WrongMethodError if refusal.status_code == 405 else NoRouteError
-    error = kind(f"nothing answers {request.method} {request.scope['path']}")
+    path = request.scope["path"]
+    reason = f": {NO_STATE}" if path.startswith(responses.STATEFUL_PREFIXES) else ""
+    error = kind(f"nothing answers {request.method} {path}{reason}")
     response = error_response(error, request.scope)
     response.headers.update(refusal.headers or {})
     return response

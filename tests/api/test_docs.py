@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+from lora_serve.api.anthropic.protocol import MessagesRequest
 from lora_serve.api.lorax.protocol import GenerateParameters
 from lora_serve.api.openai.chat import ChatCompletionRequest
 from lora_serve.api.openai.classify import ClassifyRequest
 from lora_serve.api.openai.completions import CompletionRequest
+from lora_serve.api.openai.responses.protocol import ResponseRequest
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -19,6 +21,7 @@ def test_parameters():
     assert (
         missing("api.md", ChatCompletionRequest.model_fields | CompletionRequest.model_fields) == []
     )
+    assert missing("agents.md", ResponseRequest.model_fields | MessagesRequest.model_fields) == []
     assert missing("classifiers.md", ClassifyRequest.model_fields) == []
     assert missing("migrating.md", GenerateParameters.model_fields) == []
 

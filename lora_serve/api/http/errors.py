@@ -2,7 +2,8 @@
 
 import logging
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from starlette.responses import JSONResponse
@@ -79,6 +80,21 @@ _HEADERS = {
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
+
+
+@contextmanager
+def renaming_params(names: Mapping[str, str]) -> Iterator[None]:
+    """Have the block's refusals name a protocol's own fields, where the pipeline names chat's."""
+    try:
+        yield
+    except errors.RequestError as error:
+        if error.param is None or error.param not in names:
+            raise
+        name = names[error.param]
+        message = str(error)
+        if "_" in error.param:  # A name like `prompt` is also a plain word of the message.
+            message = message.replace(error.param, name, 1)
+        raise type(error)(message, name) from None
 
 
 def error_response(error: Exception, scope: Scope) -> JSONResponse:

@@ -41,7 +41,8 @@ class RequestMiddleware:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        offered_id = Headers(scope=scope).get("x-request-id")
+        headers = Headers(scope=scope)
+        offered_id = headers.get("x-request-id")
         request_id = _safe_id(offered_id) if offered_id else uuid.uuid4().hex
         path = scope["path"].removeprefix(scope.get("root_path", ""))
         scope["request_id"] = request_id
@@ -56,6 +57,8 @@ class RequestMiddleware:
                 if offered_id is None:  # Serve itself sends back an id that it passed in.
                     id_header = (b"x-request-id", request_id.encode())
                     message["headers"] = [*message["headers"], id_header]
+                if "anthropic-version" in headers:  # Those clients read the id under this name.
+                    message["headers"] = [*message["headers"], (b"request-id", request_id.encode())]
                 if digest := scope["record"].digest:
                     digest_header = (b"x-adapter-digest", digest.encode())
                     message["headers"] = [*message["headers"], digest_header]

@@ -22,7 +22,7 @@ CHAT = {"messages": [{"role": "user", "content": "hi"}]}
 TEXT = {"prompt": "hi"}
 
 
-def openai_probes(body):
+def sampling_probes(body):
     return {
         "model": lambda name: {"json": body | {"model": name}},
         "adapters.name": lambda name: {
@@ -42,8 +42,11 @@ LORAX_PROBES = {
     ),
 }
 PROBES = {
-    "POST /v1/completions": openai_probes(TEXT),
-    "POST /v1/chat/completions": openai_probes(CHAT),
+    "POST /v1/completions": sampling_probes(TEXT),
+    "POST /v1/chat/completions": sampling_probes(CHAT),
+    "POST /v1/responses": sampling_probes({"input": "hi"}),
+    "POST /v1/messages": sampling_probes(CHAT | {"max_tokens": 9}),
+    "POST /v1/messages/count_tokens": sampling_probes(CHAT),
     "POST /inference/v1/generate": {
         "model": lambda name: {"json": {"model": name, "token_ids": [70], "sampling_params": {}}}
     },
@@ -170,7 +173,8 @@ def text_fields(document, schema, prefix=""):
         yield prefix.removeprefix(".")
     for name, inner in schema.get("properties", {}).items():
         yield from text_fields(document, inner, f"{prefix}.{name}")
-    for inner in filter(None, (*schema.get("anyOf", ()), schema.get("items"))):
+    branches = (*schema.get("anyOf", ()), *schema.get("oneOf", ()))
+    for inner in filter(None, (*branches, schema.get("items"))):
         yield from text_fields(document, inner, prefix)
 
 
