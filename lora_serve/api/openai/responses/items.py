@@ -14,7 +14,7 @@ _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
 _SYSTEM_ROLES = ("system", "developer")
 _ONLY_WHOLE_ITEMS = (
     "only messages, reasoning, and the calls and outputs of functions are served; "
-    "nothing is stored, so send each in full"
+    "nothing is stored, so send each in full, as clients do if store is false"
 )
 
 
