@@ -13,6 +13,8 @@ VOCAB_SIZE = 49_152
 LETTER_A = 81
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 _EVERY_TOKEN = {"ignore_eos": True, "max_tokens": 1600}
 
@@ -63,6 +65,10 @@ def _call(arguments: str) -> list[Fields]:
     return [
         {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
     ]
+
+
+def _call_item(arguments: str) -> Fields:
+    return {"type": "function_call", "call_id": "a", "name": "f", "arguments": arguments}
 
 
 def _scored_prompts(context_len: int, num_alternatives: int, n: int, **fields: Any) -> Fields:
@@ -266,6 +272,34 @@ CASES = {
     ),
     "numbers-in-a-call": Case(
         CHAT, lambda _: {"messages": _call("[" + "0.1," * (BODY_BYTES // 4) + "0]")}
+    ),
+    "response-items": Case(
+        RESPONSES, lambda _: {"input": [_call_item("[" + "0.1," * 200 + "0]")] * 16_384}
+    ),
+    "response-echo": Case(
+        RESPONSES,
+        lambda _: {
+            "input": "a",
+            "max_output_tokens": 1,
+            "stream": True,
+            "tool_choice": "none",
+            "tools": [
+                {"type": "function", "name": "f", "parameters": {"x": [0.1] * (BODY_BYTES // 4)}}
+            ],
+        },
+    ),
+    "message-blocks": Case(
+        MESSAGES,
+        lambda _: {
+            "messages": [
+                {"role": "user", "content": [{"type": "text", "text": ""}] * (NUM_JSON_NODES // 5)}
+            ],
+            "max_tokens": 1,
+        },
+    ),
+    "count-tokens": Case(
+        f"{MESSAGES}/count_tokens",
+        lambda _: {"messages": [{"role": "user", "content": "1" * ((2 << 20) - 4096)}]},
     ),
     "tokenize": Case("/tokenize", lambda _: {"prompt": "1" * (2 << 20)}),
     "tokenize-wide": Case("/tokenize", lambda _: {"prompt": "\U0001f9a9" * (2 << 20)}),

@@ -169,6 +169,12 @@ def test_allowed_tools_narrow_the_grammar_and_not_the_prompt(server):
     assert "weather" in last_prompt(server)
 
 
+def test_a_response_repeats_only_the_tools_of_its_prompt(server):
+    tools = [RESPONSES_TOOL | {"output_schema": {"type": "string"}}]
+    assert post(server, tools=tools).json()["tools"] == [RESPONSES_TOOL]
+    assert post(server, tools=tools, tool_choice="none").json()["tools"] == []
+
+
 def test_a_failure_in_mid_stream(server, responses):
     server.service.misbehave(2, GenerationError("the logits are not finite"))
     with pytest.raises(openai.APIError, match="not finite"):

@@ -24,7 +24,6 @@ _EVENT_PREFIXES = {
     Reasoning: "response.reasoning_text",
     ToolCall: "response.function_call_arguments",
 }
-_AS_SENT: Fields = {"mode": "json", "by_alias": True, "exclude_unset": True}
 
 
 class ResponseFormatter(BlockFormatter):
@@ -168,18 +167,23 @@ def _content_part(block: Block) -> Fields:
 
 
 def _settings(request: ResponseRequest) -> Fields:
-    """Return the fields in which a response repeats its request."""
+    """Return the fields in which a response repeats its request.
+
+    Of the tools it has what the prompt has, so the context's length bounds the work.
+    """
     choice = request.tool_choice
+    offered = [] if choice == "none" else request.tools
+    tools = ({"type": "function", **tool.as_tool()["function"]} for tool in offered)
     return {
         "model": request.model,
         "instructions": request.instructions,
         "max_output_tokens": request.max_output_tokens,
         "temperature": request.temperature,
         "top_p": request.top_p,
-        "tools": LazyArray((tool.model_dump(**_AS_SENT) for tool in request.tools), batch_size=1),
+        "tools": LazyArray(tools, batch_size=1),
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
         "parallel_tool_calls": request.parallel_tool_calls,
-        "text": {"format": request.text.format.model_dump(**_AS_SENT)},
+        "text": {"format": request.text.format.model_dump(by_alias=True, exclude_unset=True)},
         "reasoning": {"effort": request.reasoning.effort},
         "metadata": request.metadata,
         "store": False,
