@@ -29,6 +29,7 @@ from lora_serve.api.openai.responses import create as responses
 from lora_serve.api.ops import admin, health, scrape, trainers, versions
 from lora_serve.config import ServerConfig
 from lora_serve.sandbox import templates
+from lora_serve.serving.chat_renderer import ParserNames
 from lora_serve.serving.metering.request_metrics import RequestMetrics
 from lora_serve.serving.model_resolver import ModelResolver
 from lora_serve.serving.pipeline import Pipeline
@@ -52,7 +53,8 @@ def build_api(
     tenants: TenantDirectory | None = None,
 ) -> FastAPI:
     """Build the application of one ingress. `tokenizer` is the base model's."""
-    resolver = ModelResolver(service, tokenizer, config.base_name, config.reasoning_parser)
+    parsers = ParserNames(config.tool_call_parser, config.reasoning_parser)
+    resolver = ModelResolver(service, tokenizer, config.base_name, parsers)
     pipeline = Pipeline(service, resolver, metrics)
     context = Context(config, service, resolver, pipeline, metrics)
     if config.keys_file and tenants is None:

@@ -1,8 +1,6 @@
 """The functions that a request offers to the model, and its earlier calls, in any protocol."""
 
-import json
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -19,11 +17,6 @@ ONLY_FUNCTIONS = "only functions that the client runs are served, and no hosted 
 """Why any other tool is refused."""
 
 _SHOWN_FIELDS = {"name", "description", "parameters", "strict"}
-
-# The hooks are Python functions, so that other threads get the GIL amid millions of numbers.
-_decode_json = json.JSONDecoder(
-    parse_float=lambda text: float(text), parse_int=lambda text: int(text)
-).decode
 
 
 class FunctionDefinition(RequestModel):
@@ -43,8 +36,8 @@ class FunctionDefinition(RequestModel):
         return {"type": "function", "function": function}
 
 
-def parse_arguments(messages: Sequence[Json], param: str) -> None:
-    """Replace each call's arguments by the object that templates expect, unless it is cut short.
+def check_arguments(messages: Sequence[Json], param: str) -> None:
+    """Refuse earlier calls whose arguments, once parsed, would be larger than a body may be.
 
     `param` is the request's field that the messages came in.
     """
@@ -57,5 +50,3 @@ def parse_arguments(messages: Sequence[Json], param: str) -> None:
         if num_nodes > limits.MAX_JSON_NODES:
             most = f"{limits.MAX_JSON_NODES} arrays, objects and strings"
             raise RequestError(f"the arguments of the tool calls have more than {most}", param)
-        with suppress(ValueError, RecursionError):
-            function["arguments"] = _decode_json(function["arguments"])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lora_serve.api.functions import parse_arguments
+from lora_serve.api.functions import check_arguments
 from lora_serve.errors import RequestError
 from lora_serve.serving import limits
 
@@ -48,7 +48,7 @@ class Transcript:
         if not self._messages:
             raise RequestError(f"{self._param} holds no message", self._param)
         messages = [_finished(message) for message in self._messages]
-        parse_arguments(messages, self._param)
+        check_arguments(messages, self._param)
         return messages
 
     def _message_of(self, role: str) -> dict[str, Any]:

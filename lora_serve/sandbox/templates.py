@@ -11,6 +11,7 @@ from lora_serve.errors import AdapterError, RequestError
 from lora_serve.sandbox.content_parts import fit_contents
 from lora_serve.sandbox.process import ForkServer, LimitError
 from lora_serve.sandbox.sandbox import Job, SandboxSettings, pack, tiers
+from lora_serve.sandbox.template_traits import TemplateTraits, find_traits
 
 MAX_TEMPLATE_LENGTH = 256 << 10
 """In characters. Each chat that waits holds a copy."""
@@ -31,6 +32,10 @@ _sandbox = tiers(
         cpu_seconds=MAX_TEMPLATE_SECONDS, memory_bytes=MAX_TEMPLATE_MEMORY_BYTES, num_processes=3
     ),
 )
+
+
+class RefusalError(RequestError):
+    """The template has raised an error for these messages. It may take them in another form."""
 
 
 def check_template(template: str) -> None:
@@ -67,6 +72,14 @@ def render_template(
             "the messages must be plain data, and not nested deeply", "messages"
         ) from None
     return _submit(buffer.getvalue(), owner)
+
+
+def try_template(
+    template: str, named_tokens: Mapping[str, str], *, owner: Hashable
+) -> Job[TemplateTraits]:
+    """Start to find out what a template can do, in a turn of the model `owner`."""
+    _require_short_text(template)
+    return _submit(pack(_find_traits, template, named_tokens), owner)
 
 
 def warm_up() -> None:
@@ -152,7 +165,7 @@ def _render(template: str, messages: Sequence[Any], arguments: Mapping[str, Any]
     except MemoryError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way
-        raise RequestError(
+        raise RefusalError(
             f"the chat template refused the messages: {_reason(error)}", "messages"
         ) from None
     if not isinstance(text, str):
@@ -162,6 +175,17 @@ def _render(template: str, messages: Sequence[Any], arguments: Mapping[str, Any]
             f"the chat template gives more than {MAX_RENDERED_LENGTH} characters", "messages"
         )
     return text
+
+
+def _find_traits(template: str, named_tokens: Mapping[str, str]) -> TemplateTraits:
+    def render(messages: Sequence[Any], tools: Sequence[Any] | None) -> str:
+        arguments = {**named_tokens, "tools": tools, "add_generation_prompt": True}
+        try:
+            return _render(template, messages, arguments)
+        except RequestError:
+            return ""
+
+    return find_traits(render)
 
 
 def _render_trial(template: str, messages: Sequence[Any]) -> str:

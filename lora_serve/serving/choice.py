@@ -76,7 +76,7 @@ class Choice:
             self.label_logits = array("f", output.label_logits)
 
         tokens, token_texts, text, finish = self._output_processor.process(output)
-        parts = self._reply_parser.add(text, final=finish is not None)
+        parts = self._reply_parser.add(text, finish)
         if finish:
             finish = self._reply_parser.describe_end(finish)
         self._count_reasoning_tokens(token_texts)

@@ -68,6 +68,7 @@ class GenerationInput:
     schema: Json | None = None
     """The JSON schema that an answer must fit."""
     tool_choice: ToolChoice | None = None
+    """Only for a conversation."""
     text_options: TextOptions = TextOptions()  # noqa: RUF009 (it is frozen)
     prediction: str = ""
     """The reply that the client expects, as a source of drafts."""

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -14,13 +13,12 @@ from lora_serve.adapters.sums import weighted_sum
 from lora_serve.errors import AdapterError, ContextLengthError, RequestError
 from lora_serve.identity import AdapterInfo, Digest
 from lora_serve.serving import limits
+from lora_serve.serving.chat_renderer import ChatRenderer, ParserNames
 from lora_serve.serving.inputs import AdapterSum, ModelRef, RequestInfo
 from lora_serve.serving.metering.request_metrics import SUMS
 from lora_serve.serving.model_names import ModelNames
-from lora_serve.serving.offload import off_loop_if
 from lora_serve.serving.service import Service
 from lora_serve.serving.tenants.tenant import Tenant
-from lora_serve.text.chat_template import Conversation, fit_to_template
 from lora_serve.text.tokenizer import Tokenizer
 
 _PREDICTED_CHARACTERS_PER_TOKEN = 8
@@ -38,16 +36,7 @@ class ResolvedModel:
     adapter: AdapterInfo | None
     tokenizer: Tokenizer
     max_model_len: int
-    reasoning_parser: str | None = None
-
-    async def render(self, conversation: Conversation, *, is_large: bool) -> str:
-        """Return the prompt that the model's chat template makes of a conversation."""
-        template = self.tokenizer.chat_template(tools=bool(conversation.tools)) or ""
-        fit = partial(fit_to_template, conversation, template, self.tokenizer.has_processor)
-        fitted = await off_loop_if(is_large, fit)
-        owner = self.adapter.digest if self.adapter else None
-        job = self.tokenizer.render_chat(fitted.messages, fitted.tools, fitted.options, owner=owner)
-        return await job.wait()
+    chat: ChatRenderer
 
     async def encode(self, text: str, param: str, *, add_special_tokens: bool) -> Sequence[int]:
         """Tokenise a prompt. One that cannot fit is refused first, which can save seconds."""
@@ -90,9 +79,9 @@ class ModelResolver:
         service: Service,
         base_tokenizer: Tokenizer,
         base_name: str,
-        reasoning_parser: str | None = None,
+        parsers: ParserNames = ParserNames(),  # noqa: B008 (it is immutable)
     ) -> None:
-        self._reasoning_parser = reasoning_parser
+        self._parsers = parsers
         self._service = service
         self._base_tokenizer = base_tokenizer
         self._base_name = base_name
@@ -135,9 +124,8 @@ class ModelResolver:
         tokenizer = self._base_tokenizer
         if adapter and adapter.has_tokenizer:
             tokenizer = await self._own_tokenizer(adapter)
-        return ResolvedModel(
-            label, adapter, tokenizer, self._service.limits.max_model_len, self._reasoning_parser
-        )
+        chat = ChatRenderer(tokenizer, adapter.digest if adapter else None, self._parsers)
+        return ResolvedModel(label, adapter, tokenizer, self._service.limits.max_model_len, chat)
 
     async def _own_tokenizer(self, adapter: AdapterInfo) -> Tokenizer:
         """Return an adapter's tokenizer. Adapters with the same tokenizer files share one."""

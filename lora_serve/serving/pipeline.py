@@ -20,13 +20,8 @@ from lora_serve.serving.offload import MAX_INLINE_ITEMS, off_loop_if
 from lora_serve.serving.service import Service
 from lora_serve.serving.tenants.concurrency import ConcurrencyLimit
 from lora_serve.text.chat_template import Conversation
-from lora_serve.text.grammar import json_grammar
-from lora_serve.text.output_processor import OutputProcessor
-from lora_serve.text.reasoning import REASONING_PARSERS, THINK, ThinkSplitter
-from lora_serve.text.reply_parser import ReplyParser
-from lora_serve.text.tokenizer import Tokenizer
-from lora_serve.text.tool_calls import PLAIN, CallFormat, call_format, calls_grammar, tag_ids
-from lora_serve.text.tool_parser import ToolParser
+from lora_serve.text.reasoning import Thinking
+from lora_serve.text.reply_format import ReplyFormat
 
 
 class Pipeline:
@@ -44,7 +39,7 @@ class Pipeline:
         self._concurrency = ConcurrencyLimit()
 
     async def prepare(self, given: GenerationInput) -> Generation:
-        """Resolve the model, compile the grammar, then render, tokenise and admit each prompt.
+        """Resolve the model, then render, tokenise and admit each prompt, with its grammar.
 
         Whatever is wrong with a request is raised here, before any choice runs.
         """
@@ -57,17 +52,20 @@ class Pipeline:
 
         model = await self._resolver.resolve(given.model, given.info, given.user)
         require_task(model.adapter, given.task)
-        style = call_format(model.tokenizer) if given.tool_choice else PLAIN
-        params = await _params_with_grammar(given, model.tokenizer, style)
         prediction = await model.encode_prediction(given.prediction)
 
-        builder = _ChoiceBuilder(given, model, params, style, self._service.limits)
-        for position, prompt in enumerate(given.prompts):
+        builder = _ChoiceBuilder(given, model, self._service.limits)
+        all_params: dict[Thinking, SamplingParams] = {}  # no more of a grammar depends on a prompt
+        for position, given_prompt in enumerate(given.prompts):
             if position:
                 await asyncio.sleep(0)  # Many small prompts add up to a long stall.
+            prompt, reply_format = await _render(given_prompt, given, model)
+            if reply_format.thinking not in all_params:
+                all_params[reply_format.thinking] = await _params_with_grammar(given, reply_format)
+            params = all_params[reply_format.thinking]
             token_ids = await _tokenize(prompt, given, model)
             num_items = len(token_ids) * given.n + len(params.logit_bias) + len(prediction)
-            add_prompt = partial(builder.add_prompt, token_ids, prediction)
+            add_prompt = partial(builder.add_prompt, token_ids, params, reply_format, prediction)
             await off_loop_if(num_items > MAX_INLINE_ITEMS, add_prompt)
         return Generation(
             builder.choices, model, given.info, reservation, self._service, self._metrics
@@ -77,53 +75,39 @@ class Pipeline:
         """Return the length of the one conversation's prompt, which need not fit the context."""
         model = await self._resolver.resolve(given.model, given.info, given.user)
         (conversation,) = given.prompts
-        assert isinstance(conversation, Conversation)
-        text = await model.render(conversation, is_large=given.info.is_large)
+        text, _ = await _render(conversation, given, model)
+        assert isinstance(text, str)
         token_ids = await model.encode_any_length(text, "messages", add_special_tokens=False)
         return len(token_ids)
 
 
-async def _params_with_grammar(
-    given: GenerationInput, tokenizer: Tokenizer, style: CallFormat
-) -> SamplingParams:
+async def _render(
+    prompt: Prompt, given: GenerationInput, model: ResolvedModel
+) -> tuple[str | Sequence[int], ReplyFormat]:
+    """Turn a conversation into text, and say what the reply to the prompt is to look like."""
+    if isinstance(prompt, Conversation):
+        is_large = given.info.is_large
+        return await model.chat.render(prompt, given.tool_choice, given.schema, is_large=is_large)
+    return prompt, ReplyFormat(vocabulary=model.tokenizer.vocabulary, schema=given.schema)
+
+
+async def _params_with_grammar(given: GenerationInput, reply_format: ReplyFormat) -> SamplingParams:
     """Return the sampling parameters, with a checked grammar if the reply needs one."""
-    tools = given.tool_choice
-    if tools and not tools.is_required and style == PLAIN:
-        raise RequestError(
-            'tool_choice "auto" needs a chat template in the Hermes/Qwen or Llama 3 format; '
-            'for this model use "required" or name a tool',
-            "tool_choice",
-        )
-    forces_calls = tools and (tools.is_required or any(f.strict for f in tools.functions))
-    if given.schema is None and not forces_calls:
+    if not reply_format.has_grammar:
         return given.params
     if given.params.ignore_eos:
         raise RequestError(
             "ignore_eos cannot be used with a response format or tools", "ignore_eos"
         )
 
-    grammar = await off_loop_if(given.info.is_large, partial(_grammar, given, tokenizer, style))
-    await check_grammar_async(grammar, "tools" if tools else "response_format")
+    grammar = await off_loop_if(given.info.is_large, reply_format.grammar)
+    await check_grammar_async(grammar, reply_format.grammar_param)
     return await off_loop_if(given.info.is_large, partial(replace, given.params, grammar=grammar))
 
 
-def _grammar(given: GenerationInput, tokenizer: Tokenizer, style: CallFormat) -> str:
-    tools = given.tool_choice
-    if tools is None:
-        return json_grammar(given.schema or {})
-    return calls_grammar(
-        tokenizer,
-        style,
-        tools.functions,
-        parallel=tools.allows_parallel_calls,
-        optional=not tools.is_required,
-        answer_schema=given.schema,
-    )
-
-
-async def _tokenize(prompt: Prompt, given: GenerationInput, model: ResolvedModel) -> Sequence[int]:
-    if isinstance(prompt, Conversation):
-        prompt = await model.render(prompt, is_large=given.info.is_large)
+async def _tokenize(
+    prompt: str | Sequence[int], given: GenerationInput, model: ResolvedModel
+) -> Sequence[int]:
     if isinstance(prompt, str):
         prompt = await model.encode(
             prompt, given.prompt_param, add_special_tokens=given.add_special_tokens
@@ -137,32 +121,30 @@ class _ChoiceBuilder:
     """Admits the prompts of one `GenerationInput` in turn, and makes `n` choices of each."""
 
     def __init__(
-        self,
-        given: GenerationInput,
-        model: ResolvedModel,
-        params: SamplingParams,
-        style: CallFormat,
-        model_limits: ModelLimits,
+        self, given: GenerationInput, model: ResolvedModel, model_limits: ModelLimits
     ) -> None:
         self.choices: list[Choice] = []
         self._given = given
         self._model = model
-        self._params = params
-        self._style = style
         self._model_limits = model_limits
-        self._tag_ids = tag_ids(model.tokenizer, style) if given.tool_choice else frozenset()
         self._num_prompt_logprobs = 0
         self._interned_ids: dict[int, int] = {}
         # The client's id makes an engine request traceable. The random part makes it unique,
         # also when clients repeat an id, and across ingresses.
         self._id_prefix = f"{given.info.request_id}-{secrets.token_hex(8)}"
 
-    def add_prompt(self, token_ids: Sequence[int], prediction: Sequence[int]) -> None:
+    def add_prompt(
+        self,
+        token_ids: Sequence[int],
+        params: SamplingParams,
+        reply_format: ReplyFormat,
+        prediction: Sequence[int],
+    ) -> None:
         """Check a prompt against the model's limits, and add its choices."""
         self._count_prompt_logprobs(len(token_ids))
         request = admit(
             token_ids,
-            self._params,
+            params,
             self._model.adapter,
             self._model_limits,
             task=self._given.task,
@@ -178,19 +160,19 @@ class _ChoiceBuilder:
         if self.choices:
             request = replace(request, prompt_token_ids=self._interned(request.prompt_token_ids))
 
-        vocabulary = self._model.tokenizer.vocabulary
-        text_options = self._given.text_options
         for number in range(self._given.n):
             if number:
                 request = replace(request, id=self._next_request_id(), choice=number)
-            processor = OutputProcessor(vocabulary, request, text_options, self._tag_ids)
-            self.choices.append(Choice(len(self.choices), request, processor, self._reply_parser()))
+            processor = reply_format.output_processor(request, self._given.text_options)
+            self.choices.append(
+                Choice(len(self.choices), request, processor, reply_format.parser())
+            )
 
     def _next_request_id(self) -> str:
         return f"{self._id_prefix}-{len(self.choices)}"
 
     def _count_prompt_logprobs(self, num_tokens: int) -> None:
-        num_alternatives = self._params.prompt_logprobs
+        num_alternatives = self._given.params.prompt_logprobs
         if num_alternatives is None:
             return
         self._num_prompt_logprobs += num_tokens * self._given.n * (num_alternatives + 1)
@@ -201,18 +183,3 @@ class _ChoiceBuilder:
     def _interned(self, token_ids: Sequence[int]) -> tuple[int, ...]:
         """Use one object for each distinct id, which makes many long prompts a fifth the size."""
         return tuple(map(self._interned_ids.setdefault, token_ids, token_ids))
-
-    def _reply_parser(self) -> ReplyParser:
-        if not self._given.tool_choice and not isinstance(self._given.prompts[0], Conversation):
-            return ReplyParser()
-        name = self._model.reasoning_parser
-        tags = REASONING_PARSERS[name] if name else THINK
-        splitter = ThinkSplitter(tags, is_open=False, strips_tags=bool(name))
-        return ReplyParser(splitter, self._tool_parser(), returns_reasoning=bool(name))
-
-    def _tool_parser(self) -> ToolParser | None:
-        tools = self._given.tool_choice
-        if tools is None:
-            return None
-        names = {function.name for function in tools.functions}
-        return ToolParser(self._style, names, parallel=tools.allows_parallel_calls)

@@ -1,35 +1,28 @@
-"""Conversations, and how they are fitted to what a chat template can take.
+"""Conversations, and how they are fitted to what a chat template can take."""
 
-A template declares nothing of what it supports, and one that does not know a role or a field mostly
-drops it in silence. So its features are read from its source, here and in `tool_calls.call_format`.
-The source is only searched: it may be an adapter's, which is parsed nowhere but in the sandbox.
-"""
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
 
-import hashlib
-import json
-import re
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-
-from lora_serve.sandbox.content_parts import join_parts, may_read_parts
-from lora_serve.text.grammar import json_text
+from lora_serve.sandbox.content_parts import join_parts
+from lora_serve.sandbox.template_traits import TemplateTraits
+from lora_serve.text import messages as rewrite
+from lora_serve.text.calls.formats import CallFormat
 from lora_serve.text.tokenizer import ChatOptions, Json
-from lora_serve.text.tool_calls import short_call_id
 
 ONLY_TEXT = "only text is served: no images, audio, video or files"
 """Why any other part of a message is refused."""
 
-_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
-_ID_LENGTH_CHECK = re.compile(r"id\W{0,8}length\s{0,8}!=\s{0,8}9\b")
-_TOOLS_HEADING = 'Functions, each called as {"name": ..., "arguments": {...}}:'
+_ASSISTANT_FIELDS = frozenset(["tool_calls", "reasoning_content"])
 
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
     """Messages and tools in the shapes of OpenAI's chat, whatever protocol they came in.
 
-    A protocol knows nothing of templates: `fit_to_template` does the rest.
+    A protocol knows nothing of templates: `forms_of` does the rest.
     """
 
     messages: Sequence[Json]
@@ -47,108 +40,122 @@ class Conversation:
     reasoning_effort: str | None = None
     """For the few templates that read it. "none" turns thinking off, and any other turns it on."""
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it holds nothing that templates differ on, so that their traits do not matter."""
+        if self.tools or self.has_later_system:
+            return False
+        return not any(
+            message["role"] in ("developer", "tool") or not _ASSISTANT_FIELDS.isdisjoint(message)
+            for message in self.messages
+        )
 
-def fit_to_template(conversation: Conversation, template: str, has_processor: bool) -> Conversation:
-    """Rewrite the parts of a conversation that the template would drop or refuse.
+    @property
+    def has_later_system(self) -> bool:
+        """Whether a message after the first is the system's or the developer's."""
+        return any(message["role"] in ("system", "developer") for message in self.messages[1:])
 
-    A vision model's template joins a message's parts in its own way, as under its processor.
+    @property
+    def wants_thinking(self) -> bool | None:
+        if self.thinking is None and self.reasoning_effort:
+            return self.reasoning_effort != "none"
+        return self.thinking
+
+    @property
+    def begun_reply(self) -> str:
+        """The text of the final message, if the reply is to continue that."""
+        is_continued = self.options.continue_final_message
+        return join_parts(self.messages[-1]["content"]) if is_continued else ""
+
+
+class Form(NamedTuple):
+    """One way to hand a conversation to a template."""
+
+    messages: Sequence[Json]
+    tools: Sequence[Json]
+    options: ChatOptions
+    tools_mark: str
+    """A text that is in the prompt if the tools are."""
+
+
+def forms_of(
+    conversation: Conversation, traits: TemplateTraits, call_format: CallFormat, keeps_parts: bool
+) -> Iterator[Form]:
+    """Yield ever simpler forms of a conversation, for when the template will not take the last.
+
+    The first changes only what the `traits` call for. The last is text, in turns of the user and
+    the assistant. With `keeps_parts`, a message's parts are left for the template to join.
     """
+    forms = _each_form(conversation, traits, call_format, keeps_parts)
+    return (form for form, _ in groupby(forms))  # none twice in a row
+
+
+def _each_form(
+    conversation: Conversation, traits: TemplateTraits, call_format: CallFormat, keeps_parts: bool
+) -> Iterator[Form]:
     messages = conversation.messages
+    if not keeps_parts:
+        messages = list(map(rewrite.with_plain_text, messages))
+    conversation = replace(conversation, messages=messages, options=_with_thinking(conversation))
+    if not (traits.drops_later_system and conversation.has_later_system):
+        yield _fit(conversation, traits, call_format)
+
+    in_turns = rewrite.in_alternation(messages, keeps_system=True)
+    yield _fit(replace(conversation, messages=in_turns), traits, call_format)
+
+    as_text = _fit(conversation, TemplateTraits(), call_format)
+    for keeps_system in (True, False):
+        in_turns = rewrite.in_alternation(as_text.messages, keeps_system=keeps_system)
+        yield as_text._replace(messages=in_turns)
+
+
+def _fit(conversation: Conversation, traits: TemplateTraits, call_format: CallFormat) -> Form:
+    """Rewrite the parts of a conversation that the template would drop or refuse."""
+    messages = list(_fit_history(conversation.messages, traits, call_format))
     tools = conversation.tools
-    messages = _with_parsed_arguments(messages)
-    if not (has_processor and may_read_parts(template)):
-        messages = [_with_plain_text(message) for message in messages]
-    if "developer" not in template:
-        messages = [_developer_as_system(message) for message in messages]
-    if any(map(_has_call_ids, messages)) and _ID_LENGTH_CHECK.search(template):
-        messages = [_with_short_call_ids(message) for message in messages]
-    if "tools" not in template and "tool_calls" not in template:
-        messages = _spell_out(messages, tools)
-        tools = []
-    return Conversation(messages, tools, _with_thinking(conversation))
+    options = conversation.options
+    if not tools:
+        return Form(messages, (), options, "")
+    last_name = tools[-1]["function"]["name"]
+    if traits.tools_place == "variable":
+        return Form(messages, tools, options, last_name)
+    if traits.tools_place == "system_message":
+        return Form(rewrite.with_tools_in_system_message(messages, tools), (), options, last_name)
+    messages = rewrite.with_tools_as_text(messages, tools, call_format)
+    return Form(messages, (), options, rewrite.TOOLS_HEADING)
+
+
+def _fit_history(
+    given: Sequence[Json], traits: TemplateTraits, call_format: CallFormat
+) -> Iterable[Json]:
+    messages: Iterable[Json] = given
+    if traits.arguments_form is None:
+        messages = map(partial(rewrite.calls_as_text, call_format), messages)
+    else:
+        if not traits.takes_parallel_calls:
+            messages = rewrite.one_call_to_a_turn(given)
+        if traits.arguments_form == "object":
+            messages = map(rewrite.with_arguments_as_objects, messages)
+        else:
+            messages = map(rewrite.with_arguments_as_text, messages)
+        if traits.puts_text_after_results:
+            messages = map(rewrite.text_beside_calls_as_reasoning, messages)
+    if not traits.takes_any_call_id:
+        messages = map(rewrite.with_short_call_ids, messages)
+    if not traits.takes_results:
+        messages = map(rewrite.result_as_text, messages)
+    if not traits.knows_developer:
+        messages = map(rewrite.developer_as_system, messages)
+    return map(partial(rewrite.with_reasoning_as, traits.reasoning_key), messages)
 
 
 def _with_thinking(conversation: Conversation) -> ChatOptions:
     """Set the variables by which templates switch thinking, unless the client has set them."""
-    thinking = conversation.thinking
+    thinking = conversation.wants_thinking
     variables: dict[str, object] = {}
     if effort := conversation.reasoning_effort:
         variables["reasoning_effort"] = effort
-        if thinking is None:
-            thinking = effort != "none"
     if thinking is not None:
         variables |= {"enable_thinking": thinking, "thinking": thinking}
     options = conversation.options
     return options._replace(variables={**variables, **(options.variables or {})})
-
-
-def _with_parsed_arguments(messages: Sequence[Json]) -> list[Json]:
-    return [
-        {**message, "tool_calls": list(map(_parsed_call, message["tool_calls"]))}
-        if "tool_calls" in message
-        else message
-        for message in messages
-    ]
-
-
-def _parsed_call(call: Json) -> Json:
-    arguments = call["function"]["arguments"]
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments or "{}")
-    return {**call, "function": {**call["function"], "arguments": arguments}}
-
-
-def _with_plain_text(message: Json) -> Json:
-    content = message["content"]
-    return message if isinstance(content, str) else {**message, "content": join_parts(content)}
-
-
-def _developer_as_system(message: Json) -> Json:
-    return {**message, "role": "system"} if message["role"] == "developer" else message
-
-
-def _has_call_ids(message: Json) -> bool:
-    return "tool_calls" in message or "tool_call_id" in message
-
-
-def _with_short_call_ids(message: Json) -> Json:
-    """Give a message the ids of nine letters and digits that Mistral's templates demand."""
-    fitted = dict(message)
-    if "tool_calls" in message:
-        calls = message["tool_calls"]
-        fitted["tool_calls"] = [{**call, "id": _shorten(call["id"])} for call in calls]
-    if "tool_call_id" in message:
-        fitted["tool_call_id"] = _shorten(message["tool_call_id"])
-    return fitted
-
-
-def _shorten(call_id: str) -> str:
-    """Return a short id. A call and its result get the same one, in every request."""
-    if _SHORT_ID.fullmatch(call_id):
-        return call_id
-    return short_call_id(hashlib.sha256(call_id.encode()).digest())
-
-
-def _spell_out(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:
-    """Put the tools, the calls and their results into the messages' text."""
-    spelt = [_spell_out_message(message) for message in messages]
-    if tools:
-        listing = "\n".join(map(_function_text, tools))
-        first = _with_plain_text(spelt[0])
-        spelt[0] = {**first, "content": f"{_TOOLS_HEADING}\n{listing}\n\n{first['content']}"}
-    return spelt
-
-
-def _spell_out_message(message: Json) -> Json:
-    if message["role"] == "tool":
-        result = join_parts(message["content"])
-        return {"role": "user", "content": f"The function returned: {result}"}
-    if "tool_calls" not in message:
-        return message
-    lines = [join_parts(message["content"]), *map(_function_text, message["tool_calls"])]
-    return {**message, "content": "\n".join(line for line in lines if line)}
-
-
-def _function_text(tool_or_call: Json) -> str:
-    return json_text(tool_or_call["function"], ensure_ascii=False)

@@ -12,7 +12,8 @@ _MAX_PARTIAL_CHARACTER_BYTES = 3
 class Detokenizer:
     """Gives the text that each token of a reply adds to its prompt.
 
-    Special tokens are left out, except those in `shown_special_ids`.
+    Special tokens are left out, except those in `shown_special_ids`. With `opens_message`, the
+    reply is a text of its own, and so drops the space that SentencePiece puts before a first word.
 
     It feeds the tokens' bytes to Python's UTF-8 decoder, so a token's cost does not depend on
     those before it. tokenizers' `DecodeStream` takes quadratic time over a run of invalid bytes or
@@ -26,11 +27,12 @@ class Detokenizer:
         prompt_token_ids: Sequence[int] = (),
         *,
         shown_special_ids: Set[int] = frozenset(),
+        opens_message: bool = False,
     ) -> None:
         self._vocabulary = vocabulary
         self._special_ids = vocabulary.special_ids
         self._shown_special_ids = shown_special_ids
-        self._opens_text = all(map(self._is_hidden, prompt_token_ids))
+        self._opens_text = opens_message or all(map(self._is_hidden, prompt_token_ids))
 
         # A prompt given as ids may end inside a character, which the reply then completes.
         self._utf8 = _Utf8Decoder(errors="replace")

@@ -29,6 +29,11 @@ class Finish(NamedTuple):
     has_cut_call: bool = False
     """Whether it ended inside its last call, whose arguments are then no whole JSON."""
 
+    @property
+    def is_cut(self) -> bool:
+        """Whether a limit or a stop string has ended the reply, and not the model."""
+        return self.end_token_id is None
+
 
 class TextDelta(NamedTuple):
     """What one of the engine's outputs adds to a reply."""
@@ -46,7 +51,7 @@ class OutputProcessor:
     """Turns one request's outputs into text, and ends the reply at an end token or a stop string.
 
     The engine knows no stop strings, so the caller aborts the request once a delta has a `finish`.
-    The special tokens in `shown_special_ids` are never skipped.
+    `shown_special_ids` and `opens_message` are for the `Detokenizer`.
     """
 
     def __init__(
@@ -55,11 +60,16 @@ class OutputProcessor:
         request: Request,
         options: TextOptions,
         shown_special_ids: Set[int] = frozenset(),
+        *,
+        opens_message: bool = False,
     ) -> None:
         if not options.skip_special_tokens:
             shown_special_ids = vocabulary.special_ids
         self._detokenizer = Detokenizer(
-            vocabulary, request.prompt_token_ids, shown_special_ids=shown_special_ids
+            vocabulary,
+            request.prompt_token_ids,
+            shown_special_ids=shown_special_ids,
+            opens_message=opens_message,
         )
         self._stop_checker = StopChecker(request.params.stop, request.params.min_tokens)
         self._eos_token_ids = frozenset() if request.params.ignore_eos else request.eos_token_ids

@@ -1,8 +1,10 @@
 """Finding a reply's think block as it arrives."""
 
+from enum import Enum, auto
 from typing import NamedTuple
 
 from lora_serve.text.stops import safe_length
+from lora_serve.text.vocabulary import Vocabulary
 
 
 class ThinkTags(NamedTuple):
@@ -10,9 +12,16 @@ class ThinkTags(NamedTuple):
 
     opener: str
     closer: str
+    padding: str = ""
+    """Between the closer and the answer."""
+
+    def close(self, prompt: str) -> str:
+        """Close the block that a prompt leaves open, as a template does when thinking is off."""
+        line_break = "\n" if self.padding else ""
+        return f"{prompt}{line_break}{self.closer}{self.padding}"
 
 
-THINK = ThinkTags("<think>", "</think>")
+THINK = ThinkTags("<think>", "</think>", "\n\n")
 CHANNEL = ThinkTags("<|channel>thought", "<channel|>")
 BRACKETS = ThinkTags("[THINK]", "[/THINK]")
 
@@ -25,9 +34,35 @@ REASONING_PARSERS = {
 """By vLLM's names."""
 
 
-def is_open_at_end(prompt: str, tags: ThinkTags) -> bool:
-    """Tell whether a prompt ends by opening a think block."""
-    return prompt.rstrip().endswith(tags.opener)
+class Thinking(Enum):
+    """Where a prompt leaves the model."""
+
+    OPEN = auto()
+    """Inside a think block."""
+    POSSIBLE = auto()
+    """Free to begin its reply with one."""
+    OVER = auto()
+    """Past the block, or told to have none."""
+
+
+def own_think_tags(vocabulary: Vocabulary) -> ThinkTags:
+    """Return the tags that a model has tokens for, or else the usual ones."""
+    for tags in (CHANNEL, BRACKETS):
+        if vocabulary.token_id(tags.closer) is not None:
+            return tags
+    return THINK
+
+
+def thinking_after(prompt: str, tags: ThinkTags, begun_reply: str = "") -> Thinking:
+    """Tell where a prompt leaves the model. It ends with `begun_reply`, if that is continued."""
+    ending = prompt.rstrip()
+    begun_reply = begun_reply.strip()
+    if tags.closer in begun_reply:
+        return Thinking.OVER
+    before_reply = ending.removesuffix(begun_reply).rstrip()
+    if before_reply.endswith(tags.opener) or begun_reply.startswith(tags.opener):
+        return Thinking.OPEN
+    return Thinking.OVER if begun_reply or ending.endswith(tags.closer) else Thinking.POSSIBLE
 
 
 class ThinkSplitter:

@@ -1,9 +1,9 @@
 """Splitting a reply's text into its parts as it arrives."""
 
+from lora_serve.text.calls.parser import ToolParser
 from lora_serve.text.output_processor import Finish
 from lora_serve.text.parts import JoinedParts, Part, Reasoning, Text
 from lora_serve.text.reasoning import ThinkSplitter
-from lora_serve.text.tool_parser import ToolParser
 
 
 class ReplyParser:
@@ -30,16 +30,19 @@ class ReplyParser:
         splitter = self._think_splitter
         return splitter.block_length if splitter and self._thinking_part is Reasoning else 0
 
-    def add(self, text: str, *, final: bool = False) -> list[Part]:
-        """Return the parts that this text adds, in order."""
+    def add(self, text: str, finish: Finish | None = None) -> list[Part]:
+        """Return the parts that this text adds, in order. The last text comes with the `finish`."""
         if not self._think_splitter and not self._tool_parser:
             return [Text(text)] if text else []
-        joined = JoinedParts()
+        parts: list[Part] = []
         if self._think_splitter:
-            thinking, text = self._think_splitter.add(text, final=final)
-            joined.add(self._thinking_part(thinking))
-        answer = self._tool_parser.add(text, final=final) if self._tool_parser else [Text(text)]
-        for part in answer:
+            thinking, text = self._think_splitter.add(text, final=finish is not None)
+            parts.append(self._thinking_part(thinking))
+        parts += self._tool_parser.add(text) if self._tool_parser else [Text(text)]
+        if self._tool_parser and finish:
+            parts += self._tool_parser.finish(is_cut=finish.is_cut)
+        joined = JoinedParts()
+        for part in parts:
             joined.add(part)
         return joined.parts()
 

@@ -57,7 +57,7 @@ class TokenTable:
     opens_without_space: bytes
     """A flag for each token."""
     tag_ids: dict[str, int]
-    """The tokens that are spelt like `<tool_call>`."""
+    """The tokens that are spelt like `<tool_call>` or `[ARGS]`."""
 
     def token_bytes(self, token_id: int) -> bytes:
         if token_id + 1 >= len(self.starts):
@@ -181,7 +181,7 @@ def _tabulate(loaded: LoadedVocabulary) -> TokenTable:
 
 
 def _is_tag(spelling: str) -> bool:
-    return spelling.startswith("<") and spelling.endswith(">") and len(spelling) <= _MAX_TAG_LENGTH
+    return spelling[:1] + spelling[-1:] in ("<>", "[]") and len(spelling) <= _MAX_TAG_LENGTH
 
 
 def _explaining_failure(work: Callable[[], T], kind: type[LoraServeError]) -> T:

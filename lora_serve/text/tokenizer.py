@@ -13,7 +13,8 @@ from lora_serve.checkpoint.processor import has_processor
 from lora_serve.errors import AdapterError, ConfigError, RequestError
 from lora_serve.sandbox.process import LimitError
 from lora_serve.sandbox.sandbox import Job
-from lora_serve.sandbox.templates import render_template
+from lora_serve.sandbox.template_traits import TemplateTraits
+from lora_serve.sandbox.templates import render_template, try_template
 from lora_serve.tenancy import to_thread
 from lora_serve.text import sandboxed
 from lora_serve.text.vocabulary import LoadedVocabulary, Vocabulary
@@ -40,16 +41,23 @@ class Tokenizer:
     """Gives the ids that transformers gives, and the bytes that each token stands for.
 
     The constructor trusts its folder, and loads the tokenizer in this process. An adapter's comes
-    from `of_adapter`, and is only ever run in a sandbox.
+    from `of_adapter`, and is only ever run in a sandbox. A `chat_template` replaces the folder's,
+    here and for adapters without their own.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         loaded = LoadedVocabulary(folder)
         self.named_tokens = loaded.named_tokens
         """As in {"eos_token": "</s>"}."""
         self.has_processor = has_processor(folder)
         """Whether it is a vision model's, whose processor gives the template a message's parts."""
-        self._chat_templates = loaded.chat_templates
+        self.has_own_template = False
+        """Whether it is an adapter's, with a template that the base model does not have."""
+        self._saved_templates = _by_name(loaded.chat_templates)
+        """The base model's, as its folder has them."""
+        self._templates = {"default": chat_template} if chat_template else self._saved_templates
+        self._traits: dict[str, TemplateTraits] = {}
+        """By the source of each template that has been tried."""
         self._folder = folder
         self._loaded: LoadedVocabulary | None = loaded
         """None for an adapter's tokenizer that encodes or decodes in its own way."""
@@ -79,12 +87,24 @@ class Tokenizer:
 
     def chat_template(self, *, tools: bool = False) -> str | None:
         """Return the template's source. Some models have a second one for use with tools."""
-        templates = self._chat_templates
-        if not isinstance(templates, dict):
-            return templates
-        if tools and templates.get("tool_use"):
-            return templates["tool_use"]
-        return templates.get("default")
+        if tools and self._templates.get("tool_use"):
+            return self._templates["tool_use"]
+        return self._templates.get("default")
+
+    def traits(self, *, tools: bool, owner: Hashable = None) -> TemplateTraits:
+        """Return what the template can do. The first call tries that in a sandbox. Blocks."""
+        template = self._require_template(tools=tools)
+        if template not in self._traits:
+            self._traits[template] = try_template(template, self.named_tokens, owner=owner).result()
+        return self._traits[template]
+
+    async def traits_async(self, *, tools: bool, owner: Hashable = None) -> TemplateTraits:
+        """Do as `traits` does, without blocking the event loop."""
+        template = self._require_template(tools=tools)
+        if template not in self._traits:
+            job = try_template(template, self.named_tokens, owner=owner)
+            self._traits[template] = await job.wait()
+        return self._traits[template]
 
     def render_chat(
         self,
@@ -97,11 +117,7 @@ class Tokenizer:
         """Start to render a conversation in a sandbox, whose time the `owner`s share fairly."""
         options = options or ChatOptions()
         variables = options.variables or {}
-        template = self.chat_template(tools=bool(tools))
-        if template is None:
-            raise RequestError(
-                "this model has no chat template; send it a plain prompt", "messages"
-            )
+        template = self._require_template(tools=bool(tools))
         reserved = _reserved_variables() & variables.keys() if variables else None
         if reserved:
             raise RequestError(
@@ -168,6 +184,16 @@ class Tokenizer:
         """Return the id of a tag such as `<tool_call>`, if that is one token."""
         return self.vocabulary.token_id(token)
 
+    def _require_template(self, *, tools: bool) -> str:
+        template = self.chat_template(tools=tools)
+        if template is None:
+            raise RequestError(
+                "this model has no chat template; send it a plain prompt, "
+                "or start the server with --chat-template",
+                "messages",
+            )
+        return template
+
     def _derive(self, folder: Path, description: sandboxed.Description) -> Self:
         """Make an adapter's tokenizer, sharing the vocabulary of an equal one if there is one.
 
@@ -176,7 +202,12 @@ class Tokenizer:
         relative = self if description.table is None else self._relatives.get(description.digest)
         own = copy.copy(relative or self)
         own.named_tokens = description.named_tokens
-        own._chat_templates = description.chat_templates
+        own._traits = {}
+        saved = _by_name(description.chat_templates)
+        # Its folder is laid over the base's, and trainers save copies of the base's templates.
+        changed = {name: t for name, t in saved.items() if t != self._saved_templates.get(name)}
+        own.has_own_template = bool(changed)
+        own._templates = saved if "default" in changed else self._templates | changed
         if description.table is not None:
             if relative is None:
                 own._folder = folder
@@ -184,6 +215,12 @@ class Tokenizer:
                 own.vocabulary = description.table
             self._relatives[description.digest] = own
         return own
+
+
+def _by_name(templates: str | dict[str, str] | None) -> dict[str, str]:
+    if isinstance(templates, dict):
+        return templates
+    return {} if templates is None else {"default": templates}
 
 
 @cache

@@ -20,6 +20,8 @@ MAY_CALL = ToolChoice([Function("now")], is_required=False, allows_parallel_call
 
 
 def prepare(service, *, is_large=False, stop=(), **fields):
+    if "tool_choice" in fields:
+        fields["prompts"] = [Conversation(HELLO, [{"function": {"name": "now"}}])]
     defaults = {
         "info": RequestInfo("trace-1", is_large),
         "model": "",

@@ -14,6 +14,12 @@ CHATML = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
+TAGS = (
+    *("<tool_call>", "</tool_call>", "<think>", "</think>", "<|tool_call|>", "<|/tool_call|>"),
+    *("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
+)
+"""The tags of calls and of thinking that are one token in some family."""
 
 
 def save_byte_level(folder, chat_template=CHATML, special=()):
@@ -62,7 +68,9 @@ HERMES = (
 LLAMA_3 = (
     "{{ tools | tojson }}{% for m in messages %}"
     "<|start_header_id|>{{ 'ipython' if m.role == 'tool' else m.role }}\n"
-    "{{ m.content }}</s>{% endfor %}"
+    "{{ m.content }}{% for call in m.tool_calls %}"
+    "{{ {'name': call.function.name, 'parameters': call.function.arguments} | tojson }}"
+    "{% endfor %}</s>{% endfor %}"
 )
 ENDLESS = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
 

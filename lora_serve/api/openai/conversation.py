@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from lora_serve.api.functions import FunctionDefinition, parse_arguments
+from lora_serve.api.functions import FunctionDefinition, check_arguments
 from lora_serve.api.http.request_model import HistoryModel, RequestModel, only
 from lora_serve.serving import limits
 from lora_serve.text.chat_template import ONLY_TEXT, Conversation
@@ -56,6 +56,8 @@ class Message(HistoryModel):
     content: str | Annotated[list[TextPart], Field(fail_fast=True)] = ""
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None
+    """vLLM's newer name for `reasoning_content`. Other servers' objects are dropped."""
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
     function_call: Annotated[Any, only(None)] = None
@@ -90,7 +92,7 @@ class ConversationRequest(RequestModel):
     def conversation(self, *, with_tools: bool) -> Conversation:
         """Return the conversation as plain data. The work grows with the body's size."""
         messages = [_as_plain(message) for message in self.messages]
-        parse_arguments(messages, "messages")
+        check_arguments(messages, "messages")
         tools = [tool.function.as_tool() for tool in self.tools] if with_tools else []
 
         add_generation_prompt = self.add_generation_prompt
@@ -105,7 +107,9 @@ class ConversationRequest(RequestModel):
 
 
 def _as_plain(message: Message) -> dict[str, Any]:
-    fields = message.model_dump(exclude_none=True)
+    fields = message.model_dump(exclude_none=True, exclude={"reasoning"})
+    if isinstance(message.reasoning, str):
+        fields.setdefault("reasoning_content", message.reasoning)
     if not message.tool_calls:
         del fields["tool_calls"]
     return fields

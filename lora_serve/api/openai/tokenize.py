@@ -46,7 +46,7 @@ def add_routes(routes: Routes, context: Context) -> None:
         if text is None:
             convert = partial(request.conversation, with_tools=True)
             conversation = await off_loop_if(info.is_large, convert)
-            text = await model.render(conversation, is_large=info.is_large)
+            text, _ = await model.chat.render(conversation, is_large=info.is_large)
 
         add_special_tokens = request.add_special_tokens
         if add_special_tokens is None:

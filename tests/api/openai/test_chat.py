@@ -134,9 +134,9 @@ def test_the_model_sees_its_tools_its_call_and_the_result(tmp_path, template):
 def test_call_ids_suit_a_template_that_demands_nine_characters(tmp_path):
     refuse = "{{ raise_exception('Tool call IDs should be alphanumeric strings with length 9!') }}"
     template = (
-        "{% for m in messages %}{% for call in m.tool_calls %}"
+        "{% for m in messages %}{{ m.content }} {% for call in m.tool_calls %}"
         "{% if not call.id is defined or call.id|length != 9 %}REFUSE{% endif %}"
-        "{{ call.id }} {% endfor %}"
+        "{{ call.function | tojson }} {{ call.id }} {% endfor %}"
         "{% if m.role == 'tool' %}{% if m.tool_call_id|length != 9 %}REFUSE{% endif %}"
         "{{ m.tool_call_id }}{% endif %}"
         "{% endfor %}."
@@ -156,18 +156,19 @@ def test_call_ids_suit_a_template_that_demands_nine_characters(tmp_path):
             sent_back = {**message, "tool_calls": [{**call, "id": call_id}]}
             result = {"role": "tool", "tool_call_id": call_id, "content": "snow"}
             assert server.chat(messages=[*QUESTION, sent_back, result], **request).is_success
-            of_call, of_result = last_prompt(server).removesuffix(".").split()
+            *_, of_call, _, of_result = last_prompt(server).removesuffix(".").split()
             assert of_call == of_result
             shown.append(of_call)
         assert shown[0] == call["id"] and len(set(shown)) == 3
 
 
 def test_other_templates_see_call_ids_as_they_were_sent(tmp_path):
-    with serving_template(tmp_path, "{# tools #}{{ messages[0].tool_call_id }}") as server:
+    template = "{{ tools }}{% for m in messages %}{{ m.content }} {{ m.tool_call_id }}{% endfor %}"
+    with serving_template(tmp_path, template) as server:
         server.chat(
             messages=[{"role": "tool", "tool_call_id": "functions.weather:0", "content": "snow"}]
         )
-        assert last_prompt(server) == "functions.weather:0"
+        assert last_prompt(server).endswith("snow functions.weather:0")
 
 
 def test_tokenize_and_detokenize(scripted, tokenizer):

@@ -59,7 +59,6 @@ TOOL = {"type": "function", "function": {"name": "now"}}
             "response_format",
         ),
         ("chat", {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
-        ("chat", {"tools": [TOOL]}, "tool_choice"),
         ("chat", {"tools": [TOOL, TOOL], "tool_choice": "required"}, "tools"),
         ("chat", {"tool_choice": "required"}, "tool_choice"),
         ("chat", {"tool_choice": TOOL}, "tool_choice"),

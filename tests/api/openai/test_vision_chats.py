@@ -88,7 +88,7 @@ def test_each_role_gets_the_form_that_its_branch_prints(tmp_path):
 
 def test_a_tools_result_in_parts_is_not_printed_as_a_list(tmp_path):
     template = EITHER.replace("m.content is string", "m.content is string or m.role == 'tool'")
-    folder = save_model(tmp_path, {"chat_template.json": "{# tool_calls #}" + template})
+    folder = save_model(tmp_path, {"chat_template.json": "{{ tools or '' }}" + template})
     messages = [{"role": "tool", "tool_call_id": "a", "content": parts("42")}]
     assert served_prompts(folder, messages) == ["<s>tool:42</s>"]
 
