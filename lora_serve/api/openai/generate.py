@@ -112,6 +112,9 @@ class _TokensFormatter:
         has_usage = self._request.stream_options.include_usage
         return [self._body([], has_usage=True)] if has_usage else []
 
+    def failure_events(self, body: Fields) -> Iterable[object]:
+        return [body]
+
     def whole(self, deltas: Sequence[Delta]) -> object:
         for delta in deltas:
             self._usage.add(delta)

@@ -4,6 +4,7 @@ import pytest
 from tokenizers import normalizers, processors
 from transformers import AutoTokenizer
 
+from lora_serve.errors import GenerationError
 from lora_serve.text.tokenizer import Tokenizer
 from tests.api.scripted import adapter
 from tests.api.serving import events_of
@@ -129,3 +130,9 @@ def test_echo_gives_offsets_in_the_text_as_it_was_sent(scripted, tmp_path, chang
     scripted.service.folders[own.digest] = tmp_path
     response = scripted.complete(model="own", prompt=text, echo=True, logprobs=0, max_tokens=1)
     assert response.json()["choices"][0]["logprobs"]["text_offset"] == [*expected, len(text)]
+
+
+def test_a_stream_of_tokens_tells_of_its_failure(scripted):
+    scripted.service.misbehave(2, GenerationError("the logits are not finite"))
+    *_, failure, end = events_of(generate(scripted, {}, stream=True))
+    assert (failure["error"]["code"], end) == ("generation_failed", "[DONE]")
