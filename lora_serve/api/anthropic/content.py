@@ -77,9 +77,11 @@ def chat_messages(system: Texts, messages: Sequence[InputMessage]) -> list[dict[
     if system:
         transcript.add_text("system", _texts(system))
     for position, message in enumerate(messages):
-        if isinstance(message.content, str) or not message.content:
-            transcript.add_text(message.role, [message.content or ""])
+        if isinstance(message.content, str):
+            transcript.add_text(message.role, [message.content])
             continue
+        if not message.content:
+            transcript.add_text(message.role, [])
         for block in message.content:
             if block.type not in _BLOCKS_OF_ROLE[message.role]:
                 param = f"messages[{position}]"

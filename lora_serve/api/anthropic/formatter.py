@@ -43,8 +43,9 @@ class MessageFormatter(BlockFormatter):
 
     def reply_started(self) -> Iterator[object]:
         usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
-        unfinished = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        yield _event("message_start", message=self._head | unfinished)
+        no_ending = {"stop_reason": None, "stop_sequence": None}
+        message = {**self._head, "content": [], **no_ending, "usage": usage}
+        yield _event("message_start", message=message)
 
     def block_started(self, block: Block) -> Iterator[object]:
         yield _event("content_block_start", index=block.index, content_block=_content(block))

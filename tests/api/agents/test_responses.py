@@ -143,13 +143,6 @@ def test_a_response_can_be_sent_back(server, create):
     )
 
 
-def test_the_system_messages_at_the_start_join_the_instructions(server):
-    roles = {"B": "developer", "C": "system", "D": "user", "E": "system"}
-    items = [{"role": role, "content": text} for text, role in roles.items()]
-    post(server, instructions="A", input=items, tools=[]).raise_for_status()
-    assert last_prompt(server).startswith("<s>system\nA\nB\nC</s>\n<s>user\nD</s>\n<s>system\nE")
-
-
 def test_structured_output_is_parsed_by_the_client(server, responses):
     class Sky(BaseModel):
         is_clear: bool

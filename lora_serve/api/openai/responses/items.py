@@ -11,7 +11,6 @@ from lora_serve.text.chat_template import ONLY_TEXT
 
 _TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
-_SYSTEM_ROLES = ("system", "developer")
 _ONLY_WHOLE_ITEMS = (
     "only messages, reasoning, and the calls and outputs of functions are served; "
     "nothing is stored, so send each in full, as clients do if store is false"
@@ -75,16 +74,10 @@ def chat_messages(instructions: str | None, items: str | Sequence[Item]) -> list
     if isinstance(items, str):
         items = [MessageItem(role="user", content=items)]
     transcript = Transcript("input")
-    is_in_system_prompt = bool(instructions)
     if instructions:
         transcript.add_text("system", [instructions])
     for item in items:
-        # Many templates take one system message, and refuse or drop a second.
-        if is_in_system_prompt and isinstance(item, MessageItem) and item.role in _SYSTEM_ROLES:
-            transcript.add_text("system", _texts(item.content))
-        else:
-            is_in_system_prompt = False
-            _add_item(transcript, item)
+        _add_item(transcript, item)
     return transcript.messages()
 
 
