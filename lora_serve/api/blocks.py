@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from pydantic_core import from_json
+
 from lora_serve.api.http.json_pieces import CHARACTERS_PER_TOKEN
 from lora_serve.serving.choice import Delta
 from lora_serve.serving.generation import Generation
@@ -23,7 +25,14 @@ class Block:
     """Gives its kind, and a call's name and id."""
     pieces: list[str] = field(default_factory=list)
     is_cut: bool = False
-    """Whether the reply ended before the model had finished it."""
+    """Whether a limit ended its text, or its arguments are no whole JSON. Known once it ends."""
+
+    def end(self, finish: Finish | None) -> None:
+        """Note that it is over. The reply's last block gets the `finish`."""
+        if isinstance(self.first, ToolCall):
+            self.is_cut = not _is_json(self.payload())
+        else:
+            self.is_cut = finish is not None and finish.reason == "length"
 
     def payload(self) -> str:
         """Return its text so far, or a call's arguments."""
@@ -71,6 +80,7 @@ class BlockFormatter(ABC):
         for part in self._parts_of(delta):
             if not (self.blocks and continues(self.blocks[-1].first, part)):
                 if self.blocks:
+                    self.blocks[-1].end(None)
                     yield from self.block_ended(self.blocks[-1])
                 self.blocks.append(Block(len(self.blocks), part))
                 yield from self.block_started(self.blocks[-1])
@@ -78,7 +88,7 @@ class BlockFormatter(ABC):
                 self.blocks[-1].pieces.append(piece)
                 yield from self.block_grew(self.blocks[-1], piece)
         if delta.finish:
-            self._mark_if_cut(delta.finish)
+            self.blocks[-1].end(delta.finish)
             yield from self.block_ended(self.blocks[-1])
             yield from self.reply_ended(delta.finish)
 
@@ -90,7 +100,8 @@ class BlockFormatter(ABC):
         assert delta.finish
         parts = self._parts_of(delta)
         self.blocks = [Block(index, part, [payload_of(part)]) for index, part in enumerate(parts)]
-        self._mark_if_cut(delta.finish)
+        for block in self.blocks:
+            block.end(delta.finish if block is self.blocks[-1] else None)
         return self.whole_reply(delta.finish)
 
     def size(self) -> int:
@@ -101,7 +112,10 @@ class BlockFormatter(ABC):
         is_empty_reply = delta.finish and not delta.parts and not self.blocks
         return [Text("")] if is_empty_reply else delta.parts
 
-    def _mark_if_cut(self, finish: Finish) -> None:
-        last = self.blocks[-1]
-        is_call = isinstance(last.first, ToolCall)
-        last.is_cut = finish.has_cut_call if is_call else finish.reason == "length"
+
+def _is_json(text: str) -> bool:
+    try:
+        from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return False
+    return True

@@ -83,8 +83,8 @@ class MessageFormatter(BlockFormatter):
     def _stop_reason(self, finish: Finish) -> str:
         if finish.awaits_results:
             calls = [block for block in self.blocks if isinstance(block.first, ToolCall)]
-            are_readable = all(_read_input(call) is not None for call in calls)
-            # With "tool_use", the client would run a broken call on an empty input.
+            are_readable = all(not call.is_cut and _read_input(call) is not None for call in calls)
+            # With "tool_use", the client would run a broken call on a part of its input.
             return "tool_use" if are_readable else "schema_enforcement_failed"
         if finish.reason == "length":
             return "model_context_window_exceeded" if self._is_limited_by_context else "max_tokens"
@@ -121,12 +121,12 @@ def _content(block: Block) -> Fields:
 
 
 def _read_input(call: Block) -> Fields | None:
-    """Return a call's arguments as an object, or None if they are no JSON.
+    """Return a call's arguments as an object, or None if none can be made of them.
 
     Of a cut call it keeps the values that are whole, as the client does with a stream.
     """
     try:
-        values = from_json(call.payload(), allow_partial=call.is_cut)
+        values = from_json(call.payload(), allow_partial=True)
         json.dumps(values, allow_nan=False)  # 1e999 is JSON, but its float cannot be written.
     except ValueError:
         return None

@@ -122,7 +122,7 @@ def test_every_way_to_end(server, create, reply, fields, reason, last_block):
 def test_a_call_whose_input_cannot_be_given_is_not_to_be_run(server, messages, arguments):
     server.service.say(call_of("Oslo").replace('{"city": "Oslo"}', arguments))
     message = messages.create(**REQUEST)
-    assert (message.stop_reason, message.content[0].input) == ("schema_enforcement_failed", {})
+    assert message.stop_reason == "schema_enforcement_failed"
     *_, ending, _ = named_events(post(server, stream=True))
     assert ending["delta"]["stop_reason"] == message.stop_reason
 

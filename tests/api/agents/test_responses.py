@@ -127,6 +127,11 @@ def test_every_way_to_end(server, create, reply, fields, status, last_item, text
     assert response.output_text == text or response.usage.total_tokens == 4096
 
 
+def test_a_broken_call_is_incomplete_wherever_it_stands(server, create):
+    server.service.say(call_of("Oslo").replace('"Oslo"', "Oslo") + call_of("Lima") + "So.")
+    assert [item.status for item in create().output] == ["incomplete", "completed", "completed"]
+
+
 def test_a_response_can_be_sent_back(server, create):
     server.service.say(EVERY_PART)
     output = create().output
