@@ -13,9 +13,11 @@ import openai
 import psutil
 import pytest
 
+from tests.api.agents.common import anthropic_client
+from tests.api.agents.runs import run_agent, run_conversation
 from tests.api.registry_service import push
 from tests.cluster.server import BIN, all_at_once, eventually, request, serving
-from tests.tiny import make_adapter
+from tests.tiny import END_TOKEN, make_adapter
 
 LIMITS = "--max-num-seqs 3 --max-queued-requests 5 --max-num-batched-tokens 16 --max-loras 4"
 
@@ -69,6 +71,17 @@ def test_a_piped_log_has_neither_colours_nor_rays_prefix(server):
     server.http.post("/v1/completions", json=request("a", [1], 1), headers={"X-Request-Id": "bare"})
     eventually(lambda: re.search(r"^[\d-]+ [\d:,]+ INFO bare POST .* model=a ", server.log, re.M))
     assert "\x1b" not in server.log
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_agent_and_anthropics_client_call_a_tool_and_finish(server, stream):
+    """The model is random, so a grammar makes its call, and a bias ends its answer."""
+    ending = {"logit_bias": {str(END_TOKEN): 100}}
+    by_agent = run_agent(server.url, "a", stream=stream, tool_choice="weather", extra_body=ending)
+    with anthropic_client(server) as client:
+        by_anthropic = run_conversation(client, "a", stream=stream, **ending)
+    assert {*by_agent.cities, *by_anthropic.cities} <= {"Oslo", "Lima"}
+    assert len(by_agent.cities) == len(by_anthropic.cities) == 1
 
 
 def test_the_openai_client_gets_each_adapters_own_answer(server, sources, expected):
