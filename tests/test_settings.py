@@ -45,6 +45,7 @@ def model(tmp_path_factory):
         ("--replicas 0", "replicas"),
         ("--keys-file keys.yaml", "needs an admin key"),
         ("--keys-file /no/such/keys.yaml --admin-key k", "keys.yaml': it cannot be read"),
+        ("--chat-template /no/such.jinja", "cannot read /no/such.jinja"),
         ("--lora-modules a", "NAME=PATH"),
         ("--lora-modules a=x a=y", "twice"),
         ("--served-model-name a --lora-modules a=x", "base model's name"),

@@ -15,6 +15,7 @@ from lora_serve.errors import ConfigError
 from lora_serve.identity import AdapterInfo
 from lora_serve.registry.records import store_location
 from lora_serve.serving.tenants.directory import TenantDirectory
+from lora_serve.text.template_file import read_chat_template
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,13 @@ class Setup:
     run: str
     """New each time that the application is deployed, and the same across its actors' restarts."""
     is_state_temporary: bool = False
+    chat_template: str | None = None
+    """The text of `config.chat_template`, whose file other nodes need not have."""
 
     @classmethod
     def of(cls, config: ServerConfig) -> "Setup":
         """Find the base model, and check all that can be checked without an actor."""
+        chat_template = config.chat_template and read_chat_template(config.chat_template)
         base = ModelLocation.find(config.model)
         _check_settings(config, base)
         absolute_paths = {
@@ -50,6 +54,7 @@ class Setup:
             state_dir=state_dir if "://" in state_dir else _absolute(state_dir),
             run=uuid.uuid4().hex,
             is_state_temporary=not config.state_dir,
+            chat_template=chat_template,
         )
 
     @property

@@ -58,6 +58,12 @@ def check_template(template: str) -> None:
         raise AdapterError(f"{error}; simplify the template") from None
 
 
+def check_trusted_template(template: str) -> None:
+    """Do as `check_template` does, but in this process."""
+    _require_short_text(template)
+    _compile(template)
+
+
 def render_template(
     template: str, messages: Sequence[Any], arguments: Mapping[str, Any], *, owner: Hashable
 ) -> Job[str]:

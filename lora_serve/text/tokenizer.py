@@ -41,11 +41,10 @@ class Tokenizer:
     """Gives the ids that transformers gives, and the bytes that each token stands for.
 
     The constructor trusts its folder, and loads the tokenizer in this process. An adapter's comes
-    from `of_adapter`, and is only ever run in a sandbox. A `chat_template` replaces the folder's,
-    here and for adapters without their own.
+    from `of_adapter`, and is only ever run in a sandbox.
     """
 
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+    def __init__(self, folder: Path) -> None:
         loaded = LoadedVocabulary(folder)
         self.named_tokens = loaded.named_tokens
         """As in {"eos_token": "</s>"}."""
@@ -55,7 +54,7 @@ class Tokenizer:
         """Whether it is an adapter's, with a template that the base model does not have."""
         self._saved_templates = _by_name(loaded.chat_templates)
         """The base model's, as its folder has them."""
-        self._templates = {"default": chat_template} if chat_template else self._saved_templates
+        self._templates = self._saved_templates
         self._traits: dict[str, TemplateTraits] = {}
         """By the source of each template that has been tried."""
         self._folder = folder
@@ -64,6 +63,14 @@ class Tokenizer:
         self.vocabulary: Vocabulary = loaded
         self._relatives: WeakValueDictionary[bytes, Self] = WeakValueDictionary()
         """The adapters' tokenizers that are in use, by the digests of their vocabularies."""
+
+    def with_chat_template(self, template: str | None) -> Self:
+        """Return a tokenizer with this template for its own, and for adapters without one."""
+        if template is None:
+            return self
+        changed = copy.copy(self)
+        changed._templates = {"default": template}
+        return changed
 
     def of_adapter(self, folder: Path) -> Self:
         """Load an adapter's own tokenizer in a sandbox. Blocks. Call it on the base model's."""
@@ -136,11 +143,12 @@ class Tokenizer:
         self,
         messages: Sequence[Json],
         tools: Sequence[Json] | None = None,
+        options: ChatOptions | None = None,
         *,
         owner: Hashable = None,
     ) -> list[int]:
-        """Tokenise a conversation, up to where the assistant's reply begins. Blocks."""
-        text = self.render_chat(messages, tools, owner=owner).result()
+        """Tokenise a conversation, by default up to where the assistant's reply begins. Blocks."""
+        text = self.render_chat(messages, tools, options, owner=owner).result()
         return self.encode(text, add_special_tokens=False)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -188,8 +196,7 @@ class Tokenizer:
         template = self.chat_template(tools=tools)
         if template is None:
             raise RequestError(
-                "this model has no chat template; send it a plain prompt, "
-                "or start the server with --chat-template",
+                "this model has no chat template; send it a plain prompt, or set chat_template",
                 "messages",
             )
         return template

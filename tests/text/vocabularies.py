@@ -41,7 +41,7 @@ def save_byte_level(folder, chat_template=CHATML, special=()):
     return folder
 
 
-def save_sentencepiece(folder):
+def save_sentencepiece(folder, chat_template=CHATML):
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "▁"), ("o", "p"), ("▁", "s"), ("▁", "日")]
     pieces = [
         *("<unk>", "<s>", "</s>"),
@@ -51,7 +51,7 @@ def save_sentencepiece(folder):
     ]
     vocab = {piece: i for i, piece in enumerate(pieces)}
     tokenizer = LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
-    tokenizer.chat_template = CHATML
+    tokenizer.chat_template = chat_template
     tokenizer.save_pretrained(folder)
     return folder
 

@@ -51,9 +51,8 @@ class Ingress:
         log_to_stderr(setup.config.log_format)
         with without_collection():
             import_transformers_without_torch()
-            self._tokenizer = await asyncio.to_thread(
-                lambda: Tokenizer(setup.base.folder(weights=False))
-            )
+            tokenizer = await asyncio.to_thread(lambda: Tokenizer(setup.base.folder(weights=False)))
+        self._tokenizer = tokenizer.with_chat_template(setup.chat_template)
         self._config = setup.config
         own_id = serve.get_replica_context().replica_id.unique_id
         self._service = ClusterService(

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 import pytest
+from transformers import AutoTokenizer
 
 from lora_serve.text.tokenizer import Tokenizer
 from tests.api.scripted import ScriptedService, adapter
@@ -190,3 +191,26 @@ def test_reasoning_is_returned_apart(tokenizer):
         server.service.say("<think>\nHm.\n</think>\n\nAt noon.")
         message = server.chat().json()["choices"][0]["message"]
         assert (message["reasoning_content"], message["content"]) == ("Hm.", "At noon.")
+
+
+def test_reasoning_is_taken_back_under_either_name(tmp_path):
+    with serving_template(tmp_path, "{{ messages[1].reasoning_content }}.") as server:
+        for name in ("reasoning", "reasoning_content"):
+            server.chat(messages=[*QUESTION, {"role": "assistant", "content": "So.", name: "Hm"}])
+            assert last_prompt(server) == "Hm."
+
+
+def test_only_a_new_message_drops_the_space_before_its_first_word(tmp_path):
+    template = "{% for m in messages %}[INST] {{ m.content }}{% endfor %} [/INST]"
+    tokenizer = Tokenizer(vocabularies.save_sentencepiece(tmp_path, template))
+    with serving(ScriptedService(tokenizer), tokenizer) as server:
+        server.service.say("the sea")
+        chat = server.client.chat.completions
+        (choice,) = server.chat(return_token_ids=True).json()["choices"]
+        decoded = AutoTokenizer.from_pretrained(tmp_path).decode(choice["token_ids"], True)
+        assert choice["message"]["content"] == decoded == "the sea"
+        chunks = chat.create(model="base", messages=QUESTION, stream=True)
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == "the sea"
+
+        continued = server.chat(continue_final_message=True).json()["choices"][0]["message"]
+        assert continued["content"] == server.complete().json()["choices"][0]["text"] == " the sea"
