@@ -18,6 +18,8 @@ MAX_BANNED_TOKEN_IDS = 256
 class SamplingParams:
     """How to continue a prompt. The names and meanings are OpenAI's and vLLM's."""
 
+    n: int = 1
+    """How many replies `LLM` gives to the prompt. To the engine each is a request of its own."""
     max_tokens: int | None = 16
     """None fills the context. 0 only scores the prompt."""
     min_tokens: int = 0
@@ -84,6 +86,7 @@ class _Range(NamedTuple):
 
 
 _RANGES = {
+    "n": _Range(as_integer, 1, math.inf),
     "max_tokens": _Range(as_integer, 0, math.inf, is_optional=True),
     "min_tokens": _Range(as_integer, 0, math.inf),
     "temperature": _Range(as_float, 0, 100),

@@ -1,7 +1,7 @@
 """Checks of what a caller hands to `LLM`, so that a mistake is a `RequestError` that names it."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 from lora_serve.engine.coercion import as_integer, describe
@@ -9,6 +9,7 @@ from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.errors import RequestError
 from lora_serve.sandbox.grammars import check_grammar
 from lora_serve.text.chat_template import ONLY_TEXT
+from lora_serve.text.tokenizer import ChatOptions, Json
 
 _MEDIA = ("image", "image_url", "audio", "audio_url", "input_audio", "video", "video_url", "file")
 """The types of part, and the keys in a part, for which vision templates print a placeholder."""
@@ -51,6 +52,33 @@ def as_prompts_or_conversations(prompts: object) -> list[str | list[Any]]:
     return as_prompts(items)
 
 
+def as_tools(tools: object) -> list[Json]:
+    """Return the tools as JSON schemas. As in transformers, a documented function is one too."""
+    items = [] if tools is None else _as_list(tools, "tools", "a list")
+    return [_as_tool(_schema_of(item) if callable(item) else item) for item in items]
+
+
+def as_chat_options(
+    add_generation_prompt: bool | None, continue_final_message: bool, variables: object
+) -> ChatOptions:
+    if variables is not None and not isinstance(variables, Mapping):
+        raise RequestError(
+            f"chat_template_kwargs must be a mapping, got {describe(variables)}",
+            "chat_template_kwargs",
+        )
+    if add_generation_prompt is None:
+        add_generation_prompt = not continue_final_message
+    return ChatOptions(add_generation_prompt, continue_final_message, variables)
+
+
+def as_template(template: object) -> str | None:
+    if template is None or (isinstance(template, str) and "{{" in template):
+        return template
+    raise RequestError(
+        f"chat_template must be a template's text, got {describe(template)}", "chat_template"
+    )
+
+
 def is_conversation(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
@@ -81,6 +109,24 @@ def one_for_each(values: object, num_prompts: int, name: str) -> Sequence[Any]:
     if len(values) != num_prompts:
         raise RequestError(f"{name} has {len(values)} items for {num_prompts} prompts", name)
     return values
+
+
+def _schema_of(function: Callable[..., Any]) -> Json:
+    from transformers.utils import get_json_schema
+
+    try:
+        return get_json_schema(function)
+    except Exception as error:  # it raises several kinds for a missing docstring or type
+        raise RequestError(f"tools: {error}", "tools") from error
+
+
+def _as_tool(tool: Any) -> Json:
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    is_named = isinstance(function, Mapping) and isinstance(function.get("name"), str)
+    if not function or not is_named or not isinstance(function.get("parameters") or {}, Mapping):
+        wanted = '{"type": "function", "function": {"name": ..., "parameters": {...}}}'
+        raise RequestError(f"each tool must be a function or {wanted}", "tools")
+    return tool
 
 
 def _refuse_media(message: object) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lora_serve.engine.request import FinishReason, Output, Token
-from lora_serve.text.output_processor import TextDelta
+from lora_serve.engine.request import FinishReason, Token
+from lora_serve.text.tokenizer import Json
 
 
 @dataclass
 class Completion:
-    """What `LLM` returns for one prompt."""
+    """What `LLM` returns for one reply."""
 
     prompt_token_ids: Sequence[int]
     text: str = ""
@@ -20,6 +20,8 @@ class Completion:
     cached_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    tool_calls: list[Json] = field(default_factory=list)
+    """The whole calls that `text` holds, in the shape of an assistant message's `tool_calls`."""
 
     @property
     def token_ids(self) -> list[int]:
@@ -37,15 +39,3 @@ class Classification:
     probs: list[float]
     """A probability for each label, or without `use_activation` a logit."""
     cached_tokens: int = 0
-
-
-def extend(completion: Completion, output: Output, delta: TextDelta) -> None:
-    """Add one of the engine's outputs, and the text that was made of it, to a completion."""
-    completion.text += delta.text
-    completion.tokens += delta.tokens
-    completion.prompt_logprobs = completion.prompt_logprobs or output.prompt_logprobs
-    completion.cached_tokens += output.num_cached_tokens
-    completion.drafted_tokens += output.num_draft_tokens
-    completion.accepted_tokens += output.num_accepted_tokens
-    if delta.finish:
-        completion.finish_reason = delta.finish.reason

@@ -3,7 +3,7 @@
 A call names its adapters, which are converted into the store, and tokenises its prompts. `admit`
 makes a `Request` of each prompt. The `Engine` batches those with all others on its own thread, and
 runs each step on a `Worker`. Its `Output`s come back through the `OutputRouter` to the caller's
-thread, where an `OutputProcessor` turns them into text.
+thread, where a `Collector` turns them into a result.
 
 The server takes the same steps, spread over Ray's processes.
 """
@@ -12,10 +12,13 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple, Self
+
+from tqdm import tqdm
 
 from lora_serve.adapters.storage.fetch import fetch, fingerprint
 from lora_serve.adapters.storage.store import AdapterStore
@@ -33,11 +36,11 @@ from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.engine.structured_output.matcher import GrammarMatcher
 from lora_serve.identity import AdapterInfo
 from lora_serve.llm import arguments
-from lora_serve.llm.completion import Classification, Completion, extend
+from lora_serve.llm.collectors import ClassificationCollector, Collector, CompletionCollector
+from lora_serve.llm.completion import Classification, Completion
 from lora_serve.llm.output_router import OutputRouter
+from lora_serve.llm.prompts import EncodedPrompt, encode_chat, encode_prompt
 from lora_serve.model.distributed import SingleRank
-from lora_serve.text.labels import judge
-from lora_serve.text.output_processor import OutputProcessor, TextOptions
 from lora_serve.text.tokenizer import ChatOptions, Json, Tokenizer
 from lora_serve.worker.startup.settings import choose_device
 from lora_serve.worker.uniproc_executor import UniProcExecutor
@@ -103,19 +106,21 @@ class LLM:
         adapter: AdapterChoice | list[AdapterChoice] = None,
         *,
         prediction: str | Sequence[Prompt | None] | None = None,
+        use_tqdm: bool = True,
     ) -> list[Completion]:
         """Continue texts or lists of token ids.
 
         `params`, `adapter` and `prediction` are one value for all prompts, or a list with one for
         each. A prediction is the reply that is expected: it changes no result, but may speed it up.
+        A prompt's `n` replies follow one another. `use_tqdm` shows progress, on a terminal.
         """
         checked_prompts = arguments.as_prompts(prompts)
         adapters = self._resolve_each(adapter, len(checked_prompts))
-        token_ids = [
-            self._tokenizer(info).encode(prompt) if isinstance(prompt, str) else prompt
+        encoded = [
+            encode_prompt(self._tokenizer(info), prompt)
             for prompt, info in zip(checked_prompts, adapters, strict=True)
         ]
-        return self._run(self._admit(token_ids, params, adapters, prediction))
+        return self._complete(encoded, params, adapters, prediction, use_tqdm)
 
     def chat(
         self,
@@ -124,18 +129,32 @@ class LLM:
         adapter: AdapterChoice | list[AdapterChoice] = None,
         *,
         prediction: str | Sequence[Prompt | None] | None = None,
+        tools: Sequence[Json | Callable[..., Any]] | None = None,
+        chat_template: str | None = None,
+        chat_template_kwargs: Json | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        use_tqdm: bool = True,
     ) -> list[Completion]:
         """Reply to a list of `{"role": ..., "content": ...}` messages, or to each of several lists.
 
         The chat template gets the messages as they are, but for content in a form that it drops.
+        `tools` and the template's arguments are those of transformers' `apply_chat_template`.
+        A template that does not read `tools` gets them in a system message before the others.
         """
         chats = arguments.as_conversations(conversations)
+        checked_tools = arguments.as_tools(tools)
+        template = arguments.as_template(chat_template)
+        options = arguments.as_chat_options(
+            add_generation_prompt, continue_final_message, chat_template_kwargs
+        )
         adapters = self._resolve_each(adapter, len(chats))
-        token_ids = [
-            self._tokenizer(info).encode_chat(messages, owner=info.digest if info else None)
-            for messages, info in zip(chats, adapters, strict=True)
-        ]
-        return self._run(self._admit(token_ids, params, adapters, prediction))
+        encoded = []
+        for messages, info in zip(chats, adapters, strict=True):
+            tokenizer = self._tokenizer(info).with_chat_template(template)
+            owner = info.digest if info else None
+            encoded.append(encode_chat(tokenizer, messages, checked_tools, options, owner))
+        return self._complete(encoded, params, adapters, prediction, use_tqdm)
 
     def classify(
         self,
@@ -143,6 +162,7 @@ class LLM:
         adapter: AdapterChoice | list[AdapterChoice],
         *,
         use_activation: bool = True,
+        use_tqdm: bool = True,
     ) -> list[Classification]:
         """Run a `SEQ_CLS` adapter on what `generate` takes, or on what `chat` does.
 
@@ -150,19 +170,14 @@ class LLM:
         """
         checked_prompts = arguments.as_prompts_or_conversations(prompts)
         adapters = self._resolve_each(adapter, len(checked_prompts))
-        requests = []
+        collectors = []
         for prompt, info in zip(checked_prompts, adapters, strict=True):
             require_task(info, "classify")
             token_ids = self._encode_for_classifier(prompt, info)
-            requests.append(admit(token_ids, CLASSIFYING, info, self._limits, task="classify"))
-
-        results = []
-        for request, output in zip(requests, self._first_outputs(requests), strict=True):
-            assert request.classifier
-            verdict = judge(request.classifier, output.label_logits, use_activation=use_activation)
-            prompt_token_ids = request.prompt_token_ids
-            results.append(Classification(prompt_token_ids, *verdict, output.num_cached_tokens))
-        return results
+            request = admit(token_ids, CLASSIFYING, info, self._limits, task="classify")
+            collectors.append(ClassificationCollector(request, use_activation=use_activation))
+        self._run(collectors, use_tqdm)
+        return [collector.result for collector in collectors]
 
     def close(self) -> None:
         """Stop the engine, and fail the calls that still wait for it."""
@@ -180,6 +195,25 @@ class LLM:
         worker = Worker(config, open_weights, self._store, SingleRank(), choose_device(config))
         worker.warm_up()
         return UniProcExecutor(worker), worker.capacity
+
+    def _complete(
+        self,
+        prompts: Sequence[EncodedPrompt],
+        params: SamplingParams | Sequence[SamplingParams] | None,
+        adapters: Sequence[AdapterInfo | None],
+        prediction: object,
+        use_tqdm: bool,
+    ) -> list[Completion]:
+        """Generate the `n` replies to each prompt."""
+        token_ids = [prompt.token_ids for prompt in prompts]
+        requests = self._admit(token_ids, params, adapters, prediction)
+        collectors = []
+        for request, prompt in zip(requests, prompts, strict=True):
+            for number in range(request.params.n):
+                choice = replace(request, id=f"{request.id}-{number}", choice=number)
+                collectors.append(CompletionCollector(choice, prompt.reply_format))
+        self._run(collectors, use_tqdm)
+        return [collector.result for collector in collectors]
 
     def _admit(
         self,
@@ -200,13 +234,15 @@ class LLM:
             requests.append(admit(prompt, its_params, adapter, self._limits, prediction=expected))
         return requests
 
-    def _run(self, requests: Sequence[Request]) -> list[Completion]:
-        """Run the requests to their ends. The first failure aborts the others."""
-        completions = {request.id: Completion(request.prompt_token_ids) for request in requests}
-        unfinished = {request.id: self._output_processor(request) for request in requests}
+    def _run(self, collectors: Sequence[Collector], use_tqdm: bool) -> None:
+        """Run each collector's request to its end. The first failure aborts the others."""
+        unfinished = {collector.request.id: collector for collector in collectors}
         outputs: SimpleQueue[Output] = SimpleQueue()
-        with self._router.listen(list(completions), outputs.put):
-            self._engine.add_requests(*requests)
+        # None shows the bar only on a terminal. With `miniters=0` its clock runs between replies.
+        disable = None if use_tqdm else True
+        bar = tqdm(total=len(collectors), unit="reply", leave=False, miniters=0, disable=disable)
+        with bar, self._router.listen(list(unfinished), outputs.put):
+            self._engine.add_requests(*(collector.request for collector in collectors))
             try:
                 while unfinished:
                     output = outputs.get()
@@ -214,33 +250,14 @@ class LLM:
                         continue  # The engine ran on past a stop string.
                     if output.error:
                         raise output.error
-                    delta = unfinished[output.request_id].process(output)
-                    extend(completions[output.request_id], output, delta)
-                    if delta.finish:
+                    is_whole = unfinished[output.request_id].add(output)
+                    if is_whole:
                         del unfinished[output.request_id]
                         self._engine.abort_request(output.request_id)
+                    bar.update(int(is_whole))
             finally:
                 for request_id in unfinished:
                     self._engine.abort_request(request_id)
-        return list(completions.values())
-
-    def _first_outputs(self, requests: Sequence[Request]) -> list[Output]:
-        """Run requests that have one output each. The first failure aborts the others."""
-        received: dict[str, Output] = {}
-        outputs: SimpleQueue[Output] = SimpleQueue()
-        with self._router.listen([request.id for request in requests], outputs.put):
-            self._engine.add_requests(*requests)
-            try:
-                while len(received) < len(requests):
-                    output = outputs.get()
-                    if output.error:
-                        raise output.error
-                    received[output.request_id] = output
-            finally:
-                for request in requests:
-                    if request.id not in received:
-                        self._engine.abort_request(request.id)
-        return [received[request.id] for request in requests]
 
     def _encode_for_classifier(
         self, prompt: str | list[Any], adapter: AdapterInfo | None
@@ -253,12 +270,7 @@ class LLM:
             return prompt
         options = ChatOptions(add_generation_prompt=False)
         owner = adapter.digest if adapter else None
-        text = tokenizer.render_chat(prompt, None, options, owner=owner).result()
-        return tokenizer.encode(text, add_special_tokens=False)
-
-    def _output_processor(self, request: Request) -> OutputProcessor:
-        vocabulary = self._tokenizer(request.adapter).vocabulary
-        return OutputProcessor(vocabulary, request, TextOptions())
+        return tokenizer.encode_chat(prompt, None, options, owner=owner)
 
     def _tokenizer(self, adapter: AdapterInfo | None) -> Tokenizer:
         if adapter and adapter.has_tokenizer:

@@ -128,14 +128,19 @@ def result_as_text(message: Json) -> Json:
     return {"role": "user", "content": f"The function returned: {result}\n\n{_AFTER_RESULT}"}
 
 
+def offer_of(tools: Sequence[Json], call_format: CallFormat) -> str:
+    """Return a text that lists the tools, and says how to call them."""
+    listing = "\n".join(as_json(tool["function"]) for tool in tools)
+    return f"{TOOLS_HEADING}\n{listing}\n\n{_HOW_TO_CALL}\n{call_format.write([_EXAMPLE_CALL])}"
+
+
 def with_tools_as_text(
     messages: Sequence[Json], tools: Sequence[Json], call_format: CallFormat
 ) -> list[Json]:
-    """List the tools, and say how to call them, at the start of the first message."""
-    listing = "\n".join(as_json(tool["function"]) for tool in tools)
-    offer = f"{TOOLS_HEADING}\n{listing}\n\n{_HOW_TO_CALL}\n{call_format.write([_EXAMPLE_CALL])}"
+    """Offer the tools at the start of the first message."""
     first, *others = messages
-    return [{**first, "content": f"{offer}\n\n{join_parts(first['content'])}"}, *others]
+    content = f"{offer_of(tools, call_format)}\n\n{join_parts(first['content'])}"
+    return [{**first, "content": content}, *others]
 
 
 def with_tools_in_system_message(messages: Sequence[Json], tools: Sequence[Json]) -> list[Json]:

@@ -53,7 +53,7 @@ def parameter_schema(function: Function, key: str) -> Any:
 
 def type_of(value: object) -> str:
     """Return a value's JSON type. An integer counts as a number."""
-    return _TYPE_NAMES[type(value)]
+    return _TYPE_NAMES.get(type(value), "string")
 
 
 def possible_types(schema: Any, root: Json) -> set[str]:
