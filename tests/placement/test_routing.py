@@ -72,6 +72,32 @@ def test_a_burst_spreads_before_any_table_or_report_knows_of_it(table):
     assert max(load.values()) <= 55
 
 
+def router_that_saw(table, load):
+    router = ReplicaRouter()
+    for _ in range(1000):
+        router.choose(table, None, {}, load)
+    return router
+
+
+def test_a_replica_that_is_usually_busier_is_passed_over_in_a_lull(table):
+    even = dict.fromkeys(table.replicas, 20)
+    lull = even | {"r0": 18}
+    assert router_that_saw(table, even).choose(table, None, {}, lull) == "r0"
+    assert router_that_saw(table, even | {"r0": 24}).choose(table, None, {}, lull) != "r0"
+
+
+def test_past_load_has_no_say_in_an_idle_cluster(table):
+    router = router_that_saw(table, {"r0": 100, "r1": 50})
+    assert {router.choose(table, None, {}, {}) for _ in range(40)} == set(table.replicas)
+
+
+def test_past_load_overloads_no_replica_in_a_burst(table):
+    router, load = router_that_saw(table, {"r0": 100, "r1": 100, "r2": 100}), Counter()
+    for _ in range(200):
+        load[router.choose(table, None, {}, load)] += 1
+    assert max(load.values()) <= 80
+
+
 def serve(arrivals, *, at_once, slots, replicas=2):
     """Route a trace over replicas that evict, with a round and a report every five requests."""
     controller = Controller(set(arrivals), replicas, AdapterBudget(10 * slots))
