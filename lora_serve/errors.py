@@ -1,7 +1,10 @@
 """Failures whose cause is worth telling the caller. All survive pickling between processes."""
 
+import errno
 from typing import Self
 
+_OUTAGE_ERRNOS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN)
+"""How a network filesystem fails while its server is away."""
 _CONTEXT_LIMIT = "this model's maximum context length is {} tokens"
 
 
@@ -66,5 +69,16 @@ class UnavailableError(LoraServeError):
     """A part of the cluster did not answer in time."""
 
 
+class OutageError(ConfigError, UnavailableError):
+    """The server cannot start while the Hub or its storage is failing."""
+
+
 class GenerationError(LoraServeError):
     """A request failed after it was admitted."""
+
+
+def is_outage(error: Exception) -> bool:
+    """Whether the same work may succeed once the Hub, storage or a peer is back."""
+    if isinstance(error, OSError):
+        return error.errno in _OUTAGE_ERRNOS
+    return isinstance(error, UnavailableError)

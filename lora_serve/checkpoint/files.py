@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from lora_serve.errors import ConfigError
+from lora_serve.errors import ConfigError, OutageError, is_outage
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -49,6 +49,8 @@ def weight_names(folder: Path) -> list[str]:
 
 def unreadable(path: Path, error: Exception) -> ConfigError:
     """Make the error for a file that failed to load, with the cause that libraries hide."""
+    if is_outage(error):
+        return OutageError(f"cannot read {path}: {error}")
     if os.path.islink(path) and not os.path.exists(path):
         advice = "copy a snapshot out of the Hub cache with `cp -L`"
         return ConfigError(

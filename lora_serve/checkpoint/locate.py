@@ -12,7 +12,7 @@ from lora_serve.checkpoint.families.settings import check_per_layer_config
 from lora_serve.checkpoint.files import CONFIG, preferred_weights, read_json, weight_names
 from lora_serve.checkpoint.quantization.config import read_quantization
 from lora_serve.checkpoint.spec import ModelSpec
-from lora_serve.errors import ConfigError
+from lora_serve.errors import ConfigError, OutageError
 
 _TEXT_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "tiktoken.model"]
 _CAUSAL_ENDINGS = ("ForCausalLM", "LMHeadModel")
@@ -100,7 +100,7 @@ def _check_supported(settings: dict[str, Any]) -> None:
 
 def _download(repository: str, revision: str | None, *weights: str) -> Path:
     """Download the text files, and those of `weights` that exist. Return the snapshot's folder."""
-    from huggingface_hub import errors, snapshot_download, utils
+    from huggingface_hub import constants, errors, snapshot_download, utils
 
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
@@ -117,6 +117,7 @@ def _download(repository: str, revision: str | None, *weights: str) -> Path:
         raise ConfigError(f"{repository!r} is not a folder, and {reason}") from error
     except Exception as error:  # the Hub client's errors have no common base
         reason = " ".join(str(error).split())[:500]
-        raise ConfigError(
+        is_final = constants.HF_HUB_OFFLINE or isinstance(error, errors.HFValidationError)
+        raise (ConfigError if is_final else OutageError)(
             f"{repository!r} is not a folder, and the Hub did not give it: {reason}"
         ) from error

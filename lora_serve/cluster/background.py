@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import logging
+import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
@@ -25,6 +26,16 @@ def in_background(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     _tasks.add(task)
     task.add_done_callback(_tasks.discard)
     return task
+
+
+def start_event_loop() -> asyncio.AbstractEventLoop:
+    """Run a new event loop in a thread, for as long as the process lives.
+
+    With Serve's fast settings a handle needs an event loop, and keeps calling into it.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
 
 
 def stop_background() -> None:

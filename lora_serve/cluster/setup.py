@@ -8,7 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 from lora_serve.adapters.storage.stored_files import StoredFiles
+from lora_serve.checkpoint.fingerprint import Fingerprint, take_fingerprint
 from lora_serve.checkpoint.locate import ModelLocation
+from lora_serve.cluster.outages import OUTAGE_SECONDS
 from lora_serve.config import ServerConfig
 from lora_serve.engine.admission import ModelLimits
 from lora_serve.errors import ConfigError
@@ -30,9 +32,11 @@ class Setup:
     is_state_temporary: bool = False
     chat_template: str | None = None
     """The text of `config.chat_template`, whose file other nodes need not have."""
+    has_launcher: bool = False
+    """Whether `lora-serve serve` deployed it, and not a Serve config."""
 
     @classmethod
-    def of(cls, config: ServerConfig) -> "Setup":
+    def of(cls, config: ServerConfig, *, has_launcher: bool = False) -> "Setup":
         """Find the base model, and check all that can be checked without an actor."""
         chat_template = config.chat_template and read_chat_template(config.chat_template)
         base = ModelLocation.find(config.model)
@@ -55,6 +59,7 @@ class Setup:
             run=uuid.uuid4().hex,
             is_state_temporary=not config.state_dir,
             chat_template=chat_template,
+            has_launcher=has_launcher,
         )
 
     @property
@@ -64,11 +69,22 @@ class Setup:
         Peers must agree on it, so that no stream moves to a replica that would give other text.
         """
         config = self.config
-        return f"{self.base.source}@{self.base.commit} in {config.dtype}, {config.quantization}"
+        commit = f"@{self.base.commit}" if self.base.commit else ""
+        rounding = f"dtype {config.dtype}, quantization {config.quantization}"
+        return f"{self.base.source}{commit} ({rounding})"
+
+    @property
+    def patience_seconds(self) -> float:
+        """How long an actor waits out an outage as it starts. A launcher reports one at once."""
+        return 0 if self.has_launcher else OUTAGE_SECONDS
 
     @property
     def limits(self) -> ModelLimits:
         return ModelLimits.of(self.base.spec, self.config.context_length(self.base.spec))
+
+    def fingerprint_base(self, known: Fingerprint) -> Fingerprint:
+        """Hash this node's copy of the base model. Weights that `known` covers are not read."""
+        return take_fingerprint(self.base.folder(weights=True), self.base.spec, known)
 
 
 class TokenizerFolders:

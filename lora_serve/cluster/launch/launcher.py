@@ -12,11 +12,11 @@ import re
 import signal
 import socket
 import tempfile
-import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from lora_serve.cluster import ray_compat
+from lora_serve.cluster.background import start_event_loop
 from lora_serve.cluster.launch import embedded, preflight, reaper, watchdog
 from lora_serve.cluster.launch.announce import announce, say
 from lora_serve.cluster.launch.imports import import_transformers_without_torch, without_collection
@@ -71,7 +71,7 @@ def _make_setup(config: ServerConfig, host: str, scratch: str) -> Setup:
         "keyless_admin": _is_loopback(host) and not config.api_key,
         "state_dir": config.state_dir or scratch,
     }
-    return Setup.of(config.model_copy(update=decided))
+    return Setup.of(config.model_copy(update=decided), has_launcher=True)
 
 
 def _connect_to_ray(address: str, cleanup: ExitStack) -> None:
@@ -191,9 +191,7 @@ def _drain() -> None:
     async def call(method: str) -> None:
         await DeploymentPeer(controller).call(method)
 
-    # With the embedded cluster's settings a handle needs an event loop, and keeps calling into it.
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+    loop = start_event_loop()
     for method, timeout in ("drain", DRAIN_SECONDS + _CLOSE_SECONDS), ("close", _CLOSE_SECONDS):
         with suppress(KeyboardInterrupt, TimeoutError, PeerLostError):
             asyncio.run_coroutine_threadsafe(call(method), loop).result(timeout)

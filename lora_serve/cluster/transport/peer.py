@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 from lora_serve.errors import LoraServeError
 
+RETRY_SECONDS = 1.0
+
 
 class PeerLostError(Exception):
     """The other actor died or could not be reached, so the call has no answer."""
@@ -17,6 +19,15 @@ class Peer(Protocol):
 
     async def call(self, method: str, *args: object) -> Any:
         """Call a method of the peer, and raise its `LoraServeError` or a `PeerLostError`."""
+
+
+async def call_until_answered(peer: Peer, method: str, *args: object) -> Any:
+    """Make a call that is safe to repeat, and repeat it whenever the peer is lost under it."""
+    while True:
+        try:
+            return await peer.call(method, *args)
+        except PeerLostError:
+            await asyncio.sleep(RETRY_SECONDS)
 
 
 def remote_method(method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:

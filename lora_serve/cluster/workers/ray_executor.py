@@ -14,7 +14,7 @@ from lora_serve.cluster.setup import Setup
 from lora_serve.cluster.transport.peer import raise_if_error
 from lora_serve.cluster.workers.worker_actor import StartedWorker, WorkerActor, WorkerLocation
 from lora_serve.cluster.workers.worker_group import WorkerGroup
-from lora_serve.errors import ConfigError
+from lora_serve.errors import ConfigError, LoraServeError
 
 
 class RayExecutor(WorkerGroup):
@@ -48,8 +48,13 @@ class RayExecutor(WorkerGroup):
                 for tp_rank, actor in enumerate(actors)
             ]
             # Take them as they end, since one worker's failure leaves the others waiting for it.
-            for start in asyncio.as_completed(starts):
-                raise_if_error(await start)
+            try:
+                for start in asyncio.as_completed(starts):
+                    raise_if_error(await start)
+            except LoraServeError:
+                for actor in actors:  # Another attempt needs their bundles.
+                    ray.kill(actor)
+                raise
         return cls(actors, locations, await asyncio.gather(*starts), key)
 
     def kill(self) -> None:

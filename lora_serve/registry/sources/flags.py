@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from lora_serve.adapters.names import require_loadable
-from lora_serve.errors import ConfigError, LoraServeError, UnavailableError
+from lora_serve.errors import ConfigError, LoraServeError, OutageError, UnavailableError, is_outage
 from lora_serve.identity import AdapterInfo, AdapterName, Digest
 from lora_serve.registry.bindings import Bindings
 from lora_serve.registry.change_log import log_change
@@ -13,6 +13,12 @@ from lora_serve.registry.records import Registry
 from lora_serve.registry.sources.ingest import AdapterIngest
 
 logger = logging.getLogger(__name__)
+
+
+def flag_error(name: str, error: LoraServeError) -> ConfigError:
+    """Make the error that stops a start, for an adapter of `lora_modules` that failed to load."""
+    kind = OutageError if is_outage(error) else ConfigError
+    return kind(f"lora_modules: {name}: {error}")
 
 
 class Flags:
@@ -38,7 +44,7 @@ class Flags:
             try:
                 digests[name] = await self._apply_flag(name, flags[name])
             except LoraServeError as error:
-                raise ConfigError(f"lora_modules: {name}: {error}") from None
+                raise flag_error(name, error) from None
         self._registry.flags = digests
 
     async def require_fit(self) -> None:
@@ -47,7 +53,7 @@ class Flags:
             try:
                 await self._ingest.require_fit(info)
             except LoraServeError as error:
-                raise ConfigError(f"lora_modules: {name}: {error}") from None
+                raise flag_error(name, error) from None
         self._to_check = {}
 
     async def _apply_flag(self, name: AdapterName, path: str) -> Digest:

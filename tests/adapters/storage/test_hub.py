@@ -13,7 +13,7 @@ from lora_serve.adapters import limits
 from lora_serve.adapters.storage.fetch import fetch, hub_commit
 from lora_serve.checkpoint.locate import ModelLocation
 from lora_serve.checkpoint.weights import Checkpoint
-from lora_serve.errors import AdapterError, ConfigError, UnavailableError
+from lora_serve.errors import AdapterError, ConfigError, UnavailableError, is_outage
 from tests import tiny
 from tests.adapters import remotes
 from tests.adapters.remotes import contents
@@ -191,6 +191,25 @@ def test_a_base_model_that_the_hub_does_not_give(llama, hub, failure, reason):
     fail(hub, **failure)
     with pytest.raises(ConfigError, match=reason):
         ModelLocation.find("org/model")
+
+
+@pytest.mark.parametrize("part", ["", "/resolve/"])
+def test_a_hub_that_fails_at_any_step_of_a_base_models_download_is_an_outage(llama, hub, part):
+    def outlast(step):
+        fail(hub, 503, part)
+        with pytest.raises(ConfigError) as failure:
+            step()
+        assert is_outage(failure.value)
+        hub.failures = []
+        return step()
+
+    push(hub, "org/model", contents(llama.folder))
+    base = outlast(lambda: ModelLocation.find("org/model"))
+    outlast(lambda: Checkpoint(base.folder(weights=True), base.spec))
+    for mistake in "org/other", "org/model@other", "/no/such/folder":
+        with pytest.raises(ConfigError) as failure:
+            ModelLocation.find(mistake)
+        assert not is_outage(failure.value)
 
 
 def downloaded_weights(repository):
