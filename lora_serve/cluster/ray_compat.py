@@ -60,6 +60,8 @@ PYTHON_SETTINGS = {
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0.2",
     # On a busy machine, Serve would kill the proxy as it starts.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    # After each reload, HAProxy would give the replies under way two minutes.
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
     # A hung replica would hold its GPU for a whole drain.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
 }
@@ -146,6 +148,47 @@ def serve_http_address() -> tuple[str, int] | None:
     return str(client.http_config.host), client.http_config.port
 
 
+def app_being_built(args: dict[str, Any]) -> str | None:
+    """Return the name of the application that Serve is building from these `args`, if any.
+
+    Serve does not tell a builder its application's name.
+    """
+    for name, app in _application_details().items():
+        config = app.get("deployed_app_config") or {}
+        # An application has no deployments between a new config and the end of its build.
+        if config.get("args") == args and not app["deployments"]:
+            return name
+    return None
+
+
+def wakes_on_demand(deployment: str) -> bool | None:
+    """Whether Serve may scale a deployment of the caller's application to zero, and up again.
+
+    Returns None while Serve builds the application. A config's overrides reach no constructor.
+    """
+    from ray import serve
+
+    app = _application_details()[serve.get_replica_context().app_name]
+    details = app["deployments"].get(deployment)
+    if details is None:
+        # After a build that has failed, Serve scales nothing.
+        return False if app["status"] == "DEPLOY_FAILED" else None
+    autoscaling = details["deployment_config"].get("autoscaling_config") or {}
+    is_failing = details["status"] in ("UNHEALTHY", "DEPLOY_FAILED")
+    return autoscaling.get("min_replicas") == 0 and not is_failing
+
+
+def _application_details() -> dict[str, Any]:
+    """Return the applications as the dashboard's REST API would. Without Serve there are none."""
+    import ray
+    from ray.serve.context import _get_global_client
+
+    if not ray.is_initialized():
+        return {}
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return client.get_serve_details()["applications"] if client else {}
+
+
 def by_reference(handle: "DeploymentHandle") -> "DeploymentHandle":
     """Make a handle send its calls as Ray actor calls, whatever the cluster's default is.
 
@@ -167,15 +210,15 @@ def actor_name_prefix(app: str, deployment: str) -> str:
     return f"SERVE_REPLICA::{app}#{deployment}#"
 
 
-def list_living_replicas(deployment: str) -> set[str]:
-    """Return the ids of the living Serve replicas of one deployment of the caller's application.
+def list_living_replicas(deployment: str, app: str | None = None) -> set[str]:
+    """Return the ids of a deployment's living Serve replicas, in `app` or else in the caller's.
 
     Serve tells a replica nothing of another deployment's, so they are found by their actors' names.
     """
     import ray
     from ray import serve
 
-    prefix = actor_name_prefix(serve.get_replica_context().app_name, deployment)
+    prefix = actor_name_prefix(app or serve.get_replica_context().app_name, deployment)
     # Serve's actors have a namespace of their own, which need not be that of the caller's job.
     actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
     names = [actor["name"] for actor in actors]

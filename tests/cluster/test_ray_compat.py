@@ -6,6 +6,7 @@ import pkgutil
 import re
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
 import ray
@@ -16,6 +17,7 @@ from ray.serve._private.client import ServeControllerClient
 from ray.serve._private.common import DeploymentID, ReplicaID
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, RequestRouter
+from ray.serve.schema import ApplicationDetails, DeploymentDetails
 
 import lora_serve
 from lora_serve.cluster import ray_compat
@@ -107,6 +109,51 @@ def test_serves_address_is_read_from_its_client(monkeypatch):
     client._http_config = serve.config.HTTPOptions(host="127.0.0.1", port=1234)
     monkeypatch.setattr(serve.context, "_connect", lambda *args, **options: client)
     assert ray_compat.serve_http_address() == ("127.0.0.1", 1234)
+
+
+@pytest.fixture
+def application(monkeypatch):
+    """What Serve says of the caller's application, with the keys of Serve's own schema."""
+    assert {"deployed_app_config", "deployments", "status"} <= set(ApplicationDetails.model_fields)
+    assert {"deployment_config", "status"} <= set(DeploymentDetails.model_fields)
+    details = {"deployed_app_config": {"args": {"model": "a"}}, "deployments": {}}
+    client = create_autospec(ServeControllerClient, instance=True)
+    client.get_serve_details.return_value = {"applications": {"app": details}}
+    monkeypatch.setattr(ray, "is_initialized", lambda: True)
+    monkeypatch.setattr(serve.context, "_connect", lambda *args, **options: client)
+    monkeypatch.setattr(serve, "get_replica_context", lambda: SimpleNamespace(app_name="app"))
+    return details
+
+
+def test_an_application_that_is_being_built_is_found_by_its_args(application):
+    assert ray_compat.app_being_built({"model": "a"}) == "app"
+    assert ray_compat.app_being_built({"model": "b"}) is None
+    application["deployments"]["Replica"] = {}
+    assert ray_compat.app_being_built({"model": "a"}) is None
+
+
+@pytest.mark.parametrize(
+    ("autoscaling", "status", "wakes"),
+    [
+        ({"min_replicas": 0}, "HEALTHY", True),
+        ({"min_replicas": 0}, "UPSCALING", True),
+        ({"min_replicas": 0}, "UNHEALTHY", False),
+        ({"min_replicas": 1}, "HEALTHY", False),
+        (None, "HEALTHY", False),
+    ],
+)
+def test_a_deployment_wakes_on_demand_if_it_may_scale_to_zero(
+    application, autoscaling, status, wakes
+):
+    config = {"autoscaling_config": autoscaling}
+    application["deployments"]["Replica"] = {"deployment_config": config, "status": status}
+    assert ray_compat.wakes_on_demand("Replica") is wakes
+
+
+@pytest.mark.parametrize(("status", "wakes"), [("DEPLOYING", None), ("DEPLOY_FAILED", False)])
+def test_a_build_leaves_the_scaling_open_and_a_failed_one_stops_it(application, status, wakes):
+    application["status"] = status
+    assert ray_compat.wakes_on_demand("Replica") is wakes
 
 
 def test_a_handle_can_be_told_to_call_by_reference():

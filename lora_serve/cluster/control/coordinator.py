@@ -61,6 +61,8 @@ class Coordinator:
         replicas: Members[ReplicaReport],
     ) -> None:
         self.registry = AdapterRegistry(config, state, ingest, self._publish_names, self._pins_fit)
+        self.wakes_on_demand = False
+        """Whether Serve may stop the last replica, and would start one for a request."""
         self._config = config
         self._ownership = ownership
         self._ingest = ingest
@@ -74,6 +76,10 @@ class Coordinator:
         self._needs_planning = True
         self._may_hold_garbage = True
         self._is_draining = False
+
+    @property
+    def has_replicas(self) -> bool:
+        return bool(self._replicas.reports())
 
     async def start(self, run: str) -> None:
         """Publish the registry's names, and start the periodic work."""
@@ -215,6 +221,7 @@ class Coordinator:
             others_load=others_load,
             max_model_len=min((report.max_model_len for report in reports.values()), default=None),
             is_draining=self._is_draining,
+            wakes_on_demand=self.wakes_on_demand,
         )
 
     def _other_ingresses(self, ingress: str) -> list[IngressReport]:

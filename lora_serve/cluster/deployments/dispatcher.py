@@ -5,13 +5,15 @@ import random
 import time
 from array import array
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from lora_serve.adapters.storage.stored_files import DamagedCopyError
+from lora_serve.cluster.background import in_background
 from lora_serve.cluster.transport.controller_client import ControllerClient
 from lora_serve.cluster.transport.messages import Refusal, SyncResponse
+from lora_serve.cluster.transport.peer import PeerLostError
 from lora_serve.cluster.transport.replica_client import (
     RefusedError,
     ReplicaClient,
@@ -33,22 +35,27 @@ NO_REPLICA_SECONDS = 300
 REFUSED_BACKOFF_SECONDS = 0.25
 LOST_BACKOFF_SECONDS = 5
 _REROUTE_SECONDS = 0.1
+_WAKE_SECONDS = 1
 
 
 class Dispatcher:
     """Chooses a replica for each request of one ingress, and moves the request if that one is lost.
 
-    `connect` makes the client of a replica.
+    `connect` makes the client of a replica. `call_any_replica` makes a Serve call that does
+    nothing, and waits in Serve's queue until there is a replica.
     """
 
     def __init__(
         self,
         controller: ControllerClient,
         connect: Callable[[ReplicaId], ReplicaClient],
+        call_any_replica: Callable[[], Awaitable[object]],
         max_num_unrouted: int,
     ) -> None:
         self._controller = controller
         self._connect = connect
+        self._call_any_replica = call_any_replica
+        self._waking: asyncio.Task[None] | None = None
         self._unrouted = SharedLimit(max_num_unrouted)
         self._router = ReplicaRouter(random.getrandbits(32))
         self._clients: dict[ReplicaId, ReplicaClient] = {}
@@ -61,7 +68,9 @@ class Dispatcher:
         return Counter({replica: client.num_requests for replica, client in self._clients.items()})
 
     def has_replica(self) -> bool:
-        """Whether a request would reach a replica now. Asking probes each of them."""
+        """Whether a request would reach a replica, or start one. Asking may probe each of them."""
+        if self._last_sync.wakes_on_demand and self._controller.is_connected:
+            return True  # Serve would count a probe as demand.
         usable = set(self._controller.table.replicas) - self._unusable_replicas()
         reachable = [replica for replica in usable if self._clients[replica].is_reachable()]
         return bool(reachable)
@@ -74,8 +83,11 @@ class Dispatcher:
             if replica not in replicas and not client.num_requests:
                 client.close()
                 del self._clients[replica]
+        # The last replica is still in the table just after it stops. A call would start the next.
+        may_reconnect = self._is_waking or self.load.total() > 0 or not response.wakes_on_demand
         for replica in replicas:
-            if replica not in self._clients or not self._clients[replica].is_open:
+            known = self._clients.get(replica)
+            if known is None or (may_reconnect and not known.is_open):
                 self._clients[replica] = self._connect(replica)
 
     async def generate(self, request: Request) -> AsyncGenerator[Output, None]:
@@ -137,8 +149,20 @@ class Dispatcher:
                 raise OverloadedError("the queue is full; try again shortly")
             if time.monotonic() > deadline:
                 raise UnavailableError("no replica is running, or none can be reached")
+            if not self._is_waking:
+                self._waking = in_background(self._wake_replica())
             with self._unrouted.holding(request.share):
                 await asyncio.sleep(_REROUTE_SECONDS)
+
+    @property
+    def _is_waking(self) -> bool:
+        return self._waking is not None and not self._waking.done()
+
+    async def _wake_replica(self) -> None:
+        """Show Serve that requests are waiting. It scales up from zero only for a call."""
+        with suppress(PeerLostError):
+            await self._call_any_replica()
+        await asyncio.sleep(_WAKE_SECONDS)
 
     def _unusable_replicas(self) -> set[ReplicaId]:
         responsive = {replica for replica, client in self._clients.items() if client.is_responsive}

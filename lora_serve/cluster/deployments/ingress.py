@@ -20,6 +20,7 @@ from lora_serve.cluster.deployments.dispatcher import Dispatcher
 from lora_serve.cluster.deployments.keys_backup import open_tenants
 from lora_serve.cluster.launch.imports import import_transformers_without_torch, without_collection
 from lora_serve.cluster.logs import log_to_stderr
+from lora_serve.cluster.outages import wait_out_outage
 from lora_serve.cluster.setup import Setup, TokenizerFolders
 from lora_serve.cluster.transport.controller_client import ControllerClient
 from lora_serve.cluster.transport.messages import IngressReport
@@ -51,7 +52,8 @@ class Ingress:
         log_to_stderr(setup.config.log_format)
         with without_collection():
             import_transformers_without_torch()
-            tokenizer = await asyncio.to_thread(lambda: Tokenizer(setup.base.folder(weights=False)))
+            read = partial(asyncio.to_thread, lambda: Tokenizer(setup.base.folder(weights=False)))
+            tokenizer = await wait_out_outage(read, setup.patience_seconds)
         self._tokenizer = tokenizer.with_chat_template(setup.chat_template)
         self._config = setup.config
         own_id = serve.get_replica_context().replica_id.unique_id
@@ -90,6 +92,7 @@ class ClusterService:
         self._dispatcher = Dispatcher(
             self._controller,
             connect=partial(ReplicaClient, replicas, model_id=setup.model_id),
+            call_any_replica=partial(replicas.call, "address", None),
             max_num_unrouted=setup.config.max_queued_requests,
         )
         # The controller and its validator serve all tenants' calls in the order of their arrival.

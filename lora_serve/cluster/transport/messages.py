@@ -71,6 +71,8 @@ class SyncResponse(Struct, frozen=True):
     max_model_len: int | None = None
     """The least among the replicas, if there are any."""
     is_draining: bool = False
+    wakes_on_demand: bool = False
+    """Whether Serve may stop the last replica, and would start one for a request."""
 
 
 class OpenStream(Struct, frozen=True):

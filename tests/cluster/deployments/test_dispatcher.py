@@ -37,7 +37,13 @@ class Cluster:
         self._log = TableLog(epoch=1)
         self._client = ControllerClient(self.controller, "ingress", MODEL_ID)
         connect = partial(ReplicaClient, self.replicas, model_id=MODEL_ID)
-        self.dispatcher = Dispatcher(self._client, connect, max_num_unrouted=2)
+        self.dispatcher = Dispatcher(self._client, connect, self._queue_call, max_num_unrouted=2)
+        self.num_queued_calls = 0
+
+    async def _queue_call(self):
+        """Wait for a replica, as a call does in Serve's queue."""
+        self.num_queued_calls += 1
+        await until(lambda: self.replicas.by_id)
 
     async def add_replica(self, max_num_requests=8, **script):
         """Start a replica whose executor has the attributes in `script`, and publish it."""
@@ -292,6 +298,42 @@ async def test_a_request_does_not_wait_for_a_replica_for_ever(monkeypatch):
     async with running_cluster() as cluster:
         with pytest.raises(UnavailableError, match="no replica is running"):
             await cluster.start(make_request())
+
+
+@in_loop
+async def test_at_zero_replicas_it_is_healthy_and_waiting_requests_make_one_call_to_wake_one():
+    async with running_cluster() as cluster:
+        cluster.publish([], wakes_on_demand=True)
+        assert cluster.dispatcher.has_replica()
+        await asyncio.sleep(0.05)
+        assert cluster.num_queued_calls == 0
+
+        waiting = [cluster.start(make_request(f"id {number}")) for number in range(2)]
+        await until(lambda: cluster.num_queued_calls)
+        await cluster.add_replica()
+        assert await asyncio.gather(*waiting) == [expected_output(make_request())] * 2
+        assert cluster.num_queued_calls == 1
+
+
+@in_loop
+async def test_an_idle_ingress_makes_no_call_that_would_keep_a_replica_or_wake_one(monkeypatch):
+    async with running_cluster() as cluster:
+        replica = await cluster.add_replica()
+        await until(cluster.dispatcher.has_replica)
+        calls = []
+
+        async def record(*args):
+            calls.append(args)
+
+        monkeypatch.setattr(cluster.replicas, "call", record)
+        monkeypatch.setattr(replica_client, "HEARTBEAT_SECONDS", 0)  # A probe is always due.
+        for stage in (lambda: None), replica.kill:
+            stage()
+            for _ in range(5):
+                cluster.publish(cluster.replicas.by_id, wakes_on_demand=True)
+                assert cluster.dispatcher.has_replica()
+                await asyncio.sleep(0.01)
+        assert calls == []
 
 
 @in_loop
