@@ -13,7 +13,6 @@ def build_app(args: dict[str, Any]) -> "Application":
     """
     # Ray reads its settings on import, and the launcher sets them after it imports this package.
     from lora_serve.cluster.app import assemble
-    from lora_serve.cluster.setup import Setup
-    from lora_serve.config import ServerConfig
+    from lora_serve.cluster.rollout import prepare_setup
 
-    return assemble(Setup.of(ServerConfig.parse(args)))
+    return assemble(prepare_setup(args))

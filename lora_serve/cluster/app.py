@@ -35,8 +35,10 @@ def assemble(setup: Setup, num_start_attempts: int = 3) -> serve.Application:
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         "logging_config": {"enable_access_log": False},
     }
+    # In a roll, these two start before their predecessors stop. A replica would need spare GPUs.
+    surging = common | {"max_surge_percent": 100}
     controller = serve.deployment(
-        Controller, health_check_timeout_s=CONTROLLER_HEALTH_CHECK_SECONDS, **common
+        Controller, health_check_timeout_s=CONTROLLER_HEALTH_CHECK_SECONDS, **surging
     ).bind(setup)
 
     replica_bundle = {"CPU": ACTOR_CPUS}
@@ -55,7 +57,7 @@ def assemble(setup: Setup, num_start_attempts: int = 3) -> serve.Application:
     ).bind(setup, controller)
 
     return serve.deployment(
-        serve.ingress()(Ingress), health_check_timeout_s=HEALTH_CHECK_SECONDS, **common
+        serve.ingress()(Ingress), health_check_timeout_s=HEALTH_CHECK_SECONDS, **surging
     ).bind(setup, controller, replicas)
 
 

@@ -9,7 +9,7 @@ import ray
 from ray import serve
 
 from lora_serve.cluster import ray_compat
-from lora_serve.cluster.background import stop_background
+from lora_serve.cluster.background import in_background, repeat, stop_background
 from lora_serve.cluster.control.coordinator import Coordinator
 from lora_serve.cluster.control.lease import LeaseKeeper
 from lora_serve.cluster.control.members import Members
@@ -17,6 +17,8 @@ from lora_serve.cluster.control.validator_client import ValidatorClient
 from lora_serve.cluster.deployments.validator import start_validator
 from lora_serve.cluster.launch import state_reaper
 from lora_serve.cluster.logs import log_to_stderr
+from lora_serve.cluster.outages import wait_out_outage
+from lora_serve.cluster.rollout import RunningApp
 from lora_serve.cluster.setup import Setup
 from lora_serve.cluster.transport.connection import Address, listen
 from lora_serve.cluster.transport.messages import Poll, ReplicaReport
@@ -32,6 +34,9 @@ from lora_serve.registry.state import RegistryState
 from lora_serve.serving.service import ClusterStatus, WeightedModel
 from lora_serve.serving.tenants.tenant import Tenant
 
+SCALING_SECONDS = 3
+"""How often Serve is asked whether the replicas may scale to zero."""
+
 
 class Controller:
     """The one actor that may change the adapters. It imports no torch, and reads no tensors."""
@@ -39,31 +44,48 @@ class Controller:
     async def __init__(self, setup: Setup) -> None:  # type: ignore[misc]  # Serve awaits it
         log_to_stderr(setup.config.log_format)
         ray_compat.require_known_actor_names()
+        self._setup = setup
         self._last_good_keys: bytes | None = None
         validator = ValidatorClient(partial(start_validator, setup))
+        try:
+            await wait_out_outage(partial(self._take_over, validator), setup.patience_seconds)
+        finally:
+            if setup.is_state_temporary:
+                state_reaper.remove_when_unused(
+                    setup.state_dir, HEARTBEAT_FILE, ray_compat.RAYLET_PROCESS
+                )
+        self._listener, self._address = await listen(
+            ray.util.get_node_ip_address(), setup.model_id, Poll, self._coordinator.answer_polls
+        )
+        if not setup.has_launcher:
+            in_background(repeat(self._follow_scaling, SCALING_SECONDS))
 
+    async def _take_over(self, validator: ValidatorClient) -> None:
+        """Claim the state directory, and start a coordinator on what it holds."""
+        setup = self._setup
         app_name = serve.get_replica_context().app_name
         app = f"{app_name} in {ray.get_runtime_context().get_session_name()}"
         file = await asyncio.to_thread(RegistryFile, setup.state_dir, setup.base.spec, app)
         self._state = RegistryState(file, await file.open(validator.fingerprint_base))
         self._lease = LeaseKeeper(file.ownership)
-        if setup.is_state_temporary:
-            state_reaper.remove_when_unused(
-                setup.state_dir, HEARTBEAT_FILE, ray_compat.RAYLET_PROCESS
+        try:
+            self._coordinator = Coordinator(
+                config=setup.config,
+                state=self._state,
+                ownership=file.ownership,
+                ingest=AdapterIngest(setup.state_dir, validator),
+                ingresses=Members(partial(ray_compat.list_living_replicas, "Ingress")),
+                replicas=Members(partial(ray_compat.list_living_replicas, "Replica")),
             )
+            await self._coordinator.start(setup.run)
+        except Exception:
+            await asyncio.to_thread(self._lease.release)
+            raise
 
-        self._coordinator = Coordinator(
-            config=setup.config,
-            state=self._state,
-            ownership=file.ownership,
-            ingest=AdapterIngest(setup.state_dir, validator),
-            ingresses=Members(partial(ray_compat.list_living_replicas, "Ingress")),
-            replicas=Members(partial(ray_compat.list_living_replicas, "Replica")),
-        )
-        await self._coordinator.start(setup.run)
-        self._listener, self._address = await listen(
-            ray.util.get_node_ip_address(), setup.model_id, Poll, self._coordinator.answer_polls
-        )
+    async def _follow_scaling(self) -> None:
+        wakes_on_demand = await asyncio.to_thread(ray_compat.wakes_on_demand, "Replica")
+        if wakes_on_demand is not None:
+            self._coordinator.wakes_on_demand = wakes_on_demand
 
     async def __del__(self) -> None:
         """Close while there is time: Serve awaits this before it shuts down the threads."""
@@ -79,6 +101,12 @@ class Controller:
     async def address(self) -> Address:
         """Return where members poll."""
         return self._address
+
+    async def describe(self) -> RunningApp:
+        """Return what a new replica, or a new config, must agree with."""
+        base = self._state.registry.base
+        assert base is not None  # A registry gets one when it is opened.
+        return RunningApp(self._setup, base, self._coordinator.has_replicas)
 
     async def status(self, asking_ingress: str) -> ClusterStatus:
         return self._coordinator.status(asking_ingress)

@@ -14,11 +14,13 @@ from ray.serve.handle import DeploymentHandle
 
 from lora_serve.cluster.background import in_background, repeat
 from lora_serve.cluster.logs import log_to_stderr
+from lora_serve.cluster.outages import wait_out_outage
+from lora_serve.cluster.rollout import require_same_weights
 from lora_serve.cluster.setup import Setup, TokenizerFolders
 from lora_serve.cluster.transport.connection import Address
 from lora_serve.cluster.transport.controller_client import ControllerClient
 from lora_serve.cluster.transport.messages import Refusal, ReplicaReport, WorkerProcess
-from lora_serve.cluster.transport.peer import Peer
+from lora_serve.cluster.transport.peer import Peer, call_until_answered
 from lora_serve.cluster.transport.ray_peers import DeploymentPeer
 from lora_serve.cluster.transport.replica_server import ReplicaServer
 from lora_serve.cluster.workers.interpreter import tune_replica
@@ -56,7 +58,9 @@ class Replica:
         self._loop = asyncio.get_running_loop()
         self._exiting = threading.Lock()
 
-        self._executor = await RayExecutor.start(setup)
+        self._executor = await wait_out_outage(
+            partial(RayExecutor.start, setup), setup.patience_seconds
+        )
         tune_replica()
         capacity = self._executor.capacity
         make_matcher = partial(
@@ -72,7 +76,7 @@ class Replica:
         self._next_snapshot = self._ask_for_snapshot()
         self._last_snapshot = await self._next_snapshot
         peer = DeploymentPeer(controller)
-        await self._load_initial_pins(peer, setup.state_dir)
+        await wait_out_outage(partial(self._prepare_to_join, setup, peer), setup.patience_seconds)
 
         self._replaced: set[Digest] = set()
         """The adapters that have lost their place to another version, and are still to be freed."""
@@ -80,7 +84,7 @@ class Replica:
         self._controller = ControllerClient(peer, self._id, setup.model_id)
         in_background(repeat(self._follow_table))
 
-    async def address(self, target: ReplicaId) -> Address | None:
+    async def address(self, target: ReplicaId | None) -> Address | None:
         """Return where an ingress can open its stream, unless it meant another replica."""
         return self._address if target == self._id else None
 
@@ -97,14 +101,18 @@ class Replica:
     def _emit(self, outputs: list[Output]) -> None:
         self._loop.call_soon_threadsafe(self._server.deliver, outputs)
 
-    async def _load_initial_pins(self, controller: Peer, state_dir: str) -> None:
-        """Load the adapters that this replica will be told to pin, before it takes traffic."""
-        pins = await controller.call("initial_pins", self._id, self._report(self._last_snapshot))
+    async def _prepare_to_join(self, setup: Setup, controller: Peer) -> None:
+        """Check this node's files, and load the adapters that this replica will be told to pin."""
+        running = await call_until_answered(controller, "describe")
+        await asyncio.to_thread(require_same_weights, setup, running)
         # The controller has just answered, so it has written to the state directory.
-        if not has_had_controller(state_dir):
+        if not has_had_controller(setup.state_dir):
             raise ConfigError(
-                f"this node cannot see {state_dir}; give state_dir a place that all nodes share"
+                f"this node cannot see {setup.state_dir}; "
+                "give state_dir a place that all nodes share"
             )
+        report = self._report(self._last_snapshot)
+        pins = await call_until_answered(controller, "initial_pins", self._id, report)
         self._engine.place([info.digest for info in pins], pins)
         while (await self._ask_for_snapshot()).is_loading:
             await asyncio.sleep(0.02)
