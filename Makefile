@@ -5,7 +5,7 @@ BIN := .venv/bin
 # The tests in a file may share a server, so each file stays on one worker.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: serve test-fast test test-all lint
+.PHONY: serve test-fast test test-all lint lock
 
 serve: .venv/.serve
 	$(BIN)/lora-serve serve HuggingFaceTB/SmolLM2-135M-Instruct --adapter-dir examples/adapters
@@ -24,6 +24,13 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Pins the image's dependencies. Those in the file stay as they are, unless ARGS=--upgrade.
+lock: .venv/.serve
+	$(BIN)/pip install uv
+	echo "$(TORCH)" | $(BIN)/uv pip compile pyproject.toml --extra s3 --extra gcs --constraint - \
+		--python-version 3.11 --python-platform x86_64-manylinux_2_28 --no-header --no-annotate \
+		--quiet --output-file k8s/requirements.txt $(ARGS)
 
 .venv/.serve: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -8,14 +8,15 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev libgomp1 \
     && rm -rf /var/lib/apt/lists/*
 
-# The large packages go first, so that a change of source does not download them again.
-# Keep Ray's version equal to rayVersion in rayservice.yaml.
-RUN pip install --no-cache-dir "ray[serve]==2.61.0" "torch==2.13.*"
+# The dependencies go first, so that a change of source does not download them again.
+# `make lock` writes the file. Keep its Ray equal to rayVersion in rayservice.yaml.
+COPY k8s/requirements.txt /src/
+RUN pip install --no-cache-dir --no-deps -r /src/requirements.txt
 
 COPY pyproject.toml README.md /src/
 COPY kernels /src/kernels
 COPY lora_serve /src/lora_serve
-RUN pip install --no-cache-dir "/src[s3,gcs]"
+RUN pip install --no-cache-dir --no-deps /src && pip check
 
 # Some clusters mount the driver here rather than on the default library path.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \

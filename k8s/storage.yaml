@@ -18,4 +18,5 @@ spec:
   accessModes: [ReadWriteMany]
   resources:
     requests:
-      storage: 100Gi
+      # The base model (140 GB at 70B), its earlier revisions, and adapters from the Hub.
+      storage: 500Gi

@@ -141,7 +141,13 @@ def manifests(kubectl):
 
 def test_the_api_server_accepts_every_manifest(kubectl, manifests):
     kinds = {line.split("/")[0] for line in kubectl(*CHECK, given=manifests).split()}
-    assert kinds == {"configmap", "persistentvolumeclaim", "rayservice.ray.io"}
+    assert kinds == {
+        "configmap",
+        "persistentvolumeclaim",
+        "poddisruptionbudget.policy",
+        "rayservice.ray.io",
+        "service",
+    }
 
 
 def test_it_would_refuse_a_misspelt_field(kubectl, manifests):

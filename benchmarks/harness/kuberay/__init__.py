@@ -1,0 +1,1 @@
+"""Does on loopback what KubeRay does with the manifests, for the soak and the tests."""
