@@ -20,6 +20,8 @@ configMapGenerator:
       - RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S=3600
       # A hung actor is killed at once, and not given the time for draining.
       - RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS=1
+      # Ray would run the ingresses and the model at a lower priority than its own agents.
+      - RAY_worker_niceness=0
       # Logs go to the container's output, for `kubectl logs`, and not to files in the pod.
       - RAY_LOG_TO_STDERR=1
       - RAY_BACKEND_LOG_LEVEL=warning
