@@ -35,7 +35,7 @@ class GrammarMatcher:
     def masks(self, new_token_ids: Sequence[int], draft_token_ids: Sequence[int]) -> list[bytes]:
         """Consume new tokens, and return the bitmask for the next one.
 
-        One more mask follows for each draft, up to the first that the grammar bars.
+        One more mask follows for each draft, up to the first that the grammar bars or fails at.
         """
         if self._matcher is None:
             self._matcher = self._start()
@@ -50,7 +50,10 @@ class GrammarMatcher:
         for draft in draft_token_ids:
             if draft in self._request.eos_token_ids or not ahead.try_consume_tokens([draft]):
                 break
-            masks.append(ahead.compute_bitmask())
+            mask = ahead.compute_bitmask()
+            if ahead.is_error():  # That mask allows only an end token, which would hide the error.
+                break
+            masks.append(mask)
         return masks
 
     def _start(self) -> "LLMatcher":
