@@ -14,7 +14,7 @@ Command = Callable[[], object]
 """A call that the step loop makes between two steps."""
 
 MASK_WAIT_SECONDS = 0.002
-"""Most grammar masks take less, and then their sequences miss no step."""
+"""How long the loop waits for new grammar masks. Most take less, and so miss no step."""
 
 
 class BackgroundTasks(Protocol):

@@ -93,7 +93,7 @@ class Sequence:
         self.digest = request.adapter.digest if request.adapter else None
         self.num_labels = request.classifier.num_labels if request.classifier else 0
         self.max_len = len(request.prompt_token_ids) + request.max_tokens
-        self.min_len = params.min_tokens and len(request.prompt_token_ids) + params.min_tokens
+        self.min_len = len(request.prompt_token_ids) + params.min_tokens if params.min_tokens else 0
         eos_token_ids = frozenset() if params.ignore_eos else request.eos_token_ids
         self.end_token_ids = eos_token_ids.union(params.stop_token_ids)
         self.packed_sampling = pack_sampling(request)

@@ -13,7 +13,7 @@ class Counters:
     num_steps: int = 0
     num_preemptions: int = 0
     num_adapter_hits: int = 0
-    """Requests whose adapter was resident when they arrived."""
+    """Requests whose adapter had pages in the pool when they arrived."""
     num_loads: int = 0
     """Copies of an adapter into the pool."""
     load_seconds: float = 0.0

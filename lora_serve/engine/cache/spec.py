@@ -16,7 +16,7 @@ from typing import NamedTuple
 BLOCK_SIZE = 16
 """Tokens in a KV block."""
 MAX_PAGES_PER_BLOCK = 8
-"""Of KV. Smaller pages would waste less, but lengthen every block table and adapter's page list."""
+"""The most pages in a block of KV. Smaller pages waste less, but lengthen every list of them."""
 _TYPICAL_SEQ_LEN = 4096
 """The length at which the waste in full blocks is weighed against that in windows and states."""
 

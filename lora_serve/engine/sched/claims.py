@@ -29,12 +29,13 @@ class Claims:
         self._claimant: Sequence | None = None
         """Who takes victims before the next step."""
         self._lacks_pages = False
+        """Whether the queue stalled because the pool had no pages for that claimant."""
         self._refused: set[Sequence] = set()
-        """Claimants that no victim would help. One is heard in a step, so these let others by."""
+        """Claimants that no victim would help. A step tries only one, so the next skips these."""
 
-    def hear(self, stall: Stall, oversized: Collection[Digest]) -> None:
+    def promote_claimant(self, stall: Stall, oversized: Collection[Digest]) -> None:
         """Put the next claimant at the front of a stalled queue, if that can help it."""
-        seq = self._rules.pick_claimant(self._scheduler.running, but=self._refused)
+        seq = self._rules.pick_claimant(self._scheduler.running, excluding=self._refused)
         if seq and (seq.digest in oversized or not self._can_help(seq, stall)):
             self._refused.add(seq)
             return
@@ -54,10 +55,11 @@ class Claims:
             return
         self._claimant = None
         for victim in victims:
-            self._rules.give_way(victim)
+            self._rules.note_preemption(victim)
             scheduler.preempt(victim)
 
     def _can_help(self, seq: Sequence, stall: Stall) -> bool:
+        """Tell whether pre-empting for a sequence could bring its start any nearer."""
         info = seq.request.adapter
         if info and info.digest not in self._cache.adapters:
             if self._loader.read(info, is_urgent=True) is None:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class OversizedQueue:
-    """The part of the scheduler that runs first in each step, before any tokens are given out."""
+    """The part of the scheduler that starts oversized sequences, before tokens are given out."""
 
     def __init__(self, scheduler: "Scheduler") -> None:
         self.sizes: dict[Digest, int] = {}
@@ -47,7 +47,7 @@ class OversizedQueue:
             if not self._fits_beside(seq, self._other_pins(seq, self._cache.operator_pins)):
                 scheduler.reject(seq)
             elif is_its_turn and scheduler.num_free_slots and not is_room_held:
-                is_room_held = self._claim_room(seq)
+                is_room_held = self._make_room(seq)
         return is_room_held
 
     def _find_oversized(self) -> dict[Digest, int]:
@@ -65,12 +65,12 @@ class OversizedQueue:
                 sizes[digest] = num_pages
         return sizes
 
-    def _claim_room(self, seq: Sequence) -> bool:
+    def _make_room(self, seq: Sequence) -> bool:
         """Free what a sequence needs, if earlier ones allow it. True if it must wait for a copy."""
         scheduler = self._scheduler
         info = seq.request.adapter
         assert info
-        if not self._loader.num_pages_of(info.digest):  # An earlier claim has just evicted it.
+        if not self._loader.num_pages_of(info.digest):  # It was just evicted for an earlier one.
             return False
 
         # The controller's pins are only a guess. They give way if nothing else would make room.

@@ -56,6 +56,7 @@ class Scheduler:
         self.in_flight: tuple[StepInFlight, ...] = ()
         """The oldest comes first. It is replaced and never changed, so any thread may read it."""
         self._is_skipping = False
+        """Whether `skip_step` has been called during this `schedule`."""
         self._counters = counters
         self._oversized = OversizedQueue(self)
         self._starter = Starter(self)
@@ -196,14 +197,6 @@ class Scheduler:
             seq.set_rope_offset(rope_offset)
             self.policy.enqueue(seq)
 
-    def max_num_drafts(self, seq: Sequence) -> int:
-        """Return how many drafts may follow a sequence, within its length and its rotary table."""
-        num_drafts = seq.request.max_tokens - seq.num_output_tokens - 1
-        long_rope_len = self.capacity.long_rope_len
-        if long_rope_len is None or seq.rope_offset:
-            return num_drafts
-        return min(num_drafts, long_rope_len - len(seq.token_ids))
-
     def preempt(self, seq: Sequence) -> None:
         """Send a running sequence back to the queue. It will recompute what is no longer cached."""
         self._stop(seq)
@@ -269,7 +262,7 @@ class Scheduler:
         if may_start:
             stall = self._starter.start(self.policy.in_order(), batch, oversized) or stall
         if stall and self._claims:
-            self._claims.hear(stall, oversized)
+            self._claims.promote_claimant(stall, oversized)
         return batch.seqs
 
     def _stop(self, seq: Sequence) -> None:

@@ -11,7 +11,7 @@ from itertools import cycle, islice
 from lora_serve.engine.spec_decode.proposer import DraftLimits, Proposal
 
 MAX_NUM_DRAFTS = 7
-"""With the token before them, so many fit the attention kernels' narrow tile, and a CPU's graph."""
+"""The longest proposal. With the token before it, that fits a decode graph and its attention."""
 _MAX_NGRAM = 8
 _MIN_ANCHOR_LEN = 4
 """A match this long is no accident, so after a departure the search begins where it ended."""
@@ -35,6 +35,7 @@ class _LookupProposer:
         self._match_len = 0
         """How many tokens before the cursor equal the sequence's last. With 0 it is lost."""
         self._anchor = 0
+        """Where in the source the last long match ended."""
         self._hit_rates = list(_FIRST_HIT_RATES)
 
     def propose(

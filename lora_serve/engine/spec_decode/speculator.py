@@ -18,7 +18,7 @@ from lora_serve.engine.spec_decode.lookup import NgramProposer, PredictionPropos
 from lora_serve.engine.spec_decode.proposer import DraftLimits, Proposal, Proposer
 
 _MIN_CHANCE = 0.1
-"""Even where a row is nearly free, a draft takes work on the host."""
+"""No less likely draft is made. Even where a row is nearly free, it takes work on the host."""
 _SERIAL_COST = 0.15
 """The share of a step for which a GPU waits, if the next step cannot be scheduled meanwhile."""
 
@@ -48,7 +48,7 @@ def renew_drafts(scheduler: Scheduler, candidates: list[Candidate]) -> None:
     min_chance = _break_even_chance(scheduler.capacity, scheduler.expected_batch_size)
     best: dict[Sequence, Proposal] = {}
     for seq, guesses in candidates:
-        limits = DraftLimits(max(scheduler.max_num_drafts(seq), 0), min_chance)
+        limits = DraftLimits(_max_num_drafts(seq, scheduler.capacity), min_chance)
         proposals = [proposer.propose(seq.token_ids, guesses, limits) for proposer in seq.proposers]
         if offers := [proposal for proposal in proposals if proposal.token_ids]:
             best[seq] = max(offers, key=attrgetter("num_expected"))
@@ -72,7 +72,16 @@ def _proposers_for(request: Request, capacity: Capacity) -> list[Proposer]:
     return proposers
 
 
+def _max_num_drafts(seq: Sequence, capacity: Capacity) -> int:
+    """Return how many drafts may follow a sequence, within its length and its rotary table."""
+    num_drafts = seq.request.max_tokens - seq.num_output_tokens - 1
+    if capacity.long_rope_len is not None and not seq.rope_offset:
+        num_drafts = min(num_drafts, capacity.long_rope_len - len(seq.token_ids))
+    return max(num_drafts, 0)
+
+
 def _break_even_chance(capacity: Capacity, num_seqs: int) -> float:
+    """Return the least chance of being accepted at which a draft pays, in a batch of this size."""
     tokens_per_row_time = num_seqs / (capacity.step_overhead + num_seqs)
     if not capacity.has_state:
         return max(tokens_per_row_time, _MIN_CHANCE)

@@ -11,7 +11,7 @@ from lora_serve.sandbox.fair_queue import FairQueue, Standing, Turn
 _NUM_THREADS = 16
 _MAX_THREADS_PER_GRAMMAR = 8
 _SLOW_SECONDS = 0.05
-"""Of CPU time. An ordinary mask takes a millisecond or less."""
+"""The CPU time above which a mask is slow. An ordinary one takes a millisecond or less."""
 
 
 class _Task(NamedTuple):

@@ -27,10 +27,12 @@ class ClaimRules:
         self._start_lens: dict[Sequence, int] = {}
         """Each sequence's length when it last started."""
 
-    def pick_claimant(self, running: list[Sequence], but: Collection[Sequence]) -> Sequence | None:
+    def pick_claimant(
+        self, running: list[Sequence], excluding: Collection[Sequence]
+    ) -> Sequence | None:
         """Choose the next request of the share that is furthest behind, of those with a claim."""
         seq = self._turns.claimant
-        if seq and seq not in but and self.pick_victim_for(seq, running):
+        if seq and seq not in excluding and self.pick_victim_for(seq, running):
             return seq
 
         nums_running = self._ledger.count_by_share(running)
@@ -44,7 +46,7 @@ class ClaimRules:
             num_running = nums_running.get(share, 0)
             if max_load >= (num_running + 1) / share.weight:
                 seq = granted.get(share) or next(iter(share.queue), None)
-                if seq and seq not in but and seq.request.tenant not in defaulters:
+                if seq and seq not in excluding and seq.request.tenant not in defaulters:
                     claimant = seq
             elif num_running > 1:
                 max_load = max(max_load, (num_running - 1) / share.weight)
@@ -96,7 +98,7 @@ class ClaimRules:
         adapters = [adapter for adapter, victims in users.items() if may_go(victims)]
         return sorted(adapters, key=lambda adapter: len(users[adapter]))
 
-    def give_way(self, victim: Sequence) -> None:
+    def note_preemption(self, victim: Sequence) -> None:
         """Note that a running sequence is about to be pre-empted for the claimant in front."""
         assert self._turns.claimant
         self._debts.add_victim(victim, self._turns.claimant.request.tenant)
