@@ -94,7 +94,8 @@ class SimulatedExecutor:
         seq_indices = np.arange(len(plan.query_lens)).repeat(plan.query_lens)
         hashes = [self._forward(plan, seq, token) for token, seq in enumerate(seq_indices)]
         self._advance_states(plan, hashes)
-        for token, slot in zip(plan.logits_indices, self._slots.advance(plan), strict=True):
+        row_slots = self._slots.advance(plan, torch.tensor(plan.input_ids))
+        for token, slot in zip(plan.logits_indices, row_slots, strict=True):
             if slot >= 0:
                 history = self._slots.histories[slot, : plan.positions[token] + 1].tolist()
                 assert self._hash(plan, seq_indices[token], history) == hashes[token]

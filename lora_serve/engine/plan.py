@@ -153,8 +153,8 @@ class StepPlan:
     new_seqs: tuple[NewSeq, ...]
     grammar_masks: tuple[GrammarMask, ...]
     drafters: tuple[Drafter, ...]
-    classified_rows: tuple[ClassifiedRow, ...] = ()
-    token_bans: tuple[TokenBan, ...] = ()
+    classified_rows: tuple[ClassifiedRow, ...]
+    token_bans: tuple[TokenBan, ...]
 
     def __post_init__(self) -> None:
         for field in self.__slots__:

@@ -23,6 +23,10 @@ HISTORY, PROMPT_LENGTH = [0, 1, 2, 2, 3, 2], 2
 LOGITS = 2 * torch.randn(12, generator=torch.Generator().manual_seed(0))
 
 
+def advance(slots, plan):
+    return slots.advance(plan, torch.tensor(plan.input_ids))
+
+
 def frequencies(params, backend="cpu", mask=None):
     """Return how often each token is drawn over many seeds."""
     backend = load_backend(backend, CPU, torch.float32)
@@ -35,13 +39,14 @@ def frequencies(params, backend="cpu", mask=None):
     new_seqs = [
         seq._replace(token_ids=history, num_prompt_tokens=PROMPT_LENGTH) for seq in plan.new_seqs
     ]
-    slots = sampler.slots.advance(replace(plan, new_seqs=tuple(new_seqs)))
+    slots = advance(sampler.slots, replace(plan, new_seqs=tuple(new_seqs)))
     metadata = SamplingMetadata(
         sampling=sampling,
         positions=np.full(DRAWS, len(HISTORY) - 1, np.int32),
         target_token_ids=np.full(DRAWS, -1, np.int32),
         slots=slots.repeat(DRAWS),
         grammar_masks=[GrammarMask(row, mask) for row in range(DRAWS) if mask],
+        token_bans=(),
         max_num_logprobs=-1,
     )
     samples = sampler(LOGITS.repeat(DRAWS, 1), np.full(DRAWS, len(LOGITS)), metadata)
@@ -125,9 +130,9 @@ def test_slots_keep_their_own_biases_while_their_neighbours_change_owners():
             token_ids = random.choice(12, random.integers(4), replace=False).tolist()
             expected[slot] = {token: float(random.integers(1, 99)) for token in token_ids}
         params = [SamplingParams(logit_bias=expected[slot], presence_penalty=1) for slot in changed]
-        slots.advance(plan_for(changed, params))
+        advance(slots, plan_for(changed, params))
 
-        row_slots = slots.advance(plan_for(list(expected)))
+        row_slots = advance(slots, plan_for(list(expected)))
         found = slots.penalties_of(row_slots, np.zeros_like(row_slots))
         biases = list(zip(found.biased_token_ids.tolist(), found.biases.tolist(), strict=True))
         spans = zip(found.bias_starts, found.bias_counts, strict=True)
@@ -141,7 +146,7 @@ def test_a_history_takes_the_tokens_that_only_the_device_knows():
     slots.advance(plan, input_ids=torch.tensor([11]))
     assert slots.histories[3, :3].tolist() == [0, 1, 11]
     with pytest.raises(InvalidPlanError, match="holds no sequence"):
-        slots.advance(plan_for([2]))
+        advance(slots, plan_for([2]))
 
 
 @pytest.mark.parametrize("fault", [None, "apply_penalties", "truncate", "raises"])

@@ -33,8 +33,8 @@ class SamplingMetadata(NamedTuple):
     slots: Ints
     """Where a row's penalties are, or `NO_SLOT`."""
     grammar_masks: Sequence[GrammarMask]
+    token_bans: Sequence[TokenBan]
     max_num_logprobs: int
-    token_bans: Sequence[TokenBan] = ()
 
     @classmethod
     def of(cls, plan: StepPlan, slots: Ints) -> "SamplingMetadata":
@@ -44,8 +44,8 @@ class SamplingMetadata(NamedTuple):
             target_token_ids=plan.target_token_ids,
             slots=slots,
             grammar_masks=plan.grammar_masks,
-            max_num_logprobs=max_num_logprobs(plan),
             token_bans=plan.token_bans,
+            max_num_logprobs=max_num_logprobs(plan),
         )
 
     def select(self, rows: NDArray[np.intp]) -> "SamplingMetadata":
@@ -78,7 +78,7 @@ class Sampler:
     def __call__(
         self, logits: Tensor, vocab_sizes: np.ndarray, metadata: SamplingMetadata
     ) -> Tensor:
-        """Return the rows of samples that `output` describes. `logits` is overwritten.
+        """Return the rows of samples that `output.py` describes. `logits` is overwritten.
 
         Each row is sampled from exactly its own vocabulary, which its adapter may have resized.
         """

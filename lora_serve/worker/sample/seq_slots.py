@@ -37,10 +37,10 @@ class SeqSlots:
         """[num_slots, max_model_len] Tokens by position. The warm-up is the first to use it."""
         return torch.empty(self._shape, dtype=torch.int32, device=self._device)
 
-    def advance(self, plan: StepPlan, input_ids: Tensor | None = None) -> Ints:
+    def advance(self, plan: StepPlan, input_ids: Tensor) -> Ints:
         """Record a step's tokens, and return the slot of each row of logits that has penalties.
 
-        `input_ids` are the tokens on the device, where the plan's own are not all known.
+        `input_ids` are the plan's tokens on the device, where none is `PENDING` any more.
         """
         if plan.new_seqs:
             self._fill(plan.new_seqs)
@@ -54,8 +54,6 @@ class SeqSlots:
         tokens = np.flatnonzero(token_slots != NO_SLOT)
         places = token_slots[tokens].astype(np.int64) * self._shape[1] + plan.positions[tokens]
         device_tokens, device_places = upload_all(self._device, tokens, places)
-        if input_ids is None:
-            input_ids = upload(self._device, plan.input_ids)
         self.histories.view(-1).index_copy_(0, device_places, input_ids[device_tokens].int())
 
         is_sampled = plan.target_token_ids < 0
