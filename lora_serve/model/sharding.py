@@ -31,7 +31,7 @@ class ShardHeads(NamedTuple):
     kv: range
 
 
-def share(total: int, num_parts: int, part: int) -> range:
+def even_part(total: int, num_parts: int, part: int) -> range:
     """Cut `range(total)` as evenly as it goes, and return one part."""
     return range(total * part // num_parts, total * (part + 1) // num_parts)
 
@@ -78,14 +78,14 @@ class ShardMap:
         num_kv_heads = mixer.num_kv_heads
         group_size = mixer.num_heads // num_kv_heads
         if self.tp_size <= num_kv_heads:
-            kv = share(num_kv_heads, self.tp_size, self.tp_rank)
+            kv = even_part(num_kv_heads, self.tp_size, self.tp_rank)
             return ShardHeads(range(kv.start * group_size, kv.stop * group_size), kv)
 
         # Several ranks hold a copy of each KV head, and split its query heads.
-        holders = [share(self.tp_size, num_kv_heads, kv_head) for kv_head in range(num_kv_heads)]
+        holders = [even_part(self.tp_size, num_kv_heads, head) for head in range(num_kv_heads)]
         kv_head = next(head for head, ranks in enumerate(holders) if self.tp_rank in ranks)
         ranks = holders[kv_head]
-        in_group = share(group_size, len(ranks), ranks.index(self.tp_rank))
+        in_group = even_part(group_size, len(ranks), ranks.index(self.tp_rank))
         first = kv_head * group_size
         query = range(first + in_group.start, first + in_group.stop)
         return ShardHeads(query, range(kv_head, kv_head + 1))
@@ -107,7 +107,7 @@ class ShardMap:
         sharding = self.spec.sites[site].sharding
         if sharding in (Sharding.COLUMN, Sharding.ROW):
             unit = 1 if site.role is Role.HEAD else self._mlp_unit(num_features)
-            units = share(num_features // unit, self.tp_size, self.tp_rank)
+            units = even_part(num_features // unit, self.tp_size, self.tp_rank)
             return slice(units.start * unit, units.stop * unit)
         assert site.layer is not None
         mixer = self.spec.layers[site.layer].mixer

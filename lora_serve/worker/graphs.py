@@ -29,13 +29,13 @@ from lora_serve.worker.input_batch import BatchShape, fill_tables, num_table_wor
 ATTENTION_ROLES = (Role.Q, Role.K, Role.V, Role.ATTENTION_GATE, Role.O)
 GPU_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 GPU_MIXED_SIZES = (16, 32, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
-"""A larger step keeps a GPU busy for about as long as Python takes to launch it."""
+"""A larger step needs no graph: it keeps a GPU busy about as long as Python takes to launch it."""
 CPU_SIZES = range(1, 65)
-"""On the CPU a padding token costs as much as a real one, and a capture very little."""
+"""Every size, since on the CPU padding costs as much as real tokens, and a capture very little."""
 MAX_QUERY_LEN = 8
-"""A token and its drafts."""
+"""The most tokens of one sequence in a decode graph: a token and its drafts."""
 MAX_RANK = limits.RANK
-"""It only sizes scratch memory, since kernels read true ranks. A weighted sum can exceed it."""
+"""The highest rank for which a graph has scratch memory. Only a weighted sum can exceed it."""
 
 Replay = Callable[[], Tensor]
 Capture = Callable[[Replay], Replay]

@@ -80,9 +80,19 @@ class ModelRunner:
             hidden_states = hidden_states[upload(self.backend.device, plan.logits_indices)]
             loras = loras.select(plan.logits_indices)
             vocab_sizes = vocab_sizes[plan.logits_indices]
-        if not plan.classified_rows:
-            return self._sample(plan, hidden_states, loras, vocab_sizes, row_slots)
+        if plan.classified_rows:
+            return self._classify_and_sample(plan, hidden_states, loras, vocab_sizes, row_slots)
+        return self._sample(plan, hidden_states, loras, vocab_sizes, row_slots)
 
+    def _classify_and_sample(
+        self,
+        plan: StepPlan,
+        hidden_states: Tensor,
+        loras: LoRABatch,
+        vocab_sizes: np.ndarray,
+        row_slots: np.ndarray,
+    ) -> Tensor:
+        """Score the classifiers' rows, and sample only if the step has other rows too."""
         rows = np.array([row.logits_row for row in plan.classified_rows], np.int32)
         own_states = hidden_states[upload(self.backend.device, rows)]
         logits = score_labels(own_states, loras.select(rows), max_num_labels(plan), self.backend)

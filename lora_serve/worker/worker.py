@@ -66,7 +66,7 @@ class Worker:
         )
         with memory.explaining_out_of_memory("the weights", self._remedy_for_weights()):
             self._model = CausalLM(context)
-        del context
+        del context  # This unmaps the checkpoint, before the pool takes its memory.
 
         capacity = self._capacity_of(config.pool_memory or self._default_pool_bytes())
         fills_the_gpu = bool(self._cuda) and not config.pool_memory

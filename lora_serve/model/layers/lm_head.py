@@ -9,7 +9,7 @@ from lora_serve.checkpoint.spec import Role
 from lora_serve.model.build_context import BuildContext
 from lora_serve.model.layers.linear import AdaptedLinear
 from lora_serve.model.lora.mapping import LoRABatch
-from lora_serve.model.sharding import share
+from lora_serve.model.sharding import even_part
 from lora_serve.model.transfer import upload, upload_all
 
 NUM_COMMON_TOKENS = 8192
@@ -58,7 +58,7 @@ class LMHead:
         tp_size = self._tp_group.tp_size
         if tp_size == 1:
             return local_logits
-        widths = [len(share(self._vocab_size, tp_size, tp_rank)) for tp_rank in range(tp_size)]
+        widths = [len(even_part(self._vocab_size, tp_size, tp_rank)) for tp_rank in range(tp_size)]
         padded = pad(local_logits, (0, max(widths) - local_logits.shape[1]))
         shares = self._tp_group.all_gather(padded)
         unpadded = [logits[:, :width] for logits, width in zip(shares, widths, strict=True)]

@@ -1,1 +1,1 @@
-"""What a worker does only on a GPU: CUDA graphs, copies on a side stream, and a self-check."""
+"""What a worker needs for a GPU: CUDA graphs, copies on a side stream, and checks at start-up."""

@@ -27,14 +27,14 @@ from lora_kernels.wrapper import BackendWrapper
 from lora_serve.worker.startup.memory import is_out_of_memory
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-"""Of a row's error, relative to its length."""
+"""The largest error that a row may have, relative to its length."""
 HAVE_SIMPLER_WAYS = ("attend", "linear", "grouped_linear")
 """The operations that `Backend.simplify` may rescue, even if their kernels do not compile."""
 _FEWER_ROWS = (1, 32, 64)
-"""The quantised product has another kernel for each of these."""
+"""Numbers of rows that are compared too, since each gets another kernel of the product."""
 _WEIGHTS_AT_ONCE = 2**25
 _MAX_QKV = 8
-"""Some models have keys so large that their last bit sways the softmax."""
+"""What q, k and v are clamped to. Some keys are so large that their last bit sways the softmax."""
 
 
 class ComparingBackend(BackendWrapper):

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 _NUM_ROWS = 5
 _HISTORY_LEN = 1500
-"""More than one program's share."""
+"""Long enough that several programs tally one history."""
 
 
 def check_sampler(sampler: Sampler, vocab_size: int) -> None:

@@ -31,7 +31,7 @@ UNCAPTURED = GraphConfig(
 )
 """Makes the very launches that the graphs would hold, but one by one."""
 _COMPARED = UNCAPTURED._replace(mixed_sizes=GPU_MIXED_SIZES[:1])
-"""The reference pads each sequence to the longest, so it could not take a padded prefill."""
+"""The same with one small mixed size, since the reference could not take a padded prefill."""
 _HOPPER_REMEDY = "On an H100 or H200, try DISABLE_MMA_V3=1"
 _KERNEL_REMEDIES = f"{_HOPPER_REMEDY}; --kernel-backend portable serves without the kernels, slowly"
 _ON_ANOTHER_SHARD = "a replay was wrong on another shard"
@@ -43,7 +43,7 @@ def check_and_capture(runner: ModelRunner, cuda: Cuda) -> ModelRunner:
     """Return a runner with CUDA graphs, or `runner` itself if they are off or a replay is wrong.
 
     A wrong kernel raises. The kernels run on their own before any capture, so that a failure is
-    laid at the right door. What one worker finds decides for all.
+    blamed on the right part. What one worker finds decides for all.
     """
     capacity = runner.capacity
     wants_graphs = not on_any_worker(runner, bool(os.environ.get(NO_GRAPHS_VARIABLE)))

@@ -9,9 +9,9 @@ from lora_serve.checkpoint.spec import Site
 from lora_serve.checkpoint.weights import ALL_ROWS, Weights
 
 _WEIGHTS_PER_MAPPING = 2**27
-"""That is 256 MiB of 16-bit weights."""
+"""How many weights are read before the files are opened anew: 256 MiB of 16-bit ones."""
 _WEIGHTS_PER_READER = 2**16
-"""A quantised checkpoint with thousands of experts takes seconds to open, so a mapping lasts."""
+"""Or so many for each quantised module, if that is more. Thousands take seconds to open."""
 
 
 class RemappedWeights:
@@ -25,8 +25,8 @@ class RemappedWeights:
         self._open_weights = open_weights
         self._weights = open_weights()
         self._num_read = 0
-        self.spec = spec = self._weights.spec
-        num_readers = len(spec.modules) if spec.quantization else 0
+        self.spec = self._weights.spec
+        num_readers = len(self.spec.modules) if self.spec.quantization else 0
         self._num_per_mapping = max(_WEIGHTS_PER_MAPPING, _WEIGHTS_PER_READER * num_readers)
 
     def stored(self, site: Site) -> Weight:
