@@ -20,7 +20,7 @@ from lora_kernels.metadata import (
 )
 from lora_kernels.pool import PagedMatrix, Pool
 from lora_kernels.quantized import Weight, fuse
-from lora_kernels.triton import delta_net, experts, pointwise, rowwise, sampling
+from lora_kernels.triton import delta_net, elementwise, experts, norms, sampling
 from lora_kernels.triton.adapters import lora, variants
 from lora_kernels.triton.attention import kv_cache
 from lora_kernels.triton.attention.paged import PagedAttention
@@ -107,25 +107,25 @@ class TritonBackend(Backend):
         return variants.paged_linear(_contiguous(x), pool, descriptor, matrix)
 
     def norm(self, x: Tensor, norm: NormWeights, add: Tensor | None = None) -> Tensor:
-        return rowwise.norm(_contiguous(x), norm, None if add is None else _contiguous(add))
+        return norms.norm(_contiguous(x), norm, None if add is None else _contiguous(add))
 
     def norm_heads(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return rowwise.norm_heads(_contiguous(x), _contiguous(weight), eps)
+        return norms.norm_heads(_contiguous(x), _contiguous(weight), eps)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        return pointwise.activate(_contiguous(x), activation)
+        return elementwise.activate(_contiguous(x), activation)
 
     def gate(self, x: Tensor, gates: Tensor, function: Gate) -> Tensor:
-        return pointwise.gate(_contiguous(x), _contiguous(gates), function)
+        return elementwise.gate(_contiguous(x), _contiguous(gates), function)
 
     def scale(self, x: Tensor, factor: float) -> None:
-        pointwise.update(_contiguous(x), "scale", number=factor)
+        elementwise.update(_contiguous(x), "scale", number=factor)
 
     def softcap(self, x: Tensor, cap: float) -> None:
-        pointwise.update(_contiguous(x), "softcap", number=cap)
+        elementwise.update(_contiguous(x), "softcap", number=cap)
 
     def add(self, x: Tensor, other: Tensor) -> None:
-        pointwise.update(_contiguous(x), "add", other=_contiguous(other))
+        elementwise.update(_contiguous(x), "add", other=_contiguous(other))
 
     def store_kv(
         self, qkv: Tensor, cos_sin: Tensor | None, layer: AttentionLayer, batch: AttentionMetadata

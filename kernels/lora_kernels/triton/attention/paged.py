@@ -19,9 +19,9 @@ from lora_kernels.triton.attention.kv_cache import cache_arguments
 from lora_kernels.triton.attention.merge import FLOOR, merge
 from lora_kernels.triton.attention.plan import MAX_SPLITS, Cut, Plan, make_plan, read_task
 from lora_kernels.triton.chip import Chip
+from lora_kernels.triton.elementwise import tanh
 from lora_kernels.triton.jit import kernel, power_of_two
 from lora_kernels.triton.paging import BLOCK_SIZE
-from lora_kernels.triton.pointwise import tanh
 
 _LOG2_E = math.log2(math.e)
 _MAX_DECODE_LEN = 8
