@@ -42,7 +42,7 @@ class ContextLengthError(RequestError):
         """Return the error for a prompt that leaves less room than the reply may take."""
         limit = _CONTEXT_LIMIT.format(max_model_len)
         asked = f"the prompt has {num_prompt_tokens} and max_tokens adds {max_tokens}"
-        return cls(f"{limit}, but {asked}", "max_tokens")
+        return cls(f"the prompt is too long for such a reply: {limit}, but {asked}", "max_tokens")
 
 
 class AdapterError(LoraServeError):

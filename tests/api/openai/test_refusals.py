@@ -95,18 +95,12 @@ def test_parameters_that_change_nothing_are_accepted(scripted):
 
 
 @pytest.mark.parametrize(
-    ("fields", "is_prompt_alone"),
-    [
-        ({"prompt": [5] * 4096}, True),
-        ({"prompt": "Z" * 1_000_000}, True),
-        ({"max_tokens": 5000}, False),
-    ],
+    "fields", [{"prompt": [5] * 4096}, {"prompt": "Z" * 1_000_000}, {"max_tokens": 5000}]
 )
-def test_an_overflow_has_the_code_and_the_words_that_gateways_look_for(
-    scripted, fields, is_prompt_alone
-):
-    """LangChain reads the code. LiteLLM reads OpenAI's words, and Anthropic's for the prompt."""
+def test_an_overflow_has_the_code_and_the_words_that_gateways_look_for(scripted, fields):
+    """LiteLLM knows OpenAI's words. LangChain sees only the message too, and knows Anthropic's."""
     error = scripted.complete(**fields).json()["error"]
     assert error["code"] == "context_length_exceeded"
     assert "this model's maximum context length is 4096 tokens" in error["message"]
-    assert ("prompt is too long" in error["message"]) == is_prompt_alone
+    assert "prompt is too long" in error["message"]
+    assert [error["param"]] == list(fields)
