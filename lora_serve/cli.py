@@ -145,9 +145,11 @@ def _serve(args: argparse.Namespace) -> int:
     from lora_serve.cluster.logs import launcher_log
 
     config = server_config(args)
-    if args.note:
-        with launcher_log(config.log_format):
+    with launcher_log(config.log_format):
+        if args.note:
             logger.info("%s", args.note)
+        if os.environ.get("VLLM_API_KEY") and not (config.api_key or config.keys_file):
+            logger.warning("VLLM_API_KEY is not read, so no key is needed; set LORA_SERVE_API_KEY")
     serve_forever(config, args.host, args.port, args.ray_address)
     return 0
 

@@ -1,6 +1,7 @@
 """Command lines that were written for `vllm serve`."""
 
 import json
+import os
 import shlex
 from pathlib import Path
 
@@ -89,9 +90,20 @@ def test_all_refusals_come_at_once(capsys):
     assert len(capsys.readouterr().err.splitlines()) == 3
 
 
-def test_one_line_of_the_log_lists_the_flags_that_change_nothing(capsys, monkeypatch):
+@pytest.fixture
+def without_a_server(monkeypatch):
     monkeypatch.setattr(launcher, "serve_forever", lambda *_: None)
     monkeypatch.setattr("os.environ", {})  # The log sets Ray's variables.
+
+
+def test_a_key_for_vllm_does_not_leave_the_server_open_in_silence(capsys, without_a_server):
+    os.environ["VLLM_API_KEY"] = "secret"
+    assert main(["serve", "m", "--api-key", "k"]) == main(["serve", "m"]) == 0
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "set LORA_SERVE_API_KEY" in warning
+
+
+def test_one_line_of_the_log_lists_the_flags_that_change_nothing(capsys, without_a_server):
     assert main(["serve", "m", "-tp", "1"]) == 0
     assert capsys.readouterr().err == ""
 
