@@ -124,4 +124,5 @@ def _knows_developer(render: Render) -> bool:
         return render([{"role": role, "content": "Zq7Text"}, _USER], _TOOLS)
 
     text = with_role("developer")
-    return "Zq7Text" in text and text != with_role("zq7role").replace("zq7role", "developer")
+    as_any_role = with_role("zq7role").lower().replace("zq7role", "developer")
+    return "Zq7Text" in text and text.lower() != as_any_role

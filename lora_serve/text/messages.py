@@ -9,6 +9,7 @@ from itertools import groupby
 from lora_serve.sandbox.content_parts import join_parts
 from lora_serve.text.calls.formats import CallFormat
 from lora_serve.text.calls.values import arguments_object, as_json
+from lora_serve.text.reasoning import CHANNEL
 from lora_serve.text.tokenizer import Json
 from lora_serve.text.tool_calls import short_call_id
 
@@ -77,7 +78,10 @@ def text_beside_calls_as_reasoning(message: Json) -> Json:
     """Move the text of a message with calls to its reasoning, which is printed before the calls."""
     if "tool_calls" not in message or not message["content"]:
         return message
-    texts = [message.get("reasoning_content", ""), join_parts(message["content"])]
+    text = join_parts(message["content"])
+    for tag in (CHANNEL.opener, CHANNEL.closer):  # Without a parser, the text holds the thinking.
+        text = text.replace(tag, "")
+    texts = [message.get("reasoning_content", ""), text.strip()]
     return {**message, "content": "", "reasoning_content": "\n".join(filter(None, texts))}
 
 

@@ -196,6 +196,15 @@ def test_empty_and_cut_arguments_reach_the_template_as_objects(chat_with):
     assert chat.prompt == reference_prompt("qwen3", [ASK, *calling({}, {"port": "Co"})], [TIDE])
 
 
+@pytest.mark.parametrize("depth", [90, 150, 900, 9000])
+def test_deeply_nested_arguments_can_be_sent_back(chat_with, depth):
+    chat = chat_with("smollm2", tool_calls="gemma4")
+    chat.service.limits = replace(chat.service.limits, max_model_len=1 << 15)
+    nested = "[" * depth + "]" * depth
+    chat.reply("", [ASK, *calling(f'{{"days": {nested}}}')], "auto")
+    assert nested in chat.prompt
+
+
 def test_a_template_that_wants_the_arguments_as_text_gets_them_as_they_were_sent(chat_with):
     chat = chat_with("deepseekv3")
     messages = [ASK, *calling('{"port":"Hull"}')]
@@ -205,15 +214,19 @@ def test_a_template_that_wants_the_arguments_as_text_gets_them_as_they_were_sent
 
 def test_the_text_beside_a_call_does_not_end_gemmas_turn(chat_with):
     chat = chat_with("gemma4")
-    chat.reply("", [ASK, *calling(HULL, content="Looking.")], "auto")
-    assert "Looking." in chat.prompt
-    assert chat.prompt.endswith("<tool_response|>")
+    for text in ("Looking.", "<|channel>thought\nLooking.\n<channel|>"):
+        reply = chat.reply(text + trained_reply("gemma4", HULL), mode="auto")
+        chat.reply("", [ASK, *sent_back(reply)], "auto")
+        expected = calling(HULL, reasoning_content="Looking.")
+        assert chat.prompt == reference_prompt("gemma4", [ASK, *expected], [TIDE])
+        assert chat.prompt.endswith("<tool_response|>")
 
 
 def test_the_developer_role_stays_only_where_the_template_has_a_branch_for_it(tmp_path):
     body = "{{ 'DEV' if m.role == 'developer' else m.role }}:{{ m.content }}"
+    any_role = "{{ m.role | upper }}:{{ m.content }}"
     messages = [{"role": "developer", "content": "a"}]
-    for template, expected in [(body, "DEV:a"), (body.replace("m.role ==", "0 =="), "system:a")]:
+    for template, expected in [(body, "DEV:a"), (any_role, "SYSTEM:a")]:
         chat = Chat(tmp_path, "{% for m in messages %}" + template + "{% endfor %}")
         chat.reply("", messages)
         assert chat.prompt == expected

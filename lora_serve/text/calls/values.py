@@ -2,28 +2,58 @@
 
 import ast
 import json
+import math
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 from pydantic_core import from_json
 
 from lora_serve.text.grammar import json_text
 from lora_serve.text.tokenizer import Json
 
+_MAX_DEPTH = 100
+"""Of arrays and objects. Writing a value out again recurses."""
 _MAX_REPAIRED_LENGTH = 64 << 10
-"""The parsers of anything but whole JSON hold the GIL."""
+"""The parser of cut JSON holds the GIL."""
+_MAX_PYTHON_LENGTH = 1 << 10
+"""A long enough text can overflow the stack of Python's own parser."""
+_PYTHON_STARTS = ("True", "False", "None", "[", "{")
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")
+def _finite(text: str) -> float:
+    number = float(text)
+    if not math.isfinite(number):
+        raise ValueError(f"{text} is no number that JSON can hold")
+    return number
 
 
 # The hooks are Python functions, so that other threads get the GIL amid millions of numbers.
-_decode_json = json.JSONDecoder(
-    parse_float=lambda text: float(text),
-    parse_int=lambda text: int(text),
-    parse_constant=_refuse_constant,
-).decode
+_decoder = json.JSONDecoder(
+    parse_float=_finite, parse_constant=_finite, parse_int=lambda text: int(text)
+)
+
+
+def _decode_json(text: str) -> Any:
+    """Parse JSON. Raises a `ValueError` if it is broken, or nested too deeply."""
+    try:
+        value = _decoder.decode(text)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+    return _require_shallow(value)
+
+
+def _require_shallow(value: Any) -> Any:
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        level = [
+            item
+            for container in level
+            if isinstance(container, dict | list)
+            for item in (container.values() if isinstance(container, dict) else container)
+        ]
+        if not level:
+            return value
+    raise ValueError("nested too deeply")
 
 
 def as_json(value: object) -> str:
@@ -38,7 +68,7 @@ def as_json_piece(text: str) -> str:
 
 def parse_object(text: str) -> dict[str, Any] | None:
     """Return the object that a JSON text spells, or None if it spells anything else."""
-    with suppress(ValueError, RecursionError):
+    with suppress(ValueError):
         value = _decode_json(text)
         return value if isinstance(value, dict) else None
     return None
@@ -49,11 +79,12 @@ def parse_bare_value(text: str) -> Any:
 
     Templates print `True` and `None` as Jinja does, and so their models write those too.
     """
-    with suppress(ValueError, RecursionError):
+    with suppress(ValueError):
         return _decode_json(text)
-    if len(text) <= _MAX_REPAIRED_LENGTH and "\\" not in text:  # Python warns of a bad escape
+    # Python would warn of a bad escape.
+    if text.startswith(_PYTHON_STARTS) and len(text) <= _MAX_PYTHON_LENGTH and "\\" not in text:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return _decode_json(json.dumps(ast.literal_eval(text.strip())))
+            return _decode_json(json.dumps(ast.literal_eval(text)))
     return text
 
 
@@ -69,5 +100,5 @@ def arguments_object(arguments: str | Json) -> Json:
         return parsed
     if arguments.lstrip().startswith("{") and len(arguments) <= _MAX_REPAIRED_LENGTH:
         with suppress(ValueError):
-            return from_json(arguments, allow_partial="trailing-strings")
+            return _require_shallow(from_json(arguments, allow_partial="trailing-strings"))
     return {"arguments": arguments}

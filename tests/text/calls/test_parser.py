@@ -24,6 +24,7 @@ from tests.text.strategies import quick
 FUNCTIONS = [Function("weather", {"properties": {"city": {"type": "string"}}}), Function("now")]
 OSLO = '{"name": "weather", "arguments": {"city": "Oslo"}}'
 NOW = '{"name": "now", "arguments": {}}'
+DEFINITION = '{"name": "now", "description": "The time.", "parameters": {"type": "object"}}'
 XML_OSLO = "<function=weather>\n<parameter=city>\nOslo\n</parameter>\n</function>"
 CALLS = [("weather", {"city": "Oslo"}), ("now", {})]
 each_format = pytest.mark.parametrize("call_format", FORMATS.values(), ids=FORMATS)
@@ -46,6 +47,7 @@ def tagged(call):
         (LLAMA_3, ' {"name": "weather", "parameters": {"city": "Oslo"}}; ' + NOW, "", CALLS),
         (LLAMA_3, '{"type": "function", "name": "now", "parameters": {}}', "", CALLS[1:]),
         (LLAMA_3, '{"name": "now", "age": 3}', '{"name": "now", "age": 3}', []),
+        (PLAIN, DEFINITION, DEFINITION, []),
         (PLAIN, f"{OSLO}\n{NOW}", "", CALLS),
         (PLAIN, f"{OSLO}\n{NOW[:12]}", "", CALLS[:1]),
         (PLAIN, f"Like so:\n```json\n{OSLO}\n```", "Like so:\n", CALLS[:1]),
@@ -110,6 +112,7 @@ def test_braces_quotes_and_tags_in_arguments_are_data(call_format, city, value):
         ({"$ref": "#/$defs/Loop"}, "12", 12),
         ({"type": "object"}, "{'a': [None]}", {"a": [None]}),
         ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "number"}, "1e999", "1e999"),
         ("not a schema", "[1]", [1]),
     ],
 )
