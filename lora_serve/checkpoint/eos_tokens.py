@@ -1,5 +1,6 @@
 """Finds the tokens that end a base model's replies."""
 
+import codecs
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from lora_serve.checkpoint.files import CONFIG, read_json
 from lora_serve.errors import ConfigError
 
 _GENERATION_CONFIG = "generation_config.json"
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _VOCABULARY_FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -68,7 +70,17 @@ def _load_tokenizer(folder: Path) -> Any:
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
     except Exception as error:  # transformers and tokenizers raise many kinds for a bad file
-        for path in sorted(folder.glob("*token*.json")):
-            read_json(path)  # its error names the file, which theirs does not
+        for path in (folder / CONFIG, *sorted(folder.glob("*token*.json"))):
+            _require_plain_json(path)
         reason = str(error).strip().partition("\n")[0]
         raise ConfigError(f"cannot read the tokenizer in {folder}: {reason}") from error
+
+
+def _require_plain_json(path: Path) -> None:
+    """Refuse a file that transformers cannot parse. Its own errors omit the file or the cause."""
+    read_json(path)
+    if path.read_bytes().startswith(_BYTE_ORDER_MARKS):
+        raise ConfigError(
+            f"{path} starts with a byte order mark, which transformers cannot read; "
+            "save it as UTF-8 without one"
+        )

@@ -26,6 +26,8 @@ _RECOMPUTED = re.compile(r".*\.(rotary_emb\.\w+|attn\.bias|attn\.masked_bias)")
 _UNDECLARED = (
     f"so it is quantised in a way that no quantization_config in {CONFIG} describes; {WHAT_WORKS}"
 )
+# Where AutoGPTQ and AutoAWQ first kept their settings. transformers reads neither file.
+_QUANTIZERS_FILES = ("quantize_config.json", "quant_config.json")
 
 
 class Weights(Protocol):
@@ -58,6 +60,7 @@ class Checkpoint:
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self.spec = spec
+        self._folder = folder
         self._tensors: dict[str, Tensor] = {}
         self._foreign_keys: list[str] = []
         self._normalise_prefixes(_map_tensors(folder))
@@ -188,10 +191,19 @@ class Checkpoint:
             if saved_key.endswith(f".{key}"):
                 return f"it has {saved_key}, so save the model without its wrapper"
             if saved_key in (f"{key}_packed", key.removesuffix("weight") + "qweight"):
-                return f"it has {saved_key}, {_UNDECLARED}"
+                return f"it has {saved_key}, {self._advice_on_undeclared()}"
         if key == self._weight_key(Site(Role.HEAD)):
             return f"if the head is the embedding, set tie_word_embeddings in {CONFIG}"
         return f"are {CONFIG} and the weights from one model?"
+
+    def _advice_on_undeclared(self) -> str:
+        for name in _QUANTIZERS_FILES:
+            if (self._folder / name).exists():
+                return (
+                    f"and {name} is not read; copy its settings into {CONFIG} as "
+                    'quantization_config, with "quant_method": "gptq" or "awq"'
+                )
+        return _UNDECLARED
 
 
 def share_of(module: Module, site: Site, outputs: Tensor) -> Tensor:

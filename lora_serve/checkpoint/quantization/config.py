@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, ValidationError, model_validator
 
 from lora_serve.checkpoint.files import CONFIG
 from lora_serve.errors import ConfigError
@@ -43,7 +43,7 @@ class QuantizationSpec:
 
 def read_quantization(model_config: dict[str, Any]) -> QuantizationSpec | None:
     """Describe the quantisation that a model's `config.json` declares, if it declares any."""
-    settings = find_quantization_config(model_config)
+    settings = _find_settings(model_config)
     if not settings:
         return None
     if not isinstance(settings, dict):
@@ -54,14 +54,14 @@ def read_quantization(model_config: dict[str, Any]) -> QuantizationSpec | None:
     if not isinstance(method, str) or method.lower() not in _PARSERS:
         raise unsupported(f"quant_method {method!r:.80}" if method else "no quant_method")
     try:
-        return _PARSERS[method.lower()](_without_nulls(settings))
+        return _PARSERS[method.lower()](settings)
     except ValidationError as error:
         problem = error.errors()[0]
         setting = ".".join(map(str, problem["loc"]))
         raise ConfigError(f"{CONFIG}: quantization_config.{setting}: {problem['msg']}") from None
 
 
-def find_quantization_config(model_config: dict[str, Any]) -> Any:
+def _find_settings(model_config: dict[str, Any]) -> Any:
     """Return the `quantization_config` of the model or of its decoder, as transformers does.
 
     llm-compressor's first releases called it `compression_config`.
@@ -80,7 +80,18 @@ def unsupported(what: str) -> ConfigError:
     return ConfigError(f"a quantised checkpoint with {what} is not supported; {WHAT_WORKS}")
 
 
-class _BnbConfig(BaseModel):
+class _Settings(BaseModel, str_to_lower=True):
+    """Some of a config's settings, in any case. One that is null or empty has its default."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, settings: Any) -> Any:
+        if not isinstance(settings, dict):
+            return settings
+        return {name: value for name, value in settings.items() if value not in (None, {}, [])}
+
+
+class _BnbConfig(_Settings):
     load_in_8bit: bool = False
     bnb_4bit_quant_type: str = "fp4"
 
@@ -93,7 +104,7 @@ def _bitsandbytes(settings: dict[str, Any]) -> QuantizationSpec:
     return QuantizationSpec("bitsandbytes", config.bnb_4bit_quant_type)
 
 
-class _Fp8Config(BaseModel):
+class _Fp8Config(_Settings):
     fmt: str = "e4m3"
     weight_block_size: tuple[PositiveInt, PositiveInt] = (128, 128)
 
@@ -105,18 +116,19 @@ def _fp8(settings: dict[str, Any]) -> QuantizationSpec:
     return QuantizationSpec("fp8", "fp8", frozenset((width,)), frozenset((height,)))
 
 
-class _Override(BaseModel):
+class _Override(_Settings):
     """What gptqmodel's `dynamic` may set for some modules."""
 
     bits: int = 4
     group_size: _GroupSize = _WHOLE_ROW
 
 
-class _PackedConfig(BaseModel):
+class _PackedConfig(_Settings):
     """The settings of AWQ and GPTQ, which the same libraries write."""
 
-    bits: int = 4
-    group_size: _GroupSize = 128
+    # The second names are those of AutoAWQ's quant_config.json.
+    bits: int = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
+    group_size: _GroupSize = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
     dynamic: dict[str, _Override] = {}
     desc_act: bool = False
     pack_dtype: str = "int32"
@@ -165,10 +177,11 @@ def _has_static_groups(settings: dict[str, Any]) -> bool:
     return bool(is_in_meta or settings.get("static_groups"))
 
 
-class _CompressedNumbers(BaseModel):
+class _CompressedNumbers(_Settings):
     """How compressed-tensors quantises the weights, or the inputs, of a group of modules."""
 
-    num_bits: int = 8
+    num_bits: int = Field(8, ge=1, le=32)
+    """Bounded, since it goes into the scheme, which the registry keeps for a stranger's adapter."""
     type: str = "int"
     strategy: str | None = None
     group_size: _GroupSize | None = None
@@ -176,13 +189,13 @@ class _CompressedNumbers(BaseModel):
     actorder: str | bool | None = None
 
 
-class _CompressedGroup(BaseModel):
+class _CompressedGroup(_Settings):
     weights: _CompressedNumbers | None = None
     input_activations: _CompressedNumbers | None = None
     format: str | None = None
 
 
-class _CompressedConfig(BaseModel):
+class _CompressedConfig(_Settings):
     config_groups: dict[str, _CompressedGroup]
     format: str = "dense"
 
@@ -238,10 +251,6 @@ def _compressed_scheme(weights: _CompressedNumbers, inputs: _CompressedNumbers |
 def _require(what: str, value: object, *supported: object) -> None:
     if value not in supported:
         raise unsupported(f"{what} {value!r:.80}")
-
-
-def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value not in (None, {}, [])}
 
 
 _PARSERS: dict[str, Callable[[dict[str, Any]], QuantizationSpec]] = {

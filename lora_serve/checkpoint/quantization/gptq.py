@@ -14,8 +14,11 @@ from lora_serve.checkpoint.quantization.saved_linear import (
     bytes_of,
     unpack_rows,
 )
+from lora_serve.errors import ConfigError
 
 _ONE_IN_EACH_CODE = {4: 0x11111111, 8: 0x01010101}
+_SYMMETRIC_ZEROS = {"gptq": {4: 0x77, 8: 0x7F}, "gptq_v2": {4: 0x88, 8: 0x80}}
+"""Every byte of a symmetric weight's `qzeros`, by `checkpoint_format` and by bits."""
 
 
 def find_reader(saved: SavedLinear) -> Reader | None:
@@ -43,6 +46,7 @@ class GptqReader:
             "qzeros", (torch.int32,), num_groups, ceil_div(out_features, codes_per_word)
         )
         self._zeros_are_one_less = saved.quantization.zeros_are_one_less
+        self._check_format(saved.path)
         self._group_size = saved.group_size("scales", num_groups)
         if "g_idx" in saved:
             groups = saved.take("g_idx", (torch.int32, torch.int64), saved.in_features)
@@ -53,6 +57,15 @@ class GptqReader:
         codes = bytes_of(self._words[:, rows].t(), self._row_bytes)
         scales = self._scales[:, rows].t().contiguous()
         return QuantizedWeight(codes, self._bits, scales, self._group_size, self._read_zeros(rows))
+
+    def _check_format(self, path: str) -> None:
+        """Refuse a symmetric weight of the other format, whose values would all be a step off."""
+        other = "gptq_v2" if self._zeros_are_one_less else "gptq"
+        if (self._zeros.view(torch.uint8) == _SYMMETRIC_ZEROS[other][self._bits]).all():
+            raise ConfigError(
+                f"{path}.qzeros is not saved as the config says; set "
+                f'"checkpoint_format": "{other}" in its quantization_config'
+            )
 
     def _read_zeros(self, rows: slice) -> Tensor | int:
         """Return the zero points, or the one that all groups of a symmetric weight share."""

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from lora_kernels.quantized import QuantizedWeight
+from lora_serve.adapters.training_base import find_training_scheme
 from lora_serve.checkpoint.fingerprint import take_fingerprint
 from lora_serve.checkpoint.locate import read_spec
 from lora_serve.checkpoint.spec import Role, Site
@@ -182,6 +183,43 @@ def group(layout="pack-quantized", **weights):
 
 
 @pytest.mark.parametrize(
+    ("scheme", "settings"),
+    [
+        ("nf4", {"quant_method": "BitsAndBytes", "bnb_4bit_quant_type": "NF4"}),
+        ("block_fp8", {"quant_method": "FP8", "fmt": "E4M3", "activation_scheme": None}),
+        ("gptq", {"dynamic": {".*up_proj": {"bits": None, "group_size": 32}}, "desc_act": None}),
+        ("awq", {"quant_method": "AWQ", "version": "GEMM", "bits": None, "pack_dtype": None}),
+        ("w4a16", group("PACK-QUANTIZED", type=None, strategy="GROUP", group_size=16)),
+    ],
+)
+def test_upper_case_and_nulls_and_crlf_in_a_config(pair, tmp_path, scheme, settings):
+    path = edited(pair(scheme), tmp_path, **settings) / "config.json"
+    text = json.dumps(json.loads(path.read_text()), indent=2)
+    path.write_text(text, newline="\r\n")
+    assert read_spec(path.parent) == read_spec(pair(scheme).folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json"])
+def test_a_byte_order_mark_is_named_as_the_cause(pair, tmp_path, name, encoding):
+    path = edited(pair("awq"), tmp_path) / name
+    path.write_text(path.read_text(), encoding=encoding)
+    with pytest.raises(ConfigError, match=f"/{name} starts with a byte order mark"):
+        read_spec(path.parent)
+
+
+def test_a_config_beside_an_adapter_cannot_make_its_record_large():
+    """The registry keeps the scheme under each of the adapter's names, outside any quota."""
+    groups = {
+        f"group_{bits}": {"weights": {"num_bits": 8}, "input_activations": {"num_bits": bits}}
+        for bits in range(1, 1000)
+    }
+    settings = {"quant_method": "compressed-tensors", "format": "int-quantized"}
+    config = {"quantization_config": settings | {"config_groups": groups}}
+    assert find_training_scheme({"base_model_name_or_path": "org/model.w8a8"}, config) == "w8a8"
+
+
+@pytest.mark.parametrize(
     ("scheme", "settings", "reason"),
     [
         ("awq", {"quant_method": "mxfp4"}, "quant_method 'mxfp4'"),
@@ -217,6 +255,13 @@ def test_the_config_alone_refuses_it_and_says_what_works(pair, tmp_path, scheme,
     [
         ("gptq", lambda saved: {f"{Q}.g_idx": saved[f"{Q}.g_idx"].flip(0)}, {}, "act-order"),
         ("gptq", {f"{Q}.bias": torch.ones(32)}, {}, f"holds {Q}.bias"),
+        ("gptq_v2", {}, {"checkpoint_format": None, "format": None}, '_format": "gptq_v2"'),
+        (
+            "gptq_v2",
+            lambda saved: {key: saved[key] - 0x11111111 for key in saved if "qzeros" in key},
+            {},
+            '_format": "gptq"',
+        ),
         ("gptq", {f"{Q}.qzeros": None}, {}, f"lacks {Q}.qzeros"),
         ("gptq", {}, {"group_size": "wide"}, "quantization_config.group_size"),
         ("gptq", {}, {"group_size": 8, "dynamic": None}, "into . groups, but .* groups of 8"),
@@ -252,3 +297,22 @@ def test_quantised_tensors_that_the_config_does_not_declare(pair, tmp_path, sche
     folder = save_like(pair(scheme).folder, tmp_path / "bare", quantization_config=None)
     with pytest.raises(ConfigError, match=r"no quantization_config in config\.json"):
         opened(folder)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name", "settings"),
+    [
+        ("gptq_v2", "quantize_config.json", {"group_size": 32, "checkpoint_format": "gptq_v2"}),
+        ("awq", "quant_config.json", {"w_bit": 4, "q_group_size": 16, "version": "GEMM"}),
+    ],
+)
+def test_settings_in_the_quantisers_own_file_work_once_they_are_copied(
+    pair, tmp_path, scheme, name, settings
+):
+    folder = save_like(pair(scheme).folder, tmp_path / "old", quantization_config=None)
+    (folder / name).write_text(json.dumps(settings))
+    with pytest.raises(ConfigError, match=f"{name} is not read; copy its settings"):
+        opened(folder)
+    declared = settings | {"quant_method": scheme.removesuffix("_v2")}
+    copied = save_like(folder, tmp_path / "copied", quantization_config=declared)
+    assert_same_weights(copied, pair(scheme).twin)
