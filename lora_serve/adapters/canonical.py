@@ -1,6 +1,6 @@
 """The one form that every kind of adapter is converted to. The model knows no other."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -67,3 +67,28 @@ class Adapter:
     medusa_heads: tuple[MedusaHead, ...] = ()
     score: Tensor | None = None
     """A classifier's head, [num_labels, hidden_size]. It reads the final norm's output."""
+
+
+def count_parameters(adapter: Adapter) -> int:
+    return sum(tensor.numel() for tensor in tensors_of(adapter))
+
+
+def tensors_of(adapter: Adapter) -> Iterator[Tensor]:
+    """Yield every tensor of parameters in the adapter."""
+    for update in adapter.updates.values():
+        if update.factors:
+            yield update.factors.a
+            yield update.factors.b
+        if update.rows:
+            yield update.rows.values
+        if update.gain is not None:
+            yield update.gain
+        if update.bias is not None:
+            yield update.bias
+    for head in adapter.medusa_heads:
+        for block in head.blocks:
+            yield from block
+        if head.output is not None:
+            yield head.output
+    if adapter.score is not None:
+        yield adapter.score

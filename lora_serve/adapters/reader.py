@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lora_serve.adapters.canonical import Adapter
-from lora_serve.adapters.convert.adapter import check_fit, convert, count_parameters, features
+from lora_serve.adapters.canonical import Adapter, count_parameters
+from lora_serve.adapters.convert.adapter import check_fit, convert
 from lora_serve.adapters.convert.classifier import as_classifier
+from lora_serve.adapters.convert.summing import features
 from lora_serve.adapters.peft.config import LoraSettings, parse_settings
 from lora_serve.adapters.peft.keys import MEDUSA, SCORE
 from lora_serve.adapters.peft.naming import DecoderModules, Naming, Skipped, select_decoder

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from lora_serve.adapters.convert.adapter import features
+from lora_serve.adapters.convert.summing import features
 from lora_serve.adapters.peft.keys import MEDUSA
 from lora_serve.adapters.peft.naming import Skipped
 from lora_serve.adapters.reader import ValidatedAdapter, read_adapter

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save
 
-from lora_serve.adapters.convert.adapter import tensors_of
+from lora_serve.adapters.canonical import tensors_of
 from lora_serve.adapters.peft.known_faults import known_peft_fault
 from lora_serve.checkpoint.spec import Role, Site
 from tests import tiny

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lora_serve.adapters import limits
-from lora_serve.adapters.convert.adapter import count_parameters, tensors_of
+from lora_serve.adapters.canonical import count_parameters, tensors_of
 from lora_serve.adapters.sums import weighted_sum
 from lora_serve.errors import RequestError
 from tests.adapters.zoo import prompt

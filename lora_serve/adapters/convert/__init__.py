@@ -1,1 +1,1 @@
-"""From a stored adapter to the canonical form, one kind of module to a file."""
+"""From a stored adapter to the canonical form, one kind of module to a file, and sums of those."""

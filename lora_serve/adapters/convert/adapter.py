@@ -1,10 +1,8 @@
 """Converts a stored adapter to the canonical form. A tensor that finds no place refuses it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
-import torch
-
-from lora_serve.adapters.canonical import Adapter, Factors, Update
+from lora_serve.adapters.canonical import Adapter, Update
 from lora_serve.adapters.convert.classifier import score_weight
 from lora_serve.adapters.convert.embeddings import (
     EMBEDDING_SITES,
@@ -17,7 +15,7 @@ from lora_serve.adapters.convert.experts import split_stack
 from lora_serve.adapters.convert.linear import linear_updates, norm_update
 from lora_serve.adapters.convert.medusa import medusa_heads
 from lora_serve.adapters.convert.saved_module import SavedModule
-from lora_serve.adapters.peft.keys import COPIES, MEDUSA, SCORE, TensorKind
+from lora_serve.adapters.peft.keys import MEDUSA, SCORE, TensorKind
 from lora_serve.adapters.peft.tinker import split_projection
 from lora_serve.adapters.storage.stored_adapter import StoredAdapter
 from lora_serve.checkpoint.spec import ModelSpec, Site
@@ -99,76 +97,3 @@ def _no_such_module(path: str, spec: ModelSpec) -> AdapterError:
         advice = "was it trained on another model?"
     model = f"this {spec.family} model with {spec.num_layers} layers"
     return AdapterError(f"{path} is not a module of {model}; {advice}")
-
-
-def count_parameters(adapter: Adapter) -> int:
-    return sum(tensor.numel() for tensor in tensors_of(adapter))
-
-
-def tensors_of(adapter: Adapter) -> Iterator[torch.Tensor]:
-    """Yield every tensor of parameters in the adapter."""
-    for update in adapter.updates.values():
-        if update.factors:
-            yield update.factors.a
-            yield update.factors.b
-        if update.rows:
-            yield update.rows.values
-        if update.gain is not None:
-            yield update.gain
-        if update.bias is not None:
-            yield update.bias
-    for head in adapter.medusa_heads:
-        for block in head.blocks:
-            yield from block
-        if head.output is not None:
-            yield head.output
-    if adapter.score is not None:
-        yield adapter.score
-
-
-def features(stored: StoredAdapter, adapter: Adapter, base: Weights) -> list[str]:
-    """Name all that the adapter does beyond adding to outputs. None of it can be summed."""
-    kinds: set[str] = set()
-    for path, tensors in stored.modules.items():
-        if path != SCORE and not path.startswith(MEDUSA):
-            kinds.update(tensors)
-    is_present = {
-        "a classifier's head": stored.classifier is not None,
-        "DoRA": TensorKind.MAGNITUDE in kinds,
-        "a resized vocabulary": adapter.vocab_size != base.spec.vocab_size,
-        "trainable tokens": TensorKind.TOKENS in kinds,
-        "replaced weights": not COPIES.isdisjoint(kinds),
-        "replaced biases": TensorKind.BIAS in kinds,
-        "Medusa heads": bool(adapter.medusa_heads),
-        "its own tokenizer or chat template": stored.tokenizer is not None,
-    }
-    return [name for name in is_present if is_present[name]]
-
-
-def add_up(parts: Sequence[tuple[Adapter, float]]) -> Adapter:
-    """Compute the weighted sum of adapters that have no `features`, given each with its scale."""
-    by_site: dict[Site, list[tuple[Update, float]]] = {}
-    for adapter, scale in parts:
-        for site, update in adapter.updates.items():
-            by_site.setdefault(site, []).append((update, scale))
-    updates = {site: _add_updates(site_parts) for site, site_parts in by_site.items()}
-    first_adapter, _ = parts[0]
-    return Adapter(updates, first_adapter.vocab_size)
-
-
-def _add_updates(parts: list[tuple[Update, float]]) -> Update:
-    """Lay the factors side by side, so that their ranks add up, and add the biases."""
-    scaled = []
-    bias = None
-    for update, scale in parts:
-        if factors := update.factors:
-            scaled.append(Factors(factors.a, factors.b, factors.scale * scale))
-        if update.bias is not None:
-            bias = update.bias * scale if bias is None else bias + update.bias * scale
-    if len(scaled) == 1:
-        return Update(scaled[0], bias=bias)
-    # B carries each part's share of the largest scale, so that it stays within 16-bit range.
-    largest = max((factors.scale for factors in scaled), key=abs) or 1.0
-    a = torch.cat([factors.a for factors in scaled])
-    b = torch.cat([factors.b.float() * (factors.scale / largest) for factors in scaled], dim=1)
-    return Update(Factors(a, b, largest), bias=bias)

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from lora_serve.adapters.canonical import Adapter
-from lora_serve.adapters.convert.adapter import add_up, convert
+from lora_serve.adapters.convert.adapter import convert
+from lora_serve.adapters.convert.summing import add_up
 from lora_serve.adapters.reader import ValidatedAdapter, read_adapter
 from lora_serve.adapters.storage.stored_adapter import StoredAdapter
 from lora_serve.adapters.storage.stored_files import StoredFiles

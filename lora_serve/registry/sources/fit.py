@@ -2,8 +2,7 @@
 
 import torch
 
-from lora_serve.adapters.canonical import Adapter
-from lora_serve.adapters.convert.adapter import tensors_of
+from lora_serve.adapters.canonical import Adapter, tensors_of
 from lora_serve.checkpoint.spec import ModelSpec
 from lora_serve.errors import AdapterError
 from lora_serve.model.lora.packing import layout_of, num_pages_needed

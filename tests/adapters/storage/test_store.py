@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from lora_serve.adapters import reader
-from lora_serve.adapters.convert.adapter import tensors_of
+from lora_serve.adapters.canonical import tensors_of
 from lora_serve.adapters.storage import files
 from lora_serve.adapters.storage.filesystem import Storage
 from lora_serve.adapters.storage.store import AdapterStore
