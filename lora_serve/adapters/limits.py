@@ -1,4 +1,4 @@
-"""How much an adapter may ask of the server."""
+"""How much an adapter may ask of the server. `sandbox/` caps its tokenizer and its templates."""
 
 WEIGHT_BYTES = 8 << 30
 """All the weight files of one adapter."""
@@ -6,9 +6,6 @@ CONFIG_BYTES = 4 << 20
 TOKENIZER_BYTES = 64 << 20
 """Each tokenizer file, and the named chat templates together."""
 NAMED_TEMPLATES = 16
-TOKENIZER_SECONDS = 30
-"""Of CPU time, to load a tokenizer and try it on one line."""
-TOKENIZER_MEMORY_BYTES = 1 << 30
 RANK = 1024
 LABELS = 4096
 LABEL_BYTES = 64 << 10

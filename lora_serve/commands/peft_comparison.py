@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from lora_serve.adapters.convert.adapter import convert
+from lora_serve.adapters.convert.embeddings import HEAD
 from lora_serve.adapters.peft.known_faults import known_peft_fault
 from lora_serve.adapters.reader import ValidatedAdapter
 from lora_serve.adapters.storage.files import LORA_CONFIG
@@ -186,7 +187,7 @@ def _label_logits(llm: "LLM", token_ids: list[int], adapter: Path) -> _Scores:
 def _peft_scores(subject: Subject, token_ids: Sequence[int]) -> _PeftScores:
     """Run the tokens through PEFT."""
     from lora_serve.commands.peft_model import add_score_head, load_adapter, load_base
-    from lora_serve.commands.peft_weights import HEAD, write_head
+    from lora_serve.commands.peft_weights import write_head
 
     input_ids = torch.tensor([token_ids])
     validated = subject.validated

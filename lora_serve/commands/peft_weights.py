@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from lora_serve.adapters.canonical import Update
-from lora_serve.checkpoint.spec import ModelSpec, Module, Role, Site
+from lora_serve.adapters.convert.embeddings import HEAD
+from lora_serve.checkpoint.spec import ModelSpec, Module, Site
 from lora_serve.checkpoint.weights import Weights, share_of
-
-HEAD = Site(Role.HEAD)
 
 
 @torch.no_grad()

@@ -17,14 +17,13 @@ from lora_serve.errors import AdapterError
 from lora_serve.sandbox.process import ForkServer, LimitError
 from lora_serve.sandbox.sandbox import Job, Sandbox, SandboxSettings, pack
 from lora_serve.sandbox.templates import check_template
+from lora_serve.sandbox.tokenizers import MAX_LOAD_SECONDS, MAX_TOKENIZER_MEMORY_BYTES
 
 _TRIAL_TEXT = "The lighthouse keeper counted 1,042 ships between midnight and noon — déjà vu, 港!\n"
 
 _loaders = Sandbox(
     ForkServer("transformers.models.auto.tokenization_auto", __name__),
-    SandboxSettings(
-        cpu_seconds=limits.TOKENIZER_SECONDS, memory_bytes=limits.TOKENIZER_MEMORY_BYTES
-    ),
+    SandboxSettings(cpu_seconds=MAX_LOAD_SECONDS, memory_bytes=MAX_TOKENIZER_MEMORY_BYTES),
 )
 
 

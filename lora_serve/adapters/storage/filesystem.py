@@ -29,6 +29,14 @@ def open_url(url: str) -> tuple[fsspec.AbstractFileSystem, str]:
         raise ConfigError(f"cannot open {url}: {error}") from error
 
 
+def open_location(location: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """Do as `open_url`, for a URL or a local folder."""
+    if "://" in location:
+        return open_url(location)
+    # fsspec would give a meaning to "::" in a folder's name.
+    return LocalFileSystem(), str(Path(location).expanduser().absolute())
+
+
 class Storage:
     """Reads and writes whole files by name, safely across threads and processes.
 
@@ -38,11 +46,7 @@ class Storage:
 
     def __init__(self, location: str) -> None:
         self.location = location
-        if "://" in location:
-            self._fs, self._root = open_url(location)
-        else:  # fsspec would give a meaning to "::" in the name
-            self._fs = LocalFileSystem()
-            self._root = str(Path(location).expanduser().absolute())
+        self._fs, self._root = open_location(location)
         self._local_folder = Path(self._root) if isinstance(self._fs, LocalFileSystem) else None
 
     def read(self, name: str) -> bytes | None:

@@ -27,7 +27,7 @@ from typing import IO, NamedTuple
 
 from fsspec.implementations.local import LocalFileSystem
 
-from lora_serve.adapters.storage.filesystem import open_url
+from lora_serve.adapters.storage.filesystem import open_location
 from lora_serve.errors import LoraServeError, UnavailableError
 from lora_serve.serving.service import FileChunk
 
@@ -58,12 +58,7 @@ class Uploads:
     """A state directory's folder of uploads. Every method but `receive` blocks."""
 
     def __init__(self, state_dir: str) -> None:
-        location = f"{state_dir.rstrip('/')}/uploads"
-        if "://" in location:
-            self._fs, self._root = open_url(location)
-        else:
-            self._fs = LocalFileSystem()
-            self._root = str(Path(location).expanduser().absolute())
+        self._fs, self._root = open_location(f"{state_dir.rstrip('/')}/uploads")
         self._is_local = isinstance(self._fs, LocalFileSystem)
 
     @asynccontextmanager
