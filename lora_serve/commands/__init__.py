@@ -1,1 +1,1 @@
-"""The commands other than `serve`: `check`, `adapters` and `bench`."""
+"""`check`, `adapters`, `keys` and `bench`, and the reading of vLLM's flags for `serve`."""

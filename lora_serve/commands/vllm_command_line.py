@@ -97,7 +97,7 @@ def _parse(arguments: Sequence[str]) -> tuple[list[str], list[_Option]]:
 
 
 def _with_config_file(options: list[_Option], *, has_model: bool) -> list[_Option]:
-    """Put the options of a `--config` file in its place. Those of the command line win."""
+    """Replace `--config` by the options of its file. They come first, so the others win."""
     given = {option.flag for option in options} | ({"--model"} if has_model else set())
     expanded = []
     for option in options:

@@ -256,7 +256,7 @@ class AdapterRegistry:
         """Store an operator's change and publish it, unless its pin has no room."""
         is_new_record = entry.record is not self._records.get(entry.name)
         if is_new_record and entry.record and entry.record.pinned:
-            records = self.state.with_staged().records | {entry.name: entry.record}
+            records = self.state.with_pending().records | {entry.name: entry.record}
             served = (records.keys() - self._bindings.missing) | {entry.name}
             pins = [records[other].info for other in served if records[other].pinned]
             if not self._pins_fit(pins):

@@ -32,7 +32,7 @@ class RegistryState:
         """Whoever changes it in place sets `is_saved` to False."""
         self.is_saved = True
         self._file = file
-        self._staged: dict[AdapterName, _Change] = {}
+        self._pending: dict[AdapterName, _Change] = {}
         self._writing = asyncio.Lock()
         self._num_routes: Counter[Model] = Counter()
         """For each version of each name, how many routes of other names need it."""
@@ -48,9 +48,9 @@ class RegistryState:
             if digest in own or Model(entry.name, digest) in self._num_routes
         }
 
-    def with_staged(self) -> Registry:
+    def with_pending(self) -> Registry:
         """Return the registry as it will be once the changes on their way are stored."""
-        return self.registry.with_entries(change.entry for change in self._staged.values())
+        return self.registry.with_entries(change.entry for change in self._pending.values())
 
     def remember(self, entry: Entry) -> None:
         self._put(entry)
@@ -59,13 +59,14 @@ class RegistryState:
     async def commit(self, entry: Entry) -> None:
         """Store a change to one name, and then apply it. If the write fails, nothing has changed.
 
+        The caller holds the name's lock, and is not cancelled.
         Changes that arrive during a write share the next one, since GCS takes about one a second.
         """
         change = _Change(entry, asyncio.get_running_loop().create_future())
-        self._staged[entry.name] = change
+        self._pending[entry.name] = change
         async with self._writing:
             if not change.stored.done():
-                await self._write_staged()
+                await self._write_pending()
         await change.stored
 
     async def save(self) -> None:
@@ -90,11 +91,11 @@ class RegistryState:
         self._num_routes.update(_versions_of_others(entry.name, entry.route))
         self.registry.put(entry)
 
-    async def _write_staged(self) -> None:
-        """Store all staged changes in one write, and tell each one's caller how that went."""
-        changes = dict(self._staged)
+    async def _write_pending(self) -> None:
+        """Store all pending changes in one write, and tell each one's caller how that went."""
+        changes = dict(self._pending)
         try:
-            await self._write(self.with_staged())
+            await self._write(self.with_pending())
         except Exception as error:
             for change in changes.values():
                 change.stored.set_exception(error)
@@ -103,7 +104,7 @@ class RegistryState:
                 self._put(change.entry)
                 change.stored.set_result(None)
         for name in changes:
-            del self._staged[name]
+            del self._pending[name]
 
     async def _write(self, registry: Registry) -> None:
         self.is_saved = True

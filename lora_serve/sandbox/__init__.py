@@ -5,4 +5,5 @@ stopped, and shares its memory and the GIL with every request. A process can be 
 
 A `Job` is submitted to a `Sandbox`, waits in its `FairQueue`, and runs in a `SandboxProcess`.
 `templates`, `grammars` and `tokenizers` each set up the sandboxes for one kind of work.
+`content_parts` and `template_traits` are trials that run inside those of `templates`.
 """

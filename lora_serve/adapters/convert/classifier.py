@@ -48,7 +48,8 @@ def _count_labels(stored: StoredAdapter, spec: ModelSpec) -> int:
             'task_type="SEQ_CLS", which saves it'
         )
     saved.allow_only(COPIES)  # PEFT may also save the random weight that it started from.
-    (num_labels, *_) = saved.tensors[TensorKind.WEIGHT].shape or (1,)
+    shape = saved.tensors[TensorKind.WEIGHT].shape
+    num_labels = shape[0] if shape else 1
     saved.check_shape(TensorKind.WEIGHT, num_labels, spec.hidden_size)
     if num_labels > limits.LABELS:
         raise AdapterError(

@@ -132,7 +132,10 @@ def _sealed(digest: Digest, archive: bytes) -> bytes:
 
 
 def _is_whole_and_unsealed(archive: bytes) -> bool:
-    """Check an archive that has no seal: its members pass their CRCs, and explain every byte."""
+    """Tell whether an archive's members pass their CRCs, and explain its every byte.
+
+    The first release stored archives without a seal.
+    """
     try:
         with zipfile.ZipFile(io.BytesIO(archive)) as files:
             num_bytes = _ZIP_BYTES_PER_ARCHIVE

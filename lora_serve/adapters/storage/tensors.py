@@ -73,12 +73,10 @@ class RawTensor:
     def __eq__(self, other: object) -> bool:
         if self is other:
             return True
-        if not isinstance(other, RawTensor) or (self.dtype, self.shape) != (
-            other.dtype,
-            other.shape,
-        ):
+        if not isinstance(other, RawTensor):
             return False
-        return self.read() == other.read()
+        is_alike = self.dtype == other.dtype and self.shape == other.shape
+        return is_alike and self.read() == other.read()
 
 
 def parse(name: str, data: bytes) -> dict[str, RawTensor]:

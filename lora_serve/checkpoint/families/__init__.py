@@ -29,7 +29,7 @@ _DECODERS: dict[str, Callable[[Any], ModelSpec]] = {
     "smollm3": llama.smollm3,
     "gpt2": gpt2.gpt2,
 }
-# Their three axes of position are equal for text, which makes theirs an ordinary rope.
+# The Qwen-VL decoders have three axes of position. For text those are equal: an ordinary rope.
 _WRAPPED_DECODERS = _DECODERS | {
     "qwen2_vl_text": llama.qwen2,
     "qwen2_5_vl_text": llama.qwen2,

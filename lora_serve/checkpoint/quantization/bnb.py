@@ -39,9 +39,10 @@ class FourBitReader:
 
     def __init__(self, saved: SavedLinear, state_name: str) -> None:
         shape = (saved.out_features, saved.in_features)
-        self._state = state = _read_state(saved, state_name)
+        state = _read_state(saved, state_name)
         if state.shape != shape:
             raise saved.mismatch("weight", f"has shape {list(state.shape)}", str(list(shape)))
+        self._state = state
 
         # For FSDP's sake the bytes may be saved as floating-point numbers.
         packed = saved.take("weight", (torch.uint8, torch.int8, *SCALE_DTYPES))
