@@ -29,7 +29,7 @@ def weather_tool(cities):
     return weather
 
 
-def run_agent(url, model, *, stream, output_type=None, handoffs=(), **settings):
+def run_agent(url, model, *, stream, handoffs=(), **settings):
     async def final_output():
         async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0) as client:
             config = agents.RunConfig(
@@ -49,7 +49,6 @@ def run_agent(url, model, *, stream, output_type=None, handoffs=(), **settings):
         instructions=INSTRUCTIONS,
         tools=[agents.function_tool(weather_tool(cities))],
         handoffs=list(handoffs),
-        output_type=output_type,
         model_settings=agents.ModelSettings(**settings),
     )
     return Run(cities, asyncio.run(final_output()))

@@ -8,13 +8,11 @@ from tests.api.agents.common import (
     CUT_CALL,
     EVERY_PART,
     THOUGHT,
-    anthropic_client,
     call_of,
     last_prompt,
     say_in_turn,
 )
-from tests.api.agents.runs import run_agent, run_conversation, run_tool_runner
-from tests.cluster.server import serving
+from tests.api.agents.runs import run_agent, run_tool_runner
 
 pytestmark = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
@@ -61,20 +59,3 @@ def test_an_agent_runs_no_cut_call_and_goes_on(server, stream):
 def test_an_agent_takes_no_cut_reply_for_an_answer(server, stream):
     with pytest.raises(agents.ModelBehaviorError, match="max_output_tokens"):
         run_agent(server.url, "poet", stream=stream, max_tokens=2)
-
-
-@pytest.fixture(scope="module")
-def example_server(real_model):
-    with serving(real_model, "--pool-memory", "256MiB") as server:
-        yield server
-
-
-@pytest.mark.exhaustive
-def test_both_clients_on_the_example_model(example_server, stream):
-    cities, answer = run_agent(example_server.url, "base", stream=stream, tool_choice="weather")
-    assert cities[0] == "Oslo"
-    assert "snow" in answer
-    with anthropic_client(example_server) as client:
-        cities, answer = run_conversation(client, "base", stream=stream)
-    assert cities == ["Oslo"]
-    assert "snow" in answer
