@@ -41,7 +41,7 @@ class _Option:
         if self.attached is not None:
             return [self.attached], self.words
         if isinstance(rule.num_values, int):
-            num_values = rule.num_values
+            num_values: int = rule.num_values
         elif rule.num_values == "+ or model" and not has_model:
             num_values = max(len(self.words) - 1, 1)
         else:
