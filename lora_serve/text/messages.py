@@ -15,7 +15,7 @@ from lora_serve.text.tool_calls import short_call_id
 
 TOOLS_HEADING = "You can call these functions:"
 _HOW_TO_CALL = "When one of them helps, reply with only its call, in this form:"
-_AFTER_RESULT = "Now answer, or call another function if you must."
+_AFTER_RESULT = "Now answer in words, or call another function if you must."
 """Without this, a model that was not trained on tools tends to call again."""
 _EXAMPLE_CALL = ("function_name", {"parameter": "value"})
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
