@@ -81,10 +81,11 @@ class EngineConfig(BaseModel):
     def check_against(self, spec: ModelSpec) -> None:
         """Refuse settings that the model rules out. Its config is enough, so no weight is read."""
         self.context_length(spec)
-        if self.quantization and spec.quantization:
+        scheme = spec.quantization_scheme
+        if scheme and self.quantization not in (None, scheme):
             raise ConfigError(
-                f"the checkpoint is already quantised ({spec.quantization.scheme}), and is served "
-                f"as it is; drop --quantization {self.quantization}, or give the original model"
+                f"the checkpoint is already quantised ({scheme}), and is served as it is; "
+                "drop --quantization, or give the original model"
             )
 
     def context_length(self, spec: ModelSpec) -> int:

@@ -23,8 +23,13 @@ _HEAD_ROUNDERS: dict[str, Rounder] = {"int8": round_to_int8, "int4": round_to_in
 
 
 def as_served(weights: Weights, quantization: str | None) -> Weights:
-    """Return the weights that a server with this `--quantization` runs on."""
-    return QuantizedAtLoad(weights, quantization) if quantization else weights
+    """Return the weights that a server with this `--quantization` runs on.
+
+    A quantised checkpoint is never rounded further, even where it leaves a linear in 16 bits.
+    """
+    if quantization is None or weights.spec.quantization:
+        return weights
+    return QuantizedAtLoad(weights, quantization)
 
 
 class QuantizedAtLoad:

@@ -124,8 +124,18 @@ def test_neighbours_chunks_and_the_cache_change_no_bit(pair, tmp_path, scheme, f
 
 
 def test_the_flag_is_refused_on_a_quantised_checkpoint(pair):
-    with pytest.raises(ConfigError, match=r"already quantised \(awq\).*drop --quantization int8"):
+    with pytest.raises(ConfigError, match=r"already quantised \(awq\).*drop --quantization"):
         LLM(pair("awq").folder, quantization="int8")
+
+
+def test_the_flag_changes_nothing_on_a_checkpoint_in_its_own_format(pair):
+    """vLLM's users give --quantization bitsandbytes with such checkpoints too."""
+    folder = pair("nf4_double", skip="lm_head|k_proj").folder
+    completions = []
+    for quantization in None, "nf4":
+        with LocalLLM(folder, quantization=quantization) as llm:
+            completions += llm.generate([prompt()], PARAMS)
+    assert completions[0] == completions[1]
 
 
 def check_against_peft(capsys, model, adapter, *flags):
