@@ -15,6 +15,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from benchmarks.harness.kuberay.cluster import loopback_environment
 from lora_serve.cluster.launch.embedded import free_ports
 
 BIN = Path(sys.executable).parent
@@ -32,24 +33,6 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
         time.sleep(0.1)
     return value
-
-
-def loopback_environment(home):
-    """Keep Ray's own commands, which do not go through our launcher, on loopback.
-
-    A head node asks the cloud metadata addresses which cloud it is on, unless its home folder has
-    this file.
-    """
-    (Path(home) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    return {
-        "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
-        "HOME": str(home),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": os.urandom(16).hex(),
-    }
 
 
 class Server:

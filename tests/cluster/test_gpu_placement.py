@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.cluster.server import eventually, loopback_environment, press_ctrl_c, running, serving
+from benchmarks.harness.kuberay.cluster import loopback_environment
+from tests.cluster.server import eventually, press_ctrl_c, running, serving
 
 
 @pytest.mark.exhaustive
