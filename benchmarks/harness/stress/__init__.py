@@ -1,1 +1,1 @@
-"""The hard and the bad requests that limits.py and soak.py send."""
+"""The hard requests that limits.py sends, and the parts of soak.py."""
