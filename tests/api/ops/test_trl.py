@@ -1,4 +1,4 @@
-"""TRL's own client and rollout loop, unpatched. tests/examples/ runs its whole trainer."""
+"""TRL's own client and rollout loop, unpatched."""
 
 import asyncio
 import multiprocessing
