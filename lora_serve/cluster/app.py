@@ -36,7 +36,7 @@ def assemble(setup: Setup, num_start_attempts: int = 3) -> serve.Application:
         "logging_config": {"enable_access_log": False},
     }
     # In a roll, these two start before their predecessors stop. A replica would need spare GPUs.
-    surging = common | {"max_surge_percent": 100}
+    surging: dict[str, Any] = common | {"max_surge_percent": 100}
     controller = serve.deployment(
         Controller, health_check_timeout_s=CONTROLLER_HEALTH_CHECK_SECONDS, **surging
     ).bind(setup)

@@ -44,7 +44,7 @@ class MessageFormatter(BlockFormatter):
     def reply_started(self) -> Iterator[object]:
         usage = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
         no_ending = {"stop_reason": None, "stop_sequence": None}
-        message = {**self._head, "content": [], **no_ending, "usage": usage}
+        message: dict[str, Any] = {**self._head, "content": [], **no_ending, "usage": usage}
         yield _event("message_start", message=message)
 
     def block_started(self, block: Block) -> Iterator[object]:
