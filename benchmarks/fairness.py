@@ -155,15 +155,16 @@ def service_ratio(replica: Replica) -> float:
     return costs["0"] / costs["1"]
 
 
-def tokens_per_second(replica: Replica) -> float:
+def tokens_per_second(replica: Replica, num_requests: int) -> float:
     """One tenant takes every slot, and then three others come with other lengths and weights."""
+    others = Tenant(1, 48, 8), Tenant(2, 8, 24, weight=2), Tenant(3, 16, 16)
     started = time.perf_counter()
-    replica.send((Tenant(0, 16, 24), 48))
+    replica.send((Tenant(0, 16, 24), num_requests // 2))
     num_tokens = 0
     for index, (_, output) in enumerate(replica.outputs()):
         num_tokens += len(output.tokens)
         if index == 2 * MAX_NUM_SEQS:
-            replica.send((Tenant(1, 48, 8), 16), (Tenant(2, 8, 24, 2), 16), (Tenant(3, 16, 16), 16))
+            replica.send(*((tenant, num_requests // 6) for tenant in others))
     return num_tokens / (time.perf_counter() - started)
 
 
@@ -179,8 +180,11 @@ def weights(replicas: dict[str, Replica], num_pairs: int) -> Iterator[Result]:
 
 
 def throughput(replicas: dict[str, Replica], num_pairs: int) -> Iterator[Result]:
-    rates = _on_each(replicas, tokens_per_second, num_pairs)
-    yield Result(f"Throughput against {FCFS}", ratios(rates[FAIR], rates[FCFS]))
+    """In the short burst, much depends on which replies are left to run alone at its end."""
+    for num_requests in 96, 384:
+        rates = _on_each(replicas, partial(tokens_per_second, num_requests=num_requests), num_pairs)
+        title = f"Throughput against {FCFS}, {num_requests} requests"
+        yield Result(title, ratios(rates[FAIR], rates[FCFS]))
 
 
 def scheduling(replicas: dict[str, Replica], num_pairs: int) -> Iterator[Result]:

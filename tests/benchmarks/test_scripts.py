@@ -34,7 +34,7 @@ def test_the_simulated_device_is_idle_only_between_steps_that_do_not_overlap(mon
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("command", "num_results"),
-    [("overlap.py --batches 2 --steps 5 --pairs 1", 2), ("fairness.py --smoke", 6)],
+    [("overlap.py --batches 2 --steps 5 --pairs 1", 2), ("fairness.py --smoke", 7)],
 )
 def test_a_script_at_toy_size(tmp_path, command, num_results):
     script, *flags = command.split()
