@@ -143,7 +143,9 @@ def test_whatever_a_grammar_allows_is_parsed_to_arguments_that_fit(model, call_f
     assert len(seen) > 2
 
 
-@pytest.mark.parametrize("tags", set(REASONING_PARSERS.values()), ids=lambda tags: tags.closer)
+@pytest.mark.parametrize(
+    "tags", dict.fromkeys(REASONING_PARSERS.values()), ids=lambda tags: tags.closer
+)
 def test_a_grammar_begins_after_the_thinking(model, tags):
     answer = '{"ok": true}'
     closed = f"Is it {{}}?\n{tags.closer}\n\n{answer}"
