@@ -53,13 +53,14 @@ class Report(TrainerCallback):
         gap = logs.get("sampling/sampling_logp_difference/max")
         if gap is None:
             return
-        # Older samples differ by the steps since, which the trainer's loss corrects for.
-        policy = "off-policy" if logs["sample/staleness_max"] else "on-policy"
-        print(
-            f"step {state.global_step}: reward {logs['reward']:.1f}, {policy}, "
-            f"log-probabilities differ from the server's by at most {gap:.1e}",
-            flush=True,
-        )
+        facts = []
+        # TRL reports the rollouts that ended since the last step, and there may be none.
+        if logs.get("reward") is not None:
+            facts.append(f"reward {logs['reward']:.1f}")
+        # Later samples may be a step old, which the trainer's loss corrects for.
+        if state.global_step == 1:
+            facts.append(f"on-policy, its log-probabilities within {gap:.1e} of the server's")
+        print(f"step {state.global_step}:", ", ".join(facts) or "no new rollouts", flush=True)
 
 
 def attend_on_cpu(

@@ -24,7 +24,7 @@ def train(server, model, output, start):
     printed = subprocess.check_output(command, text=True, env=os.environ | offline)
     print(printed)
     assert "step 3:" in printed
-    return float(re.search(r"^step 1: .* on-policy, .* at most (\S+)$", printed, re.M)[1])
+    return float(re.search(r"^step 1: .*on-policy, .* within (\S+)", printed, re.M)[1])
 
 
 @pytest.mark.exhaustive
