@@ -22,8 +22,7 @@ from lora_serve.api.http.request_model import NO_STATE
 from lora_serve.api.http.routes import Routes, request_schemas
 from lora_serve.api.lorax import generate
 from lora_serve.api.lorax.errors import format_lorax_error
-from lora_serve.api.openai import chat, classify, completions, models, tokenize
-from lora_serve.api.openai import generate as generate_tokens
+from lora_serve.api.openai import chat, classify, completions, generate_tokens, models, tokenize
 from lora_serve.api.openai.errors import format_openai_error
 from lora_serve.api.openai.responses import create as responses
 from lora_serve.api.ops import admin, health, scrape, trainers, versions

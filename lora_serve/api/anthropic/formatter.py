@@ -9,14 +9,12 @@ from pydantic_core import from_json
 
 from lora_serve.api.anthropic.protocol import MessagesRequest
 from lora_serve.api.blocks import Block, BlockFormatter
-from lora_serve.api.http.json_pieces import LazyArray, built_if_small
+from lora_serve.api.http.json_pieces import Fields, LazyArray, built_if_small
 from lora_serve.api.http.sse import NamedEvent
 from lora_serve.serving.generation import Generation
 from lora_serve.serving.inputs import RequestInfo
 from lora_serve.text.output_processor import Finish
 from lora_serve.text.parts import Reasoning, Text, ToolCall
-
-Fields = dict[str, Any]
 
 _SIGNATURE = "unsigned"
 """Nothing checks a signature, but clients send back only the thinking that has one."""

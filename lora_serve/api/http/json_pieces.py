@@ -12,6 +12,9 @@ from typing import Any, NoReturn
 
 from lora_serve.tenancy import to_thread
 
+Fields = dict[str, Any]
+"""A JSON object of a reply."""
+
 TOKENS_PER_BATCH = 32
 """The `batch_size` for tokens with their alternatives, which may be long."""
 CHARACTERS_PER_TOKEN = 16

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 from lora_serve.api.http.json_pieces import (
     TOKENS_PER_BATCH,
+    Fields,
     LazyArray,
     built_if_small,
     finite_logprob,
@@ -14,8 +14,6 @@ from lora_serve.api.lorax.protocol import GenerateRequest
 from lora_serve.serving.choice import Delta
 from lora_serve.serving.generation import Generation
 from lora_serve.text.output_processor import Finish
-
-Fields = dict[str, Any]
 
 
 class LoraxFormatter:

@@ -8,10 +8,11 @@ from pydantic import Field, model_validator
 
 from lora_serve.api.context import Context
 from lora_serve.api.functions import FunctionName
+from lora_serve.api.http.json_pieces import Fields
 from lora_serve.api.http.request_model import RequestModel, only
 from lora_serve.api.http.routes import Routes
 from lora_serve.api.openai.conversation import ConversationRequest, TextPart
-from lora_serve.api.openai.formatter import Fields, OpenAIFormatter
+from lora_serve.api.openai.formatter import OpenAIFormatter
 from lora_serve.api.openai.protocol import GenerationRequest
 from lora_serve.api.reply import reply
 from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS
@@ -19,10 +20,10 @@ from lora_serve.errors import RequestError
 from lora_serve.serving import limits
 from lora_serve.serving.choice import Choice, Delta
 from lora_serve.serving.generation import Generation
-from lora_serve.serving.inputs import GenerationInput, RequestInfo, ToolChoice
+from lora_serve.serving.inputs import GenerationInput, RequestInfo
 from lora_serve.serving.offload import off_loop_if
 from lora_serve.text.parts import ToolCall
-from lora_serve.text.tool_calls import choose_tools
+from lora_serve.text.tool_calls import ToolChoice, choose_tools
 
 
 class NamedFunction(RequestModel):

@@ -15,7 +15,7 @@ from lora_serve.api.http.responses import json_response
 from lora_serve.api.http.routes import Routes
 from lora_serve.api.openai.conversation import ConversationRequest, Message
 from lora_serve.api.openai.protocol import Prompts, as_prompt_list
-from lora_serve.api.sampling import as_user_id
+from lora_serve.api.sampling import CacheSalt, Priority, as_user_id
 from lora_serve.engine.admission import CLASSIFYING
 from lora_serve.errors import RequestError
 from lora_serve.serving import limits
@@ -42,8 +42,8 @@ class ClassifyRequest(ConversationRequest):
     """The most tokens to keep of each input. -1 means as many as the context holds."""
     truncation_side: Literal["left", "right"] = "right"
     """The end at which tokens are cut off."""
-    cache_salt: str = Field("", max_length=limits.MAX_NAME_LENGTH)
-    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    cache_salt: CacheSalt = ""
+    priority: Priority = 0
     request_id: Name | None = None
     """Goes into the reply's `id`, in place of the `X-Request-Id`."""
     user: Any = None

@@ -8,9 +8,10 @@ from typing import Annotated, NamedTuple
 from fastapi import Response
 
 from lora_serve.api.context import Context
+from lora_serve.api.http.json_pieces import Fields
 from lora_serve.api.http.request_model import TokenIds, only
 from lora_serve.api.http.routes import Routes
-from lora_serve.api.openai.formatter import Fields, OpenAIFormatter
+from lora_serve.api.openai.formatter import OpenAIFormatter
 from lora_serve.api.openai.protocol import (
     GenerationRequest,
     NumAlternatives,

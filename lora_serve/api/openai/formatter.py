@@ -4,10 +4,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
 
 from lora_serve.api.http.json_pieces import (
     CHARACTERS_PER_TOKEN,
+    Fields,
     LargeJson,
     LazyArray,
     built_if_small,
@@ -18,8 +18,6 @@ from lora_serve.api.openai.protocol import GenerationRequest
 from lora_serve.serving.choice import Choice, Delta
 from lora_serve.serving.generation import Generation
 from lora_serve.text.parts import payload_of
-
-Fields = dict[str, Any]
 
 
 class OpenAIFormatter(ABC):

@@ -1,14 +1,11 @@
 """Log-probabilities in OpenAI's two shapes, and in vLLM's two."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
-from lora_serve.api.http.json_pieces import TOKENS_PER_BATCH, LazyArray, finite_logprob
+from lora_serve.api.http.json_pieces import TOKENS_PER_BATCH, Fields, LazyArray, finite_logprob
 from lora_serve.engine.request import Token
 from lora_serve.serving.choice import Choice
 from lora_serve.text.vocabulary import Vocabulary
-
-Fields = dict[str, Any]
 
 
 class LogprobsWriter:

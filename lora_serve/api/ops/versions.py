@@ -1,9 +1,6 @@
 """The routes that push, route and unload names. A tenant may call them for its own."""
 
-from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager
-from dataclasses import dataclass
+from contextlib import aclosing
 
 from fastapi import Request, Response
 from pydantic import Field, field_validator
@@ -15,15 +12,13 @@ from lora_serve.api.http.request_model import Name, RequestModel
 from lora_serve.api.http.responses import json_response
 from lora_serve.api.http.routes import Info, Routes
 from lora_serve.api.ops.multipart import read_files
-from lora_serve.errors import ForbiddenError, OverloadedError, RequestError
+from lora_serve.api.ops.open_pushes import OpenPushes
+from lora_serve.errors import RequestError
 from lora_serve.serving import limits
 from lora_serve.serving.inputs import RequestInfo
 from lora_serve.serving.model_names import ModelNames, may_use
-from lora_serve.serving.service import FileChunk, WeightedModel
-from lora_serve.serving.tenants.tenant import Tenant
+from lora_serve.serving.service import WeightedModel
 
-MAX_PUSHES_PER_TENANT = 16
-"""Under way at once, on each ingress."""
 _PUSH_DOCUMENT = {
     "parameters": [
         {"name": "activate", "in": "query", "schema": {"type": "boolean", "default": True}}
@@ -78,7 +73,7 @@ def add_routes(routes: Routes, context: Context) -> None:
     service = context.service
     base_name = context.config.base_name
     names = ModelNames(service, base_name)
-    pushes = _OpenPushes()
+    pushes = OpenPushes()
 
     def require_own(name: str, info: RequestInfo) -> None:
         info.record.model = name
@@ -137,49 +132,3 @@ def _activate_option(request: Request) -> bool:
     if values in (["false"], ["0"]):
         return False
     raise RequestError("activate must be true or false", "activate")
-
-
-@dataclass(slots=True)
-class _Push:
-    tenant: Tenant
-    num_bytes: int = 0
-
-
-class _OpenPushes:
-    """Bounds the disk that a tenant's uploads take before its quota can be checked."""
-
-    def __init__(self) -> None:
-        self._num_pushes: Counter[str] = Counter()
-        self._num_bytes: Counter[str] = Counter()
-
-    @contextmanager
-    def open(self, tenant: Tenant) -> Iterator[_Push]:
-        has_quota = tenant.max_stored_bytes is not None
-        if has_quota and self._num_pushes[tenant.name] >= MAX_PUSHES_PER_TENANT:
-            raise OverloadedError(f"you have {MAX_PUSHES_PER_TENANT} pushes under way")
-        push = _Push(tenant)
-        self._num_pushes[tenant.name] += 1
-        try:
-            yield push
-        finally:
-            self._num_pushes[tenant.name] -= 1
-            self._num_bytes[tenant.name] -= push.num_bytes
-
-    async def metered(
-        self, push: _Push, chunks: AsyncIterator[FileChunk]
-    ) -> AsyncGenerator[FileChunk, None]:
-        """Pass a push's chunks on, for as long as they are within its tenant's bound."""
-        name = push.tenant.name
-        limit = push.tenant.max_stored_bytes
-        async for chunk in chunks:
-            push.num_bytes += len(chunk.data)
-            self._num_bytes[name] += len(chunk.data)
-            if limit is not None and push.num_bytes > limit:
-                raise ForbiddenError(
-                    f"the files are larger than your max_stored_bytes of {limit:,}"
-                )
-            if limit is not None and self._num_bytes[name] > limit:
-                raise OverloadedError(
-                    f"your pushes under way are larger than your max_stored_bytes of {limit:,}"
-                )
-            yield chunk

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import httpx
 import pytest
 
-from lora_serve.api.ops import versions
+from lora_serve.api.ops import open_pushes
 from lora_serve.identity import AdapterInfo, Classifier
 from lora_serve.registry.sources import quota, validator
 from tests.api.registry_service import ask, files_of, push, route, serving_registry, unload
@@ -228,7 +228,7 @@ def test_uploads_under_way_are_bounded_before_they_are_validated(server, client,
         wait_until(lambda: upload(client("acme"), "acme-b", size + 100) == 429)
         assert upload(client("acme"), "acme-b", 10) == 400
         assert upload(client("globex"), "globex-b", size + 100) == 400
-        monkeypatch.setattr(versions, "MAX_PUSHES_PER_TENANT", 1)
+        monkeypatch.setattr(open_pushes, "MAX_PUSHES_PER_TENANT", 1)
         assert upload(client("acme"), "acme-b", 10) == 429
 
     assert upload(client("acme"), "acme-a", 2 * size + 1) == 403

@@ -5,18 +5,15 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 from lora_serve.api.blocks import Block, BlockFormatter
-from lora_serve.api.http.json_pieces import LargeJson, LazyArray, is_large
+from lora_serve.api.http.json_pieces import Fields, LargeJson, LazyArray, is_large
 from lora_serve.api.http.sse import NamedEvent
 from lora_serve.api.openai.responses.protocol import ResponseRequest
 from lora_serve.serving.generation import Generation
 from lora_serve.serving.inputs import RequestInfo
 from lora_serve.text.output_processor import Finish
 from lora_serve.text.parts import Reasoning, Text, ToolCall
-
-Fields = dict[str, Any]
 
 _ID_PREFIXES = {Text: "msg", Reasoning: "rs", ToolCall: "fc"}
 _EVENT_PREFIXES = {

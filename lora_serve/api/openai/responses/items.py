@@ -1,7 +1,7 @@
 """The items of a request's `input`, and the chat messages that they make."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AliasChoices, Field
 
@@ -9,7 +9,7 @@ from lora_serve.api.http.request_model import HistoryModel, of_types
 from lora_serve.api.transcript import Transcript
 from lora_serve.text.chat_template import ONLY_TEXT
 
-_TEXT_TYPES = ("input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+_TextType = Literal["input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
 _ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output")
 _ONLY_WHOLE_ITEMS = (
     "only messages, reasoning, and the calls and outputs of functions are served; "
@@ -20,12 +20,12 @@ _ONLY_WHOLE_ITEMS = (
 class ItemText(HistoryModel):
     """A part of an item's text."""
 
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
+    type: _TextType
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 _Parts = Annotated[
-    list[Annotated[ItemText, of_types(_TEXT_TYPES, ONLY_TEXT)]], Field(fail_fast=True)
+    list[Annotated[ItemText, of_types(get_args(_TextType), ONLY_TEXT)]], Field(fail_fast=True)
 ]
 
 

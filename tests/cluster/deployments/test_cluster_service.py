@@ -4,7 +4,7 @@ import asyncio
 from types import SimpleNamespace
 
 from lora_serve.adapters.versions import Binding
-from lora_serve.cluster.deployments.ingress import ClusterService
+from lora_serve.cluster.deployments.cluster_service import ClusterService
 from lora_serve.cluster.transport.messages import SyncResponse
 from lora_serve.config import ServerConfig
 from lora_serve.identity import NamedAdapter

@@ -9,10 +9,10 @@ from fastapi import Response
 from pydantic import Field
 
 from lora_serve.api.context import Context
-from lora_serve.api.http.json_pieces import LazyArray, built_if_small
+from lora_serve.api.http.json_pieces import Fields, LazyArray, built_if_small
 from lora_serve.api.http.request_model import Name, RequestModel, TokenIds, only
 from lora_serve.api.http.routes import Routes
-from lora_serve.api.openai.formatter import Fields, Usage, size_of
+from lora_serve.api.openai.formatter import Usage, size_of
 from lora_serve.api.openai.logprobs import LogprobsWriter
 from lora_serve.api.openai.protocol import NumAlternatives, StreamOptions
 from lora_serve.api.reply import reply
