@@ -21,7 +21,7 @@ from lora_kernels.packed_adapter import PackedAdapter
 from lora_kernels.pool import Pool
 from lora_serve.config import EngineConfig
 from lora_serve.model.distributed import TPGroup
-from lora_serve.worker.cuda.self_check import runner_like
+from lora_serve.worker.cuda.checking import runner_like
 from lora_serve.worker.graphs import GPU_SIZES, GraphConfig, Replay
 from lora_serve.worker.worker import Worker
 

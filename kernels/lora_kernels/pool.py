@@ -1,8 +1,8 @@
 """The page pool, and how an adapter lies in it.
 
-A page holds either the KV of BLOCK_SIZE positions for some layers, or a part of one adapter. A
-packed adapter is a run of equal tiles, cut into pages that may lie anywhere. It starts with its
-descriptor, in int32 words:
+A page holds the KV of BLOCK_SIZE positions for some layers, a part of one sequence's recurrent
+state, or a part of one adapter. A packed adapter is a run of equal tiles, cut into pages that may
+lie anywhere. It starts with its descriptor, in int32 words:
 
     for each site:  RANK, SCALE (float32 bits), A_TILE, B_TILE, AFFINE_TILE    zeros where absent
     then:           the numbers of the adapter's pages, in order

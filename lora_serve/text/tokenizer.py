@@ -188,10 +188,6 @@ class Tokenizer:
             return await to_thread(partial(self._loaded.decode, token_ids))
         return self._loaded.decode(token_ids)
 
-    def token_id(self, token: str) -> int | None:
-        """Return the id of a tag such as `<tool_call>`, if that is one token."""
-        return self.vocabulary.token_id(token)
-
     def _require_template(self, *, tools: bool) -> str:
         template = self.chat_template(tools=tools)
         if template is None:

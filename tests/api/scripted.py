@@ -21,7 +21,7 @@ def adapter(path, **fields):
 class ScriptedService:
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
-        self.end_token = tokenizer.token_id("</s>")
+        self.end_token = tokenizer.vocabulary.token_id("</s>")
         self.limits = ModelLimits(4096, VOCAB_SIZE, frozenset([self.end_token]))
         self.reset()
 

@@ -22,7 +22,9 @@ from lora_serve.config import EngineConfig
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.model.distributed import TPGroup
-from lora_serve.worker.cuda import check_plans, sampler_check, self_check
+from lora_serve.worker.cuda import check_plans, sampler_check
+from lora_serve.worker.cuda.capture import UNCAPTURED
+from lora_serve.worker.cuda.checking import runner_like
 from lora_serve.worker.cuda.dummy_adapters import make_dummy_adapters
 from lora_serve.worker.startup.warmup import dummy_adapters_loaded
 from lora_serve.worker.worker import Worker
@@ -76,7 +78,7 @@ def compile_model(model, shards, dtype, architecture, quantization=None):
     with on_chip(int(architecture)), patch.object(rounding, "_CHUNK_ELEMENTS", 2**40):
         worker = Worker(config, weights, None, FirstOf(int(shards)), META)
     del worker.runner.model.decoder.layers[_MAX_NUM_LAYERS:]
-    runner = self_check.runner_like(worker.runner, self_check.UNCAPTURED)
+    runner = runner_like(worker.runner, UNCAPTURED)
     capacity = runner.capacity
     pages = check_plans.kv_pages(capacity)
 

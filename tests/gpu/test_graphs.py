@@ -20,7 +20,10 @@ from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.errors import ConfigError
 from lora_serve.model.distributed import SingleRank
 from lora_serve.model.lora.mapping import LoRABatch
+from lora_serve.worker.cuda import capture as capturing
 from lora_serve.worker.cuda import dummy_adapters, self_check
+from lora_serve.worker.cuda.capture import UNCAPTURED
+from lora_serve.worker.cuda.checking import runner_like
 from lora_serve.worker.cuda.dummy_adapters import make_dummy_adapters
 from lora_serve.worker.graphs import GPU_MIXED_SIZES, GPU_SIZES, GraphConfig
 from lora_serve.worker.startup import memory, warmup
@@ -58,7 +61,7 @@ def cuda(monkeypatch, launches):
 def capture_on_first_use(llm, cuda, sizes=GPU_SIZES, mixed_sizes=()):
     (worker,) = llm.executor.shards
     config = GraphConfig(cuda.capture, sizes, mixed_sizes)
-    worker.runner = self_check.runner_like(worker.runner, config)
+    worker.runner = runner_like(worker.runner, config)
 
 
 def has_graphs(worker):
@@ -173,7 +176,7 @@ def open_worker(model, *answers, **options):
 
 @pytest.fixture
 def only_the_checked_graph(monkeypatch):
-    monkeypatch.setattr(self_check, "capture_plans", lambda *args, **kwargs: [])
+    monkeypatch.setattr(capturing, "capture_plans", lambda *args, **kwargs: [])
     monkeypatch.setattr(warmup, "run_largest_steps", lambda runner: None)
 
 
@@ -289,7 +292,7 @@ def test_a_wrong_mixed_replay_turns_only_mixed_graphs_off(model, cuda, monkeypat
         return replay
 
     monkeypatch.setattr(cuda, "capture", forget_the_wide_launch)
-    monkeypatch.setattr(self_check, "_check_kernels", lambda *args: None)
+    monkeypatch.setattr(self_check, "check_kernels", lambda *args: None)
     monkeypatch.setattr("lora_serve.worker.cuda.check_plans._SHORT_PROMPT_LENS", (1,))
     monkeypatch.setattr(dummy_adapters, "make_dummy_adapters", adapters_that_do_nothing)
     worker = open_worker(model, max_num_batched_tokens=9, max_num_seqs=2)
@@ -333,7 +336,7 @@ def test_wrong_attention_and_products_give_way_to_simpler_ones(tmp_path, monkeyp
 )
 def test_capture_starts_with_the_largest_and_ends_in_time(model, monkeypatch, num_timely, kept):
     worker = open_worker(model, max_num_batched_tokens=4096, max_num_seqs=8, max_model_len=100)
-    runner = self_check.runner_like(worker.runner, self_check.UNCAPTURED)
+    runner = runner_like(worker.runner, UNCAPTURED)
     buffers = runner.layers.buffers
     shapes = []
 
@@ -341,10 +344,10 @@ def test_capture_starts_with_the_largest_and_ends_in_time(model, monkeypatch, nu
         loras = LoRABatch(plan.token_lora_indices, [], worker.pool, max_segment_len=1)
         shapes.append(buffers.shape_for(plan, loras))
 
-    clock = iter([0] * (1 + num_timely) + [self_check.CAPTURE_SECONDS + 1] * 2)
-    monkeypatch.setattr(self_check, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    clock = iter([0] * (1 + num_timely) + [capturing.CAPTURE_SECONDS + 1] * 2)
+    monkeypatch.setattr(capturing, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     monkeypatch.setattr(runner, "step", note_shape)
-    self_check._capture_all(runner, adapters=[])
+    capturing.capture_all(runner, adapters=[])
     assert tuple(buffers.mixed_sizes) == kept
     assert [shape.num_tokens for shape in shapes[:5]] == [512, 8, 4, 2, 1]
     assert tuple(sorted(shape.max_query_len for shape in shapes)) == (1, 2, 4, 8, *kept)

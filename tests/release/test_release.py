@@ -103,7 +103,7 @@ async def test_the_state_directory_opens_whole(base, state_dir):
         )
         assert store.load(info, weights).updates
         if info.has_tokenizer:
-            assert Tokenizer(store.tokenizer_folder(info.digest)).token_id("<|turn|>")
+            assert Tokenizer(store.tokenizer_folder(info.digest)).vocabulary.token_id("<|turn|>")
         assert (await registry.resolve(f"{name}@{info.digest[:12]}")).info == info
     assert registry.pinned.keys() == {"dora", "loaded-head"}
     with pytest.raises(UnknownModelError):

@@ -32,7 +32,7 @@ def test_reply_continues_the_prompt_wherever_it_is_cut(pair, text, cut):
 @given(data=st.data())
 def test_any_byte_level_ids_decode_as_in_transformers(pair, data):
     ours, theirs = pair
-    if ours.token_id("<0x00>") is not None:
+    if ours.vocabulary.token_id("<0x00>") is not None:
         pytest.skip(
             "in a broken run of fallback bytes, transformers also replaces the whole characters"
         )

@@ -14,7 +14,7 @@ from tests.text.vocabularies import save_byte_level
 
 def new_processor(tokenizer, stop=(), ignore_eos=False, stop_token_ids=(), min_tokens=0, **options):
     """For a prompt of special tokens alone, so that the reply opens the text."""
-    end_token_id = tokenizer.token_id(tokenizer.named_tokens["eos_token"])
+    end_token_id = tokenizer.vocabulary.token_id(tokenizer.named_tokens["eos_token"])
     limits = ModelLimits(100, 10**6, frozenset([end_token_id]))
     params = SamplingParams(
         max_tokens=99,

@@ -38,7 +38,7 @@ def test_it_behaves_as_it_does_in_this_process(base, tmp_path, save):
         assert Detokenizer(own.vocabulary).add(token_id) == Detokenizer(trusted.vocabulary).add(
             token_id
         )
-    assert own.token_id("<tool_call>") == trusted.token_id("<tool_call>")
+    assert own.vocabulary.token_id("<tool_call>") == trusted.vocabulary.token_id("<tool_call>")
     assert own.vocabulary.special_ids == trusted.vocabulary.special_ids
     assert own.named_tokens == trusted.named_tokens
     assert own.chat_template() == trusted.chat_template()

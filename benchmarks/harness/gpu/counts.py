@@ -21,7 +21,8 @@ from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.engine.plan import PENDING
 from lora_serve.engine.sampling_params import SamplingParams
 from lora_serve.model.distributed import SingleRank
-from lora_serve.worker.cuda.self_check import UNCAPTURED, runner_like
+from lora_serve.worker.cuda.capture import UNCAPTURED
+from lora_serve.worker.cuda.checking import runner_like
 from lora_serve.worker.graphs import Replay
 from lora_serve.worker.startup.warmup import dummy_adapters_loaded
 from lora_serve.worker.worker import Worker

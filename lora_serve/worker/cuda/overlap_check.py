@@ -9,9 +9,9 @@ from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
 from lora_serve.engine.plan import PENDING, StepPlan, StepResult
 from lora_serve.engine.sampling_params import SamplingParams
+from lora_serve.worker.cuda.checking import explaining, on_any_worker
 from lora_serve.worker.cuda.comparison import TOLERANCES
 from lora_serve.worker.cuda.device import Cuda
-from lora_serve.worker.cuda.self_check import explaining, on_any_worker
 from lora_serve.worker.model_runner import ModelRunner
 from lora_serve.worker.startup.settings import OVERLAP_VARIABLE
 
