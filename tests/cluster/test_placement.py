@@ -39,7 +39,10 @@ def test_placement_is_blind_to_order_and_a_hot_adapter_spreads(model, sources, e
             assert (second["loads"], second["evictions"]) == (len(second["resident"]), 0)
 
         assert server.load("a", "d", load_inplace=True).is_success
+        # The controller may hear of the first thirty only when all have been served.
         assert all(server.bits("a") == wanted["d"] for _ in range(30))
-        after = settled(server, 2 * len(trace) + 30)
-        for old, new in zip(sequence, after, strict=True):
+        before = settled(server, 2 * len(trace) + 30)
+        assert all(server.bits("a") == wanted["d"] for _ in range(30))
+        after = settled(server, 2 * len(trace) + 60)
+        for old, new in zip(before, after, strict=True):
             assert new["requests"] > old["requests"]
