@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 import time
+import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -63,8 +64,11 @@ def serving(service, tokenizer, **settings):
             yield Server(url, service, http, client, loop)
     finally:
         server.should_exit = True
-        thread.join()
-        loop.close()
+        thread.join(30)  # uvicorn's own limit does not cover all of its shutdown.
+        if thread.is_alive():
+            warnings.warn("a test server did not shut down, and is left running", stacklevel=1)
+        else:
+            loop.close()
 
 
 def wait_until(condition, seconds=30):
