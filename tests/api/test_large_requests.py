@@ -114,6 +114,8 @@ def test_a_client_that_reads_late_gets_every_token_unless_it_falls_too_far_behin
     scripted, monkeypatch, limit, is_whole
 ):
     monkeypatch.setattr(limits, "MAX_UNSENT_BYTES", limit)
+    # The sockets' buffers may take most of the reply, and only packed deltas count.
+    monkeypatch.setattr("lora_serve.serving.unsent._MAX_UNPACKED_DELTAS", 16)
     scripted.service.script = to_the_end
     body = {
         "model": "base",
