@@ -13,7 +13,7 @@ from lora_serve.api.http.request_model import RequestModel, only
 from lora_serve.api.http.routes import Routes
 from lora_serve.api.openai.conversation import ConversationRequest, TextPart
 from lora_serve.api.openai.formatter import OpenAIFormatter
-from lora_serve.api.openai.protocol import GenerationRequest
+from lora_serve.api.openai.protocol import GenerationRequest, HostingFields
 from lora_serve.api.reply import reply
 from lora_serve.engine.sampling_params import MAX_TOP_LOGPROBS
 from lora_serve.errors import RequestError
@@ -70,7 +70,7 @@ class Prediction(RequestModel):
         return "".join(part.text for part in self.content)
 
 
-class ChatCompletionRequest(GenerationRequest, ConversationRequest):
+class ChatCompletionRequest(HostingFields, GenerationRequest, ConversationRequest):
     """A conversation to reply to."""
 
     max_tokens: int | None = None
@@ -88,15 +88,8 @@ class ChatCompletionRequest(GenerationRequest, ConversationRequest):
     function_call: Annotated[Any, only("none", instead="tool_choice")] = None
     verbosity: Literal["low", "medium", "high"] | None = None
     """Not read: it is a wish that only OpenAI's own models know."""
-
-    # These steer OpenAI's storage, billing and caches. None changes a reply.
     metadata: Any = None
-    prompt_cache_key: Any = None
-    prompt_cache_options: Any = None
-    prompt_cache_retention: Any = None
-    safety_identifier: Any = None
-    service_tier: Any = None
-    store: Any = None
+    """Not read: it labels a reply that OpenAI stores."""
 
 
 def add_routes(routes: Routes, context: Context) -> None:

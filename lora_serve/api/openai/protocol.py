@@ -52,6 +52,17 @@ class ResponseFormat(RequestModel):
         return self
 
 
+class HostingFields(RequestModel):
+    """The fields that steer OpenAI's storage, billing and caches. None changes a reply."""
+
+    prompt_cache_key: Any = None
+    prompt_cache_options: Any = None
+    prompt_cache_retention: Any = None
+    safety_identifier: Any = None
+    service_tier: Any = None
+    store: Any = None
+
+
 class GenerationRequest(SamplingRequest):
     """The fields of both routes."""
 

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 from lora_serve.api.functions import ONLY_FUNCTIONS, FunctionDefinition, FunctionName
 from lora_serve.api.http.request_model import NO_STATE, RequestModel, of_types, only, refused
 from lora_serve.api.openai.conversation import ReasoningEffort
-from lora_serve.api.openai.protocol import JsonSchema
+from lora_serve.api.openai.protocol import HostingFields, JsonSchema
 from lora_serve.api.openai.responses.items import Item
 from lora_serve.api.sampling import SamplingRequest
 from lora_serve.serving import limits
@@ -91,7 +91,7 @@ class ReasoningConfig(RequestModel):
     generate_summary: Any = None
 
 
-class ResponseRequest(SamplingRequest):
+class ResponseRequest(HostingFields, SamplingRequest):
     """A conversation to reply to, with its whole history."""
 
     previous_response_id: Annotated[Any, refused(NO_STATE)] = None
@@ -119,12 +119,6 @@ class ResponseRequest(SamplingRequest):
     metadata: dict[str, str] = Field({}, fail_fast=True)
     """The response repeats it."""
 
-    # These steer OpenAI's storage, billing, caches and hosted tools. None changes a reply.
+    # These steer OpenAI's hosted tools and the padding of its streams. Neither changes a reply.
     max_tool_calls: Any = None
-    prompt_cache_key: Any = None
-    prompt_cache_options: Any = None
-    prompt_cache_retention: Any = None
-    safety_identifier: Any = None
-    service_tier: Any = None
-    store: Any = None
     stream_options: Any = None
