@@ -66,9 +66,7 @@ def as_chat_options(
             f"chat_template_kwargs must be a mapping, got {describe(variables)}",
             "chat_template_kwargs",
         )
-    if add_generation_prompt is None:
-        add_generation_prompt = not continue_final_message
-    return ChatOptions(add_generation_prompt, continue_final_message, variables)
+    return ChatOptions.of(add_generation_prompt, continue_final_message, variables)
 
 
 def as_template(template: object) -> str | None:

@@ -36,6 +36,18 @@ class ChatOptions(NamedTuple):
     variables: Json | None = None
     """For the template to read, as Qwen's `enable_thinking`."""
 
+    @classmethod
+    def of(
+        cls,
+        add_generation_prompt: bool | None,
+        continue_final_message: bool,
+        variables: Json | None,
+    ) -> "ChatOptions":
+        """Fill in the default: a new reply begins, unless the final message is to be continued."""
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
+        return cls(add_generation_prompt, continue_final_message, variables)
+
 
 class Tokenizer:
     """Gives the ids that transformers gives, and the bytes that each token stands for.

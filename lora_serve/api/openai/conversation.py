@@ -94,14 +94,8 @@ class ConversationRequest(RequestModel):
         messages = [_as_plain(message) for message in self.messages]
         check_arguments(messages, "messages")
         tools = [tool.function.as_tool() for tool in self.tools] if with_tools else []
-
-        add_generation_prompt = self.add_generation_prompt
-        if add_generation_prompt is None:
-            add_generation_prompt = not self.continue_final_message
-        options = ChatOptions(
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=self.continue_final_message,
-            variables=self.chat_template_kwargs,
+        options = ChatOptions.of(
+            self.add_generation_prompt, self.continue_final_message, self.chat_template_kwargs
         )
         return Conversation(messages, tools, options, reasoning_effort=self.reasoning_effort)
 
