@@ -107,6 +107,14 @@ class Backend(ABC):
         A row is left alone at the sites where its adapter has no factors.
         """
 
+    def linear_with_lora(
+        self, x: Tensor, linear: LinearWeights, projection: Projection, mapping: LoRAMapping
+    ) -> Tensor:
+        """Return the result of `linear`, after `add_lora`. A backend may overlap the two."""
+        y = self.linear(x, linear)
+        self.add_lora(y, x, projection, mapping)
+        return y
+
     @abstractmethod
     def affine(self, y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping) -> None:
         """y[row, site's columns] = gain * x[row, site's columns] + bias

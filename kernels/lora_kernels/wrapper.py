@@ -15,7 +15,10 @@ def _forwarded(operation: str) -> Callable[..., Any]:
 
 
 class BackendWrapper(Backend):
-    """Sends every operation through `call`, with its arguments by position."""
+    """Sends every operation through `call`, with its arguments by position.
+
+    `linear_with_lora` goes as its two parts, so that each is seen by itself.
+    """
 
     def __init__(self, inner: Backend) -> None:
         super().__init__(inner.device, inner.activation_dtype)

@@ -6,7 +6,7 @@ from itertools import cycle, islice
 from typing import NamedTuple
 
 from lora_serve.engine.cache.adapter_cache import CachedAdapter
-from lora_serve.engine.cache.spec import CacheGroup
+from lora_serve.engine.cache.spec import BLOCK_SIZE, CacheGroup
 from lora_serve.engine.capacity import MAX_NUM_SCORED_TOKENS, Capacity
 from lora_serve.engine.plan import StepPlan
 from lora_serve.engine.request import Request
@@ -80,6 +80,13 @@ def warm_up_plans(capacity: Capacity, adapter: CachedAdapter, pages: range) -> l
         token_budget -= chunk_len
 
     return [dummy_plan(batch, pages, capacity.cache_groups) for batch in (decodes, prefills)]
+
+
+def small_plans(capacity: Capacity, adapter: CachedAdapter, pages: range) -> list[StepPlan]:
+    """Return steps of one token and of a few, for each of which the CPU has kernels of its own."""
+    chunk_len = min(BLOCK_SIZE, capacity.max_model_len, capacity.max_num_batched_tokens)
+    seqs = [DummySeq(1, adapter=adapter), DummySeq(chunk_len, adapter=adapter)]
+    return [dummy_plan([seq], pages, capacity.cache_groups) for seq in seqs]
 
 
 def _take_block_table(pages: Iterator[int], group: CacheGroup, seq_len: int) -> "array[int]":

@@ -94,7 +94,7 @@ class Worker:
                 self.runner = check_and_capture(self.runner, self._cuda)
                 check_sampler(self.runner.sampler, self._base.spec.vocab_size)
             warmup.check_recording(self.runner)
-            warmup.run_largest_steps(self.runner)
+            warmup.run_steps(self.runner)
             if self.capacity.max_in_flight > 1 and not can_overlap(self.runner, self._cuda):
                 self.runner.capacity = replace(self.capacity, max_in_flight=1)
 
@@ -159,7 +159,9 @@ class Worker:
         # A recording cannot hold a collective. A GPU's graphs come later, from `self_check.py`.
         graph_config = None
         if isinstance(self._backend, RecordingBackend) and self._model.tp_group.tp_size == 1:
-            graph_config = GraphConfig(self._backend.capture, CPU_SIZES, captures_every_step=True)
+            graph_config = GraphConfig(
+                self._backend.capture, CPU_SIZES, mixed_sizes=CPU_SIZES, captures_every_step=True
+            )
         self.runner = ModelRunner(self._model, self._backend, lora_manager, capacity, graph_config)
 
     def _default_pool_bytes(self) -> int:

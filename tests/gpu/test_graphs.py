@@ -177,7 +177,7 @@ def open_worker(model, *answers, **options):
 @pytest.fixture
 def only_the_checked_graph(monkeypatch):
     monkeypatch.setattr(capturing, "capture_plans", lambda *args, **kwargs: [])
-    monkeypatch.setattr(warmup, "run_largest_steps", lambda runner: None)
+    monkeypatch.setattr(warmup, "run_steps", lambda runner: None)
 
 
 @pytest.mark.slow

@@ -126,8 +126,7 @@ class Layer:
 
     def _attend(self, x, batch, mapping):
         backend = self.backend
-        qkv = backend.linear(x, self.qkv)
-        backend.add_lora(qkv, x, self.qkv_sites, mapping)
+        qkv = backend.linear_with_lora(x, self.qkv, self.qkv_sites, mapping)
         backend.affine(qkv, qkv, self.qkv_sites, mapping)
         qkv = backend.norm_heads(qkv, self.head_norms, 1e-6)
         backend.store_kv(qkv, self.cos_sin, self.attention, batch)

@@ -11,8 +11,11 @@ import pytest
 import torch
 
 from lora_kernels import load_backend
+from lora_kernels.cpu.lora import list_factors
+from lora_kernels.cpu.views import LINE_BYTES, Ranges, view_mapping, view_projection
 from lora_kernels.interface import NormWeights
-from tests.kernels.harness import CPU
+from lora_kernels.metadata import Projection
+from tests.kernels.harness import CPU, Pages
 from tests.kernels.layer import Layer, LayerSizes
 
 SEQ_LENS = (41, 1, 18, 7)
@@ -51,6 +54,39 @@ def test_a_token_has_the_same_bits_alone_as_in_a_batch(backend):
             step = layer.step([range(position, position + 1)], [lora_index], [block_tables])
             alone.append(layer(next(tokens), *step))
     assert torch.equal(torch.cat(alone), together)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("num_threads", [1, 2, 5])
+def test_a_streamed_linear_has_the_bits_of_a_blocked_one(backend, dtype, num_threads):
+    backend._launch.num_threads = num_threads
+    x = torch.randn(9, 77)
+    linear = backend.pack([torch.randn(717, 77).to(dtype)], bias=torch.randn(717))
+    streamed = [backend.linear(rows, linear) for rows in x.split(2)]
+    assert torch.equal(torch.cat(streamed), backend.linear(x, linear))
+
+
+def test_a_linear_is_told_to_fetch_just_the_factors_that_follow_it(backend):
+    pages = Pages.full_of_nan(page_bytes=1 << 20, num_pages=4)
+    widths = (100, 30, 70)
+    all_ranks = [(9, 0, 3), (0, 17, 8), (0, 0, 0)]
+    descriptors = [pages.add_lora(ranks, 150, widths).descriptor for ranks in all_ranks]
+    mapping = pages.mapping(backend, descriptors, [0, 1, 2])
+    spans = torch.empty(3, 2, dtype=torch.int32)
+    ranges = Ranges(pages.pool.words, spans, 3)
+    sites = view_projection(Projection(0, widths))
+    backend._launch(list_factors, ranges, 150, sites, view_mapping(mapping))
+
+    # Once the ranges are wiped, the adapters must add nothing.
+    lines = pages.pool.bytes.view(-1, LINE_BYTES)
+    for start, length in spans.tolist():
+        assert not lines[start : start + length].view(torch.float32).isnan().any()
+        lines[start : start + length] = 0
+    tile_lines = pages.pool.layout.tile_bytes // LINE_BYTES
+    assert (spans[:, 1] // tile_lines).tolist() == [2 * 5 + 5, 3 * 4 + 5, 0]
+    y = torch.zeros(3, sum(widths))
+    backend.add_lora(y, torch.randn(3, 150), Projection(0, widths), mapping)
+    assert not y.any()
 
 
 @pytest.mark.parametrize("head_dim", [16, 24, 64, 80, 128, 256])

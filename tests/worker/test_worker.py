@@ -21,6 +21,16 @@ from tests.tiny import END_TOKEN, make_medusa
 PROMPT = list(range(10, 50))
 
 
+def test_no_request_waits_for_a_kernel_to_compile(model, lora):
+    adapter = lora()
+    with LLM(model) as llm:
+        launcher = llm._engine._core._executor.worker.runner.backend._launch
+        compiled = set(launcher._encoders)
+        for num_seqs in (1, 3, 12, 70):
+            llm.generate([[1, 2]] * num_seqs, SamplingParams(max_tokens=3), adapter)
+        assert set(launcher._encoders) == compiled
+
+
 def test_warm_up_runs_the_real_step_at_the_largest_shapes_and_leaves_no_trace(
     model, lora, monkeypatch
 ):
@@ -36,7 +46,7 @@ def test_warm_up_runs_the_real_step_at_the_largest_shapes_and_leaves_no_trace(
         model, dtype="float32", max_num_seqs=9, max_num_batched_tokens=300, max_model_len=128
     ) as llm:
         shapes = [(len(plan.query_lens), len(plan.input_ids)) for plan in plans]
-        assert shapes == [(9, 9), (3, 300)]
+        assert shapes == [(9, 9), (3, 300), (1, 1), (1, 16)]
         assert all(plan.adapters for plan in plans)
         core = llm._engine._core
         assert (core.allocator.num_held, core.allocator.prefix_cache.num_blocks) == (0, 0)

@@ -15,6 +15,7 @@ from lora_kernels.cpu.runtime.scratch import Scratch
 from lora_kernels.cpu.simd.product import MAX_ROWS
 from lora_kernels.cpu.simd.vector import LANES
 from lora_kernels.cpu.views import (
+    Ranges,
     SegmentsView,
     view_batch,
     view_delta_net,
@@ -43,6 +44,11 @@ from lora_kernels.metadata import (
 )
 from lora_kernels.pool import TILE_ROWS, PagedMatrix, Pool, ceil_div
 from lora_kernels.quantized import Weight, fuse
+
+_NOTHING = torch.zeros(1, dtype=torch.int32)
+_NO_RANGES = Ranges(_NOTHING, _NOTHING, 0)
+_ROWS_THAT_FETCH_FACTORS = range(MAX_ROWS + 1, 65)
+"""With fewer rows, the base's product itself waits for memory. With more, LoRA seldom does."""
 
 
 class CpuBackend(RecordingBackend):
@@ -92,6 +98,22 @@ class CpuBackend(RecordingBackend):
 
     def linear(self, x: Tensor, linear: LinearWeights) -> Tensor:
         return self._multiply(x, linear, _with_one_key(x.shape[0]))
+
+    def linear_with_lora(
+        self, x: Tensor, linear: LinearWeights, projection: Projection, mapping: LoRAMapping
+    ) -> Tensor:
+        """Fetch the adapters' factors during the base's product, where that hides their cost."""
+        num_rows, in_features = x.shape
+        upcoming = _NO_RANGES
+        if num_rows in _ROWS_THAT_FETCH_FACTORS:
+            num_segments = mapping.segments.spans.shape[0]
+            spans = self._empty(num_segments, 2, dtype=torch.int32)
+            upcoming = Ranges(mapping.pool.words, spans, num_segments)
+            sites = view_projection(projection)
+            self._launch(lora.list_factors, upcoming, in_features, sites, view_mapping(mapping))
+        y = self._multiply(x, linear, _with_one_key(num_rows), upcoming)
+        self.add_lora(y, x, projection, mapping)
+        return y
 
     def add_lora(self, y: Tensor, x: Tensor, projection: Projection, mapping: LoRAMapping) -> None:
         sites = view_projection(projection)
@@ -317,7 +339,11 @@ class CpuBackend(RecordingBackend):
         return token_ids.long()
 
     def _multiply(
-        self, x: Tensor, linear: LinearWeights, segments: SegmentsView | Flattened
+        self,
+        x: Tensor,
+        linear: LinearWeights,
+        segments: SegmentsView | Flattened,
+        upcoming: Ranges = _NO_RANGES,
     ) -> Tensor:
         """Multiply each segment's rows by the weight that its key names."""
         width = linear.out_features
@@ -326,7 +352,7 @@ class CpuBackend(RecordingBackend):
         for part in linear.parts:
             num_columns = min(part.out_features, width - first_column)
             outputs = Outputs(y, width, first_column, num_columns, linear.bias)
-            part.multiply(outputs, x, segments, self._launch, self._empty)
+            part.multiply(outputs, x, segments, upcoming, self._launch, self._empty)
             first_column += num_columns
         return y
 

@@ -10,7 +10,14 @@ import numpy as np
 from lora_kernels.cpu.runtime.jit import Part, routine
 from lora_kernels.cpu.runtime.parts import claim, share
 from lora_kernels.cpu.simd.emit import REGISTER_LANES
-from lora_kernels.cpu.simd.memory import Pointer, cast, prefetch, stack, widen
+from lora_kernels.cpu.simd.memory import (
+    Pointer,
+    cast,
+    prefetch,
+    stack,
+    weight_bytes,
+    widen,
+)
 from lora_kernels.cpu.simd.product import (
     BLOCK_COLUMNS,
     MAX_ROWS,
@@ -26,7 +33,14 @@ from lora_kernels.cpu.simd.product import (
     store_dots,
 )
 from lora_kernels.cpu.simd.vector import LANES, fma, load, store
-from lora_kernels.cpu.views import MappingView, PoolView, ProjectionView, read_segment
+from lora_kernels.cpu.views import (
+    LINE_BYTES,
+    MappingView,
+    PoolView,
+    ProjectionView,
+    Ranges,
+    read_segment,
+)
 from lora_kernels.metadata import DESCRIPTOR, LORA_WORDS, SITE_SHIFT
 from lora_kernels.pool import (
     A_TILE,
@@ -48,7 +62,6 @@ _HALF_ROWS = MAX_ROWS // 2
 _SGMV_RANKS = 4
 _SGMV_SUMS = _SGMV_RANKS * _HALF_ROWS
 _LOOKAHEAD_ELEMENTS = 3 * TILE_ELEMENTS
-_LINE_BYTES = 64
 
 
 class _Site(NamedTuple):
@@ -106,6 +119,29 @@ def add_lora(
                 site=_find_site(mapping, segment.key, projection.first_site + i),
                 scratch=shrunk,
             )
+
+
+def list_factors(
+    part: Part, ranges: Ranges, in_features: int, projection: ProjectionView, mapping: MappingView
+) -> None:
+    """Give each segment the range of the pool that `add_lora` will read for it.
+
+    That takes an adapter's next page for its neighbour. If it is not, only a prefetch is wasted.
+    """
+    tile_lines = TILE_ELEMENTS * weight_bytes(mapping.pool.weights) // LINE_BYTES
+    for number in share(part, ranges.num_ranges):
+        segment = read_segment(mapping.segments, number)
+        first_tile = 0
+        num_tiles = 0
+        for i in range(projection.num_sites if segment.num_rows else 0):
+            site = _find_site(mapping, segment.key, projection.first_site + i)
+            if num_tiles == 0:
+                first_tile = _tile_in_pool(mapping.pool, site.descriptor, site.words[A_TILE])
+            out_features = projection.bounds[i + 1] - projection.bounds[i]
+            num_strips = -(-site.words[RANK] // TILE_ROWS)
+            num_tiles += num_strips * (_num_tiles(in_features) + _num_tiles(out_features))
+        ranges.spans[2 * number] = first_tile * tile_lines
+        ranges.spans[2 * number + 1] = num_tiles * tile_lines
 
 
 def paged_linear(
@@ -218,7 +254,7 @@ def _dot_rows(
         ahead = tile + _LOOKAHEAD_ELEMENTS
         for k in range(0, TILE_COLUMNS, REGISTER_LANES):
             sums = add_dots(sums, x, column + k, REGISTER_LANES, weights + k, TILE_COLUMNS)
-            for offset in range(0, 2 * TILE_ROWS * REGISTER_LANES, _LINE_BYTES):
+            for offset in range(0, 2 * TILE_ROWS * REGISTER_LANES, LINE_BYTES):
                 prefetch(ahead + k * TILE_ROWS, offset)
     store_dots(sums, out, first_rank, scale)
 
@@ -227,7 +263,7 @@ def _dot_rows(
 def _expand(y: Rows, shrunk: Rows, num_rows: int, pool: PoolView, b: _Strip) -> None:
     """y[i] += shrunk[i][:TILE_ROWS] @ b"""
     # The bytes to prefetch with each term: one register block's row of 2-byte weights, or a line.
-    pace = 2 * BLOCK_COLUMNS if num_rows > 2 else _LINE_BYTES
+    pace = 2 * BLOCK_COLUMNS if num_rows > 2 else LINE_BYTES
     for tile_number in range(_num_tiles(b.num_columns)):
         tile = _find_tile(pool, b.descriptor, b.first_tile + tile_number)
         column = tile_number * TILE_COLUMNS
@@ -257,7 +293,12 @@ def _find_strip(descriptor: int, first_tile: int, num_columns: int, number: int)
 
 @routine
 def _find_tile(pool: PoolView, descriptor: int, tile: int) -> Pointer:
-    """Follow an adapter's page list to one of its tiles."""
+    return pool.weights + _tile_in_pool(pool, descriptor, tile) * TILE_ELEMENTS
+
+
+@routine
+def _tile_in_pool(pool: PoolView, descriptor: int, tile: int) -> int:
+    """Follow an adapter's page list to one of its tiles, and return its number in the pool."""
     page_number = _divide(tile, pool.tiles_per_page)
     words = pool.words + descriptor * pool.page_words
     word = pool.page_list_word + page_number
@@ -267,7 +308,7 @@ def _find_tile(pool: PoolView, descriptor: int, tile: int) -> Pointer:
         words = pool.words + words[pool.page_list_word + list_page_number] * pool.page_words
     page = words[word]
     tile_in_page = tile - page_number * pool.tiles_per_page
-    return pool.weights + (page * pool.tiles_per_page + tile_in_page) * TILE_ELEMENTS
+    return page * pool.tiles_per_page + tile_in_page
 
 
 @routine
@@ -288,5 +329,5 @@ def _prefetch_site(mapping: MappingView, segment_number: int, site_index: int) -
     if segment.num_rows:
         site = _find_site(mapping, segment.key, site_index)
         tile = _find_tile(mapping.pool, site.descriptor, site.words[A_TILE])
-        for offset in range(0, 2 * TILE_ELEMENTS, _LINE_BYTES):
+        for offset in range(0, 2 * TILE_ELEMENTS, LINE_BYTES):
             prefetch(tile, offset)

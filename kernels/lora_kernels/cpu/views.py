@@ -33,6 +33,7 @@ from lora_kernels.pool import Pool
 
 T = TypeVar("T")
 
+LINE_BYTES = 64
 _MAX_SITES = 3
 
 
@@ -50,6 +51,15 @@ class Segment(NamedTuple):
     key: int
     rows: Pointer
     num_rows: int
+
+
+class Ranges(NamedTuple):
+    """Stretches of memory that the next kernel will read."""
+
+    origin: Pointer
+    spans: Pointer
+    """[num_ranges, 2] Where each starts after `origin`, and its length, in cache lines."""
+    num_ranges: int
 
 
 class PoolView(NamedTuple):

@@ -25,9 +25,7 @@ class AdaptedLinear:
         self.sites = FusedSites(context.shard, sites)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        y = batch.backend.linear(x, self.base)
-        self.sites.adapt_linear(y, x, batch.lora, batch.backend)
-        return y
+        return self.sites.linear(x, self.base, batch.lora, batch.backend)
 
 
 class ExpertLinear:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from lora_kernels.interface import Backend
+from lora_kernels.interface import Backend, LinearWeights
 from lora_kernels.metadata import Projection
 from lora_serve.checkpoint.spec import Site
 from lora_serve.model.lora.mapping import LoRAMetadata
@@ -21,13 +21,25 @@ class FusedSites:
         self.projection = Projection(first, tuple(map(shard.output_width, sites)))
         self.mask = shard.mask_of(sites)
 
+    def linear(
+        self, x: Tensor, base: LinearWeights, lora: LoRAMetadata | None, backend: Backend
+    ) -> Tensor:
+        """Multiply each row by the `base` as its adapter changes it."""
+        if lora and lora.sites.low_rank & self.mask:
+            y = backend.linear_with_lora(x, base, self.projection, lora.mapping)
+        else:
+            y = backend.linear(x, base)
+        self._apply_affine(y, lora, backend)
+        return y
+
     def adapt_linear(
         self, y: Tensor, x: Tensor, lora: LoRAMetadata | None, backend: Backend
     ) -> None:
         """Turn the base's output `y`, for the input `x`, into each row's adapter's, in place."""
-        if lora is None:
-            return
-        if lora.sites.low_rank & self.mask:
+        if lora and lora.sites.low_rank & self.mask:
             backend.add_lora(y, x, self.projection, lora.mapping)
-        if lora.sites.affine & self.mask:
+        self._apply_affine(y, lora, backend)
+
+    def _apply_affine(self, y: Tensor, lora: LoRAMetadata | None, backend: Backend) -> None:
+        if lora and lora.sites.affine & self.mask:
             backend.affine(y, y, self.projection, lora.mapping)

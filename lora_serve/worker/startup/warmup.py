@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 from lora_serve.adapters.canonical import Adapter, Factors, Update
 from lora_serve.checkpoint.spec import ModelSpec, Role
 from lora_serve.engine.cache.adapter_cache import AdapterHandle, CachedAdapter
-from lora_serve.engine.dummy_batch import warm_up_plans
+from lora_serve.engine.dummy_batch import small_plans, warm_up_plans
 from lora_serve.errors import ConfigError
 from lora_serve.identity import AdapterInfo, Digest
 from lora_serve.worker.model_runner import ModelRunner
@@ -32,12 +32,15 @@ class StrayTorchCallError(Exception):
     """A bug: a layer computes with torch, which a recording of the kernels leaves out."""
 
 
-def run_largest_steps(runner: ModelRunner) -> None:
-    """Run the largest steps that the scheduler can make."""
+def run_steps(runner: ModelRunner) -> None:
+    """Run the largest steps that the scheduler can make, and on a CPU the small ones too."""
     adapters = [_smallest_lora(runner.model.shard.spec)]
     with dummy_adapters_loaded(runner, adapters, first_page=0) as (adapter,):
         kv_pages = range(len(adapter.pages), runner.capacity.num_pages)
-        for plan in warm_up_plans(runner.capacity, adapter, kv_pages):
+        plans = warm_up_plans(runner.capacity, adapter, kv_pages)
+        if runner.backend.device.type == "cpu":
+            plans += small_plans(runner.capacity, adapter, kv_pages)
+        for plan in plans:
             runner.step(plan)
 
 

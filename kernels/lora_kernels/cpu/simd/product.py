@@ -94,22 +94,25 @@ def multiply(
     num_columns: int,
     accumulate: bool,
     ahead: Prefetch,
+    also: Prefetch | None = None,
 ) -> None:
     """out[i][:num_columns] = sum over k < depth of left[i][k] * right[k * stride :]
 
     With `accumulate`, the sum starts from what `out` holds. `right` is read in whole vectors, up to
-    31 elements past `num_columns`.
+    31 elements past `num_columns`. `also` is a second stream to fetch.
     """
     matrix = _Right(right, stride, depth, num_columns)
     if num_rows > 4:
         zeros = block(MAX_ROWS, BLOCK_COLUMNS)
-        _multiply(zeros, BLOCK_COLUMNS, out, left, matrix, accumulate, ahead)
+        _multiply(zeros, BLOCK_COLUMNS, out, left, matrix, accumulate, ahead, also)
     elif num_rows > 2:
-        _multiply(block(4, BLOCK_COLUMNS), BLOCK_COLUMNS, out, left, matrix, accumulate, ahead)
+        _multiply(
+            block(4, BLOCK_COLUMNS), BLOCK_COLUMNS, out, left, matrix, accumulate, ahead, also
+        )
     elif num_rows == 2:
-        _multiply(block(2, 32), 32, out, left, matrix, accumulate, ahead)
+        _multiply(block(2, 32), 32, out, left, matrix, accumulate, ahead, also)
     else:
-        _multiply(block(1, 32), 32, out, left, matrix, accumulate, ahead)
+        _multiply(block(1, 32), 32, out, left, matrix, accumulate, ahead, also)
 
 
 @inlined
@@ -120,9 +123,9 @@ def multiply_16(
     matrix = _Right(right, 16, depth, 16)
     ahead = Prefetch(next_right, 16 * 4)
     if num_rows > 4:
-        _multiply(block(MAX_ROWS, 16), 16, out, left, matrix, False, ahead)
+        _multiply(block(MAX_ROWS, 16), 16, out, left, matrix, False, ahead, None)
     else:
-        _multiply(block(4, 16), 16, out, left, matrix, False, ahead)
+        _multiply(block(4, 16), 16, out, left, matrix, False, ahead, None)
 
 
 @inlined
@@ -134,15 +137,18 @@ def _multiply(
     right: _Right,
     accumulate: bool,
     ahead: Prefetch,
+    also: Prefetch | None,
 ) -> None:
     """`multiply`, `width` columns at a time, in a block of the shape of `zeros`."""
-    fetched_bytes = 0
+    num_terms = 0
     for column in range(0, right.num_columns, width):
         sums = _load_block(zeros, out, column, right.num_columns) if accumulate else zeros
         for k in range(right.depth):
             sums = _add_outer(sums, left, k, right.start, k * right.stride + column)
-            prefetch(ahead.start, fetched_bytes)
-            fetched_bytes += ahead.pace
+            prefetch(ahead.start, num_terms * ahead.pace)
+            if also is not None:
+                prefetch(also.start, num_terms * also.pace)
+            num_terms += 1
         _store_block(sums, out, column, right.num_columns)
 
 
