@@ -95,6 +95,7 @@ def test_rays_modules_read_the_settings_that_we_give():
         "_private/ray_constants.py",
         "dashboard/modules/reporter/reporter_consts.py",
         "serve/_private/constants.py",
+        "_private/log_monitor.py",
     ]
     source = "".join((RAY / reader).read_text() for reader in readers)
     names = ray_compat.PYTHON_SETTINGS | ray_compat.proxy_settings(Path(), [1, 2, 3])
