@@ -16,7 +16,7 @@ from tests.kernels.layer import Layer
 OPERATIONS = {
     name
     for name, _ in inspect.getmembers(Backend, inspect.isfunction)
-    if not name.startswith("_") and name != "max_num_segments"
+    if not name.startswith("_") and name not in ("max_num_segments", "linear_with_lora")
 }
 NOT_IN_LAYERS = {
     "simplify",
@@ -64,7 +64,7 @@ def test_no_operation_waits_for_the_device(name):
 
 
 def test_a_wrapper_forwards_every_operation():
-    assert OPERATIONS - set(vars(BackendWrapper)) == {"linear_with_lora"}
+    assert set(vars(BackendWrapper)) >= OPERATIONS
     inner = load_backend("portable", CPU, torch.float32)
     watcher = Watcher(inner)
     assert torch.equal(run_layer(watcher), run_layer(inner))
