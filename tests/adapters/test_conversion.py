@@ -92,6 +92,15 @@ def test_trainable_tokens_under_dora_on_a_tied_head_are_refused(zoo):
     qwen.assert_refuses(folder, "has DoRA")
 
 
+@pytest.mark.parametrize("side", ["embed_tokens", "lm_head"])
+def test_trainable_tokens_that_differ_between_the_sides_of_a_tied_weight_are_refused(zoo, side):
+    qwen = zoo("qwen2")
+    tensors = qwen.tensors("larger_vocabulary_tokens")
+    (key,) = [key for key in tensors if f"{side}.token_adapter.trainable_tokens" in key]
+    folder = qwen.edited("larger_vocabulary_tokens", tensors={key: tensors[key] * 1.5})
+    qwen.assert_refuses(folder, "saved with different trainable tokens")
+
+
 def test_new_tokens_without_a_saved_table_must_all_be_trainable(llama):
     def grown(head_tokens):
         tokens = {"embed_tokens": [259, 260], "lm_head": head_tokens}

@@ -240,12 +240,23 @@ def _resolve_trainable_tokens(
         if ids and is_listed(naming.saved_name(path), [name])
     }
     if spec.tie_word_embeddings and embedding in token_ids:
-        if head in saved:
-            token_ids.setdefault(head, token_ids[embedding])
-        elif token_ids.get(head) == token_ids[embedding]:
+        if head in saved and head not in token_ids:
+            token_ids[head] = token_ids[embedding]
+            _require_same_tokens(modules, embedding, head)
+        elif head not in saved and token_ids.get(head) == token_ids[embedding]:
             del token_ids[head]  # the same tokens on both sides of a tied weight are one tensor
     if differing := token_ids.keys() ^ saved:
         path = min(differing)
         key = f"{path}.trainable_tokens_delta"
         raise _mismatch("trainable_token_indices", path in token_ids, key)
     return token_ids
+
+
+def _require_same_tokens(modules: dict[str, ModuleTensors], embedding: str, head: str) -> None:
+    """Refuse a tied head whose copy of the embedding's trainable tokens is not a copy."""
+    original = modules.get(embedding, {}).get(TensorKind.TOKENS)
+    if original and original != modules[head][TensorKind.TOKENS]:
+        raise AdapterError(
+            f"{embedding} and {head} are saved with different trainable tokens, but the base "
+            "model ties them; save the adapter again"
+        )

@@ -102,7 +102,9 @@ def test_mutated_folders(zoo, family, seed):
     model, rng = zoo(family), random.Random(f"{family}{seed}")
     variants = rng.sample([name for name in model.variants if not name.startswith("medusa")], 5)
     outcomes = set()
-    for _ in range(80):
+    for number in range(400):
+        if number >= 80 and len(outcomes) == 2:  # Few are served, so some seeds need more.
+            break
         original = model.adapter(rng.choice(variants))
         mutate = rng.choice(
             [change_setting, change_setting, change_tensor, change_key, change_bytes]
