@@ -167,6 +167,11 @@ class StepPlan:
         """[num_seqs] How many tokens each sequence feeds."""
         return self.query_start_loc[1:] - self.query_start_loc[:-1]
 
+    @property
+    def needs_all_logits(self) -> bool:
+        """Whether every token's logits are wanted, as in decode."""
+        return len(self.logits_indices) == len(self.input_ids)
+
     def validate(self, capacity: Capacity) -> None:
         """Check every index that a kernel will follow."""
         num_tokens = len(self.input_ids)

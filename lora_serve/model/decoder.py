@@ -40,14 +40,14 @@ class DecoderLayer:
         if spec.has_output_scale:
             self._output_scale = context.weights.constant(Site(Role.LAYER_SCALE, layer)).item()
 
-    def __call__(
-        self, residual: Tensor, update: Tensor | None, batch: ForwardBatch
-    ) -> Tensor | None:
-        """Take the update of the layer before, and return this layer's last if it is not added."""
+    def mix(self, residual: Tensor, update: Tensor | None, batch: ForwardBatch) -> Tensor:
+        """Take the update of the layer before, and return the mixer's."""
         hidden_states = self.mixer_norm(residual, update, batch)
         output = self._tp_group.all_reduce(self.mixer(hidden_states, batch))
-        update = self._as_update(output, self.mixer_output_norm, batch)
+        return self._as_update(output, self.mixer_output_norm, batch)
 
+    def feed_forward(self, residual: Tensor, update: Tensor, batch: ForwardBatch) -> Tensor | None:
+        """Take the mixer's update, and return this layer's last if it is not added."""
         hidden_states = self.mlp_norm(residual, update, batch)
         if isinstance(self.mlp, NormedMoE):
             output = self.mlp(hidden_states, residual, batch)
@@ -82,11 +82,22 @@ class Decoder:
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         """Return the last hidden states, [num_tokens, hidden_size]."""
+        return self.after_last_mixer(self.through_last_mixer(batch), batch)
+
+    def through_last_mixer(self, batch: ForwardBatch) -> Tensor:
+        """Run all that writes the cache, and return the last mixer's update."""
         residual = batch.inputs_embeds
         update = None
-        for layer in self.layers:
-            update = layer(residual, update, batch)
-        return self.final_norm(residual, update, batch)
+        for layer in self.layers[:-1]:
+            update = layer.mix(residual, update, batch)
+            update = layer.feed_forward(residual, update, batch)
+        return self.layers[-1].mix(residual, update, batch)
+
+    def after_last_mixer(self, update: Tensor, batch: ForwardBatch) -> Tensor:
+        """Run the rest. Tokens no longer meet there, so `batch` may be any selection of them."""
+        residual = batch.inputs_embeds
+        last_update = self.layers[-1].feed_forward(residual, update, batch)
+        return self.final_norm(residual, last_update, batch)
 
 
 def _build_mixer(context: BuildContext, layer: int) -> Attention | DeltaNet:

@@ -1,7 +1,7 @@
 """The one input of the decoder layers, whether a step is eager, recorded or captured."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -45,3 +45,12 @@ class ForwardBatch:
     """None if no token has an adapter that acts in the layers."""
     backend: Backend
     """Runs every operation. It travels with the batch, so that a self-check can swap it."""
+
+    def select(self, tokens: Tensor, lora: LoRAMetadata | None) -> "ForwardBatch":
+        """Return a copy of some tokens, with their `lora`. It is of no use to a mixer."""
+        return replace(
+            self,
+            inputs_embeds=self.inputs_embeds[tokens],
+            per_layer_inputs=[inputs[tokens] for inputs in self.per_layer_inputs],
+            lora=lora,
+        )

@@ -76,8 +76,7 @@ class ModelRunner:
             self._input_ids.last_sampled = None
             return None
 
-        if len(plan.logits_indices) < len(plan.input_ids):
-            hidden_states = hidden_states[upload(self.backend.device, plan.logits_indices)]
+        if not plan.needs_all_logits:
             loras = loras.select(plan.logits_indices)
             vocab_sizes = vocab_sizes[plan.logits_indices]
         if plan.classified_rows:

@@ -57,6 +57,17 @@ def test_warm_up_runs_the_real_step_at_the_largest_shapes_and_leaves_no_trace(
         assert_matches_peft(model, adapter, llm.generate([PROMPT], greedy(), adapter)[0])
 
 
+def test_the_last_mlp_of_a_long_prompt_runs_only_for_the_token_that_is_sampled(model, lora):
+    prompt = [10 + position % 50 for position in range(180)]
+    adapter = lora()
+    with LLM(model, dtype="float32", max_num_batched_tokens=100) as llm:
+        last_layer = llm._engine._core._executor.worker.runner.model.decoder.layers[-1]
+        with patch.object(last_layer, "mlp", wraps=last_layer.mlp) as mlp:
+            (completion,) = llm.generate([prompt], greedy(1), adapter)
+    assert [len(call.args[0]) for call in mlp.call_args_list] == [1]
+    assert_matches_peft(model, adapter, completion)
+
+
 def test_a_worker_refuses_an_adapter_that_has_been_replaced(model, lora):
     with LocalLLM(model, max_loras=1) as llm:
         for seed in 1, 2:
