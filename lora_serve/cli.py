@@ -150,7 +150,7 @@ def _serve(args: argparse.Namespace) -> int:
             logger.info("%s", args.note)
         if os.environ.get("VLLM_API_KEY") and not (config.api_key or config.keys_file):
             logger.warning("VLLM_API_KEY is not read, so no key is needed; set LORA_SERVE_API_KEY")
-    serve_forever(config, args.host, args.port, args.ray_address)
+        serve_forever(config, args.host, args.port, args.ray_address)
     return 0
 
 

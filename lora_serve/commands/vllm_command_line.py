@@ -56,7 +56,7 @@ def translate(arguments: Sequence[str]) -> Translation:
     has_model = bool(positionals) or any(option.flag == "--model" for option in options)
 
     own_flags: list[str] = []
-    idle_flags: dict[str, list[str]] = defaultdict(list)
+    no_op_flags: dict[str, list[str]] = defaultdict(list)
     refusals = []
     for option in options:
         if option.flag == "--model":
@@ -75,10 +75,10 @@ def translate(arguments: Sequence[str]) -> Translation:
             if translated := rule.translate(*values):
                 own_flags += translated
             else:
-                idle_flags[rule.why_idle].append(option.flag)
+                no_op_flags[rule.why_no_op].append(option.flag)
         except RefusedFlagError as advice:
             refusals.append(f"{option.flag}: {advice}")
-    return Translation(positionals + own_flags, _note(idle_flags), refusals)
+    return Translation(positionals + own_flags, _note(no_op_flags), refusals)
 
 
 def _parse(arguments: Sequence[str]) -> tuple[list[str], list[_Option]]:
@@ -144,6 +144,6 @@ def _as_word(value: object) -> str:
     return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
 
 
-def _note(idle_flags: dict[str, list[str]]) -> str:
-    reasons = "; ".join(f"{', '.join(flags)} ({why})" for why, flags in idle_flags.items())
+def _note(no_op_flags: dict[str, list[str]]) -> str:
+    reasons = "; ".join(f"{', '.join(flags)} ({why})" for why, flags in no_op_flags.items())
     return f"These flags of vLLM change nothing here: {reasons}" if reasons else ""

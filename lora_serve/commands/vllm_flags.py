@@ -24,11 +24,11 @@ class Rule(NamedTuple):
     """With the last, the model may follow the values, since our own flag takes only one."""
     translate: Callable[..., list[str]]
     """Gives our own arguments for the flag's values, or none if it changes nothing."""
-    why_idle: str = ""
+    why_no_op: str = ""
     """Why it changes nothing, if it may not."""
 
 
-def _idle(why: str, *flags: str) -> dict[str, Rule]:
+def _no_op(why: str, *flags: str) -> dict[str, Rule]:
     """Accept flags at any value. One that takes a value is written with an `=` at its end."""
     return {
         flag.removesuffix("="): Rule(1 if flag.endswith("=") else 0, lambda *_: [], why)
@@ -36,7 +36,7 @@ def _idle(why: str, *flags: str) -> dict[str, Rule]:
     }
 
 
-def _idle_at(values: Sequence[str], advice: str, *flags: str) -> dict[str, Rule]:
+def _no_op_at(values: Sequence[str], advice: str, *flags: str) -> dict[str, Rule]:
     """Accept flags at the values that ask for what is done anyway, and refuse the others."""
 
     def translate(value: str) -> list[str]:
@@ -157,8 +157,8 @@ _MAPPED = {
     "--max-num-batched-tokens": Rule(1, lambda n: [f"--max-num-batched-tokens={_count(n)}"]),
 }
 
-_IDLE = {
-    **_idle(
+_NO_OPS = {
+    **_no_op(
         "always on",
         "--enable-lora",
         "--enable-auto-tool-choice",
@@ -170,7 +170,7 @@ _IDLE = {
         "--enable-scale-out",
         "--language-model-only",
     ),
-    **_idle(
+    **_no_op(
         "adapters need no sizes",
         "--max-lora-rank=",
         "--max-cpu-loras=",
@@ -178,7 +178,7 @@ _IDLE = {
         "--lora-extra-vocab-size=",
         "--fully-sharded-loras",
     ),
-    **_idle(
+    **_no_op(
         "the engine tunes itself",
         "--enforce-eager",
         "--async-scheduling",
@@ -198,7 +198,7 @@ _IDLE = {
         "--api-server-count=",
         "--spec-tokens=",
     ),
-    **_idle(
+    **_no_op(
         "the log has one line for each request",
         "--disable-log-requests",
         "--enable-log-requests",
@@ -208,33 +208,33 @@ _IDLE = {
         "--uvicorn-log-level=",
         "--max-log-len=",
     ),
-    **_idle("no code of a model is ever run", "--trust-remote-code", "--no-trust-remote-code"),
-    **_idle("only a request's own seed fixes its sample", "--seed="),
-    **_idle("requests take turns by fair shares, and then by priority", "--scheduling-policy="),
-    **_idle("sampling defaults are always OpenAI's", "--generation-config="),
-    **_idle("only text is served", "--limit-mm-per-prompt="),
-    **_idle("only adapters can be updated", "--weight-transfer-config="),
-    **_idle("one server generates and classifies", "--runner="),
+    **_no_op("no code of a model is ever run", "--trust-remote-code", "--no-trust-remote-code"),
+    **_no_op("only a request's own seed fixes its sample", "--seed="),
+    **_no_op("requests take turns by fair shares, and then by priority", "--scheduling-policy="),
+    **_no_op("sampling defaults are always OpenAI's", "--generation-config="),
+    **_no_op("only text is served", "--limit-mm-per-prompt="),
+    **_no_op("only adapters can be updated", "--weight-transfer-config="),
+    **_no_op("one server generates and classifies", "--runner="),
 }
 
 _REFUSED = {
-    **_idle_at(["1"], "use --tensor-parallel-size", "--pipeline-parallel-size", "-pp"),
-    **_idle_at(["auto"], "KV and adapters follow --dtype", "--kv-cache-dtype", "--lora-dtype"),
-    **_idle_at(
+    **_no_op_at(["1"], "use --tensor-parallel-size", "--pipeline-parallel-size", "-pp"),
+    **_no_op_at(["auto"], "KV and adapters follow --dtype", "--kv-cache-dtype", "--lora-dtype"),
+    **_no_op_at(
         ["auto", "none", "generate", "classify"],
         "only generation and /classify are served",
         "--task",
         "--convert",
     ),
-    **_idle_at(["0"], "to fit a larger model, use --quantization", "--cpu-offload-gb"),
-    **_idle_at(
+    **_no_op_at(["0"], "to fit a larger model, use --quantization", "--cpu-offload-gb"),
+    **_no_op_at(
         ["auto", "hf", "safetensors", "bitsandbytes"],
         "the model must be in transformers' format, with safetensors weights",
         "--load-format",
         "--config-format",
         "--tokenizer-mode",
     ),
-    **_idle_at(
+    **_no_op_at(
         [str(number) for number in range(MAX_TOP_LOGPROBS + 1)],
         f"a request may ask for {MAX_TOP_LOGPROBS} alternatives at most",
         "--max-logprobs",
@@ -273,4 +273,4 @@ _REFUSED = {
     ),
 }
 
-RULES = _MAPPED | _IDLE | _REFUSED
+RULES = _MAPPED | _NO_OPS | _REFUSED

@@ -20,7 +20,6 @@ from lora_serve.cluster.background import start_event_loop
 from lora_serve.cluster.launch import embedded, preflight, reaper, watchdog
 from lora_serve.cluster.launch.announce import announce, say
 from lora_serve.cluster.launch.imports import import_transformers_without_torch, without_collection
-from lora_serve.cluster.logs import launcher_log
 from lora_serve.cluster.setup import Setup
 from lora_serve.cluster.transport.peer import PeerLostError
 from lora_serve.config import ServerConfig
@@ -32,10 +31,13 @@ _CLOSE_SECONDS = 5
 
 
 def serve_forever(config: ServerConfig, host: str, port: int, ray_address: str | None) -> None:
-    """Serve until Ctrl-C or SIGTERM, and let running requests end. A second signal cuts them."""
+    """Serve until Ctrl-C or SIGTERM, and let running requests end. A second signal cuts them.
+
+    Call it within `launcher_log`.
+    """
     is_embedded = not ray_address
     preflight.require_free_port(host, port)
-    with launcher_log(config.log_format), ExitStack() as cleanup, suppress(KeyboardInterrupt):
+    with ExitStack() as cleanup, suppress(KeyboardInterrupt):
         # HAProxy's socket paths must be short, and $TMPDIR need not be.
         socket_folder = tempfile.mkdtemp(prefix="lora-", dir="/tmp")
         scratch = tempfile.mkdtemp(prefix="lora-serve-")
