@@ -53,7 +53,7 @@ def measure(adapters: AdapterSet, size: Size, num_pairs: int) -> dict[str, list[
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    add_comparison_arguments(parser, [*REAL_MODELS, *SHAPES], default_pairs=5)
+    add_comparison_arguments(parser, [*REAL_MODELS, *SHAPES])
     parser.add_argument("--prepare", action="store_true", help="only fill the cache")
     args = parser.parse_args()
 

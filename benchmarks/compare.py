@@ -83,7 +83,7 @@ def restart(runs: Runs, *, started_before: bool) -> Result:
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    add_comparison_arguments(parser, [*CASES, "memory", "restart"], default_pairs=5)
+    add_comparison_arguments(parser, [*CASES, "memory", "restart"])
     parser.add_argument("--plot", type=Path, help="draw the throughputs to this file")
     parser.add_argument("--prepare", action="store_true", help="only fill the cache")
     args = parser.parse_args()
@@ -95,20 +95,22 @@ def main() -> None:
     if args.prepare:
         return
 
+    report.note(model=MODEL, size=asdict(runs.size), llama_cpp_python=llama_build.VERSION)
     machine = Machine.measure()
-    limits = ceilings(machine, runs.size)
-    print(machine)
-    for name, limit in limits.items():
-        print(f"Ceiling, {name}: {limit:.0f} tokens/s")
-    report.note(model=MODEL, size=asdict(runs.size), machine=asdict(machine), ceilings=limits)
-    report.note(llama_cpp_python=llama_build.VERSION)
-
     figures: dict[str, list[float]] = {}
     for group in sharing_runs(cases):
         figures |= measure(runs, group, args.pairs)
         report.note(runs=figures)
         for case in group:
             report.add(case.result(figures))
+        machine = machine.at_its_best()
+
+    limits = ceilings(machine, runs.size)
+    print(machine)
+    for name, limit in limits.items():
+        print(f"Ceiling, {name}: {limit:.0f} tokens/s")
+    report.note(machine=asdict(machine), ceilings=limits)
+
     if "memory" in args.cases:
         report.add(worker_memory(runs))
     if "restart" in args.cases:

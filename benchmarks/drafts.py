@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from harness.inputs import MODEL
 from harness.pairs import Result, interleave, ratios
-from harness.script import Report, argument_parser, positive
+from harness.script import Report, add_pairs_argument, argument_parser
 
 from lora_serve import LLM, Completion, SamplingParams
 from lora_serve.engine.request import Request
@@ -132,7 +132,7 @@ def measure(case: Case, plain_llm: LLM, ngram_llm: LLM, num_pairs: int, report: 
 def main() -> int:
     parser = argument_parser(__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--pairs", type=positive, default=5, help="(default: 5)")
+    add_pairs_argument(parser)
     parser.add_argument("--quantization", help="of the base model, as for `serve`")
     args = parser.parse_args()
 

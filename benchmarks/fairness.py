@@ -205,7 +205,7 @@ CASES = {case.__name__: case for case in (flood, weights, throughput, scheduling
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    add_comparison_arguments(parser, CASES, default_pairs=5)
+    add_comparison_arguments(parser, CASES)
     args = parser.parse_args()
     model = TOY if args.smoke else SMOLLM2_135M
     report = Report(args.json)

@@ -142,7 +142,7 @@ CASES = {
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    add_comparison_arguments(parser, CASES, default_pairs=3)
+    add_comparison_arguments(parser, CASES)
     args = parser.parse_args()
 
     report = Report(args.json)

@@ -2,7 +2,7 @@
 
 Train the heads with examples/train_medusa.py. It trains on other questions, which the model makes
 up. Each question here is asked once on each side, so the prefix cache holds only the system prompt.
-Times include prefill.
+The questions are dealt among the pairs. Times include prefill.
 """
 
 import time
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.inputs import MODEL
 from harness.pairs import Result, interleave, ratios
-from harness.script import Report, argument_parser, positive
+from harness.script import Report, add_pairs_argument, argument_parser, positive
 
 from lora_serve import LLM, Completion, SamplingParams
 
@@ -58,9 +58,7 @@ class Side:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("heads", type=Path, help="the folder of Medusa heads")
-    parser.add_argument(
-        "--pairs", type=positive, default=5, help="the questions are dealt among them (default: 5)"
-    )
+    add_pairs_argument(parser, default=len(QUESTIONS))
     parser.add_argument("--max-tokens", type=positive, default=128, help="(default: 128)")
     args = parser.parse_args()
     if args.pairs > len(QUESTIONS):

@@ -19,7 +19,7 @@ import torch
 from harness.gpu.model import RandomModel, random_adapter, spec_of
 from harness.gpu.shards import ProcessShards
 from harness.pairs import Result, interleave
-from harness.script import Report, argument_parser, positive
+from harness.script import Report, add_pairs_argument, argument_parser, positive
 from harness.simulated_device import NARROW_LLAMA, SimulatedDevice
 
 from lora_serve.cluster.transport.codec import encode
@@ -132,7 +132,7 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--batches", nargs="+", type=positive, default=[1, 32, 256], metavar="N")
     parser.add_argument("--steps", type=positive, default=400, help="in each run (default: 400)")
-    parser.add_argument("--pairs", type=positive, default=5, help="(default: 5)")
+    add_pairs_argument(parser)
     parser.add_argument("--in-process", action="store_true")
     args = parser.parse_args()
     if max(args.batches) > CONFIG.max_num_seqs or args.steps > 1000:

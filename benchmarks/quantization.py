@@ -19,7 +19,7 @@ NUM_PASSAGES = 8
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    add_comparison_arguments(parser, [*speed.PEERS, "drift", "memory"], default_pairs=5)
+    add_comparison_arguments(parser, [*speed.PEERS, "drift", "memory"])
     parser.add_argument("--prepare", action="store_true", help="only fill the cache")
     args = parser.parse_args()
 

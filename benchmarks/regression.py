@@ -71,7 +71,7 @@ def pause_ratios(adapters: AdapterSet, checkout: Path | None) -> list[float]:
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("other", type=Path, help="the root of the other checkout")
-    add_comparison_arguments(parser, CASES, default_pairs=9)
+    add_comparison_arguments(parser, CASES)
     args = parser.parse_args()
 
     size = SMOKE if args.smoke else Size()

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from harness.cache import cached
 from harness.pairs import Result, interleave, ratios
-from harness.script import Report, argument_parser, positive
+from harness.script import Report, add_pairs_argument, argument_parser, positive
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from lora_serve import SamplingParams
@@ -97,7 +97,7 @@ def write_tiny_model(vocab_size: int, folder: Path) -> None:
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--pairs", type=positive, default=5, help="(default: 5)")
+    add_pairs_argument(parser)
     parser.add_argument("--vocab-size", type=positive, default=1024, help="(default: 1024)")
     args = parser.parse_args()
 

@@ -10,6 +10,8 @@ from typing import Any
 
 from .pairs import Result
 
+NUM_PAIRS = 9
+
 
 def positive(text: str) -> int:
     value = int(text)
@@ -26,20 +28,24 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def add_pairs_argument(parser: argparse.ArgumentParser, default: int = NUM_PAIRS) -> None:
+    parser.add_argument(
+        "--pairs",
+        type=positive,
+        default=default,
+        help="pairs behind each ratio (default: %(default)s)",
+    )
+
+
 def add_comparison_arguments(
-    parser: argparse.ArgumentParser, cases: Iterable[str], default_pairs: int
+    parser: argparse.ArgumentParser, cases: Iterable[str], default_pairs: int = NUM_PAIRS
 ) -> None:
     """Add --cases, --pairs and --smoke."""
     names = list(cases)
     parser.add_argument(
         "--cases", nargs="+", choices=names, default=names, metavar="CASE", help=" ".join(names)
     )
-    parser.add_argument(
-        "--pairs",
-        type=positive,
-        default=default_pairs,
-        help=f"pairs behind each ratio (default: {default_pairs})",
-    )
+    add_pairs_argument(parser, default_pairs)
     parser.add_argument(
         "--smoke", action="store_true", help="a toy size, to check that everything runs"
     )

@@ -4,7 +4,7 @@ import os
 import platform
 import re
 import timeit
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -54,6 +54,15 @@ class Machine:
             num_cores=len(os.sched_getaffinity(0)),
             flops=2 * 2048**3 / product_seconds,
             bytes_per_second=tall.nbytes / sweep_seconds,
+        )
+
+    def at_its_best(self) -> Self:
+        """Measure again, and keep the better of each rate. A shared host has slow minutes."""
+        again = self.measure()
+        return replace(
+            self,
+            flops=max(self.flops, again.flops),
+            bytes_per_second=max(self.bytes_per_second, again.bytes_per_second),
         )
 
     def least_seconds(self, load: Load) -> float:
