@@ -391,3 +391,14 @@ def test_a_flood_for_an_adapter_that_needs_the_whole_pool_takes_turns(simulation
     assert small in sim.ended and huge[-1] not in sim.ended
     sim.run()
     assert all(map(sim.is_right, sim.requests))
+
+
+def test_the_victim_of_a_claim_does_not_take_its_slot_back_for_being_oversized(simulation):
+    sim = simulation(max_num_seqs=2)
+    flood(sim, 2, max_tokens=60, info=adapter("huge", 40), tenant="huge")
+    steps(sim, 10)
+    claimant = sim.submit([1], 4, A, tenant="small")
+    assert steps_to_first_token(sim, claimant) <= 8
+    sim.run()
+    assert sim.core.counters.num_preemptions == 1
+    assert all(map(sim.is_right, sim.requests))

@@ -42,13 +42,21 @@ class OversizedQueue:
         is_room_held = False
         for seq in list(scheduler.policy.in_order()):
             if seq.digest not in self.sizes:
-                is_its_turn = is_its_turn and seq.has_caused_load
+                is_its_turn = is_its_turn and self._may_pass(seq)
                 continue
             if not self._fits_beside(seq, self._other_pins(seq, self._cache.operator_pins)):
                 scheduler.reject(seq)
             elif is_its_turn and scheduler.num_free_slots and not is_room_held:
                 is_room_held = self._make_room(seq)
         return is_room_held
+
+    def _may_pass(self, seq: Sequence) -> bool:
+        """Tell whether a sequence is further up the queue only because its adapter was loaded.
+
+        A claimant is not, or its victims would take back the room that they have just given it.
+        """
+        rules = self._scheduler.policy.claim_rules
+        return seq.has_caused_load and not (rules and seq is rules.claimant)
 
     def _find_oversized(self) -> dict[Digest, int]:
         """Return the wanted adapters that do not fit the part of the budget that pins leave."""

@@ -27,6 +27,11 @@ class ClaimRules:
         self._start_lens: dict[Sequence, int] = {}
         """Each sequence's length when it last started."""
 
+    @property
+    def claimant(self) -> Sequence | None:
+        """The sequence that `put_first` keeps at the front of the queue."""
+        return self._turns.claimant
+
     def pick_claimant(
         self, running: list[Sequence], excluding: Collection[Sequence]
     ) -> Sequence | None:
