@@ -16,7 +16,7 @@ from transformers import AutoConfig
 from benchmarks.harness.gpu.model import RandomWeights
 from lora_serve.adapters.canonical import Adapter, Factors, MedusaHead, Update
 from lora_serve.checkpoint.families import FAMILIES
-from lora_serve.checkpoint.quantization import rounding
+from lora_serve.checkpoint.quantization import at_load, rounding
 from lora_serve.checkpoint.spec import Role, Site
 from lora_serve.config import EngineConfig
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
@@ -47,6 +47,12 @@ class FirstOf(TPGroup):
         return [x] * self.tp_size
 
 
+def quantize_on_meta(weight, rounder):
+    """Rounding needs values, so one row of zeros gives the kind of the result."""
+    row = rounding.quantize(torch.zeros(1, weight.shape[1], dtype=weight.dtype), rounder)
+    return row.to(META).rows(torch.zeros(len(weight), dtype=torch.long, device=META))
+
+
 def zero_factors(rank, in_features, out_features):
     return Factors(torch.zeros(rank, in_features), torch.zeros(out_features, rank), scale=1)
 
@@ -75,7 +81,7 @@ def compile_model(model, shards, dtype, architecture, quantization=None):
     model_config = AutoConfig.for_model(**MODELS[model])
     spec = FAMILIES[model_config.model_type](model_config)
     weights = partial(RandomWeights, spec, META)
-    with on_chip(int(architecture)), patch.object(rounding, "_CHUNK_ELEMENTS", 2**40):
+    with on_chip(int(architecture)), patch.object(at_load, "quantize", quantize_on_meta):
         worker = Worker(config, weights, None, FirstOf(int(shards)), META)
     del worker.runner.model.decoder.layers[_MAX_NUM_LAYERS:]
     runner = runner_like(worker.runner, UNCAPTURED)

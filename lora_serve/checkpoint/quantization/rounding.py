@@ -37,17 +37,20 @@ Rounder = Callable[[np.ndarray], QuantizedWeight]
 
 
 def quantize(weight: Tensor, rounder: Rounder) -> QuantizedWeight:
-    """Round [out_features, in_features], in chunks of rows that split no block of NF4's."""
+    """Round [out_features, in_features], in chunks of rows that split no block of NF4's.
+
+    The host does the work, and the result goes to the weight's device.
+    """
     in_features = weight.shape[1]
     unit = NF4_BLOCK_SIZE // math.gcd(in_features, NF4_BLOCK_SIZE)
-    chunks = weight.split(unit * max(1, _CHUNK_ELEMENTS // (unit * in_features)))
+    chunks = weight.cpu().split(unit * max(1, _CHUNK_ELEMENTS // (unit * in_features)))
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         rounded = list(threads.map(lambda chunk: rounder(_as_float32(chunk)), chunks))
     codes = torch.from_numpy(np.concatenate([chunk.codes.numpy() for chunk in rounded]))
     scales = torch.from_numpy(np.concatenate([chunk.scales.numpy() for chunk in rounded]))
     if rounder is round_to_nf4:  # Each scale is one of the weights, so this loses nothing.
         scales = scales.to(weight.dtype)
-    return replace(rounded[0], codes=codes, scales=scales)
+    return replace(rounded[0], codes=codes, scales=scales).to(weight.device)
 
 
 def _as_float32(chunk: Tensor) -> np.ndarray:
