@@ -99,6 +99,8 @@ def save_variants(folder, family, variants, **model_settings):
 
 
 def generate_with_variants(folder, family, variants, shards=1, dtype="float32", **model_settings):
+    # PEFT must get the rounded weights too: their rounding alone can use up the tolerance.
+    model_settings["dtype"] = getattr(torch, dtype)
     model, adapters, prompts = save_variants(folder, family, variants, **model_settings)
     with open_llm(model, shards, dtype=dtype) as llm:
         completions = llm.generate(prompts, greedy(3), adapters)
@@ -199,9 +201,9 @@ def save_dequantized(model, folder, quantization):
     tensors = load_file(model / "model.safetensors")
     for key, weight in tensors.items():
         if re.search(r"(_proj|\.w\d)\.weight$", key):
-            tensors[key] = quantize(weight, rounder).dequantize()
+            tensors[key] = quantize(weight, rounder).dequantize().contiguous()
         elif key == "lm_head.weight" and quantization != "nf4":
-            tensors[key] = quantize(weight, round_to_int8).dequantize()
+            tensors[key] = quantize(weight, round_to_int8).dequantize().contiguous()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
