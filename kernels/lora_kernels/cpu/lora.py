@@ -126,7 +126,7 @@ def list_factors(
 ) -> None:
     """Give each segment the range of the pool that `add_lora` will read for it.
 
-    That takes an adapter's next page for its neighbour. If it is not, only a prefetch is wasted.
+    This assumes that an adapter's pages are contiguous. Where they are not, a prefetch is wasted.
     """
     tile_lines = TILE_ELEMENTS * weight_bytes(mapping.pool.weights) // LINE_BYTES
     for number in share(part, ranges.num_ranges):

@@ -118,20 +118,28 @@ def linear(
                 product = panel * segments.num_segments + first_segment + number
                 also = _piece(upcoming, product, num_products, num_terms=in_features * num_passes)
                 multiply(
-                    y,
-                    inputs,
-                    num_rows,
-                    weights,
-                    PANEL,
-                    in_features,
-                    num_columns,
-                    False,
-                    ahead,
-                    also,
+                    out=y,
+                    left=inputs,
+                    num_rows=num_rows,
+                    right=weights,
+                    stride=PANEL,
+                    depth=in_features,
+                    num_columns=num_columns,
+                    accumulate=False,
+                    ahead=ahead,
+                    also=also,
                 )
             else:  # An idle stream would still cost the inner loop an instruction.
                 multiply(
-                    y, inputs, num_rows, weights, PANEL, in_features, num_columns, False, ahead
+                    out=y,
+                    left=inputs,
+                    num_rows=num_rows,
+                    right=weights,
+                    stride=PANEL,
+                    depth=in_features,
+                    num_columns=num_columns,
+                    accumulate=False,
+                    ahead=ahead,
                 )
             _add_bias(y, segment.num_rows, outputs.bias, first_column, num_columns)
 
@@ -144,10 +152,10 @@ def streamed_linear(
     panels: Pointer,
     segments: SegmentsView,
 ) -> None:
-    """Give the same bits as `linear`, but sooner where few rows leave it waiting for memory.
+    """Compute what `linear` does, to the bit, for one or two rows.
 
-    A core reads several streams of memory faster than one. So an item of work is a few panels,
-    which take turns at a few inputs each.
+    So few rows wait for memory, and a core reads several streams of it faster than one. So an item
+    of work is a few panels, which take turns at a few inputs each.
     """
     line_bytes = PANEL * weight_bytes(panels)
     num_panels = -(-outputs.num_columns // PANEL)
