@@ -28,8 +28,8 @@ class PerLayerEmbedding:
         self, input_ids: InputIds, hidden_states: Tensor, loras: LoRABatch, backend: Backend
     ) -> Tensor:
         """Return [num_layers, num_tokens, per_layer_input_size], as a view."""
-        projection = self._projection
-        projected = projection.sites.linear(hidden_states, projection.base, loras.metadata, backend)
+        projected = backend.linear(hidden_states, self._projection.base)
+        self._projection.sites.adapt_linear(projected, hidden_states, loras.metadata, backend)
         projected = self._norm(projected * self._projection_scale, loras.metadata, backend)
         mixed = (projected + self._table(input_ids, loras, backend)) * 2**-0.5
         return mixed.unflatten(1, (self._num_layers, -1)).transpose(0, 1)
