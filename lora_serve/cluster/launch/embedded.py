@@ -2,15 +2,19 @@
 
 import logging
 import os
+import random
 import secrets
 import socket
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from lora_serve.cluster import ray_compat
 
 _OBJECT_STORE_BYTES = 256 * 2**20
+_UNASSIGNED_PORTS = range(20_000, 30_000)
+"""Ray's workers get lower ports. The system hands out higher ones, to any socket that asks."""
 
 
 def configure(socket_folder: Path) -> None:
@@ -51,13 +55,18 @@ def start(min_cpus: int) -> None:
 
 
 def free_ports(count: int) -> list[int]:
-    """Find distinct free ports, by holding each one until all are found."""
-    ports = []
-    with ExitStack() as listeners:
-        for _ in range(count):
-            listener = listeners.enter_context(socket.create_server(("127.0.0.1", 0)))
-            ports.append(listener.getsockname()[1])
-    return ports
+    """Find distinct free ports, which will still be free when a process binds them later."""
+    candidates = list(_UNASSIGNED_PORTS)
+    random.Random().shuffle(candidates)  # Servers that start together must not choose alike.
+    return list(islice(filter(_is_free, candidates), count))
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError:
+        return False
+    return True
 
 
 def _use_batch_scheduling() -> None:
