@@ -7,10 +7,10 @@ large and changes little is sent once, as a `NewSeq`.
 import hashlib
 import struct
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from lora_serve.engine.cache.adapter_cache import AdapterHandle
 from lora_serve.engine.cache.spec import BLOCK_SIZE, CacheGroup
@@ -162,6 +162,18 @@ class StepPlan:
             if isinstance(value, np.ndarray):
                 value.flags.writeable = False
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle the arrays as bytes. NumPy's own way is slow, and every step would wait for it."""
+        arrays = {}
+        others = {}
+        for field in self.__slots__:
+            value = getattr(self, field)
+            if isinstance(value, np.ndarray):
+                arrays[field] = value.shape, np.asarray(value, _dtype_of(field)).tobytes()
+            else:
+                others[field] = value
+        return _unpickle_plan, (arrays, others)
+
     @property
     def query_lens(self) -> Ints:
         """[num_seqs] How many tokens each sequence feeds."""
@@ -249,6 +261,18 @@ class StepResult(NamedTuple):
     """For each of the plan's drafters."""
     label_logits: dict[int, list[float]] = {}  # noqa: RUF012 (nobody writes to it)
     """For each of the plan's classified rows, by its number."""
+
+
+def _dtype_of(field: str) -> DTypeLike:
+    return SAMPLING_DTYPE if field == "sampling" else np.int32
+
+
+def _unpickle_plan(
+    arrays: dict[str, tuple[tuple[int, ...], bytes]], others: dict[str, Any]
+) -> StepPlan:
+    for field, (shape, data) in arrays.items():
+        others[field] = np.ndarray(shape, _dtype_of(field), data)
+    return StepPlan(**others)
 
 
 def _are_within(values: Ints, low: int, high: int) -> bool:

@@ -28,7 +28,7 @@ LaunchedStep = Callable[[], StepResult]
 
 
 class ModelRunner:
-    """Runs plans. Between steps it keeps only its graphs, the slots and the last tokens."""
+    """Runs plans. Between steps it keeps its graphs, the slots, and what the last step used."""
 
     def __init__(
         self,
@@ -45,6 +45,7 @@ class ModelRunner:
         self.layers = LayerRunner(model, backend, lora_manager.pool, capacity, graph_config)
         self.sampler = Sampler(backend, capacity)
         self._input_ids = InputIdsBuilder(model.tp_group, backend.device)
+        self._last_loras: LoRABatch | None = None
 
     def step(self, plan: StepPlan) -> StepResult:
         """Run a step, and wait for its result."""
@@ -62,10 +63,7 @@ class ModelRunner:
     def execute_model(self, plan: StepPlan) -> Tensor | None:
         """Launch a step without waiting for the device, and return what `read_result` needs."""
         plan.validate(self.capacity)
-        adapters = [self.lora_manager.look_up(handle) for handle in plan.adapters]
-        loras = LoRABatch(
-            plan.token_lora_indices, adapters, self.lora_manager.pool, self.backend.max_segment_len
-        )
+        loras = self._loras_of(plan)
         vocab_sizes = self._vocab_sizes(loras)
         input_ids = self._input_ids.build(plan, loras, vocab_sizes)
 
@@ -82,6 +80,15 @@ class ModelRunner:
         if plan.classified_rows:
             return self._classify_and_sample(plan, hidden_states, loras, vocab_sizes, row_slots)
         return self._sample(plan, hidden_states, loras, vocab_sizes, row_slots)
+
+    def _loras_of(self, plan: StepPlan) -> LoRABatch:
+        """Return a plan's adapters. Decode steps mostly have the last one's, and so its tables."""
+        adapters = [self.lora_manager.look_up(handle) for handle in plan.adapters]
+        indices = plan.token_lora_indices
+        if not (self._last_loras and self._last_loras.is_of(indices, adapters)):
+            pool = self.lora_manager.pool
+            self._last_loras = LoRABatch(indices, adapters, pool, self.backend.max_segment_len)
+        return self._last_loras
 
     def _classify_and_sample(
         self,

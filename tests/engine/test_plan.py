@@ -1,9 +1,10 @@
 import pickle
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 
+from lora_serve.engine.cache.adapter_cache import AdapterHandle
 from lora_serve.engine.cache.spec import CacheGroup
 from lora_serve.engine.capacity import Capacity
 from lora_serve.engine.dummy_batch import DummySeq, dummy_plan
@@ -64,6 +65,18 @@ def test_only_a_block_that_the_window_has_left_may_name_the_spare_page(plan):
         except InvalidPlanError:
             pass
     assert allowed == [6, 7]
+
+
+def test_a_plan_reaches_the_workers_whole_and_read_only(plan):
+    sent = replace(
+        plan,
+        positions=plan.positions.astype(np.int64),
+        adapters=(AdapterHandle(descriptor_page=3, generation=7),),
+    )
+    received = pickle.loads(pickle.dumps(sent))
+    np.testing.assert_equal(asdict(received), asdict(sent))
+    assert received.sampling.dtype == plan.sampling.dtype
+    assert not received.block_tables.flags.writeable
 
 
 def test_a_history_its_biases_and_its_grammar_are_not_sent_at_every_step():

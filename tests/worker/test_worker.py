@@ -31,6 +31,15 @@ def test_no_request_waits_for_a_kernel_to_compile(model, lora):
         assert set(launcher._encoders) == compiled
 
 
+def test_an_adapter_in_the_pages_of_the_last_steps_adapter_gets_tables_of_its_own(model, lora):
+    on_queries = lora(target_modules=["q_proj"], r=2)
+    on_the_mlp = lora(seed=1, target_modules=["down_proj"], r=4)
+    with LLM(model, dtype="float32", max_loras=1) as llm:
+        for adapter in (on_queries, on_the_mlp, on_queries):
+            (completion,) = llm.generate([[5]], greedy(2), adapter)
+            assert_matches_peft(model, adapter, completion)
+
+
 def test_warm_up_runs_the_real_step_at_the_largest_shapes_and_leaves_no_trace(
     model, lora, monkeypatch
 ):

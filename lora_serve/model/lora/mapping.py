@@ -1,5 +1,6 @@
 """Which adapter each of a step's tokens uses: first on the host, and then for the kernels."""
 
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -80,6 +81,14 @@ class LoRABatch:
             affine_sites |= adapter.layout.affine_sites
         self.sites = SiteMasks(low_rank_sites, affine_sites)
         self.max_rank = max((adapter.layout.max_rank for adapter in adapters), default=0)
+
+    def is_of(self, token_lora_indices: Ints, adapters: Sequence[LoadedAdapter]) -> bool:
+        """Tell whether this is the batch of these tokens, with these very copies of adapters."""
+        return (
+            token_lora_indices.tobytes() == self.token_lora_indices.tobytes()
+            and len(adapters) == len(self.adapters)
+            and all(map(operator.is_, adapters, self.adapters))
+        )
 
     def select(self, tokens: Ints) -> "LoRABatch":
         """Return the batch of only these tokens."""
