@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -93,3 +94,14 @@ def test_touching_the_pool_does_not_count_as_memory_beyond_it():
         assert resident_beyond(psutil.Process(), pool_bytes) - before < 16 * MIB
         elsewhere = b"x" * (64 * MIB)
         assert resident_beyond(psutil.Process(), pool_bytes) - before > len(elsewhere) / 2
+
+
+def test_a_programs_peak_leaves_out_that_of_its_parent():
+    ballast = b"x" * (256 * MIB)
+    script = (
+        "from benchmarks.harness.contenders.processes import MIB, peak_bytes\n"
+        "len(b'x' * (64 * MIB))\n"
+        "print(peak_bytes())"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2])
+    assert 64 * MIB < int(output) < len(ballast)

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 from collections.abc import Iterable
+from pathlib import Path
 
 import psutil
 
@@ -22,6 +23,12 @@ def signal_all(processes: Iterable[psutil.Process], number: signal.Signals) -> N
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
+
+
+def peak_bytes() -> int:
+    """Return the most that this program has held. `ru_maxrss` would start at its parent's peak."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def resident_beyond(process: psutil.Process, pool_bytes: int) -> int:

@@ -1,6 +1,5 @@
 """What a process holds once it has loaded a model, and the most that it held on the way."""
 
-import resource
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -11,7 +10,7 @@ import psutil
 
 from lora_serve import LLM
 
-from ..contenders.processes import MIB
+from ..contenders.processes import MIB, peak_bytes
 from ..pairs import Result
 
 
@@ -26,8 +25,7 @@ class Load(NamedTuple):
 def _load(model: str, quantization: str | None) -> Load:
     start = time.perf_counter()
     with LLM(model, quantization=quantization, pool_memory="256MiB", max_model_len=512):
-        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        return Load(psutil.Process().memory_info().rss, peak_bytes, time.perf_counter() - start)
+        return Load(psutil.Process().memory_info().rss, peak_bytes(), time.perf_counter() - start)
 
 
 def footprints(model: str) -> Iterator[Result]:
