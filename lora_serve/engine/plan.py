@@ -268,11 +268,13 @@ def _dtype_of(field: str) -> DTypeLike:
 
 
 def _unpickle_plan(
-    arrays: dict[str, tuple[tuple[int, ...], bytes]], others: dict[str, Any]
+    pickled_arrays: dict[str, tuple[tuple[int, ...], bytes]], others: dict[str, Any]
 ) -> StepPlan:
-    for field, (shape, data) in arrays.items():
-        others[field] = np.ndarray(shape, _dtype_of(field), data)
-    return StepPlan(**others)
+    arrays: dict[str, Any] = {
+        field: np.ndarray(shape, _dtype_of(field), data)
+        for field, (shape, data) in pickled_arrays.items()
+    }
+    return StepPlan(**arrays, **others)
 
 
 def _are_within(values: Ints, low: int, high: int) -> bool:

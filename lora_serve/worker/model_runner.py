@@ -85,7 +85,7 @@ class ModelRunner:
         """Return a plan's adapters. Decode steps mostly have the last one's, and so its tables."""
         adapters = [self.lora_manager.look_up(handle) for handle in plan.adapters]
         indices = plan.token_lora_indices
-        if not (self._last_loras and self._last_loras.is_of(indices, adapters)):
+        if not (self._last_loras and self._last_loras.matches(indices, adapters)):
             pool = self.lora_manager.pool
             self._last_loras = LoRABatch(indices, adapters, pool, self.backend.max_segment_len)
         return self._last_loras

@@ -55,9 +55,9 @@ def start(min_cpus: int) -> None:
 
 
 def free_ports(count: int) -> list[int]:
-    """Find distinct free ports, which will still be free when a process binds them later."""
+    """Find distinct free ports, among those that the system gives to no outgoing connection."""
     candidates = list(_UNASSIGNED_PORTS)
-    random.Random().shuffle(candidates)  # Servers that start together must not choose alike.
+    random.Random().shuffle(candidates)  # So servers that start together rarely choose alike.
     return list(islice(filter(_is_free, candidates), count))
 
 

@@ -82,7 +82,7 @@ class LoRABatch:
         self.sites = SiteMasks(low_rank_sites, affine_sites)
         self.max_rank = max((adapter.layout.max_rank for adapter in adapters), default=0)
 
-    def is_of(self, token_lora_indices: Ints, adapters: Sequence[LoadedAdapter]) -> bool:
+    def matches(self, token_lora_indices: Ints, adapters: Sequence[LoadedAdapter]) -> bool:
         """Tell whether this is the batch of these tokens, with these very copies of adapters."""
         return (
             token_lora_indices.tobytes() == self.token_lora_indices.tobytes()
